@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.18)
+project(headlong LANGUAGES CXX)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
+  message(FATAL_ERROR "Headlong builds with GCC or Clang on Linux and macOS. On Windows, use WSL.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Results are bit-identical only if the compiler rounds exactly where the source says.
+set(HEADLONG_FLAGS -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS
+  csrc/attender.cpp csrc/bindings.cpp csrc/head.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pass.cpp
+  csrc/pool.cpp csrc/processor.cpp csrc/program.cpp csrc/projection.cpp)
+target_compile_options(_engine PRIVATE ${HEADLONG_FLAGS})
+target_link_libraries(_engine PRIVATE Threads::Threads)
+
+# One kernel source, compiled once for each instruction set.
+function(add_kernel_set name)
+  string(TOUPPER ${name} upper)
+  add_library(${name} OBJECT csrc/kernels/kernels.cpp)
+  target_include_directories(${name} PRIVATE csrc)
+  target_compile_definitions(${name} PRIVATE
+    HEADLONG_${upper} HEADLONG_TARGET=${name} HEADLONG_TARGET_NAME="${name}")
+  target_compile_options(${name} PRIVATE ${HEADLONG_FLAGS} ${ARGN})
+  target_sources(_engine PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_kernel_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(AVX2_FLAGS -mavx2 -mfma -mf16c)
+  add_kernel_set(avx2 ${AVX2_FLAGS})
+  add_kernel_set(avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+install(TARGETS _engine LIBRARY DESTINATION headlong/backends/native)

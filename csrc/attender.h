@@ -1,0 +1,23 @@
+// An attention layer, and how its work is cut into chunks for the threads.
+#pragma once
+
+#include <vector>
+
+#include "cache.h"
+#include "pass.h"
+
+namespace headlong {
+
+struct Attender {
+  int plane;
+  int heads;
+  float scale;
+  bool cross;  // Rows see all of their source, instead of a part of their own table.
+  std::vector<float> distance_bias;  // [heads][2 * reach + 1], or empty.
+
+  void check(const Cache& cache) const;
+  void apply(Engine& engine, const Cache& cache, const Pass& pass, Strided queries,
+             Strided out) const;
+};
+
+}  // namespace headlong

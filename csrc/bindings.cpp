@@ -1,0 +1,182 @@
+// The Python face of the engine. headlong/backends/native/_engine.pyi states its types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "head.h"
+#include "program.h"
+
+namespace nb = nanobind;
+
+namespace headlong {
+namespace {
+
+using Weights = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+using NewFloats = nb::ndarray<nb::numpy, float>;
+using SegmentFields =
+    std::tuple<Indices, Indices, Indices, Indices, Indices, std::vector<Indices>, Indices, int>;
+
+// Runs `call` with the engine to itself, while other Python threads go on.
+template <class Call>
+auto exclusively(Engine& engine, const Call& call) {
+  const nb::gil_scoped_release released;
+  const std::scoped_lock lock(engine.mutex);
+  return call();
+}
+
+template <class Owner, class Result, class... Arguments>
+auto exclusive(Result (Owner::*method)(Arguments...)) {
+  return [method](Owner& owner, Arguments... arguments) {
+    return exclusively(owner.engine(), [&] { return (owner.*method)(arguments...); });
+  };
+}
+
+template <class Array>
+int extent(const Array& array, std::size_t axis) {
+  return within(static_cast<std::int64_t>(array.shape(axis)), 0, kLargest, "an array's extent");
+}
+
+std::vector<float> to_vector(const Floats& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+NewFloats to_array(std::vector<float> values, std::initializer_list<std::size_t> shape) {
+  auto kept = std::make_unique<std::vector<float>>(std::move(values));
+  const nb::capsule owner(
+      kept.get(), [](void* vector) noexcept { delete static_cast<std::vector<float>*>(vector); });
+  return {kept.release()->data(), shape, owner};
+}
+
+// numpy has no bfloat16, so its bits arrive as uint16.
+Storage storage_of(const Weights& weights) {
+  constexpr nb::dlpack::dtype kFloat16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Float), 16,
+                                       1};
+  if (weights.dtype() == nb::dtype<float>()) return Storage::kFloat32;
+  if (weights.dtype() == nb::dtype<std::uint16_t>()) return Storage::kBFloat16;
+  require(weights.dtype() == kFloat16, "weights must be float32, float16, or bfloat16 as uint16");
+  return Storage::kFloat16;
+}
+
+Matrix pack(Engine& engine, const std::vector<Weights>& arrays, bool gated) {
+  std::vector<MatrixPart> parts;
+  parts.reserve(arrays.size());
+  for (const Weights& array : arrays) {
+    parts.push_back({static_cast<const std::byte*>(array.data()), extent(array, 0),
+                     extent(array, 1), storage_of(array)});
+  }
+  return exclusively(engine, [&] { return Matrix(engine, parts, gated); });
+}
+
+NewFloats run(Program& program, std::vector<SegmentFields> fields, int result) {
+  std::vector<Segment> segments;
+  segments.reserve(fields.size());
+  for (SegmentFields& one : fields) {
+    segments.push_back(
+        std::apply([](auto&... field) { return Segment{std::move(field)...}; }, one));
+  }
+  std::size_t width = 0;
+  std::vector<float> hidden = exclusively(program.engine(), [&] {
+    width = program.width(result);
+    return program.run(segments, result);
+  });
+  const std::size_t rows = hidden.size() / width;
+  return to_array(std::move(hidden), {rows, width});
+}
+
+void bind_weights(nb::module_& module) {
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("relu", Activation::kRelu)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+  nb::class_<Matrix>(module, "Matrix").def_prop_ro("bytes", &Matrix::bytes);
+  nb::class_<Norm>(module, "Norm")
+      .def("__init__", [](Norm* self, const Floats& weight, float epsilon) {
+        new (self) Norm{to_vector(weight), epsilon};
+      });
+  nb::class_<Projection>(module, "Projection")
+      .def(
+          "__init__",
+          [](Projection* self, const Matrix& matrix, std::optional<Norm> norm,
+             const std::optional<Floats>& bias, Activation activation) {
+            new (self)
+                Projection(matrix, std::move(norm),
+                           bias ? std::optional(to_vector(*bias)) : std::nullopt, activation);
+          },
+          nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Cache>(module, "Cache")
+      .def(nb::init<std::shared_ptr<Engine>, int, int, int>())
+      .def_prop_ro("slot_bytes", &Cache::slot_bytes);
+  nb::class_<Attender>(module, "Attender")
+      .def("__init__",
+           [](Attender* self, int plane, int heads, float scale, bool cross, const Floats& bias) {
+             new (self) Attender{plane, heads, scale, cross, to_vector(bias)};
+           });
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Cache>>())
+      .def("add_buffer", exclusive(&Program::add_buffer))
+      .def("add_embed", exclusive(&Program::add_embed))
+      .def("add_linear", exclusive(&Program::add_linear))
+      .def("add_angles", exclusive(&Program::add_angles))
+      .def("add_rotate", exclusive(&Program::add_rotate))
+      .def("add_store", exclusive(&Program::add_store))
+      .def("add_attend", exclusive(&Program::add_attend))
+      .def("add_keep_outputs", exclusive(&Program::add_keep_outputs))
+      .def("run", run);
+}
+
+void bind_head(nb::module_& module) {
+  nb::class_<Head>(module, "Head")
+      .def(nb::init<std::shared_ptr<Engine>, Projection>())
+      .def("project",
+           [](Head& head, const Floats& hidden) {
+             require(hidden.ndim() == 2, "hidden states must be a matrix");
+             return exclusively(head.engine(), [&] {
+               return head.project(hidden.data(), extent(hidden, 0), extent(hidden, 1));
+             });
+           })
+      .def("logits",
+           [](const Head& head, int row) {
+             std::vector<float> logits =
+                 exclusively(head.engine(), [&] { return head.logits(row); });
+             const std::size_t count = logits.size();
+             return to_array(std::move(logits), {count});
+           })
+      .def("top",
+           [](const Head& head, int row, int count) {
+             return exclusively(head.engine(), [&] { return head.top(row, count); });
+           })
+      .def("log_sum_exp", [](const Head& head, int row) {
+        return exclusively(head.engine(), [&] { return head.log_sum_exp(row); });
+      });
+}
+
+void bind(nb::module_& module) {
+  // A model that lives until the interpreter exits is not a leak worth a warning.
+  nb::set_leak_warnings(false);
+  module.def("kernel_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : runnable_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  module.attr("MOST_THREADS") = kMostThreads;
+  bind_weights(module);
+  nb::class_<Engine>(module, "Engine").def(nb::init<const std::string&, int>()).def("pack", pack);
+  bind_program(module);
+  bind_head(module);
+}
+
+}  // namespace
+}  // namespace headlong
+
+NB_MODULE(_engine, module) { headlong::bind(module); }

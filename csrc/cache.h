@@ -1,0 +1,55 @@
+// Keys and values, addressed by slot. Which slot holds which token is the caller's business.
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "engine.h"
+
+namespace headlong {
+
+class Cache {
+ public:
+  // A plane holds one attention layer's keys and values.
+  Cache(std::shared_ptr<Engine> engine, int planes, int heads, int head_size)
+      : engine_(std::move(engine)),
+        planes_(within(planes, 1, 1 << 12, "the plane count")),
+        heads_(within(heads, 1, 1 << 12, "the key head count")),
+        head_size_(within(head_size, 1, 1 << 12, "the head size")),
+        padded_(pad_to(head_size, kLineFloats)) {}
+
+  [[nodiscard]] const std::shared_ptr<Engine>& engine() const { return engine_; }
+  [[nodiscard]] int planes() const { return planes_; }
+  [[nodiscard]] int heads() const { return heads_; }
+  [[nodiscard]] int head_size() const { return head_size_; }
+  [[nodiscard]] int slots() const { return static_cast<int>(blocks_.size()) * kBlockSlots; }
+  [[nodiscard]] std::size_t slot_bytes() const {
+    return 2 * padded_ * planes_ * heads_ * sizeof(float);
+  }
+
+  // Grows by whole blocks, so nothing that is stored ever moves.
+  void reserve(int slot_count) {
+    while (slots() < slot_count) blocks_.push_back(engine_->arena.take(slot_bytes() * kBlockSlots));
+  }
+
+  [[nodiscard]] float* key(int plane, int head, int slot) const {
+    auto* block = reinterpret_cast<float*>(blocks_[slot / kBlockSlots].get());
+    return block + 2 * value_offset() * (plane * heads_ + head) + slot % kBlockSlots * padded_;
+  }
+
+  [[nodiscard]] std::ptrdiff_t value_offset() const { return kBlockSlots * padded_; }
+
+ private:
+  // One head's keys in a block are several pages in a row, which hardware prefetchers follow.
+  static constexpr int kBlockSlots = 64;
+
+  std::shared_ptr<Engine> engine_;
+  int planes_;
+  int heads_;
+  int head_size_;
+  std::ptrdiff_t padded_;
+  std::vector<Memory> blocks_;
+};
+
+}  // namespace headlong

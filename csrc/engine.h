@@ -1,0 +1,38 @@
+// What the programs of one model share: kernels, threads and working space.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "checks.h"
+#include "memory.h"
+#include "pool.h"
+#include "processor.h"
+
+namespace headlong {
+
+constexpr int kMostThreads = 1024;
+
+// One thread's own working space.
+struct alignas(128) Workspace {
+  Scratch floats;
+  Scratch pointers;
+  int staged_block = -1;
+};
+
+struct Engine {
+  Engine(const std::string& kernel_set, int threads)
+      : kernels(kernels_named(kernel_set)),
+        pool(within(threads, 1, kMostThreads, "the thread count")),
+        workspaces(threads) {}
+
+  const Kernels& kernels;
+  Pool pool;
+  std::vector<Workspace> workspaces;
+  Arena arena;
+  // Held by every call from Python, since calls run without the interpreter's lock.
+  std::mutex mutex;
+};
+
+}  // namespace headlong

@@ -1,0 +1,60 @@
+#include "head.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace headlong {
+
+Head::Head(std::shared_ptr<Engine> engine, Projection projection)
+    : engine_(std::move(engine)), projection_(std::move(projection)) {
+  projection_.matrix().check_packed_for(*engine_);
+}
+
+std::vector<int> Head::project(const float* hidden, int rows, int width) {
+  require(width == projection_.matrix().inputs(), "the hidden states do not fit the head");
+  const std::ptrdiff_t stride = padded_stride(vocabulary());
+  rows_ = 0;
+  const Strided logits{logits_.reserve(rows * stride), stride};
+  projection_.apply(*engine_, {const_cast<float*>(hidden), width}, rows, logits, false);
+  rows_ = rows;
+  std::vector<int> best(rows);
+  engine_->pool.run(rows, [&](int row, int /*thread*/) {
+    best[row] = engine_->kernels.argmax(logits.data + row * stride, vocabulary());
+  });
+  return best;
+}
+
+const float* Head::row_of(int row) const {
+  return logits_.data() + within(row, 0, rows_ - 1, "the row") * padded_stride(vocabulary());
+}
+
+std::vector<float> Head::logits(int row) const { return {row_of(row), row_of(row) + vocabulary()}; }
+
+std::vector<std::pair<int, float>> Head::top(int row, int count) const {
+  using Entry = std::pair<int, float>;
+  const auto better = [](const Entry& a, const Entry& b) {
+    return a.second != b.second ? a.second > b.second : a.first < b.first;
+  };
+  const float* logits = row_of(row);
+  const std::size_t wanted = within(count, 0, kLargest, "the count");
+  std::vector<Entry> heap;  // The worst entry is at the front.
+  for (int token = 0; wanted > 0 && token < vocabulary(); ++token) {
+    if (std::isnan(logits[token])) continue;
+    if (heap.size() == wanted) {
+      if (logits[token] <= heap.front().second) continue;
+      std::pop_heap(heap.begin(), heap.end(), better);
+      heap.pop_back();
+    }
+    heap.emplace_back(token, logits[token]);
+    std::push_heap(heap.begin(), heap.end(), better);
+  }
+  std::sort_heap(heap.begin(), heap.end(), better);
+  return heap;
+}
+
+float Head::log_sum_exp(int row) const {
+  const FloatMode mode;
+  return engine_->kernels.log_sum_exp(row_of(row), vocabulary());
+}
+
+}  // namespace headlong

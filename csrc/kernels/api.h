@@ -1,0 +1,103 @@
+// What the engine may ask of a kernel set. Plain data only: this header is compiled under every
+// instruction set, so an inline function here could be linked into code that must not use it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace headlong {
+
+// Inner dimensions are padded with zeros to whole cache lines of floats.
+constexpr int kLineFloats = 16;
+constexpr int kLineBytes = 64;
+
+enum class Storage : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
+enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh };
+
+// Rows of floats, `stride` apart.
+struct Strided {
+  float* data;
+  std::ptrdiff_t stride;
+};
+
+// Weights in panels. A panel holds two vectors of outputs for each input, in input order.
+struct Panels {
+  const std::byte* data;
+  std::ptrdiff_t panel_bytes;
+  int padded_inputs;
+  Storage storage;
+};
+
+// Root-mean-square normalisation, or none when `weight` is null.
+struct NormView {
+  const float* weight;
+  float epsilon;
+};
+
+struct Product {
+  Panels weights;
+  const float* staged;
+  int rows;
+  const float* bias;  // In panel order, or null.
+  Activation activation;
+  bool gated;       // A panel is one vector of gates and one of values, and gives one of outputs.
+  bool accumulate;  // Add to the output: the residual connection.
+  Strided out;
+};
+
+// A row sees the first `prefix` entries of its table, then the entries that `extras` lists.
+struct Sight {
+  int position;
+  int prefix;
+  const std::int32_t* extras;
+  int extra_count;
+};
+
+// Neighbouring rows of one sequence, against one key head and the query heads that share it.
+struct AttentionTask {
+  Strided queries;
+  Strided out;
+  const Sight* sights;
+  int rows;
+  int heads;
+  int head_size;
+  const float* const* keys;  // One pointer for each table entry in reach.
+  int key_count;
+  std::ptrdiff_t value_offset;  // From a key to its value.
+  float scale;
+  const float* distance_bias;  // [heads][2 * bias_reach + 1], or null.
+  int bias_reach;
+  float* scratch;
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;
+  int tile_rows;
+
+  // `sources` has one row of weights for each of the panel's outputs; a null row is zeros.
+  void (*pack)(const std::byte* const* sources, int inputs, Storage storage, std::byte* panel);
+  void (*unpack)(const Panels& weights, int output, int inputs, float* out);
+  void (*stage)(Strided in, int rows, int inputs, NormView norm, float* staged);
+  void (*multiply)(const Product& product, int first_panel, int last_panel);
+
+  std::size_t (*attention_scratch)(int queries, int keys, int head_size);
+  void (*attend)(const AttentionTask& task);
+  void (*rotate)(float* row, int heads, int head_size, const float* cosines_then_sines);
+
+  // The lowest index of the maximum, or -1 if any value is not finite.
+  int (*argmax)(const float* values, int count);
+  float (*log_sum_exp)(const float* values, int count);
+};
+
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace headlong

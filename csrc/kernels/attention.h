@@ -1,0 +1,210 @@
+// Attention whose result for a row depends only on the keys it sees and their order.
+//
+// A score is one chain of multiply-adds, so it does not matter which lane computes it. Each row
+// then moves the scores it sees side by side, so that the softmax sums them in the same lanes
+// whatever else the table holds, and mixes the values in one chain in the same order.
+#pragma once
+
+#include "kernels/rowwise.h"
+#include "kernels/tile.h"
+
+namespace headlong::HEADLONG_TARGET {
+
+// The value mixer keeps kMixQueries x kMixVectors accumulators in registers.
+constexpr int kMixQueries = 6;
+constexpr int kMixVectors = kRegisters / 8;
+
+// An odd number of lines, so that the rows of a tile fall in different cache sets.
+constexpr int score_stride(int keys) { return round_up(keys, 2 * kLineFloats) + kLineFloats; }
+
+inline std::size_t attention_scratch(int queries, int keys, int head_size) {
+  const std::size_t padded = round_up(head_size, kLineFloats);
+  return padded * kPanelOutputs + (2 * padded + score_stride(keys) + 1) * queries;
+}
+
+class Attention {
+ public:
+  explicit Attention(const AttentionTask& task)
+      : task_(task),
+        queries_(task.rows * task.heads),
+        padded_(round_up(task.head_size, kLineFloats)),
+        stride_(score_stride(task.key_count)),
+        panel_(task.scratch),
+        staged_(panel_ + padded_ * kPanelOutputs),
+        mixed_(staged_ + padded_ * queries_),
+        scores_(mixed_ + padded_ * queries_),
+        totals_(scores_ + stride_ * queries_) {}
+
+  void run() {
+    stage_queries();
+    for (int key = 0; key < task_.key_count; key += kPanelOutputs) score_panel(key);
+    for (int query = 0; query < queries_; ++query) soften(query);
+    const Tiling tiling(queries_, kMixQueries);
+    for (int tile = 0; tile < tiling.count(); ++tile) mix(tiling.first(tile), tiling.height(tile));
+  }
+
+ private:
+  [[nodiscard]] const Sight& sight(int query) const { return task_.sights[query / task_.heads]; }
+
+  [[nodiscard]] float* head_of(Strided rows, int query) const {
+    const std::ptrdiff_t head = query % task_.heads;
+    return rows.data + query / task_.heads * rows.stride + head * task_.head_size;
+  }
+
+  void stage_queries() {
+    const Tiling tiling(queries_, kTileRows);
+    for (int tile = 0; tile < tiling.count(); ++tile) {
+      const int first = tiling.first(tile);
+      const int height = tiling.height(tile);
+      for (int row = 0; row < height; ++row) {
+        const float* query = head_of(task_.queries, first + row);
+        stage_row(staged_ + first * padded_, row, height, static_cast<int>(padded_), [&](int at) {
+          return load_up_to(query + at, task_.head_size - at) * task_.scale;
+        });
+      }
+    }
+  }
+
+  void prefetch_head(const float* head) const {
+    for (int at = 0; at < padded_; at += kLineFloats) prefetch(address_of(head + at));
+  }
+
+  // Packs a panel of keys as if they were weights, once for all the queries.
+  void score_panel(int first_key) {
+    const std::byte* keys[kPanelOutputs];
+    for (int index = 0; index < kPanelOutputs; ++index) {
+      const int key = least(first_key + index, task_.key_count - 1);
+      keys[index] = reinterpret_cast<const std::byte*>(task_.keys[key]);
+      prefetch_head(task_.keys[least(key + kPanelOutputs, task_.key_count - 1)]);
+      prefetch_head(task_.keys[key] + task_.value_offset);
+    }
+    auto* panel = reinterpret_cast<std::byte*>(panel_);
+    pack_wide(keys, static_cast<int>(padded_), panel);
+    const Panels weights{panel, 0, static_cast<int>(padded_), Storage::kFloat32};
+    const Tiling tiling(queries_, kTileRows);
+    for (int tile = 0; tile < tiling.count(); ++tile) {
+      const int first = tiling.first(tile);
+      const Strided out{scores_ + first * stride_ + first_key, stride_};
+      multiply_rows<Storage::kFloat32, 1>(
+          {staged_ + first * padded_, weights, address_of(panel), 0, out}, tiling.height(tile));
+    }
+  }
+
+  // The keys that a row sees stand at positions 0, 1, 2, ...
+  void add_distance_bias(int query, float* scores, int count) const {
+    const int reach = task_.bias_reach;
+    const std::ptrdiff_t head = query % task_.heads;
+    const float* bias = task_.distance_bias + head * (2 * reach + 1) + reach;
+    const int position = sight(query).position;
+    int key = 0;
+    for (const int end = least(position - reach, count); key < end; ++key) {
+      scores[key] += bias[-reach];
+    }
+    for (const int end = least(position + reach, count); key < end; ++key) {
+      scores[key] += bias[key - position];
+    }
+    for (; key < count; ++key) scores[key] += bias[reach];
+  }
+
+  // Turns a query's scores into weights that are not yet divided by their total.
+  void soften(int query) {
+    const Sight& seen = sight(query);
+    float* scores = scores_ + query * stride_;
+    const int count = seen.prefix + seen.extra_count;
+    for (int extra = 0; extra < seen.extra_count; ++extra) {
+      scores[seen.prefix + extra] = scores[seen.extras[extra]];
+    }
+    if (task_.distance_bias != nullptr) add_distance_bias(query, scores, count);
+    store(scores + count, splat(-kInfinity));
+    const int padded_count = round_up(count, kLanes);
+    const float peak = maximum(scores, padded_count);
+    Vec total{};
+    for (int at = 0; at < padded_count; at += kLanes) {
+      const Vec weight = exponential(load(scores + at) - peak);
+      store(scores + at, weight);
+      total += weight;
+    }
+    totals_[query] = sum_lanes(total);
+  }
+
+  // Continues the queries' sums over keys [begin, end), whose table entries entry(key) gives.
+  template <int Queries, int Vectors, class Entry>
+  void mix_tile(int first, int offset, int begin, int end, const Entry& entry) {
+    Vec sums[Queries][Vectors];
+    const std::ptrdiff_t padded = padded_;
+    float* mixed = mixed_ + first * padded + offset;
+    const float* weights = scores_ + first * stride_;
+#pragma GCC unroll 32
+    for (std::ptrdiff_t at = 0; at < std::ptrdiff_t{Queries} * Vectors; ++at) {
+      sums[at / Vectors][at % Vectors] =
+          load(mixed + at / Vectors * padded + at % Vectors * kLanes);
+    }
+    for (int key = begin; key < end; ++key) {
+      const float* value = task_.keys[entry(key)] + task_.value_offset + offset;
+#pragma GCC unroll 8
+      for (int query = 0; query < Queries; ++query) {
+        const Vec weight = splat(weights[query * stride_ + key]);
+#pragma GCC unroll 4
+        for (std::ptrdiff_t part = 0; part < Vectors; ++part) {
+          sums[query][part] = multiply_add(weight, load(value + part * kLanes), sums[query][part]);
+        }
+      }
+    }
+#pragma GCC unroll 32
+    for (std::ptrdiff_t at = 0; at < std::ptrdiff_t{Queries} * Vectors; ++at) {
+      store(mixed + at / Vectors * padded + at % Vectors * kLanes,
+            sums[at / Vectors][at % Vectors]);
+    }
+  }
+
+  template <int Queries, class Entry>
+  void mix_keys(int first, int height, int begin, int end, const Entry& entry) {
+    if constexpr (Queries > 1) {
+      if (height < Queries) {
+        mix_keys<Queries - 1>(first, height, begin, end, entry);
+        return;
+      }
+    }
+    if (begin == end) return;
+    int offset = 0;
+    for (; offset + kMixVectors * kLanes <= padded_; offset += kMixVectors * kLanes) {
+      mix_tile<Queries, kMixVectors>(first, offset, begin, end, entry);
+    }
+    for (; offset < padded_; offset += kLanes)
+      mix_tile<Queries, 1>(first, offset, begin, end, entry);
+  }
+
+  // The queries share each load of the values they all see, then each goes on alone.
+  void mix(int first, int height) {
+    int shared = sight(first).prefix;
+    for (int query = first; query < first + height; ++query) {
+      shared = least(shared, sight(query).prefix);
+    }
+    std::memset(mixed_ + first * padded_, 0, height * padded_ * sizeof(float));
+    mix_keys<kMixQueries>(first, height, 0, shared, [](int key) { return key; });
+    for (int query = first; query < first + height; ++query) {
+      const Sight& seen = sight(query);
+      mix_keys<1>(query, 1, shared, seen.prefix + seen.extra_count, [&](int key) {
+        return key < seen.prefix ? key : seen.extras[key - seen.prefix];
+      });
+      float* out = head_of(task_.out, query);
+      const float* mixed = mixed_ + query * padded_;
+      const float scale = 1.0F / totals_[query];
+      for (int at = 0; at < task_.head_size; ++at) out[at] = mixed[at] * scale;
+    }
+  }
+
+  AttentionTask task_;
+  int queries_;
+  std::ptrdiff_t padded_;
+  std::ptrdiff_t stride_;
+  float* panel_;
+  float* staged_;
+  float* mixed_;
+  float* scores_;
+  float* totals_;
+};
+
+inline void attend(const AttentionTask& task) { Attention(task).run(); }
+
+}  // namespace headlong::HEADLONG_TARGET

@@ -1,0 +1,59 @@
+// Elementary functions, lane by lane. They are our own so that every lane rounds alike.
+#pragma once
+
+#include "kernels/vec.h"
+
+namespace headlong::HEADLONG_TARGET {
+
+constexpr float kInfinity = __builtin_huge_valf();
+
+// e^x within two units in the last place; 0 below -87, and capped at e^88.
+inline Vec exponential(Vec x) {
+  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+  constexpr float kLog2E = 0x1.715476p0F;
+  constexpr float kLn2High = 0x1.62e4p-1F;  // Short enough for an exact product with the integer.
+  constexpr float kLn2Low = 0x1.7f7d1cp-20F;
+  const Vec bounded = least(most(x, splat(-87.0F)), splat(88.0F));
+  const Vec shifted = multiply_add(bounded, splat(kLog2E), splat(kRounder));
+  const Vec twos = shifted - kRounder;
+  const Vec rest =
+      multiply_add(twos, splat(-kLn2Low), multiply_add(twos, splat(-kLn2High), bounded));
+  constexpr float kTaylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F};
+  Vec series = splat(1.0F / 5040);
+#pragma GCC unroll 7
+  for (const float coefficient : kTaylor) series = multiply_add(series, rest, splat(coefficient));
+  const Vec power = bit_cast<Vec>((bit_cast<Bits>(shifted) + 127U) << 23);
+  return x < -87.0F ? Vec{} : series * power;
+}
+
+// x times the normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
+inline Vec gelu(Vec x) {
+  const Vec z = most(x, -x) * 0x1.6a09e6p-1F;
+  const Vec t = 1.0F / multiply_add(z, splat(0.3275911F), splat(1.0F));
+  constexpr float kTerms[] = {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F};
+  Vec series = splat(1.061405429F);
+  for (const float term : kTerms) series = multiply_add(series, t, splat(term));
+  const Vec tail = series * t * exponential(-z * z) * 0.5F;
+  return x * (x < 0.0F ? tail : 1.0F - tail);
+}
+
+inline Vec activate(Vec x, Activation activation) {
+  switch (activation) {
+    case Activation::kRelu:
+      return most(x, Vec{});
+    case Activation::kSilu:
+      return x / (1.0F + exponential(-x));
+    case Activation::kGelu:
+      return gelu(x);
+    case Activation::kGeluTanh: {
+      // (1 + tanh u) / 2 is the logistic function of 2u.
+      const Vec twice_u = multiply_add(x * x * 0.044715F, x, x) * 1.5957691216F;
+      return x / (1.0F + exponential(-twice_u));
+    }
+    case Activation::kNone:
+      break;
+  }
+  return x;
+}
+
+}  // namespace headlong::HEADLONG_TARGET

@@ -1,0 +1,23 @@
+// Compiled once for each instruction set, with HEADLONG_TARGET naming its namespace.
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+#include "kernels/rowwise.h"
+
+namespace headlong::HEADLONG_TARGET {
+
+constinit const Kernels kKernels = {
+    .name = HEADLONG_TARGET_NAME,
+    .lanes = kLanes,
+    .tile_rows = kTileRows,
+    .pack = pack,
+    .unpack = unpack,
+    .stage = stage,
+    .multiply = multiply,
+    .attention_scratch = attention_scratch,
+    .attend = attend,
+    .rotate = rotate,
+    .argmax = argmax,
+    .log_sum_exp = log_sum_exp,
+};
+
+}  // namespace headlong::HEADLONG_TARGET

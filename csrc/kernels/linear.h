@@ -1,0 +1,105 @@
+// A linear layer: normalise and stage the rows, multiply, then bias, activation and residual.
+#pragma once
+
+#include "kernels/functions.h"
+#include "kernels/tile.h"
+
+namespace headlong::HEADLONG_TARGET {
+
+// Covers memory's latency at one core's bandwidth several times over, and fits any L2 cache.
+constexpr int kPrefetchBytes = 4096;
+
+inline float inverse_rms(const float* row, int count, float epsilon) {
+  Vec squares{};
+  for (int at = 0; at < count; at += kLanes) {
+    const Vec value = load_up_to(row + at, count - at);
+    squares = multiply_add(value, value, squares);
+  }
+  return 1.0F / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(count) + epsilon);
+}
+
+inline void stage(Strided in, int rows, int inputs, NormView norm, float* staged) {
+  const int padded = round_up(inputs, kLineFloats);
+  const Tiling tiling(rows, kTileRows);
+  for (int tile = 0; tile < tiling.count(); ++tile) {
+    const std::ptrdiff_t first = tiling.first(tile);
+    const int height = tiling.height(tile);
+    for (int row = 0; row < height; ++row) {
+      const float* from = in.data + (first + row) * in.stride;
+      const float scale = norm.weight != nullptr ? inverse_rms(from, inputs, norm.epsilon) : 1.0F;
+      stage_row(staged + first * padded, row, height, padded, [&](int at) {
+        const Vec value = load_up_to(from + at, inputs - at);
+        if (norm.weight == nullptr) return value;
+        return value * scale * load_up_to(norm.weight + at, inputs - at);
+      });
+    }
+  }
+}
+
+inline void finish_panel(const Product& product, Strided sums, std::ptrdiff_t panel, int first_row,
+                         int rows) {
+  const auto emit = [&](float* to, Vec value) {
+    store(to, product.accumulate ? load(to) + value : value);
+  };
+  for (int row = 0; row < rows; ++row) {
+    Vec first = load(sums.data + row * sums.stride);
+    Vec second = load(sums.data + row * sums.stride + kLanes);
+    if (product.bias != nullptr) {
+      first += load(product.bias + panel * kPanelOutputs);
+      second += load(product.bias + panel * kPanelOutputs + kLanes);
+    }
+    float* out = product.out.data + (first_row + row) * product.out.stride;
+    if (product.gated) {
+      emit(out + panel * kLanes, activate(first, product.activation) * second);
+    } else {
+      emit(out + panel * kPanelOutputs, activate(first, product.activation));
+      emit(out + panel * kPanelOutputs + kLanes, activate(second, product.activation));
+    }
+  }
+}
+
+// Finishes all rows on `Width` panels, so that each weight comes from memory once.
+template <Storage S, int Width>
+void multiply_panels(const Product& product, std::ptrdiff_t panel) {
+  constexpr std::ptrdiff_t kColumns = std::ptrdiff_t{Width} * kPanelOutputs;
+  alignas(kLineBytes) float sums[kTileRows * kColumns];
+  const Tiling tiling(product.rows, kTileRows);
+  Panels weights = product.weights;
+  weights.data += panel * weights.panel_bytes;
+  // The first tile reads the panel and the others find it cached. Each fetches an equal share of
+  // what comes next, so that memory stays busy while they compute.
+  const std::ptrdiff_t share = weights.panel_bytes / tiling.count();
+  const std::uintptr_t ahead =
+      address_of(weights.data) + weights.panel_bytes - share + kPrefetchBytes;
+  const int ahead_step = (step_bytes(S) + tiling.count() - 1) / tiling.count();
+  for (int tile = 0; tile < tiling.count(); ++tile) {
+    const int first = tiling.first(tile);
+    const float* staged = product.staged + std::ptrdiff_t{first} * weights.padded_inputs;
+    multiply_rows<S, Width>({staged, weights, ahead + tile * share, ahead_step, {sums, kColumns}},
+                            tiling.height(tile));
+    for (std::ptrdiff_t part = 0; part < Width; ++part) {
+      finish_panel(product, {sums + part * kPanelOutputs, kColumns}, panel + part, first,
+                   tiling.height(tile));
+    }
+  }
+}
+
+template <Storage S>
+void multiply_stored(const Product& product, int panel, int last_panel) {
+  if (product.rows <= kTwinTileRows) {
+    for (; panel + 2 <= last_panel; panel += 2) multiply_panels<S, 2>(product, panel);
+  }
+  for (; panel < last_panel; ++panel) multiply_panels<S, 1>(product, panel);
+}
+
+inline void multiply(const Product& product, int first_panel, int last_panel) {
+  if (product.weights.storage == Storage::kFloat32) {
+    multiply_stored<Storage::kFloat32>(product, first_panel, last_panel);
+  } else if (product.weights.storage == Storage::kBFloat16) {
+    multiply_stored<Storage::kBFloat16>(product, first_panel, last_panel);
+  } else {
+    multiply_stored<Storage::kFloat16>(product, first_panel, last_panel);
+  }
+}
+
+}  // namespace headlong::HEADLONG_TARGET

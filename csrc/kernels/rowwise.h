@@ -1,0 +1,66 @@
+// Operations on one row at a time.
+#pragma once
+
+#include "kernels/functions.h"
+
+namespace headlong::HEADLONG_TARGET {
+
+// Rotary position embedding: element i of a head turns with element i + head_size / 2.
+inline void rotate(float* row, int heads, int head_size, const float* cosines_then_sines) {
+  const int half = head_size / 2;
+  const float* cosines = cosines_then_sines;
+  const float* sines = cosines_then_sines + half;
+  for (int head = 0; head < heads; ++head, row += head_size) {
+    for (int at = 0; at < half; ++at) {
+      const float first = row[at];
+      const float second = row[at + half];
+      row[at] = first * cosines[at] - second * sines[at];
+      row[at + half] = second * cosines[at] + first * sines[at];
+    }
+  }
+}
+
+inline float maximum(const float* values, int count) {
+  Vec best = splat(-kInfinity);
+  for (int at = 0; at < count; at += kLanes) {
+    best = most(best, load_up_to(values + at, count - at, -kInfinity));
+  }
+  return max_lanes(best);
+}
+
+inline int argmax(const float* values, int count) {
+  Vec best = splat(values[0]);
+  Ints best_at{};
+  Vec poison{};  // Zero times anything but an infinity or a NaN is zero.
+  for (int at = 0; at < count; at += kLanes) {
+    const Vec value = load_up_to(values + at, count - at, values[0]);
+    poison = multiply_add(value, Vec{}, poison);
+    best_at = value > best ? Ints{} + at : best_at;
+    best = most(best, value);
+  }
+  if (sum_lanes(poison) != 0.0F) return -1;
+  const float peak = max_lanes(best);
+  if (peak == values[0]) return 0;
+  int lowest = count;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (best[lane] == peak) lowest = least(lowest, best_at[lane] + lane);
+  }
+  return lowest;
+}
+
+inline float log_sum_exp(const float* values, int count) {
+  const float peak = maximum(values, count);
+  // A vocabulary is long enough for a running float sum to drop its small terms.
+  constexpr int kStretch = 16 * kLanes;
+  double total = 0;
+  for (int first = 0; first < count; first += kStretch) {
+    Vec sum{};
+    for (int at = first; at < least(first + kStretch, count); at += kLanes) {
+      sum += exponential(load_up_to(values + at, count - at, -kInfinity) - peak);
+    }
+    total += sum_lanes(sum);
+  }
+  return peak + static_cast<float>(__builtin_log(total));
+}
+
+}  // namespace headlong::HEADLONG_TARGET

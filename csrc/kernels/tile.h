@@ -1,0 +1,100 @@
+// The one matrix kernel. Every output is a single chain of multiply-adds in input order, so its
+// bits depend on neither the tile's shape, nor the other rows, nor the thread that computes it.
+#pragma once
+
+#include "kernels/panels.h"
+
+namespace headlong::HEADLONG_TARGET {
+
+// Two accumulators a row, leaving registers for two of weights, one input and one mask.
+constexpr int kTileRows = (kRegisters - 4) / 2;
+// So few rows fit beside the weights of two panels. Two streams draw more from memory than one,
+// and hide the latency of the multiply-add.
+constexpr int kTwinTileRows = (kRegisters - 6) / 4;
+
+// Splits rows into the fewest tiles, of heights that differ by one at most.
+class Tiling {
+ public:
+  Tiling(int rows, int tallest) : rows_(rows), count_((rows + tallest - 1) / tallest) {}
+  [[nodiscard]] int count() const { return count_; }
+  [[nodiscard]] int first(int tile) const { return rows_ * tile / count_; }
+  [[nodiscard]] int height(int tile) const { return first(tile + 1) - first(tile); }
+
+ private:
+  int rows_;
+  int count_;
+};
+
+struct Tile {
+  const float* staged;  // [padded_inputs / kLineFloats][rows][kLineFloats]
+  Panels weights;
+  std::uintptr_t ahead;  // Where prefetching starts,
+  int ahead_step;        // and how far it moves for each input.
+  Strided out;
+};
+
+template <Storage S, int Rows, int Width>
+void multiply_tile(const Tile& tile) {
+  Vec sums[Rows][2 * Width] = {};
+  const std::byte* step = tile.weights.data;
+  const std::ptrdiff_t panel_bytes = tile.weights.panel_bytes;
+  const float* staged = tile.staged;
+  std::uintptr_t ahead = tile.ahead;
+  const int ahead_step = tile.ahead_step;
+  for (int line = tile.weights.padded_inputs / kLineFloats; line > 0; --line) {
+#pragma GCC unroll 4
+    for (int input = 0; input < kLineFloats; ++input) {
+      Vec weights[2 * Width];
+#pragma GCC unroll 2
+      for (std::ptrdiff_t panel = 0; panel < Width; ++panel) {
+        load_step<S>(step + panel * panel_bytes, weights[2 * panel], weights[2 * panel + 1]);
+        prefetch(ahead + panel * panel_bytes);
+        if constexpr (step_bytes(S) > kLineBytes) {
+          prefetch(ahead + panel * panel_bytes + kLineBytes);
+        }
+      }
+#pragma GCC unroll 16
+      for (int row = 0; row < Rows; ++row) {
+        const Vec value = splat(staged[row * kLineFloats + input]);
+#pragma GCC unroll 4
+        for (int column = 0; column < 2 * Width; ++column) {
+          sums[row][column] = multiply_add(value, weights[column], sums[row][column]);
+        }
+      }
+      step += step_bytes(S);
+      ahead += ahead_step;
+    }
+    staged += std::ptrdiff_t{Rows} * kLineFloats;
+  }
+  const Strided out = tile.out;
+#pragma GCC unroll 16
+  for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 4
+    for (std::ptrdiff_t column = 0; column < 2 * Width; ++column) {
+      store(out.data + row * out.stride + column * kLanes, sums[row][column]);
+    }
+  }
+}
+
+// Picks the instance for a height known only at run time.
+template <Storage S, int Width, int Rows = (Width == 1 ? kTileRows : kTwinTileRows)>
+inline void multiply_rows(const Tile& tile, int rows) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) {
+      multiply_rows<S, Width, Rows - 1>(tile, rows);
+      return;
+    }
+  }
+  multiply_tile<S, Rows, Width>(tile);
+}
+
+// Writes one row of a staged tile, `height` rows tall, as value(offset) gives it.
+template <class Value>
+inline void stage_row(float* staged, int row, int height, int padded_inputs, const Value& value) {
+  for (int input = 0; input < padded_inputs; input += kLanes) {
+    const std::ptrdiff_t line = input / kLineFloats * height + row;
+    store(staged + line * kLineFloats + input % kLineFloats, value(input));
+  }
+}
+
+}  // namespace headlong::HEADLONG_TARGET

@@ -1,0 +1,155 @@
+// The thin vector layer: all that differs between instruction sets.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/api.h"
+
+#if defined(HEADLONG_AVX512) || defined(HEADLONG_AVX2)
+#include <immintrin.h>
+#endif
+
+namespace headlong::HEADLONG_TARGET {
+
+#ifdef HEADLONG_AVX512
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+#elif defined(HEADLONG_AVX2)
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+#else
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Bits = std::uint32_t __attribute__((vector_size(kLanes * 4)));
+using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
+
+template <class V = Vec>
+inline V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+inline void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+inline To bit_cast(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+inline Vec splat(float value) { return value - Vec{}; }
+
+#ifdef HEADLONG_AVX512
+
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+inline Vec load_float16(const void* from) {
+  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+}
+
+// Interleaves the lanes of two vectors, in place.
+inline void zip(Vec& a, Vec& b) {
+  const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  const Vec first = _mm512_permutex2var_ps(a, bit_cast<__m512i>(low), b);
+  b = _mm512_permutex2var_ps(a, bit_cast<__m512i>(low + 8), b);
+  a = first;
+}
+
+#elif defined(HEADLONG_AVX2)
+
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline Vec load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+inline void zip(Vec& a, Vec& b) {
+  const Vec low = _mm256_unpacklo_ps(a, b);
+  const Vec high = _mm256_unpackhi_ps(a, b);
+  a = _mm256_permute2f128_ps(low, high, 0x20);
+  b = _mm256_permute2f128_ps(low, high, 0x31);
+}
+
+#else
+
+// Two roundings, always: the build forbids the compiler to fuse them.
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+
+inline Vec load_float16(const void* from) {
+  using Halves = std::uint16_t __attribute__((vector_size(kLanes * 2)));
+  const Bits half = __builtin_convertvector(load<Halves>(from), Bits);
+  const Bits magnitude = half & 0x7fffU;
+  const Bits normal = (magnitude << 13) + ((127U - 15U) << 23);
+  const Vec subnormal = __builtin_convertvector(bit_cast<Ints>(magnitude), Vec) * 0x1p-24F;
+  const Bits finite = magnitude < 0x0400U ? bit_cast<Bits>(subnormal) : normal;
+  const Bits value = magnitude >= 0x7c00U ? normal | 0x7f800000U : finite;
+  return bit_cast<Vec>(value | ((half & 0x8000U) << 16));
+}
+
+inline void zip(Vec& a, Vec& b) {
+  const Vec first = {a[0], b[0], a[1], b[1]};
+  b = Vec{a[2], b[2], a[3], b[3]};
+  a = first;
+}
+
+#endif
+
+// Own copies of std::min and std::max, whose instances the linker would share between targets.
+template <class T>
+inline T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+inline T most(T a, T b) {
+  return b > a ? b : a;
+}
+
+constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
+
+// Reads no further than `count` floats; the other lanes take `filler`.
+inline Vec load_up_to(const float* from, int count, float filler = 0.0F) {
+  if (count >= kLanes) return load(from);
+  Vec value = splat(filler);
+  for (int lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
+}
+
+inline float sum_lanes(Vec value) {
+  float lanes[kLanes];
+  store(lanes, value);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+inline float max_lanes(Vec value) {
+  float best = value[0];
+  for (int lane = 1; lane < kLanes; ++lane) best = most(best, value[lane]);
+  return best;
+}
+
+[[gnu::always_inline]] inline void transpose(Vec (&square)[kLanes]) {
+#pragma GCC unroll 4
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row) {
+      if ((row & distance) == 0) zip(square[row], square[row + distance]);
+    }
+  }
+}
+
+// Asks for a line to be brought to the second-level cache. Any address is safe.
+inline void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(bit_cast<const void*>(address), 0, 2);
+}
+
+inline std::uintptr_t address_of(const void* pointer) { return bit_cast<std::uintptr_t>(pointer); }
+
+}  // namespace headlong::HEADLONG_TARGET

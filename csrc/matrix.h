@@ -1,0 +1,50 @@
+// A weight matrix, packed once for one kernel set.
+#pragma once
+
+#include <vector>
+
+#include "engine.h"
+
+namespace headlong {
+
+// A row-major [outputs][inputs] array that the caller keeps alive while it is packed.
+struct MatrixPart {
+  const std::byte* data;
+  int outputs;
+  int inputs;
+  Storage storage;
+};
+
+class Matrix {
+ public:
+  // The parts' outputs follow each other. A gated matrix has two parts of one shape, the gate and
+  // the values, and as many outputs as one of them.
+  Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated);
+
+  [[nodiscard]] int inputs() const { return inputs_; }
+  [[nodiscard]] int outputs() const { return outputs_; }
+  [[nodiscard]] bool gated() const { return gated_; }
+  [[nodiscard]] int panel_count() const;
+  [[nodiscard]] std::size_t bytes() const { return panel_count() * panels_.panel_bytes; }
+  [[nodiscard]] const Panels& panels() const { return panels_; }
+
+  void check_packed_for(const Engine& engine) const {
+    require(kernels_ == &engine.kernels, "the matrix was packed for another kernel set");
+  }
+
+  // Puts one value for each row of the parts into the order of the panels' lanes.
+  [[nodiscard]] std::vector<float> in_panel_order(const std::vector<float>& values) const;
+
+ private:
+  // Which of the parts' rows a lane of the panels holds, or -1 for padding.
+  [[nodiscard]] int source_row(int lane) const;
+
+  const Kernels* kernels_;
+  int inputs_ = 0;
+  int outputs_ = 0;
+  bool gated_;
+  Memory memory_;
+  Panels panels_{};
+};
+
+}  // namespace headlong

@@ -1,0 +1,65 @@
+#include "pass.h"
+
+#include <algorithm>
+
+#include "checks.h"
+
+namespace headlong {
+namespace {
+
+int slot_limit(const Indices& slots) {
+  int limit = 0;
+  for (const int slot : slots) limit = std::max(limit, within(slot, 0, kLargest, "a slot") + 1);
+  return limit;
+}
+
+Sight checked_sight(const Segment& segment, int row) {
+  const int entries = size_of(segment.table);
+  const Indices& extras = segment.extras[row];
+  const int prefix = within(segment.prefixes[row], extras.empty() ? 1 : 0, entries, "a prefix");
+  int lowest = prefix;
+  for (const int extra : extras) lowest = within(extra, lowest, entries - 1, "an extra entry") + 1;
+  const int position = within(segment.positions[row], 0, kLargest, "a position");
+  return {position, prefix, extras.data(), size_of(extras)};
+}
+
+}  // namespace
+
+Pass::Pass(const std::vector<Segment>& segments) {
+  for (const Segment& segment : segments) add(segment);
+}
+
+void Pass::add(const Segment& segment) {
+  const int count = size_of(segment.tokens);
+  require(size_of(segment.positions) == count && size_of(segment.slots) == count &&
+              size_of(segment.prefixes) == count && size_of(segment.extras) == count,
+          "every row needs a token, a position, a slot, a prefix and a list of extras");
+  within(segment.outputs, 0, count, "the output count");
+  within(rows() + count, 0, kLargest, "the row count");
+  slots_written_ = std::max(slots_written_, slot_limit(segment.slots));
+  slots_read_ = std::max({slots_read_, slot_limit(segment.table), slot_limit(segment.source)});
+  spans_.push_back({&segment, rows(), count});
+  tokens_.insert(tokens_.end(), segment.tokens.begin(), segment.tokens.end());
+  slots_.insert(slots_.end(), segment.slots.begin(), segment.slots.end());
+  for (int row = 0; row < count; ++row) sights_.push_back(checked_sight(segment, row));
+}
+
+Indices Pass::keep_outputs() {
+  Indices kept;
+  for (Span& span : spans_) {
+    const int end = span.first + span.count;
+    span.first = size_of(kept);
+    span.count = span.segment->outputs;
+    for (int row = end - span.count; row < end; ++row) kept.push_back(row);
+  }
+  const auto narrow = [&](auto& items) {
+    for (std::size_t row = 0; row < kept.size(); ++row) items[row] = items[kept[row]];
+    items.resize(kept.size());
+  };
+  narrow(tokens_);
+  narrow(slots_);
+  narrow(sights_);
+  return kept;
+}
+
+}  // namespace headlong

@@ -1,0 +1,65 @@
+#include "processor.h"
+
+#include <stdexcept>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace headlong {
+namespace {
+
+#ifdef __x86_64__
+constexpr std::uint64_t kKernelMode = 0x9fc0;  // Exceptions masked, flush to zero, denormals zero.
+std::uint64_t read_mode() { return _mm_getcsr(); }
+void write_mode(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+constexpr std::uint64_t kKernelMode = std::uint64_t{1} << 24;  // Flush to zero.
+std::uint64_t read_mode() {
+  std::uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void write_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+#error "Headlong's kernels need an x86-64 or a 64-bit Arm processor"
+#endif
+
+}  // namespace
+
+std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> runnable;
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      runnable.push_back(&avx512::kKernels);
+    }
+    runnable.push_back(&avx2::kKernels);
+  }
+#endif
+  runnable.push_back(&portable::kKernels);
+  return runnable;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : runnable_kernels()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the kernels named '" + name + "'");
+}
+
+void relax() {
+#ifdef __x86_64__
+  _mm_pause();
+#else
+  asm volatile("isb");
+#endif
+}
+
+FloatMode::FloatMode() : saved_(read_mode()) { write_mode(kKernelMode); }
+
+FloatMode::~FloatMode() { write_mode(saved_); }
+
+}  // namespace headlong

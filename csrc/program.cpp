@@ -1,0 +1,147 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+namespace headlong {
+namespace {
+
+// Row-wise work on this many rows takes about as long as handing it to another thread.
+constexpr int kChunkRows = 4;
+
+}  // namespace
+
+Program::Program(std::shared_ptr<Cache> cache)
+    : engine_(cache->engine()), cache_(std::move(cache)) {}
+
+int Program::width(int buffer) const {
+  return buffers_[within(buffer, 0, size_of(buffers_) - 1, "a buffer's number")].width;
+}
+
+Strided Program::rows_of(int buffer) const {
+  return {buffers_[buffer].memory.data(), padded_stride(buffers_[buffer].width)};
+}
+
+float* Program::row_of(int buffer, int row) const {
+  const Strided rows = rows_of(buffer);
+  return rows.data + row * rows.stride;
+}
+
+template <class Body>
+void Program::for_each_row(const Pass& pass, const Body& body) const {
+  engine_->pool.run(divide_up(pass.rows(), kChunkRows), [&](int chunk, int /*thread*/) {
+    const int end = std::min((chunk + 1) * kChunkRows, pass.rows());
+    for (int row = chunk * kChunkRows; row < end; ++row) body(row);
+  });
+}
+
+int Program::add_buffer(int floats) {
+  buffers_.push_back({within(floats, 1, kLargest, "a buffer's width"), {}});
+  return size_of(buffers_) - 1;
+}
+
+void Program::add_embed(const Matrix& table, int out) {
+  table.check_packed_for(*engine_);
+  require(!table.gated() && width(out) == table.inputs(), "the table does not fit its buffer");
+  operations_.emplace_back([this, table, out](const Pass& pass) {
+    for (const int token : pass.tokens()) within(token, 0, table.outputs() - 1, "a token id");
+    for_each_row(pass, [&](int row) {
+      engine_->kernels.unpack(table.panels(), pass.tokens()[row], table.inputs(), row_of(out, row));
+    });
+  });
+}
+
+void Program::add_linear(const Projection& projection, int in, int out, bool accumulate) {
+  const Matrix& matrix = projection.matrix();
+  matrix.check_packed_for(*engine_);
+  require(in != out && width(in) == matrix.inputs() && width(out) == matrix.outputs(),
+          "the matrix does not fit its buffers");
+  operations_.emplace_back([this, projection, in, out, accumulate](const Pass& pass) {
+    projection.apply(*engine_, rows_of(in), pass.rows(), rows_of(out), accumulate);
+  });
+}
+
+void Program::add_angles(const std::vector<float>& frequencies, int out) {
+  const int count = size_of(frequencies);
+  require(width(out) == 2 * count, "the angles do not fit their buffer");
+  operations_.emplace_back([this, frequencies, count, out](const Pass& pass) {
+    for_each_row(pass, [&](int row) {
+      float* angles = row_of(out, row);
+      for (int at = 0; at < count; ++at) {
+        // The product is rounded to float, as it was when the model was trained.
+        const double angle = static_cast<float>(pass.sights()[row].position) * frequencies[at];
+        angles[at] = static_cast<float>(std::cos(angle));
+        angles[at + count] = static_cast<float>(std::sin(angle));
+      }
+    });
+  });
+}
+
+void Program::add_rotate(int buffer, int heads, int angles) {
+  const int head_size = width(angles);
+  within(heads, 1, width(buffer) / head_size, "the count of heads to rotate");
+  operations_.emplace_back([this, buffer, heads, head_size, angles](const Pass& pass) {
+    for_each_row(pass, [&](int row) {
+      engine_->kernels.rotate(row_of(buffer, row), heads, head_size, row_of(angles, row));
+    });
+  });
+}
+
+void Program::add_store(int buffer, int offset, int plane) {
+  const std::ptrdiff_t size = cache_->head_size();
+  const std::ptrdiff_t keys_width = cache_->heads() * size;
+  within(offset, 0, width(buffer) - 2 * keys_width, "the keys' offset");
+  within(plane, 0, cache_->planes() - 1, "the plane");
+  operations_.emplace_back([this, buffer, offset, plane, size, keys_width](const Pass& pass) {
+    for_each_row(pass, [&](int row) {
+      const float* from = row_of(buffer, row) + offset;
+      for (int head = 0; head < cache_->heads(); ++head, from += size) {
+        float* key = cache_->key(plane, head, pass.slots()[row]);
+        std::copy_n(from, size, key);
+        std::copy_n(from + keys_width, size, key + cache_->value_offset());
+      }
+    });
+  });
+}
+
+void Program::add_attend(const Attender& attender, int queries, int out) {
+  attender.check(*cache_);
+  const int floats = attender.heads * cache_->head_size();
+  require(queries != out && width(queries) >= floats && width(out) == floats,
+          "the heads do not fit their buffers");
+  operations_.emplace_back([this, attender, queries, out](const Pass& pass) {
+    attender.apply(*engine_, *cache_, pass, rows_of(queries), rows_of(out));
+  });
+}
+
+void Program::add_keep_outputs(const std::vector<int>& buffers) {
+  for (const int buffer : buffers) within(buffer, 0, size_of(buffers_) - 1, "a buffer's number");
+  operations_.emplace_back([this, buffers](Pass& pass) {
+    const Indices kept = pass.keep_outputs();
+    for (const int buffer : buffers) {
+      for (int row = 0; row < pass.rows(); ++row) {
+        if (kept[row] == row) continue;
+        std::copy_n(row_of(buffer, kept[row]), width(buffer), row_of(buffer, row));
+      }
+    }
+  });
+}
+
+std::vector<float> Program::run(const std::vector<Segment>& segments, int result) {
+  const int result_width = width(result);
+  Pass pass(segments);
+  cache_->reserve(pass.slots_written());
+  require(pass.slots_read() <= cache_->slots(), "a row sees a slot that was never written");
+  for (Buffer& buffer : buffers_) buffer.memory.reserve(pass.rows() * padded_stride(buffer.width));
+  for (const auto& operation : operations_) operation(pass);
+
+  std::vector<float> outputs;
+  for (const int row : pass.keep_outputs()) {
+    outputs.insert(outputs.end(), row_of(result, row), row_of(result, row) + result_width);
+  }
+  return outputs;
+}
+
+}  // namespace headlong

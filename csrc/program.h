@@ -1,0 +1,57 @@
+// A list of operations on buffers of rows. Python describes it once, and runs it once for a pass.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "attender.h"
+#include "projection.h"
+
+namespace headlong {
+
+class Program {
+ public:
+  explicit Program(std::shared_ptr<Cache> cache);
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+
+  [[nodiscard]] Engine& engine() const { return *engine_; }
+  [[nodiscard]] int width(int buffer) const;
+
+  // Returns the number by which operations name a new buffer of `floats` for each row.
+  int add_buffer(int floats);
+
+  void add_embed(const Matrix& table, int out);
+  void add_linear(const Projection& projection, int in, int out, bool accumulate);
+  // Writes the cosines, then the sines, of each row's position times the frequencies.
+  void add_angles(const std::vector<float>& frequencies, int out);
+  // Turns the first `heads` heads of each row by its angles.
+  void add_rotate(int buffer, int heads, int angles);
+  // Copies each row's keys, from column `offset`, and the values after them to the row's slot.
+  void add_store(int buffer, int offset, int plane);
+  void add_attend(const Attender& attender, int queries, int out);
+  // Goes on with the rows that give an output, which move to the top of the buffers named.
+  void add_keep_outputs(const std::vector<int>& buffers);
+
+  // Returns the rows of buffer `result` that give an output, one after the other.
+  std::vector<float> run(const std::vector<Segment>& segments, int result);
+
+ private:
+  struct Buffer {
+    int width;
+    Scratch memory;
+  };
+
+  [[nodiscard]] Strided rows_of(int buffer) const;
+  [[nodiscard]] float* row_of(int buffer, int row) const;
+  template <class Body>
+  void for_each_row(const Pass& pass, const Body& body) const;
+
+  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<Cache> cache_;
+  std::vector<Buffer> buffers_;
+  std::vector<std::function<void(Pass&)>> operations_;
+};
+
+}  // namespace headlong

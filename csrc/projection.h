@@ -1,0 +1,38 @@
+// A linear layer, and how its work is cut into chunks for the threads.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "matrix.h"
+
+namespace headlong {
+
+struct Norm {
+  std::vector<float> weight;
+  float epsilon;
+};
+
+class Projection {
+ public:
+  Projection(const Matrix& matrix, std::optional<Norm> norm,
+             const std::optional<std::vector<float>>& bias, Activation activation);
+
+  [[nodiscard]] const Matrix& matrix() const { return matrix_; }
+
+  // Rows of `out` must have room for whole panels: see padded_stride.
+  void apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate) const;
+
+ private:
+  Matrix matrix_;
+  std::optional<Norm> norm_;
+  std::vector<float> bias_;
+  Activation activation_;
+};
+
+// Room for the widest panel, and an odd number of lines so that rows spread over the cache's sets.
+constexpr std::ptrdiff_t padded_stride(int width) {
+  return pad_to(width, 2 * kLineFloats) + kLineFloats;
+}
+
+}  // namespace headlong
