@@ -1,0 +1,35 @@
+"""The same output from a language model, several times sooner."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from headlong.core.errors import HeadlongError, HeadlongWarning
+from headlong.core.result import Chunk, Logprob, Result, Stats
+
+if TYPE_CHECKING:
+    from headlong.generator.loading import load
+    from headlong.generator.model import Model
+
+__all__ = [
+    "Chunk",
+    "HeadlongError",
+    "HeadlongWarning",
+    "Logprob",
+    "Model",
+    "Result",
+    "Stats",
+    "load",
+]
+
+# These bring in numpy and the engine, which `headlong --help` should not wait for.
+_LAZY = {"load": "headlong.generator.loading", "Model": "headlong.generator.model"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'headlong' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

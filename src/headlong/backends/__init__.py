@@ -1,0 +1,1 @@
+"""Back ends run rows through a model. They know no decoding method."""

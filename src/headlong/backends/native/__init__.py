@@ -1,0 +1,47 @@
+"""The native back end: our own kernels on the CPU."""
+
+import math
+import os
+
+from headlong.backends.machine import usable_cores, usable_memory
+from headlong.backends.native import _engine
+from headlong.backends.native.assembler import Assembler
+from headlong.backends.native.stack import Head, NativeStack
+from headlong.core import checks
+from headlong.core.errors import unknown_name
+from headlong.core.rows import Backend
+from headlong.models.operations import Architecture, Linear
+
+KERNELS_VARIABLE = "HEADLONG_KERNELS"
+
+
+def start_engine(threads: int | None) -> _engine.Engine:
+    runnable = _engine.kernel_sets()
+    kernels = os.environ.get(KERNELS_VARIABLE) or runnable[0]
+    if kernels not in runnable:
+        raise unknown_name(f"{KERNELS_VARIABLE} for this processor:", kernels, runnable)
+    count = usable_cores() if threads is None else threads
+    return _engine.Engine(kernels, checks.integer("threads", count, 1, _engine.MOST_THREADS))
+
+
+def build_backend(engine: _engine.Engine, architecture: Architecture) -> Backend:
+    heads = architecture.heads
+    cache = _engine.Cache(engine, architecture.planes, heads.keys, heads.size)
+    assembler = Assembler(engine, cache)
+    head = Head(_engine.Head(engine, assembler.projection(architecture.head)))
+    encoder = architecture.encoder and NativeStack(*assembler.program(architecture.encoder), head)
+    decoder = NativeStack(*assembler.program(architecture.decoder), head)
+
+    layers = [op.projection for op in architecture.decoder.operations if isinstance(op, Linear)]
+    layers.append(architecture.head)
+    products = [sum(math.prod(weight.shape) for weight in layer.weights) for layer in layers]
+    return Backend(
+        decoder=decoder,
+        encoder=encoder,
+        vocabulary_size=architecture.vocabulary_size,
+        slot_bytes=cache.slot_bytes,
+        slot_budget=max(0, usable_memory() - assembler.packed_bytes()) // 2 // cache.slot_bytes,
+        pass_bytes=sum(assembler.matrix(layer.weights, layer.gated).bytes for layer in layers),
+        row_products=sum(products),
+        head_share=products[-1] / sum(products),
+    )

@@ -1,0 +1,78 @@
+"""Passes through the engine, and their scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headlong.backends.native import _engine
+from headlong.core.errors import HeadlongError
+from headlong.core.rows import Floats, Rows, Scores
+
+# Logits are computed when first asked for, this many rows at a time. That bounds their memory,
+# and the rows far behind a draft's first mistake never get any.
+_BLOCK_ROWS = 84
+
+
+class Head:
+    """The language-model head, with the logits of the block of rows that it last projected."""
+
+    def __init__(self, native: _engine.Head) -> None:
+        self.native = native
+        self.best: list[int] = []
+        self._hidden: Floats | None = None
+        self._first = 0
+
+    def project(self, hidden: Floats, row: int) -> int:
+        """Returns the row's number in the block."""
+        if hidden is not self._hidden or not 0 <= row - self._first < len(self.best):
+            self._hidden = None
+            self.best = self.native.project(hidden[row : row + _BLOCK_ROWS])
+            self._hidden, self._first = hidden, row
+        if self.best[row - self._first] < 0:
+            raise HeadlongError(
+                "The model's logits are not finite numbers. Its weights are probably damaged: "
+                "download the checkpoint again."
+            )
+        return row - self._first
+
+
+@dataclass(slots=True)
+class NativeScores:
+    head: Head
+    hidden: Floats
+    rows: range
+
+    def best(self, row: int) -> int:
+        place = self._place(row)
+        return self.head.best[place]
+
+    def top(self, row: int, count: int) -> list[tuple[int, float]]:
+        return self.head.native.top(self._place(row), count)
+
+    def logits(self, row: int) -> Floats:
+        return self.head.native.logits(self._place(row))
+
+    def log_sum_exp(self, row: int) -> float:
+        return self.head.native.log_sum_exp(self._place(row))
+
+    def _place(self, row: int) -> int:
+        return self.head.project(self.hidden, self.rows[row])
+
+
+class NativeStack:
+    def __init__(self, program: _engine.Program, hidden_buffer: int, head: Head) -> None:
+        self.program = program
+        self.head = head
+        self._hidden_buffer = hidden_buffer
+
+    def run(self, batch: Sequence[Rows]) -> list[Scores]:
+        segments = [
+            (r.tokens, r.positions, r.slots, r.table, r.prefixes, r.extras, r.source, r.outputs)
+            for r in batch
+        ]
+        hidden = self.program.run(segments, self._hidden_buffer)
+        scores: list[Scores] = []
+        first = 0
+        for rows in batch:
+            scores.append(NativeScores(self.head, hidden, range(first, first + rows.outputs)))
+            first += rows.outputs
+        return scores

@@ -1,0 +1,88 @@
+"""Where a checkpoint's files are: in a folder, in the hub's cache, or still on the hub."""
+
+import os
+import re
+from pathlib import Path
+from typing import Protocol
+
+from headlong.core.errors import HeadlongError, first_line
+
+_HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
+
+
+class Files(Protocol):
+    name: str
+
+    def find(self, filename: str) -> Path | None:
+        """A local path to the file, or None if the checkpoint has no such file."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._path = path
+
+    def find(self, filename: str) -> Path | None:
+        path = self._path / filename
+        return path if os.path.isfile(path) else None  # noqa: PTH113 (it never raises)
+
+
+class HubRepository:
+    """Asks the hub only about files of which its cache knows nothing."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name = name
+        self._revision = revision
+        config = self._fetch("config.json", required=True)
+        if config is not None:
+            # A snapshot's folder is named after its commit. All files must come from that one.
+            self._revision = config.parent.name
+
+    def find(self, filename: str) -> Path | None:
+        return self._fetch(filename, required=filename.endswith(".safetensors"))
+
+    def _fetch(self, filename: str, required: bool) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        try:
+            cached = hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
+            return Path(hub.hf_hub_download(self.name, filename, revision=self._revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError as error:
+            if not required:
+                return None
+            problem = f"it is not in the cache, and the hub did not give it ({_cause(error)})"
+        except errors.GatedRepoError:
+            problem = "the model is gated. Accept its terms on the hub, then run `hf auth login`"
+        except errors.RepositoryNotFoundError:
+            problem = "there is no such folder, and the hub has no such public model"
+        except errors.RevisionNotFoundError:
+            problem = f"the hub has no revision {self._revision!r} of it"
+        except Exception as error:  # The hub's client lets its transports' own errors through.
+            problem = first_line(error).rstrip(".")
+        raise HeadlongError(f"Cannot get {filename} of {self.name!r}: {problem}. Check the name.")
+
+
+def _cause(error: BaseException) -> str:
+    return first_line(error.__cause__ or error).rstrip(".")
+
+
+def locate(model: object, revision: str | None) -> Files:
+    if not isinstance(model, str | os.PathLike) or not str(model):
+        raise HeadlongError("Name the model by its hub name or by the path of its folder.")
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (it never raises)
+    if os.path.isdir(path):  # noqa: PTH112
+        if revision is not None:
+            raise HeadlongError(f"{path} is a folder, so it has no revisions: leave revision out.")
+        return Folder(path)
+    if os.path.exists(path):  # noqa: PTH110
+        raise HeadlongError(
+            f"{path} is a file. Name the folder that holds the model's config.json."
+        )
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+        raise HeadlongError(f"There is no folder {path}, and that is not a hub name either.")
+    return HubRepository(model, revision)

@@ -1,0 +1,89 @@
+"""The one draft type: a tree of guessed tokens. A chain is a tree, and so is no draft at all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+# The parent of a draft's first tokens: the last token that is already certain.
+ROOT = -1
+
+
+class Origin(StrEnum):
+    """Where a guess came from."""
+
+    INPUT = "input"
+    PREDICTION = "prediction"
+    OUTPUT = "output"
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """Node i guesses that `tokens[i]` follows node `parents[i]`, which comes before it.
+
+    `probabilities[i]`, if given, is the drafter's belief in that guess once its parent is right.
+    """
+
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()
+    origins: Sequence[Origin] = ()
+    probabilities: Sequence[float] | None = None
+
+    @staticmethod
+    def chain(tokens: Sequence[int], origin: Origin) -> "Draft":
+        return Draft(tokens, range(ROOT, len(tokens) - 1), [origin] * len(tokens))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def child(self, parent: int, token: int) -> int | None:
+        for node in range(parent + 1, len(self.tokens)):
+            if self.tokens[node] == token and self.parents[node] == parent:
+                return node
+        return None
+
+    def depths(self) -> list[int]:
+        """Each node's distance from the root."""
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(1 if parent == ROOT else depths[parent] + 1)
+        return depths
+
+    def within(self, depth: int, vocabulary_size: int) -> "Draft":
+        """Without the nodes that are too deep or not in the vocabulary, and their descendants."""
+        tokens = self.tokens
+        if not tokens or (
+            len(tokens) <= depth and 0 <= min(tokens) <= max(tokens) < vocabulary_size
+        ):
+            return self
+        kept = {ROOT}
+        for node, node_depth in enumerate(self.depths()):
+            valid = node_depth <= depth and 0 <= tokens[node] < vocabulary_size
+            if valid and self.parents[node] in kept:
+                kept.add(node)
+        return self._select(sorted(kept - {ROOT}))
+
+    def depth_first(self) -> "Draft":
+        """The same tree with each branch in one piece, so that the first is a plain chain."""
+        if all(parent == node - 1 for node, parent in enumerate(self.parents)):
+            return self
+        children: dict[int, list[int]] = {}
+        for node, parent in enumerate(self.parents):
+            children.setdefault(parent, []).append(node)
+        order, unvisited = [], children[ROOT][::-1]
+        while unvisited:
+            order.append(unvisited.pop())
+            unvisited += children.get(order[-1], [])[::-1]
+        return self._select(order)
+
+    def _select(self, nodes: Sequence[int]) -> "Draft":
+        renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(nodes)}
+        probabilities = self.probabilities
+        return Draft(
+            [self.tokens[node] for node in nodes],
+            [renumbered[self.parents[node]] for node in nodes],
+            [self.origins[node] for node in nodes],
+            None if probabilities is None else [probabilities[node] for node in nodes],
+        )
+
+
+NO_DRAFT = Draft()

@@ -1,0 +1,32 @@
+"""The one error and the one warning that users see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class HeadlongError(Exception):
+    """Something that the caller can mend. The message says what to change."""
+
+
+class HeadlongWarning(UserWarning):
+    """The request goes ahead, but not quite as the checkpoint or the input asked."""
+
+
+def brief(value: object) -> str:
+    """A value's repr, cut short enough for an error message."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, without its pages of advice."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> HeadlongError:
+    names = list(valid)
+    close = get_close_matches(str(name)[:100], names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return HeadlongError(f"Unknown {kind} {brief(name)}.{hint} Choose from: {', '.join(names)}.")

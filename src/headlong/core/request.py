@@ -1,0 +1,42 @@
+"""A request once its text has become tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from headlong.core.options import Options
+
+
+class Vocabulary(Protocol):
+    """Tokens as pieces of text, for matching across different tokenisations of the same text.
+
+    Spaces and line ends are spelled as themselves, and joined spellings spell the joined tokens.
+    """
+
+    @property
+    def starts_with_space(self) -> bool:
+        """Whether the first word of a text is spelled with a space before it."""
+
+    def spell(self, token: int) -> str: ...
+
+    def split(self, spelling: str) -> list[int]:
+        """Tokens for a piece of a word."""
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        """The text that a reader sees; special tokens only if asked for."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    options: Options
+    vocabulary: Vocabulary
+    # What the user gave: the encoder's input, or a decoder-only model's prompt.
+    input: Sequence[int]
+    # Where in `input` the last chat message starts.
+    focus: int = 0
+    # The prediction, then the same with other line ends.
+    predictions: Sequence[Sequence[int]] = ()
+    # What the decoder reads before its first token: the prompt, or the start token.
+    prompt: Sequence[int]
+    min_new_tokens: int = 0
+    max_new_tokens: int

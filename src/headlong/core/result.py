@@ -1,0 +1,61 @@
+"""What a request returns."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Logprob:
+    """A token's log-probability under the model itself, before penalties and temperature.
+
+    `top` holds the likeliest tokens at the same position, best first.
+    """
+
+    token_id: int
+    token: str
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+@dataclass(slots=True, kw_only=True)
+class Stats:
+    """How an answer was reached. Unlike the answer, this may differ from run to run."""
+
+    passes: int = 0
+    """Passes of the model's decoder that this request took part in."""
+    drafted: int = 0
+    accepted: int = 0
+    seconds: float = 0.0
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    """Prompt tokens whose keys an earlier request had left in the cache."""
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    """Tokens that were drafted from the prediction, and were not the model's choice."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """A finished answer. `token_ids` include the end token; `text` does not."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[Logprob] | None
+    stats: Stats
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chunk:
+    """The next piece of a streamed answer. The last chunk carries the whole `result`.
+
+    `text` may lag behind `token_ids`, by part of a character or what may begin a stop string.
+    """
+
+    text: str
+    token_ids: list[int]
+    from_draft: bool
+    logprobs: list[Logprob] | None
+    result: Result | None = None

@@ -1,0 +1,1 @@
+"""The decoding loop, the cache's tables, and the scheduler that batches loops."""

@@ -1,0 +1,100 @@
+"""An answer as it grows. Every limit is applied token by token, however many a pass brings."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+from headlong.core.draft import Draft, Origin
+from headlong.core.request import Request
+from headlong.core.result import Chunk, FinishReason, Logprob, Result, Stats
+from headlong.core.rows import Scores
+from headlong.decoding.choosing import Chooser
+
+
+class Transcript(Protocol):
+    """Turns tokens into text, and watches for stop strings."""
+
+    stopped: bool
+
+    def push(self, token: int) -> str: ...
+
+    def finish(self) -> str: ...
+
+
+class Answer:
+    def __init__(self, request: Request, transcript: Transcript) -> None:
+        self.tokens: list[int] = []
+        self.stats = Stats(prompt_tokens=len(request.input))
+        self.result: Result | None = None
+        # Appended to by whichever thread runs the passes, and emptied by the reader of a stream.
+        self.chunks: deque[Chunk] | None = None
+        self._request = request
+        self._chooser = Chooser(request)
+        self._transcript = transcript
+        self._finish_reason: FinishReason | None = None
+        self._texts: list[str] = []
+        self._logprobs: list[Logprob] = []
+        self._streamed = 0
+        self._from_draft = False
+        self._clock_started = time.perf_counter()
+
+    @property
+    def finished(self) -> bool:
+        return self._finish_reason is not None
+
+    def start_clock(self) -> None:
+        self._clock_started = time.perf_counter()
+
+    def choose(self, scores: Scores, row: int) -> int:
+        return self._chooser.choose(scores, row, self.tokens)
+
+    def append(self, token: int, scores: Scores, row: int, *, from_draft: bool) -> None:
+        options = self._request.options
+        if from_draft != self._from_draft:
+            self._stream()
+            self._from_draft = from_draft
+        self.tokens.append(token)
+        if options.logprobs is not None:
+            self._logprobs.append(self._chooser.logprob(scores, row, token, options.logprobs))
+        ended = token in options.eos_token_id
+        text = "" if ended else self._transcript.push(token)
+        if ended or self._transcript.stopped or len(self.tokens) >= self._request.max_new_tokens:
+            text += self._transcript.finish()
+            self._finish_reason = "stop" if ended or self._transcript.stopped else "length"
+        self._texts.append(text)
+
+    def end_pass(self, draft: Draft, accepted: Sequence[int]) -> None:
+        stats = self.stats
+        stats.passes += 1
+        stats.drafted += len(draft)
+        stats.accepted += len(accepted)
+        if predicted := draft.origins.count(Origin.PREDICTION):
+            right = sum(draft.origins[node] is Origin.PREDICTION for node in accepted)
+            stats.accepted_prediction_tokens += right
+            stats.rejected_prediction_tokens += predicted - right
+        if self._finish_reason is not None:
+            stats.seconds += time.perf_counter() - self._clock_started
+            self.result = Result(
+                text="".join(self._texts),
+                token_ids=self.tokens,
+                finish_reason=self._finish_reason,
+                logprobs=self._logprobs_from(0),
+                stats=stats,
+            )
+        self._stream()
+
+    def _logprobs_from(self, first: int) -> list[Logprob] | None:
+        return None if self._request.options.logprobs is None else self._logprobs[first:]
+
+    def _stream(self) -> None:
+        first, self._streamed = self._streamed, len(self.tokens)
+        if self.chunks is not None and first < len(self.tokens):
+            chunk = Chunk(
+                text="".join(self._texts[first:]),
+                token_ids=self.tokens[first:],
+                from_draft=self._from_draft,
+                logprobs=self._logprobs_from(first),
+                result=self.result,
+            )
+            self.chunks.append(chunk)

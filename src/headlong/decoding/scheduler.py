@@ -1,0 +1,185 @@
+"""Runs the rows of many loops together, one pass at a time.
+
+There is no thread of its own: whoever waits for an answer runs the passes, for all requests.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+from weakref import WeakSet
+
+from headlong.core.costs import CostCurve
+from headlong.core.errors import HeadlongError
+from headlong.core.rows import Backend, Rows, Scores, Steps
+from headlong.decoding.sequence import CachedSequence
+from headlong.decoding.slots import Prefixes, Slots
+from headlong.parts.drafter import Experience
+
+# A pass takes no further request beyond this many rows.
+_PASS_ROWS = 1024
+_KEPT_PREFIX_BYTES = 256 * 2**20
+
+
+@dataclass(eq=False)
+class Job:
+    loop: Steps[None]
+    # The most slots that it will hold.
+    slots: int
+    rows: Rows | None = None
+    done: bool = False
+    error: Exception | None = None
+    # May be set from any thread, and by a finaliser. It takes effect before the next pass.
+    cancelled: bool = False
+
+
+class Scheduler:
+    def __init__(self, backend: Backend, reuse_prefixes: bool = True) -> None:
+        self.backend = backend
+        self.costs = CostCurve(backend.pass_bytes / backend.row_products, backend.head_share)
+        self.experience = Experience()
+        self.slots = Slots()
+        kept_tokens = max(
+            1, min(_KEPT_PREFIX_BYTES // backend.slot_bytes, backend.slot_budget // 4)
+        )
+        self._prefixes = Prefixes(self.slots, kept_tokens if reuse_prefixes else 0)
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []
+        self._stepping = threading.Lock()
+        self._stepped = threading.Condition()
+        _SCHEDULERS.add(self)
+
+    @property
+    def requests(self) -> int:
+        return len(self._running)
+
+    def new_sequence(self) -> CachedSequence:
+        return CachedSequence(self.backend, self.slots, self._prefixes)
+
+    def submit(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def run_until(self, ready: Callable[[], object]) -> None:
+        """`ready` must come true by the time that the caller's jobs are done."""
+        while not ready():
+            with self._stepped:
+                if self._stepping.locked():
+                    # The timeout covers a wake-up that an interrupt in another thread swallowed.
+                    self._stepped.wait(timeout=1)
+                    continue
+            try:
+                with self._stepping:
+                    if not ready():
+                        self._step()
+            finally:
+                with self._stepped:
+                    self._stepped.notify_all()
+
+    def _step(self) -> None:
+        try:
+            for job in self._running:
+                if job.cancelled:
+                    self._end(job)
+            self._admit()
+            if batch := self._next_batch():
+                self._run(batch)
+        except BaseException as error:
+            # An interrupt can land between a loop's step and our note of it, so none may go on.
+            for job in self._running:
+                self._end(job, HeadlongError(f"Stopped by {error!r} in a pass that it shared."))
+            raise
+
+    def _admit(self) -> None:
+        self._running = [job for job in self._running if not job.done]
+        if not self._waiting:
+            return
+        free = self.backend.slot_budget - sum(job.slots for job in self._running)
+        while self._waiting and (self._waiting[0].slots <= free or not self._running):
+            if not self._waiting[0].cancelled:
+                self._running.append(self._waiting[0])
+                free -= self._waiting[0].slots
+            self._waiting.popleft()
+
+    def _next_batch(self) -> list[tuple[Job, Rows]]:
+        """Encoders and drafting models go first, so that all requests meet in the decoder."""
+        batches: dict[object, list[tuple[Job, Rows]]] = {}
+        rows = 0
+        for job in self._running:
+            # A loop starts only when a pass has room for it, to find the prefixes of earlier ones.
+            if job.rows is None and rows < _PASS_ROWS:
+                self._resume(job, None)
+            if job.rows is not None and rows < _PASS_ROWS:
+                batches.setdefault(job.rows.stack, []).append((job, job.rows))
+                rows += len(job.rows.tokens)
+        decoding = batches.pop(self.backend.decoder, [])
+        return next(iter(batches.values()), decoding)
+
+    def _run(self, batch: list[tuple[Job, Rows]]) -> None:
+        started = time.perf_counter()
+        all_rows = [rows for _, rows in batch]
+        stack = all_rows[0].stack
+        try:
+            all_scores = stack.run(all_rows)
+        except MemoryError:
+            for job, _ in batch:
+                self._end(job, _out_of_memory())
+            return
+        for (job, _), scores in zip(batch, all_scores, strict=True):
+            self._resume(job, scores)
+        if stack is self.backend.decoder:
+            scored = sum(rows.outputs for rows in all_rows)
+            unscored = sum(len(rows.tokens) for rows in all_rows) - scored
+            self.costs.observe(scored, unscored, time.perf_counter() - started)
+
+    def _resume(self, job: Job, scores: Scores | None) -> None:
+        try:
+            job.rows = job.loop.send(cast("Scores", scores))
+        except StopIteration:
+            self._end(job)
+        except MemoryError:
+            self._end(job, _out_of_memory())
+        except Exception as error:  # One request's failure is raised to its own caller alone.
+            self._end(job, error)
+
+    def _end(self, job: Job, error: Exception | None = None) -> None:
+        if not job.done:
+            job.loop.close()
+            job.rows, job.error, job.done = None, error, True
+
+
+def _out_of_memory() -> HeadlongError:
+    return HeadlongError("Out of memory. Use a shorter input, a smaller batch or a smaller model.")
+
+
+_SCHEDULERS: WeakSet[Scheduler] = WeakSet()
+_paused_for_fork: list[Scheduler] = []
+_forking = threading.Lock()
+
+
+def _pause_all() -> None:
+    """A child must not inherit a pass that a thread it lacks has left half done."""
+    _forking.acquire()
+    for scheduler in list(_SCHEDULERS):
+        scheduler._stepping.acquire()
+        _paused_for_fork.append(scheduler)
+
+
+def _resume_all(in_child: bool) -> None:
+    while _paused_for_fork:
+        scheduler = _paused_for_fork.pop()
+        scheduler._stepping.release()
+        if in_child:
+            scheduler._stepped = threading.Condition()
+        with scheduler._stepped:
+            scheduler._stepped.notify_all()
+    _forking.release()
+
+
+os.register_at_fork(
+    before=_pause_all,
+    after_in_parent=lambda: _resume_all(in_child=False),
+    after_in_child=lambda: _resume_all(in_child=True),
+)

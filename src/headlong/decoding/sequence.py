@@ -1,0 +1,81 @@
+"""One sequence's place in the cache. Accepting a draft or rolling it back only edits these lists."""
+
+from collections.abc import Sequence
+
+from headlong.core.draft import NO_DRAFT, Draft
+from headlong.core.rows import Backend, Rows, Stack
+from headlong.decoding.slots import Prefixes, Slots
+
+
+class CachedSequence:
+    def __init__(self, backend: Backend, slots: Slots, prefixes: Prefixes) -> None:
+        self.tokens: list[int] = []
+        self._decoder = backend.decoder
+        self._slots = slots
+        self._prefixes = prefixes
+        self._table: list[int] = []
+        self._source: list[int] = []
+        # The last rows that were handed out. They join the sequence once they have been run.
+        self._new_tokens: list[int] = []
+        self._new_slots: list[int] = []
+        self._new_certain = 0
+
+    def reuse(self, tokens: Sequence[int]) -> int:
+        """Starts from the longest prefix of `tokens` that is in the cache, and returns its length."""
+        self._table = self._prefixes.borrow(tokens)
+        self.tokens = list(tokens[: len(self._table)])
+        return len(self.tokens)
+
+    def offer_for_reuse(self) -> None:
+        # Behind an encoder, a token's keys depend on the source too.
+        if not self._source:
+            self._prefixes.keep(self.tokens, self._table)
+
+    def encoder_rows(self, encoder: Stack, tokens: Sequence[int]) -> Rows:
+        count = len(tokens)
+        self._source = source = self._slots.take(count)
+        return Rows(encoder, tokens, range(count), source, source, [count] * count, [()] * count)
+
+    def rows(self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True) -> Rows:
+        """Rows for the next tokens, and for a draft that hangs from the last of them."""
+        self._new_certain = len(certain)
+        self._new_tokens = [*certain, *draft.tokens]
+        self._new_slots = self._slots.take(len(self._new_tokens))
+        start = len(self._table)
+        first_node = start + len(certain)
+        positions = list(range(start, first_node))
+        prefixes = list(range(start + 1, first_node + 1))
+        extras: list[tuple[int, ...]] = [()] * len(certain)
+        for entry, parent in enumerate(draft.parents, first_node):
+            row = len(certain) + parent
+            positions.append(positions[row] + 1)
+            # A node that sees every entry before its own needs no list.
+            unbroken = prefixes[row] == entry
+            prefixes.append(prefixes[row] + unbroken)
+            extras.append(() if unbroken else (*extras[row], entry))
+        return Rows(
+            self._decoder,
+            self._new_tokens,
+            positions,
+            self._new_slots,
+            self._table + self._new_slots,
+            prefixes,
+            extras,
+            self._source,
+            outputs=len(draft) + 1 if scored else 0,
+        )
+
+    def accept(self, nodes: Sequence[int] = ()) -> None:
+        """Keeps the certain tokens of the last rows and these nodes; the rest is rolled back."""
+        certain, slots, self._new_slots = self._new_certain, self._new_slots, []
+        rows = [*range(certain), *(certain + node for node in nodes)]
+        kept = [slots[row] for row in rows]
+        if len(kept) < len(slots):
+            self._slots.release(set(slots).difference(kept))
+        self._table += kept
+        self.tokens += [self._new_tokens[row] for row in rows]
+
+    def close(self) -> None:
+        held = self._table + self._new_slots + self._source
+        self.tokens, self._table, self._new_slots, self._source = [], [], [], []
+        self._slots.release(held)

@@ -1,0 +1,93 @@
+"""Who holds which slot of the cache, and the prefixes kept for later requests."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+# Each kept sequence is compared with each new prompt.
+_MOST_KEPT_SEQUENCES = 32
+
+
+class Slots:
+    """Counts each slot's holders. The lowest free slots go first, which keeps the cache compact."""
+
+    def __init__(self) -> None:
+        self._holders: list[int] = []
+        self._free: list[int] = []
+
+    @property
+    def in_use(self) -> int:
+        return len(self._holders) - len(self._free)
+
+    def take(self, count: int) -> list[int]:
+        slots = [heapq.heappop(self._free) for _ in range(min(count, len(self._free)))]
+        self.share(slots)
+        first_new, new = len(self._holders), count - len(slots)
+        self._holders += [1] * new
+        slots += range(first_new, first_new + new)
+        return slots
+
+    def share(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self._holders[slot] += 1
+
+    def release(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self._holders[slot] -= 1
+            if not self._holders[slot]:
+                heapq.heappush(self._free, slot)
+
+
+class _Kept(NamedTuple):
+    tokens: list[int]
+    slots: list[int]
+
+
+class Prefixes:
+    """Recent sequences whose keys are still in the cache.
+
+    A token's keys depend only on the tokens before it, so reusing them changes no bit.
+    """
+
+    def __init__(self, slots: Slots, most_tokens: int) -> None:
+        self._slots = slots
+        self._most_tokens = most_tokens
+        self._kept: list[_Kept] = []  # The least recently used first.
+
+    def borrow(self, tokens: Sequence[int]) -> list[int]:
+        """The slots of the longest known prefix. The caller must release them."""
+        lengths = [_shared_length(kept.tokens, tokens) for kept in self._kept]
+        if not any(lengths):
+            return []
+        # Among equals, the most recent.
+        length, index = max(zip(lengths, range(len(lengths)), strict=True))
+        self._kept.append(self._kept.pop(index))
+        slots = self._kept[-1].slots[:length]
+        self._slots.share(slots)
+        return slots
+
+    def keep(self, tokens: list[int], slots: list[int]) -> None:
+        """The newest sequence stays even if it alone is over the limit: its memory is spent."""
+        if not tokens or not self._most_tokens:
+            return
+        self._slots.share(slots)
+        for index in reversed(range(len(self._kept))):
+            if self._kept[index].tokens == tokens[: len(self._kept[index].tokens)]:
+                self._drop(index)
+        self._kept.append(_Kept(tokens.copy(), slots.copy()))
+        while len(self._kept) > 1 and self._over_limit():
+            self._drop(0)
+
+    def _over_limit(self) -> bool:
+        tokens = sum(len(kept.tokens) for kept in self._kept)
+        return len(self._kept) > _MOST_KEPT_SEQUENCES or tokens > self._most_tokens
+
+    def _drop(self, index: int) -> None:
+        self._slots.release(self._kept.pop(index).slots)
+
+
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for length, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return length
+    return min(len(first), len(second))

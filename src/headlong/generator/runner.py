@@ -1,0 +1,100 @@
+"""Checks requests and runs them on one scheduler, for every front end."""
+
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass
+
+from headlong.core.errors import HeadlongError
+from headlong.core.result import Chunk, Result
+from headlong.decoding.answer import Answer
+from headlong.decoding.scheduler import Job, Scheduler
+from headlong.decoding.speculate import speculate
+from headlong.generator.requests import RequestBuilder
+from headlong.parts import registry
+from headlong.parts.drafter import Drafter
+from headlong.parts.verifiers import ExactMatch
+from headlong.text.transcript import Transcript
+
+# Results leave in order. Behind a slow request, this many batches may finish and wait for it.
+_WAITING_BATCHES = 8
+
+
+@dataclass(frozen=True)
+class Task:
+    """A request that has been checked, and not yet started."""
+
+    job: Job
+    answer: Answer
+
+    def outcome(self) -> Result | HeadlongError:
+        if self.answer.result is not None:
+            return self.answer.result
+        if isinstance(self.job.error, HeadlongError):
+            return self.job.error
+        raise self.job.error or RuntimeError("The request has not finished.")
+
+    def result(self) -> Result:
+        if isinstance(outcome := self.outcome(), HeadlongError):
+            raise outcome
+        return outcome
+
+
+class Runner:
+    def __init__(self, builder: RequestBuilder, scheduler: Scheduler) -> None:
+        self.builder = builder
+        self.scheduler = scheduler
+
+    def prepare(self, prompt: object, given: Mapping[str, object]) -> Task:
+        started = time.perf_counter()
+        options = self.builder.options(given)
+        drafter = registry.parse(options.draft, Drafter)  # type: ignore[type-abstract]
+        request = self.builder.build(prompt, options)
+        context = request.prompt if self.builder.is_continuation(prompt, options) else ()
+        answer = Answer(request, Transcript(self.builder.tokenizer, context, options.stop))
+        loop = speculate(self.scheduler, request, drafter, ExactMatch(), answer)
+        answer.stats.seconds = time.perf_counter() - started
+        return Task(Job(loop, slots=len(request.input) + request.max_new_tokens), answer)
+
+    def stream(self, task: Task) -> Generator[Chunk, None, None]:
+        task.answer.chunks = chunks = deque()
+        try:
+            self.scheduler.submit(task.job)
+            while not task.job.done or chunks:
+                self.scheduler.run_until(lambda: chunks or task.job.done)
+                while chunks:
+                    yield chunks.popleft()
+            task.result()
+        finally:
+            task.job.cancelled = True
+
+    def in_order(
+        self, tasks: Iterable[Task | HeadlongError], batch_size: int
+    ) -> Generator[Result | HeadlongError, None, None]:
+        """Runs up to `batch_size` tasks at once, and takes a new one as soon as one ends."""
+        unstarted = iter(tasks)
+        queue: deque[Task | HeadlongError] = deque()
+        running: list[Job] = []
+        try:
+            while True:
+                running = [job for job in running if not job.done]
+                while len(running) < batch_size and len(queue) < _WAITING_BATCHES * batch_size:
+                    if (task := next(unstarted, None)) is None:
+                        break
+                    queue.append(task)
+                    if isinstance(task, Task):
+                        running.append(task.job)
+                        self.scheduler.submit(task.job)
+                if not queue:
+                    return
+                if isinstance(queue[0], Task) and not queue[0].job.done:
+                    self._await_any(running)
+                while queue and (isinstance(queue[0], HeadlongError) or queue[0].job.done):
+                    task = queue.popleft()
+                    yield task if isinstance(task, HeadlongError) else task.outcome()
+        finally:
+            for job in running:
+                job.cancelled = True
+
+    def _await_any(self, jobs: list[Job]) -> None:
+        self.scheduler.run_until(lambda: any(job.done for job in jobs))

@@ -1,0 +1,121 @@
+"""The blocks that transformers are made of."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from headlong.checkpoint.config import Config
+from headlong.checkpoint.weights import Tensor, Weights
+from headlong.core.errors import HeadlongError, unknown_name
+from headlong.core.rows import Floats
+from headlong.models import operations as op
+
+# The engine's limit on layers, on heads and on the size of a head.
+MOST_OF_A_KIND = 4096
+
+_ACTIVATIONS: dict[str, op.Activation] = {
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def activation_named(name: str, config: Config) -> op.Activation:
+    if name not in _ACTIVATIONS:
+        raise unknown_name(f"activation in {config.where}:", name, _ACTIVATIONS)
+    return _ACTIVATIONS[name]
+
+
+def projection(
+    weights: Weights,
+    inputs: int,
+    outputs: dict[str, int],
+    *,
+    norm: op.Norm | None = None,
+    bias: bool = False,
+    activation: op.Activation = "none",
+    gated: bool = False,
+) -> op.Projection:
+    """The linear layers that `outputs` names, fused into one."""
+    matrices = tuple(weights.tensor(f"{name}.weight", n, inputs) for name, n in outputs.items())
+    biases = [weights.floats(f"{name}.bias", n) for name, n in outputs.items() if bias]
+    return op.Projection(
+        matrices, norm, np.concatenate(biases) if bias else None, activation, gated
+    )
+
+
+class Layers:
+    """Collects the operations of one stack. Each block adds its result to the hidden state."""
+
+    def __init__(self, embedding: Tensor, heads: op.Heads) -> None:
+        if heads.queries % heads.keys:
+            raise HeadlongError(
+                f"config.json gives {heads.queries} attention heads, which is not a multiple of "
+                f"its {heads.keys} key heads."
+            )
+        self._heads = heads
+        self._hidden = op.Buffer(embedding.shape[1])
+        self._mixed = op.Buffer(heads.queries * heads.size)
+        self._projected: dict[int, op.Buffer] = {}
+        self._operations: list[op.Operation] = [op.Embed(embedding, self._hidden)]
+
+    def program(self) -> op.Program:
+        return op.Program(self._operations, self._hidden)
+
+    def rotary_angles(self, frequencies: Floats) -> op.Buffer:
+        angles = op.Buffer(2 * len(frequencies))
+        self._operations.append(op.Angles(frequencies, angles))
+        return angles
+
+    def self_attention(
+        self,
+        plane: int,
+        queries_keys_values: op.Projection,
+        output: op.Projection,
+        *,
+        scale: float,
+        angles: op.Buffer | None = None,
+        distance_bias: Floats | None = None,
+        last: bool = False,
+    ) -> None:
+        heads = self._heads
+        projected = self._project(queries_keys_values)
+        if angles is not None:
+            self._operations.append(op.Rotate(projected, heads.queries + heads.keys, angles))
+        self._operations.append(op.Store(projected, heads.queries * heads.size, plane))
+        if last:
+            # The other rows of a prompt were needed only for their keys and values.
+            self._operations.append(op.KeepOutputs((self._hidden, projected)))
+        attend = op.Attend(
+            projected, self._mixed, plane, heads.queries, scale, False, distance_bias
+        )
+        self._operations += [attend, self._residual(output, self._mixed)]
+
+    def cross_attention(
+        self, plane: int, queries: op.Projection, output: op.Projection, *, scale: float
+    ) -> None:
+        projected = self._project(queries)
+        attend = op.Attend(projected, self._mixed, plane, self._heads.queries, scale, cross=True)
+        self._operations += [attend, self._residual(output, self._mixed)]
+
+    def feed_forward(self, up: op.Projection, down: op.Projection) -> None:
+        projected = self._project(up)
+        self._operations.append(self._residual(down, projected))
+
+    def offer_to_decoder(self, keys_values: Sequence[op.Projection]) -> None:
+        """Ends an encoder, by caching what each decoder layer's cross-attention will read."""
+        for plane, layer in enumerate(keys_values):
+            projected = self._project(layer)
+            self._operations.append(op.Store(projected, 0, plane))
+
+    def _project(self, layer: op.Projection) -> op.Buffer:
+        width = sum(weight.shape[0] for weight in layer.weights) // (2 if layer.gated else 1)
+        out = self._projected.setdefault(width, op.Buffer(width))
+        self._operations.append(op.Linear(layer, self._hidden, out))
+        return out
+
+    def _residual(self, layer: op.Projection, source: op.Buffer) -> op.Linear:
+        return op.Linear(layer, source, self._hidden, add_to_out=True)

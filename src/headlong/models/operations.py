@@ -1,0 +1,130 @@
+"""The terms in which an architecture is described: buffers of rows, and operations on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from headlong.checkpoint.weights import Tensor
+from headlong.core.rows import Floats
+
+Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`width` floats for each row of a pass."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Root-mean-square normalisation."""
+
+    weight: Floats
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Projection:
+    """activation(norm(x) @ weights.T + bias), with the outputs of the weights side by side.
+
+    A gated projection has two weights, and gives the first's activation times the second's output.
+    """
+
+    weights: tuple[Tensor, ...]
+    norm: Norm | None = None
+    bias: Floats | None = None
+    activation: Activation = "none"
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class Embed:
+    table: Tensor
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Linear:
+    projection: Projection
+    source: Buffer
+    out: Buffer
+    add_to_out: bool = False
+
+
+@dataclass(frozen=True)
+class Angles:
+    """The cosines, then the sines, of each row's position times the frequencies."""
+
+    frequencies: Floats
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Rotate:
+    """Turns the first `heads` heads of each row by its angles."""
+
+    buffer: Buffer
+    heads: int
+    angles: Buffer
+
+
+@dataclass(frozen=True)
+class Store:
+    """Caches each row's keys, which start at column `offset`, and the values after them."""
+
+    buffer: Buffer
+    offset: int
+    plane: int
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Attends to what each row sees in one plane of the cache; if `cross`, to its source."""
+
+    queries: Buffer
+    out: Buffer
+    plane: int
+    heads: int
+    scale: float
+    cross: bool = False
+    # [heads, 2 * reach + 1], for keys from `reach` before the query to `reach` after it.
+    distance_bias: Floats | None = None
+
+
+@dataclass(frozen=True)
+class KeepOutputs:
+    """Goes on with only the rows that get scores. Other buffers than these lose their meaning."""
+
+    buffers: tuple[Buffer, ...]
+
+
+Operation: TypeAlias = Embed | Linear | Angles | Rotate | Store | Attend | KeepOutputs
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    keys: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Program:
+    operations: Sequence[Operation]
+    hidden: Buffer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """An encoder leaves its result in the cache: the keys and values for cross-attention."""
+
+    encoder: Program | None = None
+    decoder: Program
+    head: Projection
+    heads: Heads
+    planes: int
+    vocabulary_size: int
+    # The most tokens of the encoder's input; without an encoder, of prompt and answer together.
+    context_length: int

@@ -1,0 +1,37 @@
+"""The frequencies of rotary position embeddings."""
+
+import numpy as np
+
+from headlong.checkpoint.config import Config
+from headlong.core.errors import HeadlongError, unknown_name
+from headlong.core.rows import Floats
+
+
+def rotary_frequencies(config: Config, head_size: int) -> Floats:
+    # transformers 5 gathers in one section what earlier versions kept in two places.
+    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    base = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    if head_size % 2 or share != 1:
+        raise HeadlongError(f"{config.where} rotates only a part of each head: not supported.")
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    frequencies: Floats = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
+
+    kind = rope.text("rope_type", rope.text("type", "default"))
+    if kind == "default":
+        return frequencies
+    if kind == "linear":
+        return frequencies / np.float32(rope.number("factor"))
+    if kind == "llama3":
+        return _slow_the_long_waves(frequencies, rope)
+    raise unknown_name(f"rope type in {config.where}:", kind, ["default", "linear", "llama3"])
+
+
+def _slow_the_long_waves(frequencies: Floats, rope: Config) -> Floats:
+    """Waves that turn few times in the original context slow by `factor`; the fast ones stay."""
+    turns = frequencies * rope.size("original_max_position_embeddings") / (2 * np.pi)
+    kept = np.interp(
+        turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1]
+    )
+    scaled: Floats = (frequencies * (kept + (1 - kept) / rope.number("factor"))).astype(np.float32)
+    return scaled

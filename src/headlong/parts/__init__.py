@@ -1,0 +1,1 @@
+"""Decoding methods, as small parts. They are pure Python and import no back end."""

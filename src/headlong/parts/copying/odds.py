@@ -1,0 +1,96 @@
+"""How often each kind of guess is right: a prior, corrected by what this model has done so far."""
+
+from bisect import bisect_right
+from enum import IntEnum, auto
+from typing import TypeAlias
+
+from headlong.core.draft import Origin
+
+
+class Clue(IntEnum):
+    """Why the model may be about to copy from a place."""
+
+    # It has been copying up to here.
+    ALIGNED = auto()
+    # The answer's last tokens stand just before the place: a little ahead of where the copying
+    # broke off, or anywhere else.
+    AHEAD = auto()
+    ELSEWHERE = auto()
+    # The copying has just broken off. The model resumes where it left, skips a token or skips a
+    # word.
+    INSERTION = auto()
+    NEW_TOKEN = auto()
+    NEW_WORD = auto()
+    # Nothing has been copied yet, and a text to be rewritten often starts at such a place.
+    BEGINNING = auto()
+    PARAGRAPH = auto()
+    COLON = auto()
+    FENCE = auto()
+
+
+class Edit(IntEnum):
+    """What the model wrote where it stopped copying, beside what the source had there."""
+
+    RESPELLING = 0
+    MARK_FOR_WORD = 1
+    WORD_FOR_MARK = 2
+    OTHER = 3
+    TWO_TOKENS = 4
+    THREE_TOKENS = 5
+
+
+# A clue, the origin of its source, and a grade: of the run of matching tokens, or an Edit; for a
+# start, 0 at the answer's first token and 1 after an introduction.
+Kind: TypeAlias = tuple[Clue, Origin, int]
+
+_RUNS = (1, 2, 3, 4, 6, 10, 20, 50)
+
+
+def run_grade(run: int) -> int:
+    return bisect_right(_RUNS, run) - 1
+
+
+_PRIORS: dict[Clue, tuple[float, ...]] = {
+    Clue.ALIGNED: (0.6, 0.7, 0.75, 0.8, 0.87, 0.93, 0.97, 0.99),
+    Clue.AHEAD: (0.45, 0.65, 0.75, 0.8, 0.87, 0.93, 0.97, 0.99),
+    Clue.ELSEWHERE: (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.95, 0.98),
+    Clue.INSERTION: (0.05, 0.6, 0.1, 0.15, 0.1, 0.05),
+    Clue.NEW_TOKEN: (0.3, 0.1, 0.3, 0.2, 0.1, 0.05),
+    Clue.NEW_WORD: (0.6, 0.1, 0.3, 0.3, 0.15, 0.05),
+    Clue.BEGINNING: (0.1, 0.05),
+    Clue.PARAGRAPH: (0.5, 0.4),
+    Clue.COLON: (0.4, 0.3),
+    Clue.FENCE: (0.6, 0.6),
+}
+# Whoever gives a prediction has a reason to expect it.
+_PREDICTION_BEGINS = (0.9, 0.6)
+_PREDICTION_GOES_ON = 0.96
+
+# The prior counts as this many trials. Counts fade past _MEMORY, to follow a change of task.
+_PRIOR_TRIALS = 6.0
+_MEMORY = 200.0
+
+
+def _prior(clue: Clue, origin: Origin, grade: int) -> float:
+    if origin is Origin.PREDICTION and clue is Clue.BEGINNING:
+        return _PREDICTION_BEGINS[grade]
+    if origin is Origin.PREDICTION and clue is Clue.ALIGNED:
+        return max(_PREDICTION_GOES_ON, _PRIORS[clue][grade])
+    return _PRIORS[clue][grade]
+
+
+class Odds:
+    """Holds counts only, never text, so that nothing of one request shows in another's drafts."""
+
+    def __init__(self) -> None:
+        self.probability: dict[Kind, float] = {
+            (clue, origin, grade): _prior(clue, origin, grade)
+            for clue, grades in _PRIORS.items()
+            for origin in Origin
+            for grade in range(len(grades))
+        }
+        self._trials = dict.fromkeys(self.probability, _PRIOR_TRIALS)
+
+    def record(self, kind: Kind, right: bool) -> None:
+        trials = self._trials[kind] = min(self._trials[kind] + 1, _MEMORY)
+        self.probability[kind] += (right - self.probability[kind]) / trials

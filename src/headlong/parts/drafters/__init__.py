@@ -1,0 +1,1 @@
+"""Drafters guess what the model will say next."""

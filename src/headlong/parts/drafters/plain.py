@@ -1,0 +1,25 @@
+"""Plain decoding is the empty draft."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headlong.core.draft import NO_DRAFT, Draft
+from headlong.core.request import Request
+from headlong.parts.drafter import Drafter, Drafting, Experience, Room
+
+
+@dataclass(frozen=True)
+class Plain(Drafter):
+    name = "none"
+    summary = "Plain decoding: one token a pass."
+
+    def start(self, request: Request, experience: Experience) -> Drafting:
+        return _Silent()
+
+
+class _Silent(Drafting):
+    def propose(self, room: Room) -> Draft:
+        return NO_DRAFT
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        pass

@@ -1,0 +1,55 @@
+"""Guesses that come likeliest first, and how many of them deserve a row."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from headlong.core.draft import NO_DRAFT, Draft, Origin
+from headlong.parts.drafter import Room
+
+# Even a row that the weights' streaming hides has its attention, its logits and its bookkeeping.
+_LEAST_CHANCE = 0.03
+
+
+class Guess(NamedTuple):
+    token: int
+    # The number of an earlier guess, or ROOT.
+    parent: int
+    origin: Origin
+    # That the guess is right if its parent is, and that it is right with all its ancestors.
+    probability: float
+    chance: float
+
+
+def as_draft(guesses: Sequence[Guess]) -> Draft:
+    if not guesses:
+        return NO_DRAFT
+    tokens, parents, origins, probabilities, _ = zip(*guesses, strict=True)
+    return Draft(tokens, parents, origins, probabilities).depth_first()
+
+
+def worth_their_rows(guesses: Iterator[Guess], room: Room) -> list[Guess]:
+    """The guesses that give the most tokens a second, if the pass's other requests do likewise.
+
+    Chances fall and the cost of a row rises, so the first guess that does not pay is the last.
+    """
+    costs, requests = room.costs, room.requests
+    taken: list[Guess] = []
+    tokens, seconds = 1.0, costs.seconds(requests)
+    for guess in guesses:
+        longer = costs.seconds(requests * (len(taken) + 2))
+        if guess.chance < _LEAST_CHANCE or guess.chance * seconds < (longer - seconds) * tokens:
+            break
+        taken.append(guess)
+        tokens, seconds = tokens + guess.chance, longer
+
+    # Beside a prompt no row is free. A guess must save more, at the pace of the passes to come,
+    # than its row costs now.
+    while taken and room.prompt_rows:
+        rows = requests * len(taken)
+        cost = costs.seconds(rows + requests, room.prompt_rows) - costs.seconds(
+            rows, room.prompt_rows
+        )
+        if taken[-1].chance * seconds >= cost * tokens:
+            break
+        taken.pop()
+    return taken

@@ -1,0 +1,94 @@
+"""Loads a checkpoint's tokenizer exactly as transformers builds it, without its start-up cost.
+
+transformers does not take tokenizer.json as it stands: its classes replace parts of it. So it is
+asked, once for each tokenizer and in a process of its own, and its answer is cached.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from headlong.checkpoint.files import Files
+from headlong.core.errors import HeadlongError, first_line
+from headlong.text import export
+from headlong.text.tokenizer import Tokenizer
+
+CACHE_VARIABLE = "HEADLONG_CACHE"
+
+_SETTINGS = [
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+]
+_OLDER_VOCABULARIES = ["spiece.model", "tokenizer.model", "vocab.json", "merges.txt"]
+
+
+def load_tokenizer(files: Files) -> Tokenizer:
+    vocabulary = _present(files, ["tokenizer.json"]) or _present(files, _OLDER_VOCABULARIES)
+    if not vocabulary:
+        raise HeadlongError(
+            f"{files.name} has no tokenizer. Save the model's tokenizer beside it, with "
+            "transformers' save_pretrained."
+        )
+    try:
+        cached = _cache_folder() / f"{_fingerprint(vocabulary + _present(files, _SETTINGS))}.json"
+        with suppress(Exception):  # Whatever is wrong with a cached copy, a new one mends it.
+            return Tokenizer(json.loads(cached.read_bytes()))
+        exported = _export(vocabulary[0].parent)
+        tokenizer = Tokenizer(exported)
+    except HeadlongError:
+        raise
+    except Exception as error:  # The tokenizers library raises the base class itself.
+        raise HeadlongError(
+            f"Cannot load the tokenizer of {files.name}: {first_line(error).rstrip('.')}. If its "
+            "files are damaged, download them again."
+        ) from None
+    with suppress(OSError):  # Without a writable cache, loading is only slower.
+        _write_atomically(cached, json.dumps(exported))
+    return tokenizer
+
+
+def _present(files: Files, names: list[str]) -> list[Path]:
+    return [path for name in names if (path := files.find(name))]
+
+
+def _cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "headlong"), "tokenizers")
+
+
+def _fingerprint(paths: list[Path]) -> str:
+    digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
+    for path in [Path(export.__file__), *paths]:
+        digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def _export(folder: Path) -> dict[str, Any]:
+    if "transformers" not in sys.modules and not getattr(sys, "frozen", False):
+        command = [sys.executable, "-P", export.__file__, str(folder)]
+        with suppress(OSError, ValueError, subprocess.CalledProcessError):
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, check=True
+            )
+            exported: dict[str, Any] = json.loads(done.stdout)
+            return exported
+    # A failure comes this way too, to be raised with its cause.
+    return export.export(str(folder))
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        written = Path(folder, path.name)
+        written.write_text(text, encoding="utf-8")
+        written.replace(path)
