@@ -6,7 +6,7 @@
 
 namespace headlong::HEADLONG_TARGET {
 
-// Covers memory's latency at one core's bandwidth several times over, and fits any L2 cache.
+// Covers memory's latency at one core's bandwidth several times over, and fits any L1 cache.
 constexpr int kPrefetchBytes = 4096;
 
 inline float inverse_rms(const float* row, int count, float epsilon) {
@@ -70,7 +70,7 @@ void multiply_panels(const Product& product, std::ptrdiff_t panel) {
   // what comes next, so that memory stays busy while they compute.
   const std::ptrdiff_t share = weights.panel_bytes / tiling.count();
   const std::uintptr_t ahead =
-      address_of(weights.data) + weights.panel_bytes - share + kPrefetchBytes;
+      address_of(weights.data) + weights.panel_bytes - share + kPrefetchBytes / Width;
   const int ahead_step = (step_bytes(S) + tiling.count() - 1) / tiling.count();
   for (int tile = 0; tile < tiling.count(); ++tile) {
     const int first = tiling.first(tile);

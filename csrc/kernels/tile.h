@@ -42,15 +42,17 @@ void multiply_tile(const Tile& tile) {
   std::uintptr_t ahead = tile.ahead;
   const int ahead_step = tile.ahead_step;
   for (int line = tile.weights.padded_inputs / kLineFloats; line > 0; --line) {
-#pragma GCC unroll 4
+#pragma GCC unroll 1
     for (int input = 0; input < kLineFloats; ++input) {
       Vec weights[2 * Width];
 #pragma GCC unroll 2
       for (std::ptrdiff_t panel = 0; panel < Width; ++panel) {
         load_step<S>(step + panel * panel_bytes, weights[2 * panel], weights[2 * panel + 1]);
-        prefetch(ahead + panel * panel_bytes);
+        // With few rows the first-level cache has room, and nothing is read twice.
+        constexpr int kLevel = Width == 2 ? 1 : 2;
+        prefetch<kLevel>(ahead + panel * panel_bytes);
         if constexpr (step_bytes(S) > kLineBytes) {
-          prefetch(ahead + panel * panel_bytes + kLineBytes);
+          prefetch<kLevel>(ahead + panel * panel_bytes + kLineBytes);
         }
       }
 #pragma GCC unroll 16

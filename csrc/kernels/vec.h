@@ -145,9 +145,10 @@ inline float max_lanes(Vec value) {
   }
 }
 
-// Asks for a line to be brought to the second-level cache. Any address is safe.
+// Asks for a line to be brought to the cache of that level. Any address is safe.
+template <int Level = 2>
 inline void prefetch(std::uintptr_t address) {
-  __builtin_prefetch(bit_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(bit_cast<const void*>(address), 0, 4 - Level);
 }
 
 inline std::uintptr_t address_of(const void* pointer) { return bit_cast<std::uintptr_t>(pointer); }

@@ -24,9 +24,8 @@ def integer(name: str, value: object, low: int = 0, high: int = LARGEST_COUNT) -
 
 
 def number(name: str, value: object, low: float = 0.0, high: float = 1e30) -> float:
-    # NaN fails both comparisons.
-    if isinstance(value, bool) or not isinstance(value, Real) or not -math.inf < value < math.inf:
-        raise refuse(name, "a finite number", value)
+    if isinstance(value, bool) or not isinstance(value, Real) or value != value:  # NaN
+        raise refuse(name, "a number", value)
     if value < low:
         raise refuse(name, f"at least {low:g}", value)
     if not value <= high:

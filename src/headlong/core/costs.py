@@ -5,21 +5,24 @@ import math
 # Rows that a pass carries for free, for each byte of a weight. It is the ratio of a core's
 # multiply-adds to its memory bandwidth, which is much the same on laptops and servers.
 _FREE_ROWS_PER_BYTE = 4.0
-# How sharply the cost turns from flat to rising.
-_SHARPNESS = 2.5
 # Variances of logarithms: of one timing, and of the drift in speed from one pass to the next.
 _TIMING_NOISE = 0.1**2
 _COMMON_DRIFT = 0.03**2
 _OWN_DRIFT = 0.005**2
 # One pass that stalls on a page fault or a busy neighbour says little about the next.
 _LARGEST_SURPRISE = 0.3
+# Passes of up to this many rows each learn their own departure from the curve, at this rate.
+_STEPPED_ROWS = 32
+_STEP_RATE = 0.2
+_STEP_KEPT = 0.998
 
 
 class CostCurve:
     """A pass takes the longer of streaming the weights and computing its rows.
 
     The curve is a smooth maximum of those two. A Kalman filter tracks their logarithms, and takes
-    most changes for a change in the machine's speed, which moves both alike.
+    most changes for a change in the machine's speed, which moves both alike. Kernels work in
+    tiles of rows, so the real cost has steps: small passes also learn a factor for each row count.
     """
 
     def __init__(self, bytes_per_weight: float, head_share: float) -> None:
@@ -28,11 +31,16 @@ class CostCurve:
         self._per_row = 1.0 / (_FREE_ROWS_PER_BYTE * bytes_per_weight)
         self._variances = (0.01, 0.0, 0.25)  # Streaming, their covariance, computing.
         self._timed = False
+        self._steps = dict.fromkeys(range(2, _STEPPED_ROWS + 1), 1.0)
 
-    def seconds(self, scored_rows: float, context_rows: float = 0) -> float:
+    def seconds(self, scored_rows: int, context_rows: int = 0) -> float:
         """Until a pass has been timed, only the ratios between these mean anything."""
+        step = 1.0 if context_rows else self._steps.get(scored_rows, 1.0)
+        return self.smooth_seconds(scored_rows, context_rows) * step
+
+    def smooth_seconds(self, scored_rows: int, context_rows: int = 0) -> float:
         computing = self._per_row * (scored_rows + context_rows * self._context_row)
-        return math.pow(self._streaming**_SHARPNESS + computing**_SHARPNESS, 1 / _SHARPNESS)
+        return math.hypot(self._streaming, computing)
 
     def observe(self, scored_rows: int, context_rows: int, seconds: float) -> None:
         expected = self.seconds(scored_rows, context_rows)
@@ -46,7 +54,7 @@ class CostCurve:
             return
         self._drift(_COMMON_DRIFT, _OWN_DRIFT)
         streaming, both, computing = self._variances
-        share = (self._streaming / expected) ** _SHARPNESS
+        share = (self._streaming / self.smooth_seconds(scored_rows, context_rows)) ** 2
         pull_streaming = streaming * share + both * (1 - share)
         pull_computing = both * share + computing * (1 - share)
         doubt = pull_streaming * share + pull_computing * (1 - share) + _TIMING_NOISE
@@ -54,6 +62,11 @@ class CostCurve:
         surprise = min(max(math.log(ratio), -largest), largest)
         self._streaming *= math.exp(surprise * pull_streaming / doubt)
         self._per_row *= math.exp(surprise * pull_computing / doubt)
+        if not context_rows and scored_rows in self._steps:
+            unexplained = surprise * _TIMING_NOISE / doubt
+            self._steps[scored_rows] *= math.exp(_STEP_RATE * unexplained)
+            # Factors fade, so that a row count that was once unlucky is tried again.
+            self._steps = {rows: step**_STEP_KEPT for rows, step in self._steps.items()}
         self._variances = (
             streaming - pull_streaming**2 / doubt,
             both - pull_streaming * pull_computing / doubt,

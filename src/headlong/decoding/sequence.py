@@ -1,4 +1,4 @@
-"""One sequence's place in the cache. Accepting a draft or rolling it back only edits these lists."""
+"""One sequence's place in the cache. Accepting or rolling back a draft only edits lists."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ class CachedSequence:
         self._new_certain = 0
 
     def reuse(self, tokens: Sequence[int]) -> int:
-        """Starts from the longest prefix of `tokens` that is in the cache, and returns its length."""
+        """Starts from the longest cached prefix of `tokens`, and returns its length."""
         self._table = self._prefixes.borrow(tokens)
         self.tokens = list(tokens[: len(self._table)])
         return len(self.tokens)

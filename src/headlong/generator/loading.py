@@ -38,7 +38,7 @@ def load(
         threads: By default, the physical cores that this process may use.
         revision: A branch, tag or commit on the hub.
         context_length: The most tokens that the model may read, in place of its own limit.
-        reuse_prefixes: Whether to keep recent prompts in the cache, for later ones that start alike.
+        reuse_prefixes: Whether to keep recent prompts cached, for later ones that start alike.
     """
     _one_of("precision", precision, ["full"])
     _one_of("backend", backend, ["auto", "native"])

@@ -12,7 +12,6 @@ from headlong.decoding.scheduler import Job, Scheduler
 from headlong.decoding.speculate import speculate
 from headlong.generator.requests import RequestBuilder
 from headlong.parts import registry
-from headlong.parts.drafter import Drafter
 from headlong.parts.verifiers import ExactMatch
 from headlong.text.transcript import Transcript
 
@@ -48,7 +47,7 @@ class Runner:
     def prepare(self, prompt: object, given: Mapping[str, object]) -> Task:
         started = time.perf_counter()
         options = self.builder.options(given)
-        drafter = registry.parse(options.draft, Drafter)  # type: ignore[type-abstract]
+        drafter = registry.parse_drafter(options.draft)
         request = self.builder.build(prompt, options)
         context = request.prompt if self.builder.is_continuation(prompt, options) else ()
         answer = Answer(request, Transcript(self.builder.tokenizer, context, options.stop))
@@ -57,7 +56,7 @@ class Runner:
         return Task(Job(loop, slots=len(request.input) + request.max_new_tokens), answer)
 
     def stream(self, task: Task) -> Generator[Chunk, None, None]:
-        task.answer.chunks = chunks = deque()
+        task.answer.chunks = chunks = deque[Chunk]()
         try:
             self.scheduler.submit(task.job)
             while not task.job.done or chunks:

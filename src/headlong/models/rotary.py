@@ -15,7 +15,7 @@ def rotary_frequencies(config: Config, head_size: int) -> Floats:
     if head_size % 2 or share != 1:
         raise HeadlongError(f"{config.where} rotates only a part of each head: not supported.")
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    frequencies: Floats = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies: Floats = np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
 
     kind = rope.text("rope_type", rope.text("type", "default"))
     if kind == "default":

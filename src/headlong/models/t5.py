@@ -30,7 +30,8 @@ def distance_buckets(buckets: int, reach: int, two_way: bool) -> npt.NDArray[np.
     logarithms = np.log(ratios.astype(np.float64)).astype(np.float32)
     steps = logarithms / np.float32(math.log(reach / exact)) * np.float32(one_side - exact)
     far = np.minimum(exact + steps.astype(np.int64), one_side - 1)
-    return np.where(distances < exact, distances, far) + one_side * (two_way & (offsets > 0))
+    bucket = np.where(distances < exact, distances, far)
+    return np.where(two_way & (offsets > 0), bucket + one_side, bucket)
 
 
 class _T5:

@@ -8,6 +8,7 @@ from headlong.parts.drafter import Room
 
 # Even a row that the weights' streaming hides has its attention, its logits and its bookkeeping.
 _LEAST_CHANCE = 0.03
+_CLOSE = 0.6
 
 
 class Guess(NamedTuple):
@@ -28,28 +29,33 @@ def as_draft(guesses: Sequence[Guess]) -> Draft:
 
 
 def worth_their_rows(guesses: Iterator[Guess], room: Room) -> list[Guess]:
-    """The guesses that give the most tokens a second, if the pass's other requests do likewise.
-
-    Chances fall and the cost of a row rises, so the first guess that does not pay is the last.
-    """
+    """The guesses that give the most tokens a second, if the pass's other requests do likewise."""
     costs, requests = room.costs, room.requests
     taken: list[Guess] = []
-    tokens, seconds = 1.0, costs.seconds(requests)
+    tokens, smooth = 1.0, costs.smooth_seconds(requests)
+    best_count, best_pace = 0, costs.seconds(requests)
     for guess in guesses:
-        longer = costs.seconds(requests * (len(taken) + 2))
-        if guess.chance < _LEAST_CHANCE or guess.chance * seconds < (longer - seconds) * tokens:
+        rows = requests * (len(taken) + 2)
+        longer = costs.smooth_seconds(rows)
+        # Chances fall and the cost of a row rises, so after a guess that is far from paying, none
+        # will. One that is close may still fill a tile.
+        if guess.chance < _LEAST_CHANCE or guess.chance * best_pace < (longer - smooth) * _CLOSE:
             break
         taken.append(guess)
-        tokens, seconds = tokens + guess.chance, longer
+        tokens, smooth = tokens + guess.chance, longer
+        if (pace := costs.seconds(rows) / tokens) <= best_pace:
+            best_count, best_pace = len(taken), pace
+    del taken[best_count:]
 
     # Beside a prompt no row is free. A guess must save more, at the pace of the passes to come,
     # than its row costs now.
     while taken and room.prompt_rows:
         rows = requests * len(taken)
-        cost = costs.seconds(rows + requests, room.prompt_rows) - costs.seconds(
-            rows, room.prompt_rows
-        )
-        if taken[-1].chance * seconds >= cost * tokens:
+        without = costs.seconds(rows, room.prompt_rows)
+        if (
+            taken[-1].chance * best_pace
+            >= costs.seconds(rows + requests, room.prompt_rows) - without
+        ):
             break
         taken.pop()
     return taken

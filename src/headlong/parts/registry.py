@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief, unknown_name
+from headlong.parts.drafter import Drafter
 from headlong.parts.drafters.edit_aware import Auto, Copy
 from headlong.parts.drafters.plain import Plain
 from headlong.parts.drafters.unique_suffix import InputGuided
@@ -40,6 +41,10 @@ def parse(spec: str, kind: type[Part]) -> Part:
             f"{name}'s {key}", number, limits[key]["low"], limits[key]["high"]
         )
     return methods[name](**options)
+
+
+def parse_drafter(spec: str) -> Drafter:
+    return parse(spec, Drafter)  # type: ignore[type-abstract]
 
 
 def describe(method: type[Method]) -> dict[str, Any]:

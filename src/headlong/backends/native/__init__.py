@@ -29,7 +29,9 @@ def build_backend(engine: _engine.Engine, architecture: Architecture) -> Backend
     cache = _engine.Cache(engine, architecture.planes, heads.keys, heads.size)
     assembler = Assembler(engine, cache)
     head = Head(_engine.Head(engine, assembler.projection(architecture.head)))
-    encoder = architecture.encoder and NativeStack(*assembler.program(architecture.encoder), head)
+    encoder = None
+    if architecture.encoder is not None:
+        encoder = NativeStack(*assembler.program(architecture.encoder), head)
     decoder = NativeStack(*assembler.program(architecture.decoder), head)
 
     layers = [op.projection for op in architecture.decoder.operations if isinstance(op, Linear)]

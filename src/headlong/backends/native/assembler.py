@@ -49,7 +49,7 @@ class Assembler:
     def projection(self, layer: op.Projection) -> _engine.Projection:
         return _engine.Projection(
             self.matrix(layer.weights, layer.gated),
-            layer.norm and _engine.Norm(layer.norm.weight, layer.norm.epsilon),
+            _engine.Norm(layer.norm.weight, layer.norm.epsilon) if layer.norm else None,
             layer.bias,
             _engine.Activation[layer.activation],
         )

@@ -129,7 +129,7 @@ class Aligner:
         if len(places) > 1:
             places = sorted(places, key=self._probability, reverse=True)
         votes: _Votes = {}
-        seen = set()
+        seen: set[tuple[Source, int]] = set()
         for place in places:
             spot = (place.source, place.offset)
             if spot not in seen and len(seen) < _MOST_PLACES:

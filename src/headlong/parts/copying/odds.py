@@ -51,16 +51,16 @@ def run_grade(run: int) -> int:
 
 
 _PRIORS: dict[Clue, tuple[float, ...]] = {
-    Clue.ALIGNED: (0.6, 0.7, 0.75, 0.8, 0.87, 0.93, 0.97, 0.99),
-    Clue.AHEAD: (0.45, 0.65, 0.75, 0.8, 0.87, 0.93, 0.97, 0.99),
-    Clue.ELSEWHERE: (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.95, 0.98),
-    Clue.INSERTION: (0.05, 0.6, 0.1, 0.15, 0.1, 0.05),
-    Clue.NEW_TOKEN: (0.3, 0.1, 0.3, 0.2, 0.1, 0.05),
-    Clue.NEW_WORD: (0.6, 0.1, 0.3, 0.3, 0.15, 0.05),
+    Clue.ALIGNED: (0.75, 0.85, 0.85, 0.9, 0.93, 0.96, 0.98, 0.99),
+    Clue.AHEAD: (0.5, 0.65, 0.75, 0.8, 0.9, 0.95, 0.97, 0.99),
+    Clue.ELSEWHERE: (0.15, 0.4, 0.55, 0.65, 0.75, 0.85, 0.95, 0.98),
+    Clue.INSERTION: (0.02, 0.5, 0.05, 0.15, 0.05, 0.02),
+    Clue.NEW_TOKEN: (0.1, 0.05, 0.1, 0.1, 0.05, 0.02),
+    Clue.NEW_WORD: (0.5, 0.2, 0.1, 0.25, 0.1, 0.1),
     Clue.BEGINNING: (0.1, 0.05),
-    Clue.PARAGRAPH: (0.5, 0.4),
-    Clue.COLON: (0.4, 0.3),
-    Clue.FENCE: (0.6, 0.6),
+    Clue.PARAGRAPH: (0.6, 0.4),
+    Clue.COLON: (0.5, 0.2),
+    Clue.FENCE: (0.7, 0.6),
 }
 # Whoever gives a prediction has a reason to expect it.
 _PREDICTION_BEGINS = (0.9, 0.6)

@@ -1,0 +1,1 @@
+"""Speed measurements. docs/benchmarks.md says how to run them."""

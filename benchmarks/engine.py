@@ -1,0 +1,155 @@
+"""How close the engine is to the machine's limits: bandwidth, rows, memory and Python's share."""
+
+import argparse
+import ctypes
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import headlong
+from benchmarks.workloads import SMALL_CHAT, SMALL_T5, WORKLOADS
+from headlong.backends.machine import usable_cores
+from headlong.checkpoint.files import locate
+from headlong.core.draft import Draft, Origin
+
+_ROW_COUNTS = [1, 4, 6, 8, 12, 14, 28, 56, 256]
+_TURNS = 7
+
+
+def bandwidth_meter(threads: int) -> Callable[[], float]:
+    """Returns a function that measures bytes a second over 1 GiB, by the best way of reading."""
+    with tempfile.TemporaryDirectory() as folder:
+        library, source = Path(folder, "bandwidth.so"), Path(__file__).with_name("bandwidth.cpp")
+        subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+        read_all = ctypes.CDLL(str(library)).read_all
+    read_all.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+    words = np.ones(2**27, np.uint64)
+    shares = np.array_split(words, threads)
+
+    def with_streams(streams: int) -> float:
+        with ThreadPoolExecutor(threads) as pool:
+            started = time.perf_counter()
+            list(pool.map(lambda share: read_all(share.ctypes.data, len(share), streams), shares))
+            return words.nbytes / (time.perf_counter() - started)
+
+    return lambda: max(with_streams(streams) for streams in (1, 2, 4, 8))
+
+
+def streaming(threads: int) -> None:
+    model, bandwidth = headlong.load(SMALL_CHAT, threads=threads), bandwidth_meter(threads)
+    pass_bytes = model._runner.scheduler.backend.pass_bytes
+    ours, limits = [], []
+    for _ in range(_TURNS):
+        limits.append(bandwidth())
+        chunks = model.stream("Describe how bread is made.", draft="none", max_new_tokens=33)
+        times = [time.perf_counter() for _ in chunks]
+        ours.append(pass_bytes * (len(times) - 1) / (times[-1] - times[0]))
+    speed, limit = statistics.median(ours), statistics.median(limits)
+    print(
+        f"Plain decoding of {SMALL_CHAT} streams {speed / 1e9:.1f} GB/s: {speed / limit:.0%} of "
+        f"the {limit / 1e9:.1f} GB/s that a bare read gets."
+    )
+
+
+def pass_costs(name: str, threads: int) -> None:
+    scheduler = headlong.load(name, threads=threads)._runner.scheduler
+    backend = scheduler.backend
+    timings: dict[int, list[float]] = {count: [] for count in _ROW_COUNTS}
+    for count in _ROW_COUNTS * _TURNS:
+        with closing(scheduler.new_sequence()) as sequence:
+            if backend.encoder:
+                backend.encoder.run([sequence.encoder_rows(backend.encoder, range(5, 15))])
+            rows = sequence.rows([5], Draft.chain(range(6, 5 + count), Origin.INPUT))
+            started = time.perf_counter()
+            (scores,) = backend.decoder.run([rows])
+            for row in range(count):
+                scores.best(row)
+            timings[count].append(time.perf_counter() - started)
+    seconds = {count: statistics.median(times) for count, times in timings.items()}
+    curve = ", ".join(f"{count}: {seconds[count] / seconds[1]:.2f}" for count in _ROW_COUNTS[1:])
+    peak = max(count * backend.row_products / seconds[count] for count in _ROW_COUNTS)
+    print(f"{name}: one row {seconds[1] * 1e3:.1f} ms; times {curve}; {peak / 1e9:.0f} GMAC/s.")
+
+
+def peak_memory(name: str, threads: int) -> None:
+    # Run under a small parent of its own, since a child starts with its parent's peak.
+    watch = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, capture_output=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "headlong",
+        "generate",
+        name,
+        "Say hello.",
+        f"--threads={threads}",
+    ]
+    peak = int(subprocess.check_output([sys.executable, "-c", watch, *command]))
+    peak *= 1 if sys.platform == "darwin" else 1024
+    size = os.path.getsize(locate(name, None).find("model.safetensors") or "")  # noqa: PTH202
+    print(f"{name}: peak memory {peak / 1e6:.0f} MB, checkpoint {size / 1e6:.0f} MB.")
+
+
+class _Stopwatch:
+    """Stands in for an object of the engine, and adds up the time spent inside it."""
+
+    def __init__(self, inner: object, total: list[float]) -> None:
+        self._inner, self._total = inner, total
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._inner, name)
+
+        def timed(*arguments: object) -> object:
+            started = time.perf_counter()
+            value = method(*arguments)
+            self._total[0] += time.perf_counter() - started
+            return value
+
+        setattr(self, name, timed)
+        return timed
+
+
+def python_share(data: Path, draft: str, threads: int) -> None:
+    workload, model = WORKLOADS["translate"], headlong.load(SMALL_T5, threads=threads)
+    decoder: Any = model._runner.scheduler.backend.decoder
+    native = [0.0]
+    decoder.program = _Stopwatch(decoder.program, native)
+    decoder.head.native = _Stopwatch(decoder.head.native, native)
+    total = inside = 0.0
+    for row in workload.read(data, 0, None):
+        chunks = model.stream(workload.template.format(**row), draft=draft)
+        next(chunks)  # The encoder is no part of a decoder's pass.
+        started, native[0] = time.perf_counter(), 0.0
+        list(chunks)
+        total, inside = total + time.perf_counter() - started, inside + native[0]
+    print(f"Python takes {1 - inside / total:.1%} of a {SMALL_T5} pass with draft={draft}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with the workloads' JSON Lines files")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    arguments = parser.parse_args()
+    streaming(arguments.threads)
+    for draft in ("none", "auto"):
+        python_share(arguments.data, draft, arguments.threads)
+    for name in dict.fromkeys(workload.model for workload in WORKLOADS.values()):
+        pass_costs(name, arguments.threads)
+        peak_memory(name, arguments.threads)
+
+
+if __name__ == "__main__":
+    main()

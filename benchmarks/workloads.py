@@ -1,0 +1,48 @@
+"""Each workload's model, data and prompt."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+SMALL_CHAT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_T5 = "google-t5/t5-small"
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    data: str
+    template: str
+    max_new_tokens: int
+    rows: int
+    edits: bool = False
+
+    def read(self, folder: Path, first: int, count: int | None) -> list[dict[str, str]]:
+        with (folder / f"{self.data}.jsonl").open(encoding="utf-8") as file:
+            return [json.loads(line) for line in file][first : first + (count or self.rows)]
+
+
+WORKLOADS = {
+    "near-copy": Workload(
+        "google/flan-t5-base", "jfleg-dev", "Fix the grammar: {input}", 128, rows=32, edits=True
+    ),
+    "proofread": Workload(
+        SMALL_CHAT,
+        "jfleg-dev",
+        "Correct the grammar and spelling of this text. Reply with the corrected text only."
+        "\n\n{input}",
+        96,
+        rows=24,
+        edits=True,
+    ),
+    "code-edit": Workload(
+        SMALL_CHAT,
+        "humanevalfix",
+        "{instruction} Reply with the whole corrected file.\n\n```python\n{input}```",
+        320,
+        rows=6,
+        edits=True,
+    ),
+    "translate": Workload(SMALL_T5, "wmt14-ende", "translate English to German: {input}", 128, 32),
+    "chat": Workload(SMALL_CHAT, "specbench", "{input}", 128, rows=6),
+}

@@ -1,0 +1,3 @@
+from headlong.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""The command line. Results go to standard output, and all else to standard error."""
+
+import io
+import os
+import sys
+import warnings
+
+import typer
+
+from headlong.cli.generate import generate
+from headlong.cli.methods import methods
+from headlong.cli.run import run
+from headlong.cli.terminal import report
+from headlong.core.errors import HeadlongError
+
+app = typer.Typer(
+    help="The same output from a language model, several times sooner.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (generate, run, methods):
+    app.command()(command)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: report(f"Warning: {message}")
+        try:
+            app(prog_name="headlong")
+        except HeadlongError as error:
+            report(f"Error: {error}")
+            sys.exit(2)
+        except OSError as error:
+            report(f"Error: {error}")
+            # What is still buffered could not be written at exit either.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(2)

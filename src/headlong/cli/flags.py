@@ -1,0 +1,83 @@
+"""The flags that commands share: those of `load`, and one for each option of a request."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from headlong.core.errors import HeadlongError, brief
+from headlong.core.options import FIELDS, Options
+
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
+Encoding = Annotated[str | None, typer.Option(help="The input's encoding, if not detected right.")]
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_LOADING: dict[str, tuple[Any, str]] = {
+    "precision": (str, "full: the weights as stored, and arithmetic in float32."),
+    "backend": (str, "auto or native."),
+    "device": (str, "auto or cpu."),
+    "threads": (int, "By default, the physical cores that this process may use."),
+    "revision": (str, "A branch, tag or commit on the hub."),
+    "context_length": (int, "The most tokens that the model may read, in place of its own limit."),
+    "reuse_prefixes": (bool, "Keep recent prompts in the cache. On by default."),
+}
+_JSON_EXAMPLES = {"logit_bias": '{"198": -5}', "bad_words_ids": "[[12, 7], [99]]"}
+_FLAG_TYPES: dict[Any, Any] = {
+    int | None: int,
+    tuple[str, ...]: list[str],
+    tuple[int, ...]: list[int],
+}
+
+
+def with_shared_flags(command: Command) -> Command:
+    """Declares the flags that the command takes through its `**flags`."""
+    signature = inspect.signature(command)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    shared = [_flag(name, *_describe(name)) for name in FIELDS if name not in signature.parameters]
+    shared += [_flag(name, *description) for name, description in _LOADING.items()]
+    command.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
+    return command
+
+
+def split_flags(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords for `load` and for a request. Bad options fail here, before any download."""
+    from headlong.parts.registry import parse_drafter
+
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    loading = {name: given.pop(name) for name in _LOADING if name in given}
+    for name in _JSON_EXAMPLES.keys() & given.keys():
+        given[name] = _from_json(name, given[name])
+    parse_drafter(Options().updated(given).draft)
+    return loading, given
+
+
+def _describe(name: str) -> tuple[Any, str]:
+    option = FIELDS[name]
+    description = option.metadata["description"]
+    if name in _JSON_EXAMPLES:
+        return str, f"{description} As JSON: {_JSON_EXAMPLES[name]}"
+    kind = _FLAG_TYPES.get(option.type, option.type)
+    return kind, description + (" May be repeated." if option.default == () else "")
+
+
+def _flag(name: str, kind: Any, description: str) -> inspect.Parameter:
+    # A switch that is off by default needs no --no- form.
+    names = [f"--{name}"] if kind is bool and name in FIELDS else []
+    annotation = Annotated[kind | None, typer.Option(*names, help=description, show_default=False)]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _from_json(name: str, text: str) -> object:
+    try:
+        value = json.loads(text)
+        return {int(k): v for k, v in value.items()} if isinstance(value, dict) else value
+    except (ValueError, RecursionError):
+        raise HeadlongError(
+            f"{name} must be JSON such as {_JSON_EXAMPLES[name]}, not {brief(text)}."
+        ) from None

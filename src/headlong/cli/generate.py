@@ -1,0 +1,72 @@
+"""`headlong generate`: one answer."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+import headlong
+from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
+from headlong.cli.terminal import harmless, report, speed
+from headlong.core.errors import HeadlongError
+from headlong.core.result import Chunk
+from headlong.files.encoding import STANDARD_INPUT, read_text
+from headlong.files.results import json_line
+from headlong.files.template import Template
+
+
+@with_shared_flags
+def generate(
+    model: ModelName,
+    prompt: Annotated[
+        str, typer.Argument(metavar="PROMPT", help="The prompt, or - for standard input.")
+    ] = STANDARD_INPUT,
+    template: Annotated[
+        str, typer.Option(help="Text around the prompt, which is {input}.")
+    ] = "{input}",
+    prediction_file: Annotated[
+        str | None, typer.Option(help="A file that holds the prediction.")
+    ] = None,
+    encoding: Encoding = None,
+    show_drafts: Annotated[
+        bool, typer.Option("--show-drafts", help="Colour the tokens that came from a draft.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result's fields.")] = False,
+    **flags: Any,
+) -> None:
+    """Stream one answer."""
+    loading, options = split_flags(flags)
+    if as_json and show_drafts:
+        raise HeadlongError("JSON has no colours: give --json or --show-drafts, not both.")
+    if prediction_file is not None:
+        if "prediction" in options:
+            raise HeadlongError("Give --prediction or --prediction-file, not both.")
+        if prediction_file == prompt == STANDARD_INPUT:
+            raise HeadlongError("Standard input can hold the prompt or the prediction, not both.")
+        options["prediction"] = read_text(prediction_file, encoding)
+    if prompt == STANDARD_INPUT:
+        if sys.stdin.isatty():
+            report("Type the prompt, then Ctrl-D.")
+        # Editors and `echo` differ in the line ends that they add, and those are not the text.
+        prompt = read_text(STANDARD_INPUT, encoding).rstrip("\n")
+        if not prompt.strip():
+            raise HeadlongError(
+                "Standard input is empty. Pipe a prompt in, or give it as an argument."
+            )
+    filled = Template(template, ["input"], "--template").fill({"input": prompt})
+
+    for chunk in headlong.load(model, **loading).stream(filled, **options):
+        if not as_json:
+            _show(chunk, show_drafts)
+        if (result := chunk.result) is not None:
+            print(json_line(asdict(result)) if as_json else "\n", end="", flush=True)
+            report(speed(len(result.token_ids), result.stats.seconds, result.stats.passes))
+            if result.finish_reason == "length":
+                report("The answer was cut off at its token limit: see --max-new-tokens.")
+
+
+def _show(chunk: Chunk, show_drafts: bool) -> None:
+    text = harmless(chunk.text, sys.stdout)
+    coloured = show_drafts and chunk.from_draft and text
+    print(typer.style(text, fg="green") if coloured else text, end="", flush=True)

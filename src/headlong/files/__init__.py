@@ -1,0 +1,1 @@
+"""Users' files: their encodings, their rows, and the templates that rows fill."""
