@@ -20,7 +20,7 @@ find_package(Threads REQUIRED)
 # Results are bit-identical only if the compiler rounds exactly where the source says.
 set(HEADLONG_FLAGS -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
-nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   csrc/attender.cpp csrc/bindings.cpp csrc/head.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pass.cpp
   csrc/pool.cpp csrc/processor.cpp csrc/program.cpp csrc/projection.cpp)
 target_compile_options(_engine PRIVATE ${HEADLONG_FLAGS})

@@ -58,6 +58,16 @@ inline void finish_panel(const Product& product, Strided sums, std::ptrdiff_t pa
   }
 }
 
+// Another core last read these lines. Fetching them now hides the wait behind the tile's work.
+inline void prefetch_outputs(const Product& product, std::ptrdiff_t panel, int panels,
+                             int first_row, int rows) {
+  const int panel_floats = product.gated ? kLanes : kPanelOutputs;
+  for (std::ptrdiff_t row = first_row; row < first_row + rows; ++row) {
+    const float* out = product.out.data + row * product.out.stride + panel * panel_floats;
+    for (int at = 0; at < panels * panel_floats; at += kLineFloats) prefetch(address_of(out + at));
+  }
+}
+
 // Finishes all rows on `Width` panels, so that each weight comes from memory once.
 template <Storage S, int Width>
 void multiply_panels(const Product& product, std::ptrdiff_t panel) {
@@ -75,6 +85,7 @@ void multiply_panels(const Product& product, std::ptrdiff_t panel) {
   for (int tile = 0; tile < tiling.count(); ++tile) {
     const int first = tiling.first(tile);
     const float* staged = product.staged + std::ptrdiff_t{first} * weights.padded_inputs;
+    prefetch_outputs(product, panel, Width, first, tiling.height(tile));
     multiply_rows<S, Width>({staged, weights, ahead + tile * share, ahead_step, {sums, kColumns}},
                             tiling.height(tile));
     for (std::ptrdiff_t part = 0; part < Width; ++part) {

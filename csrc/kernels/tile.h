@@ -33,6 +33,14 @@ struct Tile {
   Strided out;
 };
 
+// Far enough ahead to cover the way from the second-level cache to the first.
+constexpr int kNearBytes = 768;
+
+template <Storage S, int Level>
+[[gnu::always_inline]] inline void prefetch_step(std::uintptr_t address) {
+  for (int at = 0; at < step_bytes(S); at += kLineBytes) prefetch<Level>(address + at);
+}
+
 template <Storage S, int Rows, int Width>
 void multiply_tile(const Tile& tile) {
   Vec sums[Rows][2 * Width] = {};
@@ -48,11 +56,12 @@ void multiply_tile(const Tile& tile) {
 #pragma GCC unroll 2
       for (std::ptrdiff_t panel = 0; panel < Width; ++panel) {
         load_step<S>(step + panel * panel_bytes, weights[2 * panel], weights[2 * panel + 1]);
-        // With few rows the first-level cache has room, and nothing is read twice.
-        constexpr int kLevel = Width == 2 ? 1 : 2;
-        prefetch<kLevel>(ahead + panel * panel_bytes);
-        if constexpr (step_bytes(S) > kLineBytes) {
-          prefetch<kLevel>(ahead + panel * panel_bytes + kLineBytes);
+        if constexpr (Width == 1) {
+          prefetch_step<S, 1>(address_of(step) + kNearBytes);
+          prefetch_step<S, 2>(ahead);
+        } else {
+          // With few rows the first-level cache has room, and nothing is read twice.
+          prefetch_step<S, 1>(ahead + panel * panel_bytes);
         }
       }
 #pragma GCC unroll 16

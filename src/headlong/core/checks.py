@@ -1,6 +1,5 @@
 """Checks for values that come from users. Each returns the value in its one internal form."""
 
-import math
 from collections.abc import Mapping
 from numbers import Integral, Real
 

@@ -14,7 +14,8 @@ _LARGEST_SURPRISE = 0.3
 # Passes of up to this many rows each learn their own departure from the curve, at this rate.
 _STEPPED_ROWS = 32
 _STEP_RATE = 0.2
-_STEP_KEPT = 0.998
+_STEP_KEPT = 0.9
+_FADE_PASSES = 64
 
 
 class CostCurve:
@@ -30,7 +31,7 @@ class CostCurve:
         self._streaming = 1.0
         self._per_row = 1.0 / (_FREE_ROWS_PER_BYTE * bytes_per_weight)
         self._variances = (0.01, 0.0, 0.25)  # Streaming, their covariance, computing.
-        self._timed = False
+        self._passes = 0
         self._steps = dict.fromkeys(range(2, _STEPPED_ROWS + 1), 1.0)
 
     def seconds(self, scored_rows: int, context_rows: int = 0) -> float:
@@ -45,10 +46,10 @@ class CostCurve:
     def observe(self, scored_rows: int, context_rows: int, seconds: float) -> None:
         expected = self.seconds(scored_rows, context_rows)
         ratio = max(seconds, 1e-9) / expected
-        if not self._timed:
+        if not self._passes:
             self._streaming *= ratio
             self._per_row *= ratio
-            self._timed = True
+            self._passes = 1
             # The first pass is slow for reasons of its own, so the scale is still in doubt.
             self._drift(common=1.0, own=0.0)
             return
@@ -65,6 +66,8 @@ class CostCurve:
         if not context_rows and scored_rows in self._steps:
             unexplained = surprise * _TIMING_NOISE / doubt
             self._steps[scored_rows] *= math.exp(_STEP_RATE * unexplained)
+        self._passes += 1
+        if self._passes % _FADE_PASSES == 0:
             # Factors fade, so that a row count that was once unlucky is tried again.
             self._steps = {rows: step**_STEP_KEPT for rows, step in self._steps.items()}
         self._variances = (

@@ -1,5 +1,6 @@
 """An answer's text, grown token by token. Text is handed out only once nothing can change it."""
 
+import re
 from collections.abc import Sequence
 
 from headlong.text.tokenizer import Tokenizer
@@ -9,6 +10,7 @@ _CONTEXT_TOKENS = 8
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 # What transformers replaces, in this order, for tokenizers that ask for it.
 _UNTIDY = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"]
+_ANY_UNTIDY = re.compile("|".join(map(re.escape, _UNTIDY)))
 _UNTIDY_REACH = max(map(len, _UNTIDY)) - 1
 
 
@@ -83,7 +85,7 @@ class Transcript:
 
 
 def _tidied(text: str) -> str:
-    if " " in text:
+    if _ANY_UNTIDY.search(text):
         for untidy in _UNTIDY:
             text = text.replace(untidy, untidy.strip())
     return text
