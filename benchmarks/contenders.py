@@ -1,4 +1,4 @@
-"""The programs that are timed. Each has its own copy of the model, so none warms another's cache."""
+"""The programs that are timed. Each has its own model, so that none warms another's cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,0 +1,62 @@
+import functools
+import os
+import shutil
+
+import hypothesis
+import pytest
+import tiny
+import torch
+from support import CHAT, FLAN, T5
+
+import headlong
+
+# PyTorch's threads crawl when anything else uses a core.
+torch.set_num_threads(1)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["HEADLONG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    @functools.cache
+    def make(kind="llama", dtype="float32"):
+        return tiny.save_checkpoint(tmp_path_factory.mktemp(kind), kind, dtype)
+
+    return make
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    """A tiny Llama that the test may damage."""
+    return shutil.copytree(checkpoint(), tmp_path / "model")
+
+
+@pytest.fixture
+def llama(checkpoint):
+    return headlong.load(checkpoint())
+
+
+@pytest.fixture(scope="session")
+def real():
+    return functools.cache(headlong.load)
+
+
+@pytest.fixture
+def chat(real):
+    return real(CHAT)
+
+
+@pytest.fixture
+def t5(real):
+    return real(T5)
+
+
+@pytest.fixture
+def flan(real):
+    return real(FLAN)

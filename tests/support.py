@@ -1,0 +1,67 @@
+"""Names and small helpers that several test files share."""
+
+import numpy as np
+
+from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
+
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
+FLAN = "google/flan-t5-small"
+
+
+def scheduler_of(model):
+    return model._runner.scheduler
+
+
+def request_for(model, prompt, **options):
+    builder = model._runner.builder
+    return builder.build(prompt, builder.options(options))
+
+
+def run_rows(*batch):
+    """The logits of each sequence's output rows."""
+    scores = batch[0].stack.run(batch)
+    return [
+        np.array([one.logits(row) for row in range(rows.outputs)])
+        for rows, one in zip(batch, scores, strict=True)
+    ]
+
+
+def open_sequence(model, source):
+    scheduler = scheduler_of(model)
+    sequence = scheduler.new_sequence()
+    if encoder := scheduler.backend.encoder:
+        run_rows(sequence.encoder_rows(encoder, source))
+    return sequence
+
+
+def stepwise_logits(model, source, tokens):
+    """The logits after each token, from passes of one row."""
+    sequence = open_sequence(model, source)
+    logits = []
+    for token in tokens:
+        logits.append(run_rows(sequence.rows([token], NO_DRAFT))[0][0])
+        sequence.accept()
+    sequence.close()
+    return np.array(logits)
+
+
+def chain_logits(model, source, tokens):
+    sequence = open_sequence(model, source)
+    (logits,) = run_rows(sequence.rows(tokens[:1], Draft.chain(tokens[1:], Origin.INPUT)))
+    sequence.close()
+    return logits
+
+
+def random_tree(rng, size, vocabulary):
+    parents = [rng.choice([node - 1, rng.randint(ROOT, node - 1)]) for node in range(size)]
+    return Draft([rng.randrange(vocabulary) for _ in range(size)], parents, [Origin.INPUT] * size)
+
+
+def path_to(draft, node):
+    return [] if node == ROOT else [*path_to(draft, draft.parents[node]), node]
+
+
+def answer_of(result):
+    """All of a result that drafting must not change."""
+    return result.text, result.token_ids, result.finish_reason, result.logprobs

@@ -1,0 +1,171 @@
+"""Whatever is drafted, the answer is that of plain decoding."""
+
+import random
+from dataclasses import dataclass, fields, is_dataclass
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import answer_of, request_for, scheduler_of
+from tiny import VOCABULARY
+
+import headlong
+from headlong.core.costs import CostCurve
+from headlong.core.draft import ROOT, Draft, Origin
+from headlong.parts import registry
+from headlong.parts.drafter import Drafter, Drafting, Experience, Room
+from headlong.parts.method import Guarantee, Role
+
+DRAFTERS = [method for method in registry.METHODS if method.role is Role.DRAFTER]
+
+OPTIONS = st.fixed_dictionaries(
+    {
+        "max_new_tokens": st.integers(1, 50),
+        "seed": st.integers(0, 9),
+        "logprobs": st.integers(0, 2),
+    },
+    optional={
+        "temperature": st.sampled_from([0.3, 1.0]),
+        "top_k": st.integers(1, 9),
+        "top_p": st.sampled_from([0.4, 0.9]),
+        "min_p": st.just(0.1),
+        "repetition_penalty": st.sampled_from([0.5, 1.3]),
+        "presence_penalty": st.just(0.7),
+        "frequency_penalty": st.just(-0.4),
+        "no_repeat_ngram_size": st.integers(2, 3),
+        "eos_token_id": st.lists(st.integers(0, VOCABULARY - 1), max_size=12),
+        "min_new_tokens": st.just(1),
+        "stop": st.sampled_from(["e ", " t", "on"]),
+    },
+)
+PROMPTS = st.lists(st.integers(2, VOCABULARY - 1), min_size=1, max_size=40)
+
+
+@pytest.fixture(scope="module", params=["llama", "t5-gated"])
+def model(request, checkpoint):
+    return headlong.load(checkpoint(request.param))
+
+
+def test_every_method_declares_itself():
+    assert len({method.name for method in registry.METHODS}) == len(registry.METHODS)
+    for method in registry.METHODS:
+        assert is_dataclass(method)
+        assert method.__dataclass_params__.frozen
+        assert method.guarantee in Guarantee
+        assert method.summary.endswith(".")
+        settings = ",".join(f"{option.name}={option.default}" for option in fields(method))
+        assert registry.parse(f"{method.name}:{settings}", method) == method()
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS, ids=lambda method: method.name)
+@settings(max_examples=40)
+@given(prompt=PROMPTS, options=OPTIONS, cut=st.integers(0, 60))
+def test_every_drafter_keeps_the_answer(model, drafter, prompt, options, cut):
+    plain = model.generate(prompt, draft="none", **options)
+    edited = plain.text[:cut] + " the door" + plain.text[cut + 3 :]
+    for prediction in (None, plain.text, edited):
+        drafted = model.generate(prompt, draft=drafter.name, prediction=prediction, **options)
+        assert answer_of(drafted) == answer_of(plain)
+        assert drafted.stats.accepted <= drafted.stats.drafted
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS, ids=lambda method: method.name)
+def test_every_drafter_stays_in_its_room_and_forks(model, drafter):
+    request = request_for(model, "one two three four five six one two seven")
+    room = Room(depth=3, costs=CostCurve(4, 0.1))
+    text = list(request.input)
+
+    def after(*runs):
+        drafting = drafter().start(request, Experience())
+        for run in runs:
+            drafting.advance(run)
+        return drafting
+
+    original = after([99, 98, 97, 99])
+    fork = original.fork()
+    fork.advance(text[:2])
+    assert list(fork.propose(room).tokens) == list(
+        after([99, 98, 97, 99], text[:2]).propose(room).tokens
+    )
+    original.advance([98])
+    assert set(original.propose(room).tokens) == set(
+        after([99, 98, 97, 99, 98]).propose(room).tokens
+    )
+    for drafting in (after(), original, fork):
+        draft = drafting.propose(room)
+        assert all(ROOT <= parent < node for node, parent in enumerate(draft.parents))
+        assert len(set(zip(draft.parents, draft.tokens, strict=True))) == len(draft)
+        assert max(draft.depths(), default=0) <= room.depth
+
+
+class Scripted(Drafting):
+    def __init__(self, propose):
+        self.tokens = []
+        self._propose = propose
+
+    def propose(self, room):
+        return self._propose(self.tokens)
+
+    def advance(self, tokens):
+        self.tokens += tokens
+
+
+def generate_with(propose, model, prompt, **options):
+    @dataclass(frozen=True)
+    class Custom(Drafter):
+        name = "custom"
+
+        def start(self, request, experience):
+            return Scripted(propose)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "METHODS", [Custom])
+        return model.generate(prompt, draft="custom", **options)
+
+
+@settings(max_examples=40)
+@given(prompt=PROMPTS, options=OPTIONS, seed=st.integers(0, 999))
+def test_right_wrong_and_random_drafts(model, prompt, options, seed):
+    plain = model.generate(prompt, draft="none", **options)
+    rng, truth = random.Random(seed), plain.token_ids
+
+    def right(so_far):  # It runs on past the end token and past every limit.
+        return Draft.chain([*truth[len(so_far) :], 5, 6, 7], Origin.INPUT)
+
+    def wrong(so_far):
+        return Draft.chain(
+            [(token + 1) % VOCABULARY for token in truth[len(so_far) :]], Origin.INPUT
+        )
+
+    def tangled(so_far):
+        tokens, parents, depths = [], [], {ROOT: 0}
+        for node in range(rng.randint(0, 30)):
+            parents.append(rng.choice([node - 1, rng.randint(ROOT, node - 1)]))
+            depths[node] = depths[parents[-1]] + 1
+            true = truth[min(len(so_far) + depths[node], len(truth)) - 1]
+            tokens.append(rng.choice([true, true, true, rng.randrange(VOCABULARY), -4, VOCABULARY]))
+        return Draft(tokens, parents, [Origin.INPUT] * len(tokens))
+
+    results = {f: generate_with(f, model, prompt, **options) for f in (right, wrong, tangled)}
+    for result in results.values():
+        assert answer_of(result) == answer_of(plain)
+    assert results[right].stats.passes == 1
+    assert results[wrong].stats.accepted == 0
+
+
+def test_a_drafter_can_run_a_model_of_its_own(checkpoint):
+    target = headlong.load(checkpoint())
+    helper = scheduler_of(headlong.load(checkpoint("llama", "bfloat16")))
+    prompt = [7, 8, 9]
+
+    def propose(so_far):
+        sequence, guesses = helper.new_sequence(), []
+        for _ in range(4):
+            scores = yield sequence.rows(guesses[-1:] or prompt + so_far)
+            sequence.accept()
+            guesses.append(scores.best(0))
+        return Draft.chain(guesses, Origin.INPUT)
+
+    drafted = generate_with(propose, target, prompt, max_new_tokens=40)
+    assert answer_of(drafted) == answer_of(target.generate(prompt, max_new_tokens=40, draft="none"))
+    assert drafted.stats.passes < 16

@@ -1,0 +1,128 @@
+"""The native engine on its own: its arithmetic at the edges, and what it refuses."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from support import open_sequence, run_rows
+from tiny import VOCABULARY
+
+import headlong
+from headlong.backends.native import _engine
+
+NONE = _engine.Activation.none
+
+
+@pytest.fixture(params=_engine.kernel_sets())
+def engine(request):
+    return _engine.Engine(request.param, 2)
+
+
+def head_giving(engine, values, activation=NONE):
+    """A head whose logits are the activation of `values`."""
+    matrix = engine.pack([np.ascontiguousarray(values[:, None])], False)
+    head = _engine.Head(engine, _engine.Projection(matrix, None, None, activation))
+    (best,) = head.project(np.ones((1, 1), np.float32))
+    return head, best
+
+
+def test_every_float16_is_widened_exactly(engine):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    head, _ = head_giving(engine, values)
+    np.testing.assert_array_equal(head.logits(0), values.astype(np.float32))
+
+
+@pytest.mark.parametrize("name", ["relu", "silu", "gelu", "gelu_tanh"])
+def test_activations(engine, name):
+    values = np.concatenate([np.linspace(-12, 12, 4001), [-1e4, -100, 100, 1e4]]).astype(np.float32)
+    function = getattr(torch.nn.functional, name.removesuffix("_tanh"))
+    options = {"approximate": "tanh"} if name == "gelu_tanh" else {}
+    expected = function(torch.tensor(values).double(), **options).numpy()
+    head, _ = head_giving(engine, values, _engine.Activation[name])
+    np.testing.assert_allclose(head.logits(0), expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [1, 3, 16, 37, 1000])
+def test_ties_go_to_the_lowest_id(engine, size):
+    rng = np.random.default_rng(size)
+    for _ in range(30):
+        values = rng.integers(-9, 0, size).astype(np.float32)
+        head, best = head_giving(engine, values)
+        order = np.argsort(-values, kind="stable")
+        assert best == order[0]
+        assert head.top(0, 5) == [(token, values[token]) for token in order[:5]]
+        assert head.log_sum_exp(0) == pytest.approx(np.logaddexp.reduce(values), abs=1e-5)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_a_logit_that_is_not_finite_is_noticed(engine, poison):
+    for at in (0, 20, 36):
+        values = np.zeros(37, np.float32)
+        values[at] = poison
+        assert head_giving(engine, values)[1] == -1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"tokens": [3, VOCABULARY]},
+        {"tokens": [-1, 3]},
+        {"tokens": [3]},
+        {"positions": [0, -1]},
+        {"positions": [0, 2**30]},
+        {"slots": [0, -1]},
+        {"slots": [0, 2**30]},
+        {"table": [0, 10**6]},
+        {"table": []},
+        {"prefixes": [0, 2]},
+        {"prefixes": [1, 3]},
+        {"prefixes": [1, 1], "extras": [(), (2,)]},
+        {"prefixes": [1, 1], "extras": [(), (0,)]},
+        {"prefixes": [1, 1], "extras": [(), (1, 1)]},
+        {"source": []},
+        {"source": [10**6]},
+        {"outputs": 3},
+        {"outputs": -1},
+    ],
+    ids=str,
+)
+def test_rows_out_of_range_are_refused(checkpoint, damage):
+    rows = open_sequence(headlong.load(checkpoint("t5")), [5, 6]).rows([3, 4])
+    (expected,) = run_rows(rows)
+    with pytest.raises(ValueError, match=r"range|needs|never written"):
+        run_rows(dataclasses.replace(rows, **damage))
+    np.testing.assert_array_equal(run_rows(rows)[0], expected)
+
+
+def test_operations_that_do_not_fit_are_refused(engine):
+    weights = np.ones((8, 4), np.float32)
+    matrix = engine.pack([weights], False)
+    projection = _engine.Projection(matrix, None, None, NONE)
+    program = _engine.Program(_engine.Cache(engine, 2, 2, 4))
+    four, eight = program.add_buffer(4), program.add_buffer(8)
+    head, none = _engine.Head(engine, projection), np.zeros(0, np.float32)
+    misfits = [
+        lambda: engine.pack([], False),
+        lambda: engine.pack([weights, weights[:, :2].copy()], False),
+        lambda: engine.pack([weights], True),
+        lambda: engine.pack([weights.astype(np.int8)], False),
+        lambda: _engine.Projection(matrix, _engine.Norm(weights[0, :3], 1e-6), None, NONE),
+        lambda: _engine.Projection(matrix, None, weights[0], NONE),
+        lambda: program.add_embed(matrix, eight),
+        lambda: program.add_linear(projection, eight, four, False),
+        lambda: program.add_linear(projection, four, 9, False),
+        lambda: program.add_angles([1.0], four),
+        lambda: program.add_rotate(eight, 3, four),
+        lambda: program.add_store(eight, 0, 0),
+        lambda: program.add_attend(_engine.Attender(2, 2, 1.0, False, none), eight, four),
+        lambda: program.add_attend(_engine.Attender(0, 2, 1.0, False, none), four, eight),
+        lambda: program.add_keep_outputs([5]),
+        lambda: program.run([], 5),
+        lambda: head.project(np.ones((1, 5), np.float32)),
+        lambda: head.logits(0),
+        lambda: _engine.Engine("no such set", 1),
+    ]
+    for misfit in misfits:
+        with pytest.raises(ValueError, match=r"\w"):
+            misfit()

@@ -1,0 +1,107 @@
+"""Input files as people save them, and the templates that their rows fill."""
+
+import json
+
+import pytest
+
+from headlong import HeadlongError, HeadlongWarning
+from headlong.files import records
+from headlong.files.encoding import open_text
+from headlong.files.records import Record, choose_format, read_records
+from headlong.files.results import json_line, result_row
+from headlong.files.template import Template
+
+LINES = ["Café “Olé” costs €5", "  two\u00a0words", "last"]
+
+
+def rows_of(tmp_path, content, name="in.txt", encoding=None):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    with open_text(str(path), encoding) as file:
+        return list(read_records(file, choose_format(str(path), file, None)))
+
+
+def inputs(rows):
+    return [row.columns["input"] for row in rows]
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", " \t\n", "\n\n \n"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_encodings_and_line_ends(tmp_path, encoding, line_end):
+    assert inputs(rows_of(tmp_path, line_end.join(LINES).encode(encoding))) == LINES
+    as_json = line_end.join(json.dumps({"input": line}, ensure_ascii=False) for line in LINES)
+    assert inputs(rows_of(tmp_path, (as_json + line_end).encode(encoding), "rows")) == LINES
+
+
+def test_windows_1252_is_read_with_a_warning(tmp_path):
+    with pytest.warns(HeadlongWarning, match="Windows-1252"):
+        assert inputs(rows_of(tmp_path, "\n".join(LINES).encode("cp1252"))) == LINES
+    assert inputs(rows_of(tmp_path, "東京".encode("shift_jis"), encoding="shift_jis")) == ["東京"]
+
+
+def test_only_line_ends_end_a_line(tmp_path):
+    assert inputs(rows_of(tmp_path, "a\u2028b\x0cc\x85d")) == ["a\u2028b\x0cc\x85d"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("é\n".encode() + "é".encode("cp1252"), {}, "partly UTF-8, but line 2"),
+        (b"PK\x03\x04\x00\x00" + b"x" * 99, {}, "not a text file"),
+        (b"\xe9", {"encoding": "utf-8"}, "not text in utf-8"),
+        (b"a", {"encoding": "klingon"}, "no text encoding"),
+        (b"a,b\n1,2\n", {"name": "table.csv"}, "Convert it to JSON Lines"),
+        (b'[\n{"input": "a"}]', {"name": "array.json"}, "Convert it to JSON Lines"),
+    ],
+)
+def test_files_that_are_refused(tmp_path, content, options, message):
+    with pytest.raises(HeadlongError, match=message):
+        rows_of(tmp_path, content, **options)
+
+
+def test_a_bad_line_is_one_bad_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "LONGEST_TEXT", 30000)
+    bad = {
+        "{broken": "not JSON",
+        "[1]": "JSON object",
+        '{"a":' * 70 + "1" + "}" * 70: "nested",
+        "[" * 20000: "nested",
+        '{"a": 1e999}': "too large",
+        "x" * 70000: "more than 30000 characters",
+    }
+    *failed, last = rows_of(tmp_path, "\n".join([*bad, "", '{"input": NaN}']), "in.jsonl")
+    for row, problem in zip(failed, bad.values(), strict=True):
+        assert problem in row.problem
+    assert (last.line, last.columns) == (8, {"input": None})
+
+
+def test_braces_stay_text():
+    template = Template('{"key": {Input}} {n} {0.__class__} {}', ["input", "n"], "--template")
+    assert template.fill({"input": "{n} \\1", "n": 3}) == '{"key": {n} \\1} 3 {0.__class__} {}'
+
+
+def test_templates_that_do_not_fit():
+    with pytest.raises(HeadlongError, match=r"names none of the input's columns.*: text"):
+        Template("{input}", ["text"], "--template")
+    with pytest.warns(HeadlongWarning, match="no column 'lnag'"):
+        Template("{lnag}: {text}", ["text", "lang"], "--template")
+    with pytest.raises(HeadlongError, match=r"no value for \{lang\}"):
+        Template("{lang}: {text}", ["text", "lang"], "--template").fill({"text": "a"})
+    with pytest.raises(HeadlongError, match="could mean"):
+        Template("{text}", ["Text", "TEXT"], "--template").fill({"Text": "a", "TEXT": "b"})
+
+
+def test_no_column_is_lost_to_a_result_s_field():
+    columns = {"text": "a", "input_text": "b", "line": "\ud800\u2028"}
+    line = json_line(result_row(Record(4, columns), HeadlongError("No.")))
+    assert len(line.encode().decode().splitlines()) == 1
+    assert json.loads(line) == {
+        "input_input_text": "a",
+        "input_text": "b",
+        "input_line": "\ud800\u2028",
+        "error": "No.",
+        "line": 4,
+        "format_version": 1,
+    }

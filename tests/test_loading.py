@@ -1,0 +1,195 @@
+"""Checkpoints: their defaults, and one clear error for each way in which they can be wrong."""
+
+import json
+
+import huggingface_hub
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from support import T5, request_for
+
+import headlong
+from headlong import HeadlongError, HeadlongWarning
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, name, change):
+    weights = load_file(folder / "model.safetensors")
+    if (changed := change(weights.pop(name))) is not None:
+        weights[name] = changed
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", b"{", "Cannot read .*config.json"),
+        ("config.json", b"[]", "must be a JSON object"),
+        ("config.json", b"[" * 100000, "Cannot read"),
+        ("config.json", b"{}", "lacks the key 'model_type'"),
+        ("generation_config.json", b"\xff", "Cannot read .*generation_config.json"),
+        ("model.safetensors", None, "has neither model.safetensors"),
+        ("model.safetensors", b"", "Cannot read the weights"),
+        (
+            "model.safetensors",
+            b"version https://git-lfs.github.com/spec/v1",
+            "Cannot read the weights",
+        ),
+        ("model.safetensors", slice(-10), "Cannot read the weights"),
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("tokenizer.json", slice(500), "Cannot load the tokenizer"),
+        ("tokenizer_config.json", b"{", "Cannot load the tokenizer"),
+    ],
+    ids=lambda value: str(value)[:25],
+)
+def test_missing_and_damaged_files(folder, name, content, message):
+    path = folder / name
+    if content is None:
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[content] if isinstance(content, slice) else content)
+    with pytest.raises(HeadlongError, match=message):
+        headlong.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported.*llama"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_size": 64}, r"has the shape \(331, 54\)"),
+        ({"hidden_size": "52"}, "'hidden_size' in .* must be a whole number"),
+        ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
+        ({"num_hidden_layers": 10**9}, "at most 4096"),
+        ({"num_attention_heads": 0}, "at least 1"),
+        ({"num_key_value_heads": 4}, "not a multiple"),
+        ({"hidden_act": "mish"}, "Unknown activation"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "Unknown rope type"),
+        ({"rms_norm_eps": float("nan")}, "must be a number"),
+    ],
+    ids=str,
+)
+def test_configs_that_do_not_fit(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(HeadlongError, match=message):
+        headlong.load(folder)
+
+
+def test_weights_of_another_type(folder):
+    edit_weights(folder, "lm_head.weight", lambda weight: weight.astype(np.int8))
+    with pytest.raises(HeadlongError, match="stored as I8"):
+        headlong.load(folder)
+
+
+def test_an_untied_head_may_not_be_missing(folder):
+    edit_weights(folder, "lm_head.weight", lambda weight: None)
+    with pytest.raises(HeadlongError, match="lacks the weight lm_head"):
+        headlong.load(folder)
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.self_attn.q_proj.weight"])
+def test_weights_that_are_not_numbers(folder, name):
+    edit_weights(folder, name, lambda weight: weight * np.nan)
+    with pytest.raises(HeadlongError, match="not finite"):
+        headlong.load(folder).generate("the cat")
+
+
+def test_fused_weights_may_differ_in_type(folder):
+    name = "model.layers.0.self_attn.k_proj.weight"
+    edit_weights(folder, name, lambda weight: weight.astype(np.float16))
+    mixed = headlong.load(folder).generate("the", max_new_tokens=3, logprobs=0)
+    edit_weights(folder, name, lambda weight: weight.astype(np.float32))
+    assert (
+        mixed.logprobs
+        == headlong.load(folder).generate("the", max_new_tokens=3, logprobs=0).logprobs
+    )
+
+
+@pytest.mark.parametrize("shard", ["absent.safetensors", "../model/moved.safetensors"])
+def test_a_shard_must_be_beside_its_index(folder, shard):
+    (folder / "model.safetensors").rename(folder / "moved.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
+    with pytest.raises(HeadlongError, match="not beside it"):
+        headlong.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("./no/such/folder", "no folder"),
+        ("two words", "no folder"),
+        (__file__, "is a file"),
+        ("", "Name the model"),
+        (None, "Name the model"),
+    ],
+)
+def test_names_that_are_no_model(model, message):
+    with pytest.raises(HeadlongError, match=message):
+        headlong.load(model)
+
+
+def test_only_a_cached_model_loads_offline(t5, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert headlong.load(T5).generate("translate English to German: Thanks.").text == "Danke."
+    with pytest.raises(HeadlongError, match="not in the cache"):
+        headlong.load("nobody/nothing")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "int3"},
+        {"backend": "tpu"},
+        {"device": "moon"},
+        {"threads": 0},
+        {"threads": 1.5},
+        {"context_length": 1},
+        {"revision": "main"},
+    ],
+    ids=str,
+)
+def test_bad_loading_options(checkpoint, options):
+    with pytest.raises(HeadlongError, match=next(iter(options))):
+        headlong.load(checkpoint(), **options)
+
+
+def test_unknown_kernels(checkpoint, monkeypatch):
+    monkeypatch.setenv("HEADLONG_KERNELS", "avx9000")
+    with pytest.raises(HeadlongError, match=r"HEADLONG_KERNELS.*portable"):
+        headlong.load(checkpoint())
+
+
+def test_the_checkpoint_gives_the_defaults(folder, llama):
+    settings = {"temperature": 0.7, "top_k": 9, "repetition_penalty": 1.2}
+    edit_json(
+        folder / "generation_config.json", do_sample=True, max_length=12, min_length=9, **settings
+    )
+    model, prompt = headlong.load(folder), [5, 6, 7]
+    expected = llama.generate(prompt, seed=1, max_new_tokens=9, min_new_tokens=6, **settings)
+    assert model.generate(prompt, seed=1).token_ids == expected.token_ids
+    assert request_for(model, prompt).min_new_tokens == 6
+    greedy = {"temperature": 0, "repetition_penalty": 1, "max_new_tokens": 20, "min_new_tokens": 0}
+    assert model.generate(prompt, **greedy).token_ids == llama.generate(prompt, **greedy).token_ids
+    with pytest.raises(HeadlongError, match="Set max_new_tokens"):
+        model.generate([5] * 12)
+
+
+def test_a_temperature_without_do_sample_is_greedy(folder):
+    edit_json(folder / "generation_config.json", temperature=0.7)
+    assert request_for(headlong.load(folder), "the").options.temperature == 0
+
+
+def test_older_checkpoints_keep_their_defaults_in_the_config(folder):
+    (folder / "generation_config.json").unlink()
+    edit_json(folder / "config.json", no_repeat_ngram_size=3)
+    assert request_for(headlong.load(folder), "the").options.no_repeat_ngram_size == 3
+
+
+def test_no_setting_is_ignored_silently(folder):
+    edit_json(folder / "generation_config.json", typical_p=0.5, unheard_of=3, eta_cutoff=0.0)
+    with pytest.warns(HeadlongWarning, match="asks for typical_p=0.5, unheard_of=3, which"):
+        headlong.load(folder)

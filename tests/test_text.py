@@ -1,0 +1,124 @@
+"""Tokenizers, chat templates, and text that is streamed."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from support import CHAT, T5, request_for
+
+import headlong
+from headlong.text.transcript import Transcript
+
+PIECES = [
+    "a",
+    "b",
+    " ",
+    "  ",
+    " .",
+    " ,",
+    " n't",
+    " ' ",
+    "'s",
+    " ve",
+    "\n",
+    "é",
+    "東",
+    "🎉",
+    "\ufffd",
+]
+TEXTS = st.lists(st.sampled_from(PIECES), max_size=25).map("".join)
+
+reference = functools.cache(transformers.AutoTokenizer.from_pretrained)
+
+
+def streamed(tokenizer, tokens, stops=()):
+    transcript, pieces = Transcript(tokenizer, (), stops), []
+    for token in tokens:
+        pieces.append(transcript.push(token))
+        if transcript.stopped:
+            break
+    return [*pieces, transcript.finish()]
+
+
+@pytest.mark.parametrize("name", [CHAT, T5])
+@given(text=TEXTS, cut=st.integers(0, 3))
+def test_streamed_text_is_the_decoded_text(real, name, text, cut):
+    tokens = reference(name).encode(text, add_special_tokens=False)
+    tokens = tokens[: len(tokens) - cut]
+    pieces = streamed(real(name)._runner.builder.tokenizer, tokens)
+    assert "".join(pieces) == reference(name).decode(tokens, skip_special_tokens=True)
+
+
+@given(text=TEXTS, stops=st.lists(TEXTS.map(lambda s: s[:4]).filter(bool), min_size=1, max_size=3))
+def test_text_ends_at_the_first_stop_string_to_be_completed(real, text, stops):
+    tokenizer = real(CHAT)._runner.builder.tokenizer
+    tokens = tokenizer.encode(text, special=False).ids
+    expected = text
+    for length in range(1, len(tokens) + 2):
+        so_far = (
+            text if length > len(tokens) else tokenizer.decode(tokens[:length]).rstrip("\ufffd")
+        )
+        if found := [so_far.index(stop) for stop in stops if stop in so_far]:
+            expected = so_far[: min(found)]
+            break
+    assert "".join(streamed(tokenizer, tokens, stops)) == expected
+
+
+def test_text_is_held_back_only_while_it_may_be_a_stop_string(chat):
+    tokenizer = chat._runner.builder.tokenizer
+    tokens = tokenizer.encode("one two three five", special=False).ids
+    assert streamed(tokenizer, tokens, ["ee fo"]) == ["one", " two", " thr", "ee five", ""]
+
+
+def test_a_continuation_keeps_its_first_space(t5):
+    tokenizer = t5._runner.builder.tokenizer
+    first, second = tokenizer.encode("good morning", special=False).ids
+    transcript = Transcript(tokenizer, [first], ())
+    assert transcript.push(second) + transcript.finish() == " morning"
+
+
+def test_templates_render_as_in_transformers(folder):
+    (folder / "chat_template.jinja").write_text(
+        "{{ bos_token }}\n  {% for m in messages %}\n    {% if m.role == 'bad' %}"
+        "{{ raise_exception('No such role') }}{% elif m.role == 'skip' %}{% continue %}{% endif %}"
+        "{% generation %}{{ m | tojson }}{% endgeneration %}{{ eos_token }}\n{% endfor %}"
+        "{% if tools is not none %}tools{% endif %}{% if add_generation_prompt %}Go:{% endif %}"
+    )
+    model = headlong.load(folder)
+    messages = [{"role": "skip", "content": "x"}, {"role": "user", "content": "<é> {{ 1 + 1 }}"}]
+    expected = reference(folder).apply_chat_template(messages, add_generation_prompt=True)
+    assert request_for(model, messages).input == expected["input_ids"]
+    with pytest.raises(headlong.HeadlongError, match="No such role"):
+        model.generate([{"role": "bad", "content": ""}])
+
+
+def test_raw_skips_the_template(chat):
+    assert request_for(chat, "Hello", raw=True).input == reference(CHAT).encode("Hello")
+
+
+def test_loading_imports_neither_pytorch_nor_transformers(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HEADLONG_CACHE", str(tmp_path / "fresh"))
+    program = (
+        "import sys, headlong;"
+        "print(headlong.load(sys.argv[1]).generate('the cat', max_new_tokens=5).token_ids);"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, folder])
+    assert (
+        json.loads(printed) == headlong.load(folder).generate("the cat", max_new_tokens=5).token_ids
+    )
+
+
+def test_a_damaged_or_unwritable_tokenizer_cache_does_no_harm(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HEADLONG_CACHE", str(tmp_path / "cache"))
+    expected = request_for(headlong.load(folder), "the cat").input
+    (cached,) = (tmp_path / "cache").rglob("*.json")
+    cached.write_text('{"tokenizer": "')
+    assert request_for(headlong.load(folder), "the cat").input == expected
+    monkeypatch.setenv("HEADLONG_CACHE", str(cached))
+    assert request_for(headlong.load(folder), "the cat").input == expected
