@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "head.h"
 #include "program.h"
@@ -22,10 +23,22 @@ using NewFloats = nb::ndarray<nb::numpy, float>;
 using SegmentFields =
     std::tuple<Indices, Indices, Indices, Indices, Indices, std::vector<Indices>, Indices, int>;
 
+// Once the interpreter is exiting, Python ends a daemon thread that asks for its lock by unwinding
+// the stack. That would abort the process in the frames above, so such a thread sleeps here.
+[[gnu::noinline]] void retake_interpreter(PyThreadState* state) {
+  const auto sleep_for_good = [](const PyThreadState* /*state*/) {
+    while (true) pause();
+  };
+  std::unique_ptr<PyThreadState, decltype(sleep_for_good)> if_unwound(state);
+  PyEval_RestoreThread(state);
+  [[maybe_unused]] const PyThreadState* retaken = if_unwound.release();
+}
+
 // Runs `call` with the engine to itself, while other Python threads go on.
 template <class Call>
 auto exclusively(Engine& engine, const Call& call) {
-  const nb::gil_scoped_release released;
+  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(PyEval_SaveThread(),
+                                                                          retake_interpreter);
   const std::scoped_lock lock(engine.mutex);
   return call();
 }

@@ -90,7 +90,7 @@ def test_run_answers_each_line(t5, tmp_path):
 
 def test_run_reports_bad_rows_and_goes_on(t5):
     lines = [
-        {"id": 1, "text": "Thanks.", "old": "Danke."},
+        {"id": 1, "text": "Thanks.", "old": "Vielen Dank."},
         {"id": 2, "old": ""},
         {"id": 3, "text": "word " * 600, "old": ""},
         {"id": 4, "text": "Thanks.", "old": ""},
@@ -99,7 +99,7 @@ def test_run_reports_bad_rows_and_goes_on(t5):
     flags = ["--template", "translate English to German: {text}", "--prediction", "{old}"]
     done = headlong("run", T5, "-", *flags, "--draft", "iad", stdin=stdin, status=1)
     rows = rows_in(done.stdout)
-    assert [row.get("text") for row in rows] == ["Danke.", None, None, "Danke.", None]
+    assert [row.get("text") for row in rows] == ["Vielen Dank.", None, None, "Vielen Dank.", None]
     assert (rows[0]["id"], rows[0]["input_text"], rows[0]["stats"]["passes"]) == (1, "Thanks.", 1)
     assert re.findall(r"^Line (\d)", done.stderr, re.MULTILINE) == ["2", "3", "5"]
 

@@ -20,7 +20,7 @@ INSTRUCTION = "Correct this text.\n\n"
 
 
 def encode(model, text):
-    return model._runner.builder.tokenizer.encode(text, special=False).ids
+    return model._runner.builder.prompts.tokenizer.encode(text, special=False).ids
 
 
 def replay(draft, request, answer, costs=None, experience=None, **room):
@@ -131,7 +131,7 @@ def test_auto_drafts_far_while_copying_goes_well(chat):
 def test_auto_learns_to_draft_nothing(chat):
     request, experience = request_for(chat, INSTRUCTION + TEXT), Experience()
     sizes = []
-    for first in range(20000, 20300, 10):
+    for first in range(20000, 21500, 10):
         passes = replay("auto", request, list(range(first, first + 10)), experience=experience)
         sizes.append(sum(size for size, _ in passes))
     assert sizes[0] > 3

@@ -52,6 +52,7 @@ def test_only_line_ends_end_a_line(tmp_path):
         (b"PK\x03\x04\x00\x00" + b"x" * 99, {}, "not a text file"),
         (b"\xe9", {"encoding": "utf-8"}, "not text in utf-8"),
         (b"a", {"encoding": "klingon"}, "no text encoding"),
+        (b'[\n  {\n  "input": "a"\n}\n]', {"name": "piped"}, "Convert it to JSON Lines"),
         (b"a,b\n1,2\n", {"name": "table.csv"}, "Convert it to JSON Lines"),
         (b'[\n{"input": "a"}]', {"name": "array.json"}, "Convert it to JSON Lines"),
     ],
@@ -105,3 +106,9 @@ def test_no_column_is_lost_to_a_result_s_field():
         "line": 4,
         "format_version": 1,
     }
+
+
+def test_json_lines_are_known_despite_a_bad_first_row(tmp_path):
+    first, second = rows_of(tmp_path, '{"input": "a",}\n{"input": "b"}', "piped")
+    assert "not JSON" in first.problem
+    assert second.columns == {"input": "b"}

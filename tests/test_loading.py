@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support import T5, request_for
+from tiny import save_checkpoint
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
@@ -134,7 +135,7 @@ def test_names_that_are_no_model(model, message):
 
 def test_only_a_cached_model_loads_offline(t5, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert headlong.load(T5).generate("translate English to German: Thanks.").text == "Danke."
+    assert headlong.load(T5).generate("translate English to German: Thanks.").text == "Vielen Dank."
     with pytest.raises(HeadlongError, match="not in the cache"):
         headlong.load("nobody/nothing")
 
@@ -149,6 +150,7 @@ def test_only_a_cached_model_loads_offline(t5, monkeypatch):
         {"threads": 1.5},
         {"context_length": 1},
         {"revision": "main"},
+        {"dtype": "bf16"},
     ],
     ids=str,
 )
@@ -193,3 +195,39 @@ def test_no_setting_is_ignored_silently(folder):
     edit_json(folder / "generation_config.json", typical_p=0.5, unheard_of=3, eta_cutoff=0.0)
     with pytest.warns(HeadlongWarning, match="asks for typical_p=0.5, unheard_of=3, which"):
         headlong.load(folder)
+
+
+def test_settings_that_make_no_sense_are_dropped_with_a_warning(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=9999, top_k=-1)
+    with pytest.warns(HeadlongWarning, match="eos_token_id=9999, top_k=-1"):
+        assert len(headlong.load(folder).generate("the", max_new_tokens=3).token_ids) == 3
+
+
+def test_a_checkpoint_that_samples_gets_transformers_defaults(folder):
+    edit_json(folder / "generation_config.json", do_sample=True)
+    options = request_for(headlong.load(folder), "the").options
+    assert (options.temperature, options.top_k) == (1, 50)
+
+
+def test_an_empty_section_hides_nothing(folder):
+    def answer():
+        return headlong.load(folder).generate("the cat sat", max_new_tokens=2, logprobs=0).logprobs
+
+    edit_json(folder / "config.json", rope_parameters={"rope_theta": 50.0})
+    expected = answer()
+    edit_json(folder / "config.json", rope_scaling={})
+    assert answer() == expected
+
+
+def test_a_cached_snapshot_offline(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--tiny", "0" * 40
+    snapshot = save_checkpoint(repository / "snapshots" / commit, "llama", max_shard_size="60KB")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(HeadlongWarning, match="could not be asked .* chat_template.jinja"):
+        assert headlong.load("someone/tiny").generate("the", max_new_tokens=2).token_ids
+    next(snapshot.glob("*.safetensors")).unlink()
+    with pytest.raises(HeadlongError, match="only a part"):
+        headlong.load("someone/tiny")

@@ -150,5 +150,5 @@ def test_the_first_draft_shares_the_prompt_s_pass(chat):
 def test_characters_that_the_tokenizer_lacks(flan):
     import headlong
 
-    with pytest.warns(headlong.HeadlongWarning, match="cannot represent"):
+    with pytest.warns(headlong.HeadlongWarning, match="cannot represent .*東京"):
         flan.generate("She have {name} in 東京.", max_new_tokens=2)

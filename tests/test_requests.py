@@ -110,12 +110,14 @@ def test_truncation_keeps_the_template_and_room_to_answer(chat):
     request = request_for(chat, "word " * 9000, truncate=True, max_new_tokens=100)
     assert (len(request.input), request.max_new_tokens) == (8092, 100)
     assert request.input[-5:] == request_for(chat, "word").input[-5:]
-    history = [{"role": "user", "content": "word " * 9000}, {"role": "user", "content": "Go."}]
-    with pytest.raises(HeadlongError, match="Leave out earlier messages"):
-        chat.generate(history, truncate=True)
+    for earlier in (8000, 9000):
+        history = [{"role": "user", "content": "word " * count} for count in (earlier, 300)]
+        with pytest.raises(HeadlongError, match="Leave out earlier messages"):
+            chat.generate(history, truncate=True)
 
 
-def test_the_default_limit_grows_with_the_input(llama):
+def test_the_default_limit_follows_the_input_and_never_the_prediction(llama):
+    assert request_for(llama, [5], prediction="the cat " * 900).max_new_tokens == 256
     assert request_for(llama, [5]).max_new_tokens == 256
     assert request_for(llama, [5] * 400).max_new_tokens == 800
 

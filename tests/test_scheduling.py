@@ -3,6 +3,8 @@
 import dataclasses
 import multiprocessing
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,6 +144,33 @@ def test_a_model_works_on_after_a_broken_pass(llama, alone, monkeypatch, fault, 
     with pytest.raises(seen):
         llama.generate_batch(PROMPTS, **OPTIONS)
     assert answer_of(llama.generate(PROMPTS[2], **OPTIONS)) == alone(PROMPTS[2])
+
+
+def test_an_interrupted_call_spares_an_open_stream(llama, alone, monkeypatch):
+    def interrupt(passes):
+        if len(passes) == 3:
+            raise TimeoutError
+
+    spy_on_passes(llama, monkeypatch, interrupt)
+    paused = llama.stream(PROMPTS[0], draft="none", **OPTIONS)
+    next(paused)
+    with pytest.raises(TimeoutError):
+        llama.generate(PROMPTS[1], **OPTIONS)
+    assert answer_of(list(paused)[-1].result) == alone(PROMPTS[0])
+
+
+def test_the_interpreter_exits_while_a_daemon_thread_generates(checkpoint):
+    program = """if True:
+        import sys, threading, time, headlong
+        model = headlong.load(sys.argv[1])
+        def work():
+            while True:
+                model.generate([5] * 400, max_new_tokens=500)
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.3)
+    """
+    done = subprocess.run([sys.executable, "-c", program, checkpoint()], check=False, timeout=60)
+    assert done.returncode == 0
 
 
 def in_a_child(work):

@@ -50,13 +50,13 @@ def streamed(tokenizer, tokens, stops=()):
 def test_streamed_text_is_the_decoded_text(real, name, text, cut):
     tokens = reference(name).encode(text, add_special_tokens=False)
     tokens = tokens[: len(tokens) - cut]
-    pieces = streamed(real(name)._runner.builder.tokenizer, tokens)
+    pieces = streamed(real(name)._runner.builder.prompts.tokenizer, tokens)
     assert "".join(pieces) == reference(name).decode(tokens, skip_special_tokens=True)
 
 
 @given(text=TEXTS, stops=st.lists(TEXTS.map(lambda s: s[:4]).filter(bool), min_size=1, max_size=3))
 def test_text_ends_at_the_first_stop_string_to_be_completed(real, text, stops):
-    tokenizer = real(CHAT)._runner.builder.tokenizer
+    tokenizer = real(CHAT)._runner.builder.prompts.tokenizer
     tokens = tokenizer.encode(text, special=False).ids
     expected = text
     for length in range(1, len(tokens) + 2):
@@ -70,13 +70,13 @@ def test_text_ends_at_the_first_stop_string_to_be_completed(real, text, stops):
 
 
 def test_text_is_held_back_only_while_it_may_be_a_stop_string(chat):
-    tokenizer = chat._runner.builder.tokenizer
-    tokens = tokenizer.encode("one two three five", special=False).ids
-    assert streamed(tokenizer, tokens, ["ee fo"]) == ["one", " two", " thr", "ee five", ""]
+    tokenizer = chat._runner.builder.prompts.tokenizer
+    tokens = tokenizer.encode("a two three cat", special=False).ids
+    assert streamed(tokenizer, tokens, ["ee fo"]) == ["a", " two", " thr", "ee cat", ""]
 
 
 def test_a_continuation_keeps_its_first_space(t5):
-    tokenizer = t5._runner.builder.tokenizer
+    tokenizer = t5._runner.builder.prompts.tokenizer
     first, second = tokenizer.encode("good morning", special=False).ids
     transcript = Transcript(tokenizer, [first], ())
     assert transcript.push(second) + transcript.finish() == " morning"
@@ -122,3 +122,14 @@ def test_a_damaged_or_unwritable_tokenizer_cache_does_no_harm(folder, tmp_path, 
     assert request_for(headlong.load(folder), "the cat").input == expected
     monkeypatch.setenv("HEADLONG_CACHE", str(cached))
     assert request_for(headlong.load(folder), "the cat").input == expected
+
+
+@pytest.mark.parametrize("piece", ["<|im_start|>", "Ģ"])
+def test_a_long_run_of_tokens_without_text(chat, piece):
+    tokens = [reference(CHAT).convert_tokens_to_ids(token) for token in ["a", *[piece] * 700, "b"]]
+    transcript = Transcript(chat._runner.builder.prompts.tokenizer, (), ())
+    text = ""
+    for token in tokens:
+        text += transcript.push(token)
+        assert len(transcript._detokenizer._window) <= 256
+    assert text == reference(CHAT).decode(tokens, skip_special_tokens=True)

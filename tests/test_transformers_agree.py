@@ -99,7 +99,7 @@ def test_penalties_and_limits(checkpoint, kind):
         {"bad_words_ids": [plain[3:5], plain[7:8]]},
         {"eos_token_id": [plain[4], plain[9]]},
         {"eos_token_id": plain[4], "min_new_tokens": 5},
-        {"forced_eos_token_id": 7},
+        {"forced_eos_token_id": 7, "min_new_tokens": 60},
         *([{"forced_bos_token_id": 7}] if kind.startswith("t5") else []),
     ]
     for options in changing:

@@ -81,8 +81,8 @@ void multiply_tile(const Tile& tile) {
 #pragma GCC unroll 16
   for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 4
-    for (std::ptrdiff_t column = 0; column < 2 * Width; ++column) {
-      store(out.data + row * out.stride + column * kLanes, sums[row][column]);
+    for (int column = 0; column < 2 * Width; ++column) {
+      store(out.data + row * out.stride + std::ptrdiff_t{column} * kLanes, sums[row][column]);
     }
   }
 }

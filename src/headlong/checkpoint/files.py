@@ -12,6 +12,8 @@ _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
 
 class Files(Protocol):
     name: str
+    # Files that were not found, and may yet exist: the hub could not be asked.
+    unchecked: set[str]
 
     def find(self, filename: str) -> Path | None:
         """A local path to the file, or None if the checkpoint has no such file."""
@@ -20,6 +22,7 @@ class Files(Protocol):
 class Folder:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
+        self.unchecked: set[str] = set()
         self._path = path
 
     def find(self, filename: str) -> Path | None:
@@ -33,15 +36,13 @@ class HubRepository:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
         self._revision = revision
-        config = self._fetch("config.json", required=True)
-        if config is not None:
+        self.unchecked: set[str] = set()
+        self._unreachable = False
+        if config := self.find("config.json"):
             # A snapshot's folder is named after its commit. All files must come from that one.
             self._revision = config.parent.name
 
     def find(self, filename: str) -> Path | None:
-        return self._fetch(filename, required=filename.endswith(".safetensors"))
-
-    def _fetch(self, filename: str, required: bool) -> Path | None:
         import huggingface_hub as hub
         from huggingface_hub import errors
 
@@ -49,13 +50,20 @@ class HubRepository:
             cached = hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
             if cached is not None:
                 return Path(cached) if isinstance(cached, str) else None
-            return Path(hub.hf_hub_download(self.name, filename, revision=self._revision))
+            return Path(
+                hub.hf_hub_download(
+                    self.name, filename, revision=self._revision, local_files_only=self._unreachable
+                )
+            )
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:
-            if not required:
+            self._unreachable = True
+            self.unchecked.add(filename)
+            if filename != "config.json":
                 return None
-            problem = f"it is not in the cache, and the hub did not give it ({_cause(error)})"
+            cause = first_line(error.__cause__ or error).rstrip(".")
+            problem = f"it is not in the cache, and the hub did not give it ({cause})"
         except errors.GatedRepoError:
             problem = "the model is gated. Accept its terms on the hub, then run `hf auth login`"
         except errors.RepositoryNotFoundError:
@@ -64,11 +72,14 @@ class HubRepository:
             problem = f"the hub has no revision {self._revision!r} of it"
         except Exception as error:  # The hub's client lets its transports' own errors through.
             problem = first_line(error).rstrip(".")
-        raise HeadlongError(f"Cannot get {filename} of {self.name!r}: {problem}. Check the name.")
+        raise HeadlongError(f"Cannot get {filename} of {self.name!r}: {problem}.")
 
 
-def _cause(error: BaseException) -> str:
-    return first_line(error.__cause__ or error).rstrip(".")
+def missing(files: Files, message: str) -> HeadlongError:
+    """The error for a file that is needed and was not found."""
+    if files.unchecked:
+        message = f"The cache holds only a part of {files.name}, and the hub did not give the rest."
+    return HeadlongError(message)
 
 
 def locate(model: object, revision: str | None) -> Files:

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files
+from headlong.checkpoint.files import Files, missing
 from headlong.core.errors import HeadlongError, brief, first_line
 from headlong.core.rows import Floats
 
@@ -88,16 +88,17 @@ def _weight_files(files: Files) -> list[Path]:
         return [single]
     index = files.find("model.safetensors.index.json")
     if index is None:
-        raise HeadlongError(
+        raise missing(
+            files,
             f"{files.name} has neither model.safetensors nor model.safetensors.index.json. If it "
-            "has its weights in another format, save it again with transformers' save_pretrained."
+            "has its weights in another format, save it again with transformers' save_pretrained.",
         )
     shard_of = Config.read(index).section("weight_map")
     paths = []
     for shard in sorted({shard_of.text(name) for name in shard_of.values}):
         path = files.find(shard) if Path(shard).name == shard else None
         if path is None:
-            raise HeadlongError(f"{index} lists the shard {brief(shard)}, which is not beside it.")
+            raise missing(files, f"{index} lists the shard {brief(shard)}, which is not beside it.")
         paths.append(path)
     return paths
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import tee
@@ -56,6 +57,7 @@ def run(
     """Answer each row of a file, with a JSON Lines row for each."""
     loading, options = split_flags(flags)
     checks.integer("--batch-size", batch_size, low=1)
+    output = None if output == Path("-") else output
     _check_output(output, source, overwrite)
     with open_text(source, encoding) as file:
         file_format = choose_format(source, file, file_format)
@@ -71,7 +73,8 @@ def run(
             try:
                 predicted = predictions and predictions.fill(record.columns)
                 given = options | {"prediction": predicted}
-                return runner.prepare(prompts.fill(record.columns), given)
+                with _warnings_about(record.line):
+                    return runner.prepare(prompts.fill(record.columns), given)
             except HeadlongError as error:
                 return error
 
@@ -81,6 +84,14 @@ def run(
             failed = _write_rows(zip(records, outcomes, strict=True), total, out)
     if failed:
         raise typer.Exit(1)
+
+
+@contextmanager
+def _warnings_about(line: int) -> Iterator[None]:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    for warning in caught:
+        report(f"Warning for line {line}: {warning.message}")
 
 
 def _survey(records: Iterable[Record], name: str) -> tuple[int, set[str]]:

@@ -1,6 +1,6 @@
 """Checks for values that come from users. Each returns the value in its one internal form."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 
 from headlong.core.errors import HeadlongError, brief
@@ -61,6 +61,14 @@ def token_ids(name: str, value: object) -> tuple[int, ...]:
     """One id or a list of them."""
     values = [value] if isinstance(value, Integral) else items(name, value, "a list of token ids")
     return tuple(integer(f"Each id in {name}", token) for token in values)
+
+
+def in_vocabulary(name: str, tokens: Sequence[int], vocabulary_size: int) -> None:
+    if tokens and max(tokens) >= vocabulary_size:
+        raise HeadlongError(
+            f"{name} holds token {max(tokens)}, but this model's ids run from 0 to "
+            f"{vocabulary_size - 1}."
+        )
 
 
 def content(name: str, value: object) -> str:

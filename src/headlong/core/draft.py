@@ -23,9 +23,9 @@ class Draft:
     `probabilities[i]`, if given, is the drafter's belief in that guess once its parent is right.
     """
 
-    tokens: Sequence[int] = ()
-    parents: Sequence[int] = ()
-    origins: Sequence[Origin] = ()
+    tokens: Sequence[int]
+    parents: Sequence[int]
+    origins: Sequence[Origin]
     probabilities: Sequence[float] | None = None
 
     @staticmethod
@@ -86,4 +86,4 @@ class Draft:
         )
 
 
-NO_DRAFT = Draft()
+NO_DRAFT = Draft((), (), ())

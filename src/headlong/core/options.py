@@ -1,6 +1,6 @@
 """The options of one request. Keywords, flags and their help all come from this one list."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -140,7 +140,7 @@ class Options:
         return replace(self, **changes)
 
     def check_token_ids(self, vocabulary_size: int) -> None:
-        named = {
+        named: dict[str, Sequence[int]] = {
             "eos_token_id": self.eos_token_id,
             "logit_bias": [token for token, _ in self.logit_bias],
             "suppress_tokens": self.suppress_tokens,
@@ -149,11 +149,7 @@ class Options:
             "forced_eos_token_id": self.forced_eos_token_id,
         }
         for name, tokens in named.items():
-            if tokens and max(tokens) >= vocabulary_size:
-                raise HeadlongError(
-                    f"{name} names token {max(tokens)}, but this model's ids run from 0 to "
-                    f"{vocabulary_size - 1}."
-                )
+            checks.in_vocabulary(name, tokens, vocabulary_size)
 
 
 FIELDS = {option.name: option for option in fields(Options)}

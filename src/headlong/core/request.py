@@ -38,5 +38,7 @@ class Request:
     predictions: Sequence[Sequence[int]] = ()
     # What the decoder reads before its first token: the prompt, or the start token.
     prompt: Sequence[int]
+    # Whether the answer goes on with the prompt's own text, rather than replying to it.
+    continues_prompt: bool = False
     min_new_tokens: int = 0
     max_new_tokens: int

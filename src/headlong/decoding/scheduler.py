@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 from weakref import WeakSet
 
@@ -34,6 +34,7 @@ class Job:
     error: Exception | None = None
     # May be set from any thread, and by a finaliser. It takes effect before the next pass.
     cancelled: bool = False
+    thread: int = field(default_factory=threading.get_ident)
 
 
 class Scheduler:
@@ -79,18 +80,13 @@ class Scheduler:
                     self._stepped.notify_all()
 
     def _step(self) -> None:
-        try:
-            for job in self._running:
-                if job.cancelled:
-                    self._end(job)
-            self._admit()
-            if batch := self._next_batch():
-                self._run(batch)
-        except BaseException as error:
-            # An interrupt can land between a loop's step and our note of it, so none may go on.
-            for job in self._running:
-                self._end(job, HeadlongError(f"Stopped by {error!r} in a pass that it shared."))
-            raise
+        """If this is interrupted, the next step runs the same rows again, which does no harm."""
+        for job in self._running:
+            if job.cancelled:
+                self._end(job, HeadlongError("The request was cancelled."))
+        self._admit()
+        if batch := self._next_batch():
+            self._run(batch)
 
     def _admit(self) -> None:
         self._running = [job for job in self._running if not job.done]
@@ -98,10 +94,12 @@ class Scheduler:
             return
         free = self.backend.slot_budget - sum(job.slots for job in self._running)
         while self._waiting and (self._waiting[0].slots <= free or not self._running):
-            if not self._waiting[0].cancelled:
-                self._running.append(self._waiting[0])
-                free -= self._waiting[0].slots
+            job = self._waiting[0]
+            # It leaves the queue last, so that an interrupt can neither lose nor double it.
+            if job not in self._running:
+                self._running.append(job)
             self._waiting.popleft()
+            free -= job.slots
 
     def _next_batch(self) -> list[tuple[Job, Rows]]:
         """Encoders and drafting models go first, so that all requests meet in the decoder."""
@@ -109,7 +107,7 @@ class Scheduler:
         rows = 0
         for job in self._running:
             # A loop starts only when a pass has room for it, to find the prefixes of earlier ones.
-            if job.rows is None and rows < _PASS_ROWS:
+            if job.rows is None and not job.cancelled and rows < _PASS_ROWS:
                 self._resume(job, None)
             if job.rows is not None and rows < _PASS_ROWS:
                 batches.setdefault(job.rows.stack, []).append((job, job.rows))
@@ -141,8 +139,19 @@ class Scheduler:
             self._end(job)
         except MemoryError:
             self._end(job, _out_of_memory())
-        except Exception as error:  # One request's failure is raised to its own caller alone.
+        except HeadlongError as error:
             self._end(job, error)
+        except BaseException as error:
+            # A fault in one request is raised to its own caller alone. But what is raised in the
+            # main thread may come from a signal handler, and is then meant for that thread's call.
+            if (
+                isinstance(error, Exception)
+                and threading.current_thread() is not threading.main_thread()
+            ):
+                self._end(job, error)
+            else:
+                self._end(job, HeadlongError(f"Stopped by {error!r} in a pass that it shared."))
+                raise
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         if not job.done:
@@ -173,6 +182,8 @@ def _resume_all(in_child: bool) -> None:
         scheduler._stepping.release()
         if in_child:
             scheduler._stepped = threading.Condition()
+            for job in (*scheduler._waiting, *scheduler._running):
+                job.cancelled |= job.thread != threading.get_ident()
         with scheduler._stepped:
             scheduler._stepped.notify_all()
     _forking.release()

@@ -46,12 +46,11 @@ def open_text(path: str, encoding: str | None = None) -> Iterator[TextIO]:
         binary.seek(0)
         try:
             text = io.TextIOWrapper(binary, chosen)
-        except LookupError:
+        except (LookupError, ValueError):
             raise HeadlongError(f"There is no text encoding named {chosen!r}.") from None
         try:
             while block := text.read(_BLOCK_BYTES):
-                if "\0" in block:
-                    raise HeadlongError(f"{name} is not a text file: it holds NUL characters.")
+                _refuse_binary(block, name)
         except UnicodeError:
             raise HeadlongError(
                 f"{name} is not text in {chosen}. Name its encoding with --encoding."
@@ -89,6 +88,11 @@ def _open_seekable(path: str) -> BinaryIO:
         raise HeadlongError(f"Cannot read {display_name(path)}: {cause}.") from None
 
 
+def _refuse_binary(text: str, name: str) -> None:
+    if "\0" in text:
+        raise HeadlongError(f"{name} is not a text file: it holds NUL characters.")
+
+
 def _detect(file: BinaryIO, name: str) -> str:
     head = file.read(4096)
     for mark, encoding in _MARKS.items():
@@ -105,8 +109,7 @@ def _detect(file: BinaryIO, name: str) -> str:
     while not at_end:
         block = file.read(_BLOCK_BYTES)
         text = decoder.decode(block, final=(at_end := not block))
-        if "\0" in text:
-            raise HeadlongError(f"{name} is not a text file: it holds NUL bytes.")
+        _refuse_binary(text, name)
         if stray_line is None and (stray := _STRAY_BYTE.search(text)):
             stray_line = line + text.count("\n", 0, stray.start())
         has_utf8 = has_utf8 or bool(_DECODED_BEYOND_ASCII.search(text))

@@ -2,18 +2,22 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from headlong.core.errors import HeadlongError, first_line, unknown_name
-from headlong.files.encoding import LONGEST_TEXT
+from headlong.files.encoding import LONGEST_TEXT, display_name
 
 FORMATS = ["lines", "jsonl"]
 DEEPEST_NESTING = 64
 
-_BY_SUFFIX = {".txt": "lines", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_SNIFFED_LINES = 20
+_JSON_START = re.compile(r'\s*(\[\s*[{"]|\{\s*")')
+_JSON_LINES = {".jsonl", ".ndjson"}
 _TABLES = {".csv", ".tsv", ".parquet", ".xlsx"}
 
 
@@ -30,15 +34,16 @@ def choose_format(path: str, file: TextIO, asked: str | None) -> str:
             raise unknown_name("format", asked, FORMATS)
         return asked
     suffix = Path(path).suffix.lower()
-    if suffix in _BY_SUFFIX:
-        return _BY_SUFFIX[suffix]
-    first = next(read_records(file, "jsonl"), None)
-    if first is not None and first.problem is None and suffix not in _TABLES:
+    if suffix in _JSON_LINES:
         return "jsonl"
-    if suffix in _TABLES or suffix == ".json":
+    rows = list(islice(read_records(file, "jsonl"), _SNIFFED_LINES))
+    if suffix not in _TABLES and 2 * sum(row.problem is None for row in rows) >= len(rows):
+        return "jsonl"
+    file.seek(0)
+    if suffix in _TABLES or suffix == ".json" or _JSON_START.match(file.read(4096)):
         raise HeadlongError(
-            f"{path} is neither lines of text nor JSON Lines. Convert it to JSON Lines, or pass "
-            "--format lines to take each line as it stands."
+            f"{display_name(path)} is neither lines of text nor JSON Lines. Convert it to JSON "
+            "Lines, or pass --format lines to take each line as it stands."
         )
     return "lines"
 

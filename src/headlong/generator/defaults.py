@@ -4,8 +4,10 @@ import warnings
 from dataclasses import dataclass
 
 from headlong.checkpoint.config import Config
+from headlong.core import checks
 from headlong.core.errors import HeadlongError, HeadlongWarning, brief
 from headlong.core.options import Options
+from headlong.models.operations import Architecture
 
 _SAME_AS_OUR_OPTIONS = {
     "bad_words_ids",
@@ -23,6 +25,8 @@ _SAME_AS_OUR_OPTIONS = {
     "top_p",
 }
 _TRANSLATED = {"decoder_start_token_id", "do_sample", "max_length", "min_length", "stop_strings"}
+# What transformers assumes when a checkpoint asks for sampling.
+_SAMPLING = {"temperature": 1, "top_k": 50}
 # Settings that we lack, each with the value at which it does nothing.
 _NEUTRAL = {
     "diversity_penalty": 0,
@@ -64,12 +68,11 @@ class Defaults:
     start_token: int | None
 
 
-def read_defaults(config: Config, generation: Config | None, has_encoder: bool) -> Defaults:
+def read_defaults(config: Config, generation: Config | None, model: Architecture) -> Defaults:
     if generation is None:
         # Older checkpoints keep these settings in config.json.
         known = _SAME_AS_OUR_OPTIONS | _TRANSLATED | _NEUTRAL.keys()
         generation = Config({k: v for k, v in config.values.items() if k in known}, config.where)
-    _warn_of_the_unhonoured(generation)
 
     given = {key: value for key, value in generation.values.items() if key in _SAME_AS_OUR_OPTIONS}
     given["stop"] = generation.values.get("stop_strings")
@@ -77,35 +80,42 @@ def read_defaults(config: Config, generation: Config | None, has_encoder: bool) 
         given["eos_token_id"] = config.values.get("eos_token_id")
     if not generation.flag("do_sample", False):
         given["temperature"] = 0
-    elif not generation.has("temperature"):
-        given["temperature"] = 1
-    try:
-        options = Options().updated(given)
-    except HeadlongError as error:
-        raise HeadlongError(f"In {generation.where}: {error}") from None
+    else:
+        given |= {key: value for key, value in _SAMPLING.items() if not generation.has(key)}
+
+    options, ignored = Options(), _unhonoured(generation)
+    for key, value in given.items():
+        try:
+            updated = options.updated({key: value})
+            updated.check_token_ids(model.vocabulary_size)
+            options = updated
+        except HeadlongError:
+            ignored[key] = value
+    if ignored:
+        settings = ", ".join(f"{key}={brief(value)}" for key, value in ignored.items())
+        warnings.warn(
+            f"{generation.where} asks for {settings}, which Headlong does not apply. Answers may "
+            "differ from those of transformers.",
+            HeadlongWarning,
+            stacklevel=3,
+        )
 
     start_token = None
-    if has_encoder:
+    if model.encoder is not None:
         start = "decoder_start_token_id"
         holder = generation if generation.has(start) else config
         start_token = holder.token(start, config.values.get("pad_token_id"))
+        checks.in_vocabulary(f"{start!r} in {holder.where}", [start_token], model.vocabulary_size)
     max_length = generation.size("max_length", high=2**63) if generation.has("max_length") else None
     return Defaults(options, generation.token("min_length", 0), max_length, start_token)
 
 
-def _warn_of_the_unhonoured(generation: Config) -> None:
+def _unhonoured(generation: Config) -> dict[str, object]:
     handled = _SAME_AS_OUR_OPTIONS | _TRANSLATED | _INERT
-    ignored = [
-        f"{key}={brief(value)}"
+    return {
+        key: value
         for key, value in generation.values.items()
         if key not in handled
         and not key.startswith(_INERT_PREFIXES)
         and value not in (None, [], {}, _NEUTRAL.get(key))
-    ]
-    if ignored:
-        warnings.warn(
-            f"{generation.where} asks for {', '.join(ignored)}, which Headlong does not apply. "
-            "Answers may differ from those of transformers.",
-            HeadlongWarning,
-            stacklevel=4,
-        )
+    }

@@ -1,16 +1,19 @@
 """From a model's name to a model."""
 
 import os
+import warnings
+from typing import Never
 
 from headlong.backends import native
 from headlong.checkpoint.config import LARGEST_SIZE, Config
-from headlong.checkpoint.files import locate
+from headlong.checkpoint.files import Files, locate
 from headlong.checkpoint.weights import Weights
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, unknown_name
+from headlong.core.errors import HeadlongError, HeadlongWarning, unknown_name
 from headlong.decoding.scheduler import Scheduler
 from headlong.generator.defaults import read_defaults
 from headlong.generator.model import Model
+from headlong.generator.prompts import PromptEncoder
 from headlong.generator.requests import RequestBuilder
 from headlong.generator.runner import Runner
 from headlong.models import find_architecture
@@ -27,6 +30,7 @@ def load(
     revision: str | None = None,
     context_length: int | None = None,
     reuse_prefixes: bool = True,
+    **unknown: Never,
 ) -> Model:
     """Loads a Hugging Face checkpoint, by its hub name or from a folder.
 
@@ -40,6 +44,8 @@ def load(
         context_length: The most tokens that the model may read, in place of its own limit.
         reuse_prefixes: Whether to keep recent prompts cached, for later ones that start alike.
     """
+    for name in unknown:
+        raise unknown_name("option of load", name, load.__kwdefaults__ or ())
     _one_of("precision", precision, ["full"])
     _one_of("backend", backend, ["auto", "native"])
     _one_of("device", device, ["auto", "cpu"])
@@ -60,20 +66,31 @@ def load(
     generation = Config.read(generation_path) if generation_path else None
     try:
         architecture = describe(config, Weights(files))
-        defaults = read_defaults(config, generation, architecture.encoder is not None)
+        defaults = read_defaults(config, generation, architecture)
         tokenizer = load_tokenizer(files)
         loaded = native.build_backend(engine, architecture)
     except MemoryError:
         raise HeadlongError(
             f"{files.name} does not fit in memory. Choose a smaller model."
         ) from None
-    vocabulary = architecture.vocabulary_size
-    checks.integer(
-        f"The start token of {files.name}", defaults.start_token or 0, high=vocabulary - 1
+    has_encoder = architecture.encoder is not None
+    telling = ["generation_config.json", "tokenizer_config.json"]
+    _warn_of_unchecked(
+        files, telling + ["chat_template.jinja"] * (not has_encoder and not tokenizer.chat_template)
     )
-    context_length = context_length or architecture.context_length
-    builder = RequestBuilder(tokenizer, defaults, vocabulary, context_length)
+    prompts = PromptEncoder(tokenizer, context_length or architecture.context_length, has_encoder)
+    builder = RequestBuilder(prompts, defaults, architecture.vocabulary_size)
     return Model(Runner(builder, Scheduler(loaded, reuse_prefixes)))
+
+
+def _warn_of_unchecked(files: Files, telling: list[str]) -> None:
+    if unchecked := [name for name in telling if name in files.unchecked]:
+        warnings.warn(
+            f"The hub could not be asked whether {files.name} has {' or '.join(unchecked)}. If it "
+            "does, answers will differ: load the model once while online.",
+            HeadlongWarning,
+            stacklevel=3,
+        )
 
 
 def _one_of(name: str, value: object, valid: list[str]) -> None:

@@ -9,7 +9,7 @@ from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
 from headlong.core.result import Chunk, Result
-from headlong.generator.requests import Prompt
+from headlong.generator.prompts import Prompt
 from headlong.generator.runner import Runner, Task
 
 

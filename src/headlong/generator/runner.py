@@ -49,8 +49,8 @@ class Runner:
         options = self.builder.options(given)
         drafter = registry.parse_drafter(options.draft)
         request = self.builder.build(prompt, options)
-        context = request.prompt if self.builder.is_continuation(prompt, options) else ()
-        answer = Answer(request, Transcript(self.builder.tokenizer, context, options.stop))
+        context = request.prompt if request.continues_prompt else ()
+        answer = Answer(request, Transcript(self.builder.prompts.tokenizer, context, options.stop))
         loop = speculate(self.scheduler, request, drafter, ExactMatch(), answer)
         answer.stats.seconds = time.perf_counter() - started
         return Task(Job(loop, slots=len(request.input) + request.max_new_tokens), answer)

@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import numpy.typing as npt
 
 from headlong.core.request import Request
-from headlong.core.rows import Floats
-
-Tokens = npt.NDArray[np.int64]
+from headlong.core.rows import Floats, Tokens
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from headlong.core.rows import Floats
+from headlong.core.rows import Floats, Tokens
 
-Tokens = npt.NDArray[np.intp]
 Doubles = npt.NDArray[np.float64]
 
 _GOLDEN = 0x9E3779B97F4A7C15

@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from headlong.checkpoint.files import Files
+from headlong.checkpoint.files import Files, missing
 from headlong.core.errors import HeadlongError, first_line
 from headlong.text import export
 from headlong.text.tokenizer import Tokenizer
@@ -35,9 +35,10 @@ _OLDER_VOCABULARIES = ["spiece.model", "tokenizer.model", "vocab.json", "merges.
 def load_tokenizer(files: Files) -> Tokenizer:
     vocabulary = _present(files, ["tokenizer.json"]) or _present(files, _OLDER_VOCABULARIES)
     if not vocabulary:
-        raise HeadlongError(
+        raise missing(
+            files,
             f"{files.name} has no tokenizer. Save the model's tokenizer beside it, with "
-            "transformers' save_pretrained."
+            "transformers' save_pretrained.",
         )
     try:
         cached = _cache_folder() / f"{_fingerprint(vocabulary + _present(files, _SETTINGS))}.json"

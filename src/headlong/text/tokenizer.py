@@ -20,6 +20,8 @@ class Tokenizer:
         self._tokenizer.no_padding()
         self.tidies_spaces: bool = exported["tidies_spaces"]
         self.unknown_token: int | None = exported["unknown_token"]
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = {token for token, entry in added.items() if entry.special}
         template = exported["chat_template"]
         self.chat_template = (
             ChatTemplate(template, exported["special_tokens"]) if template else None

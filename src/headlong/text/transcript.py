@@ -7,6 +7,7 @@ from headlong.text.tokenizer import Tokenizer
 
 # Two characters of four bytes, if each byte is a token.
 _CONTEXT_TOKENS = 8
+_LONGEST_WINDOW = 256
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 # What transformers replaces, in this order, for tokenizers that ask for it.
 _UNTIDY = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"]
@@ -19,6 +20,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
         self._decode = tokenizer.decode
+        self._unprinted = tokenizer.special_tokens
         self._window = list(context[-_CONTEXT_TOKENS:])
         while self._decode(self._window).startswith(_UNFINISHED):
             del self._window[0]
@@ -26,6 +28,8 @@ class Detokenizer:
         self._given = len(self._decode(self._window))
 
     def push(self, token: int) -> str:
+        if token in self._unprinted:
+            return ""
         self._window.append(token)
         text = self._decode(self._window)
         whole = text.rstrip(_UNFINISHED)
@@ -35,6 +39,13 @@ class Detokenizer:
             self._window = self._window[self._read :]
             self._read = len(self._window)
             self._given = len(self._decode(self._window))
+        elif len(self._window) > _LONGEST_WINDOW:
+            # Bytes that stay broken for so long will never make a character.
+            del self._window[:-_CONTEXT_TOKENS]
+            kept = self._decode(self._window)
+            given_up = max(0, len(text) - len(whole) - len(kept))
+            new += _UNFINISHED * given_up
+            self._read, self._given = 0, len(kept.rstrip(_UNFINISHED))
         return new
 
     def finish(self) -> str:

@@ -56,6 +56,7 @@ class Source:
         text, offsets = self.text, self.offsets
         for index in range(self.index_at(offset) + 1, len(offsets) - 1):
             end = offsets[index]
-            if not (text[end - 1].isalpha() and text[end].isalpha()):
+            # Some vocabularies spell the space before a rare word as a token of its own.
+            if not (text[end].isalpha() and (text[end - 1].isalpha() or text[end - 1] == " ")):
                 return end
         return len(text)

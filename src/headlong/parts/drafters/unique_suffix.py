@@ -13,9 +13,9 @@ from headlong.parts.method import count_option
 class InputGuided(Drafter):
     name = "iad"
     summary = (
-        "Input-guided Aggressive Decoding. The first draft is the whole input, or the prediction "
-        "if there is one; later drafts go on from the shortest suffix of the answer that occurs "
-        "there exactly once."
+        "Input-guided Aggressive Decoding. The first draft is the whole source: the prediction, or "
+        "else the input (of a chat, its last message). Later drafts go on from the shortest suffix "
+        "of the answer that occurs there exactly once."
     )
     paper = (
         "Ge et al. (2022), Lossless Acceleration for Seq2seq Generation with Aggressive Decoding"
@@ -27,7 +27,7 @@ class InputGuided(Drafter):
     def start(self, request: Request, experience: Experience) -> Drafting:
         if request.predictions:
             return _UniqueSuffix(self, request.predictions[0], Origin.PREDICTION)
-        return _UniqueSuffix(self, request.input, Origin.INPUT)
+        return _UniqueSuffix(self, request.input[request.focus :], Origin.INPUT)
 
 
 class _UniqueSuffix(Drafting):
