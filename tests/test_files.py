@@ -54,7 +54,7 @@ def test_only_line_ends_end_a_line(tmp_path):
         (b"a", {"encoding": "klingon"}, "no text encoding"),
         (b'[\n  {\n  "input": "a"\n}\n]', {"name": "piped"}, "Convert it to JSON Lines"),
         (b"a,b\n1,2\n", {"name": "table.csv"}, "Convert it to JSON Lines"),
-        (b'[\n{"input": "a"}]', {"name": "array.json"}, "Convert it to JSON Lines"),
+        (b'[\n{"input": "a"}]', {"name": "array.jsonl"}, "Convert it to JSON Lines"),
     ],
 )
 def test_files_that_are_refused(tmp_path, content, options, message):

@@ -34,7 +34,7 @@ def choose_format(path: str, file: TextIO, asked: str | None) -> str:
             raise unknown_name("format", asked, FORMATS)
         return asked
     suffix = Path(path).suffix.lower()
-    if suffix in _JSON_LINES:
+    if suffix in _JSON_LINES and not file.read(4096).lstrip().startswith("["):
         return "jsonl"
     rows = list(islice(read_records(file, "jsonl"), _SNIFFED_LINES))
     if suffix not in _TABLES and 2 * sum(row.problem is None for row in rows) >= len(rows):
