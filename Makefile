@@ -15,10 +15,12 @@ lint: .venv/.built .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python tools/methods_table.py --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP) benchmarks/*.cpp
 	ls csrc/kernels/*.cpp csrc/*.cpp | xargs -n 1 -P 4 $(BIN)/clang-tidy --quiet -p build
 
-format: .venv/.dev
+format: .venv/.built .venv/.dev
+	$(BIN)/python tools/methods_table.py
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP) benchmarks/*.cpp
