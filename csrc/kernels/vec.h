@@ -147,8 +147,10 @@ inline float max_lanes(Vec value) {
 
 // Asks for a line to be brought to the cache of that level. Any address is safe.
 template <int Level = 2>
-inline void prefetch(std::uintptr_t address) {
+[[gnu::always_inline]] inline void prefetch(std::uintptr_t address) {
   __builtin_prefetch(bit_cast<const void*>(address), 0, 4 - Level);
+  // GCC takes a function or a loop that only prefetches for one without effect, and deletes it.
+  asm volatile("");
 }
 
 inline std::uintptr_t address_of(const void* pointer) { return bit_cast<std::uintptr_t>(pointer); }
