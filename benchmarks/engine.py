@@ -26,8 +26,8 @@ _ROW_COUNTS = [1, 4, 6, 8, 12, 14, 28, 56, 256]
 _TURNS = 7
 
 
-def bandwidth_meter(threads: int) -> Callable[[], float]:
-    """Returns a function that measures bytes a second over 1 GiB, by the best way of reading."""
+def bandwidth_meter(threads: int) -> Callable[[int], float]:
+    """Returns a function that reads 1 GiB in so many streams a thread, and gives bytes a second."""
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "bandwidth.so"), Path(__file__).with_name("bandwidth.cpp")
         subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
@@ -42,19 +42,24 @@ def bandwidth_meter(threads: int) -> Callable[[], float]:
             list(pool.map(lambda share: read_all(share.ctypes.data, len(share), streams), shares))
             return words.nbytes / (time.perf_counter() - started)
 
-    return lambda: max(with_streams(streams) for streams in (1, 2, 4, 8))
+    return with_streams
 
 
 def streaming(threads: int) -> None:
+    """A token and a bare read take turns, since the machine's speed moves within a second."""
     model, bandwidth = headlong.load(SMALL_CHAT, threads=threads), bandwidth_meter(threads)
     pass_bytes = model._runner.scheduler.backend.pass_bytes
-    ours, limits = [], []
-    for _ in range(_TURNS):
-        limits.append(bandwidth())
-        chunks = model.stream("Describe how bread is made.", draft="none", max_new_tokens=33)
-        times = [time.perf_counter() for _ in chunks]
-        ours.append(pass_bytes * (len(times) - 1) / (times[-1] - times[0]))
-    speed, limit = statistics.median(ours), statistics.median(limits)
+    ours: list[float] = []
+    bare: dict[int, list[float]] = {streams: [] for streams in (1, 2, 4, 8)}
+    chunks = model.stream("Describe how bread is made.", draft="none", min_new_tokens=200)
+    next(chunks)
+    for streams in list(bare) * 40:
+        bare[streams].append(bandwidth(streams))
+        started = time.perf_counter()
+        next(chunks)
+        ours.append(pass_bytes / (time.perf_counter() - started))
+        time.sleep(0.002)  # Until the engine's threads stop spinning.
+    speed, limit = statistics.median(ours), max(map(statistics.median, bare.values()))
     print(
         f"Plain decoding of {SMALL_CHAT} streams {speed / 1e9:.1f} GB/s: {speed / limit:.0%} of "
         f"the {limit / 1e9:.1f} GB/s that a bare read gets."

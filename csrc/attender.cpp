@@ -51,6 +51,7 @@ std::vector<Band> cut_bands(const Pass& pass, const std::vector<Sight>& sights, 
 void Attender::check(const Cache& cache) const {
   within(plane, 0, cache.planes() - 1, "the plane");
   within(heads, 1, 1 << 12, "the head count");
+  within(window, 1, kLargest, "the window");
   require(heads % cache.heads() == 0, "the key heads must divide the query heads");
   const int biases = size_of(distance_bias);
   require(biases == 0 || (biases % heads == 0 && biases / heads % 2 == 1),
@@ -99,6 +100,7 @@ void Attender::apply(Engine& engine, const Cache& cache, const Pass& pass, Strid
          .key_count = band.reach,
          .value_offset = cache.value_offset(),
          .scale = scale,
+         .window = window,
          .distance_bias = bias_width > 0 ? &distance_bias[first_head * bias_width] : nullptr,
          .bias_reach = bias_width / 2,
          .scratch = workspace.floats.data()});

@@ -12,6 +12,7 @@ struct Attender {
   int plane;
   int heads;
   float scale;
+  int window;  // The most keys that a row attends to: the latest.
   bool cross;  // Rows see all of their source, instead of a part of their own table.
   std::vector<float> distance_bias;  // [heads][2 * reach + 1], or empty.
 

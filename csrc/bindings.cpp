@@ -111,8 +111,8 @@ void bind_weights(nb::module_& module) {
       .value("gelu_tanh", Activation::kGeluTanh);
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("bytes", &Matrix::bytes);
   nb::class_<Norm>(module, "Norm")
-      .def("__init__", [](Norm* self, const Floats& weight, float epsilon) {
-        new (self) Norm{to_vector(weight), epsilon};
+      .def("__init__", [](Norm* self, const Floats& weight, const Floats& bias, float epsilon) {
+        new (self) Norm(to_vector(weight), to_vector(bias), epsilon);
       });
   nb::class_<Projection>(module, "Projection")
       .def(
@@ -132,13 +132,15 @@ void bind_program(nb::module_& module) {
       .def_prop_ro("slot_bytes", &Cache::slot_bytes);
   nb::class_<Attender>(module, "Attender")
       .def("__init__",
-           [](Attender* self, int plane, int heads, float scale, bool cross, const Floats& bias) {
-             new (self) Attender{plane, heads, scale, cross, to_vector(bias)};
+           [](Attender* self, int plane, int heads, float scale, int window, bool cross, const Floats& bias) {
+             new (self) Attender{plane, heads, scale, window, cross, to_vector(bias)};
            });
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Cache>>())
       .def("add_buffer", exclusive(&Program::add_buffer))
       .def("add_embed", exclusive(&Program::add_embed))
+      .def("add_positions", exclusive(&Program::add_positions))
+      .def("add_normalise", exclusive(&Program::add_normalise))
       .def("add_linear", exclusive(&Program::add_linear))
       .def("add_angles", exclusive(&Program::add_angles))
       .def("add_rotate", exclusive(&Program::add_rotate))
@@ -182,6 +184,7 @@ void bind(nb::module_& module) {
     for (const Kernels* kernels : runnable_kernels()) names.emplace_back(kernels->name);
     return names;
   });
+  module.attr("LARGEST") = kLargest;
   module.attr("MOST_THREADS") = kMostThreads;
   bind_weights(module);
   nb::class_<Engine>(module, "Engine").def(nb::init<const std::string&, int>()).def("pack", pack);

@@ -42,13 +42,51 @@ int Program::add_buffer(int floats) {
   return size_of(buffers_) - 1;
 }
 
-void Program::add_embed(const Matrix& table, int out) {
-  table.check_packed_for(*engine_);
-  require(!table.gated() && width(out) == table.inputs(), "the table does not fit its buffer");
-  operations_.emplace_back([this, table, out](const Pass& pass) {
+void Program::add_embed(const Matrix& table, float scale, int out) {
+  check_table(table, out);
+  operations_.emplace_back([this, table, scale, out](const Pass& pass) {
     for (const int token : pass.tokens()) within(token, 0, table.outputs() - 1, "a token id");
     for_each_row(pass, [&](int row) {
-      engine_->kernels.unpack(table.panels(), pass.tokens()[row], table.inputs(), row_of(out, row));
+      float* values = row_of(out, row);
+      engine_->kernels.unpack(table.panels(), pass.tokens()[row], table.inputs(), values);
+      for (int at = 0; at < table.inputs(); ++at) values[at] *= scale;
+    });
+  });
+}
+
+void Program::add_positions(const Matrix& table, int offset, int out) {
+  check_table(table, out);
+  within(offset, 0, table.outputs() - 1, "the positions' offset");
+  const int spare = add_buffer(table.inputs());
+  operations_.emplace_back([this, table, offset, spare, out](const Pass& pass) {
+    for (const Sight& sight : pass.sights()) {
+      within(sight.position, 0, table.outputs() - offset - 1, "a position");
+    }
+    for_each_row(pass, [&](int row) {
+      float* values = row_of(out, row);
+      float* added = row_of(spare, row);
+      const int entry = offset + pass.sights()[row].position;
+      engine_->kernels.unpack(table.panels(), entry, table.inputs(), added);
+      for (int at = 0; at < table.inputs(); ++at) values[at] += added[at];
+    });
+  });
+}
+
+void Program::check_table(const Matrix& table, int out) const {
+  table.check_packed_for(*engine_);
+  require(!table.gated() && width(out) == table.inputs(), "the table does not fit its buffer");
+}
+
+void Program::add_normalise(const Norm& norm, int in, int out, int offset, int groups,
+                            bool accumulate) {
+  const int room = std::min(width(in), width(out)) - within(offset, 0, kLargest, "the offset");
+  within(groups, 1, room / norm.size(), "the count of groups to normalise");
+  operations_.emplace_back([this, norm, in, out, offset, groups, accumulate](const Pass& pass) {
+    for_each_row(pass, [&](int row) {
+      for (int at = offset; at < offset + groups * norm.size(); at += norm.size()) {
+        engine_->kernels.normalise(row_of(in, row) + at, norm.size(), norm.view(),
+                                   row_of(out, row) + at, accumulate);
+      }
     });
   });
 }

@@ -22,7 +22,11 @@ class Program {
   // Returns the number by which operations name a new buffer of `floats` for each row.
   int add_buffer(int floats);
 
-  void add_embed(const Matrix& table, int out);
+  void add_embed(const Matrix& table, float scale, int out);
+  // Adds row `offset + position` of the table.
+  void add_positions(const Matrix& table, int offset, int out);
+  // Normalises `groups` neighbouring runs of each row, from column `offset`, into the same columns.
+  void add_normalise(const Norm& norm, int in, int out, int offset, int groups, bool accumulate);
   void add_linear(const Projection& projection, int in, int out, bool accumulate);
   // Writes the cosines, then the sines, of each row's position times the frequencies.
   void add_angles(const std::vector<float>& frequencies, int out);
@@ -43,6 +47,7 @@ class Program {
     Scratch memory;
   };
 
+  void check_table(const Matrix& table, int out) const;
   [[nodiscard]] Strided rows_of(int buffer) const;
   [[nodiscard]] float* row_of(int buffer, int row) const;
   template <class Body>

@@ -15,10 +15,16 @@ constexpr std::ptrdiff_t kChunkBytes = std::ptrdiff_t{64} * 1024;
 
 }  // namespace
 
+Norm::Norm(std::vector<float> weight, std::vector<float> bias, float epsilon)
+    : weight_(std::move(weight)), bias_(std::move(bias)), epsilon_(epsilon) {
+  require(size() > 0 && (bias_.empty() || size_of(bias_) == size()),
+          "a norm needs weights, and as many biases or none");
+}
+
 Projection::Projection(const Matrix& matrix, std::optional<Norm> norm,
                        const std::optional<std::vector<float>>& bias, Activation activation)
     : matrix_(matrix), norm_(std::move(norm)), activation_(activation) {
-  require(!norm_ || size_of(norm_->weight) == matrix.inputs(),
+  require(!norm_ || norm_->size() == matrix.inputs(),
           "a norm needs one weight for each input");
   if (bias) bias_ = matrix.in_panel_order(*bias);
 }
@@ -41,7 +47,7 @@ void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool a
     workspace.floats.reserve(std::size_t{1} * divide_up(rows, blocks) * weights.padded_inputs);
     workspace.staged_block = -1;
   }
-  const NormView norm = norm_ ? NormView{norm_->weight.data(), norm_->epsilon} : NormView{};
+  const NormView norm = norm_ ? norm_->view() : NormView{};
   engine.pool.run(chunks, [&](int chunk, int thread) {
     const int block = chunk / block_chunks;
     const std::ptrdiff_t first = std::ptrdiff_t{rows} * block / blocks;

@@ -8,9 +8,20 @@
 
 namespace headlong {
 
-struct Norm {
-  std::vector<float> weight;
-  float epsilon;
+// Root-mean-square normalisation; with a bias, layer normalisation.
+class Norm {
+ public:
+  Norm(std::vector<float> weight, std::vector<float> bias, float epsilon);
+
+  [[nodiscard]] int size() const { return size_of(weight_); }
+  [[nodiscard]] NormView view() const {
+    return {weight_.data(), bias_.empty() ? nullptr : bias_.data(), epsilon_};
+  }
+
+ private:
+  std::vector<float> weight_;
+  std::vector<float> bias_;
+  float epsilon_;
 };
 
 class Projection {

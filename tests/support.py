@@ -5,6 +5,8 @@ import numpy as np
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+BART = "facebook/bart-large-cnn"
 T5 = "google-t5/t5-small"
 FLAN = "google/flan-t5-small"
 

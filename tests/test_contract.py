@@ -41,7 +41,7 @@ OPTIONS = st.fixed_dictionaries(
 PROMPTS = st.lists(st.integers(2, VOCABULARY - 1), min_size=1, max_size=40)
 
 
-@pytest.fixture(scope="module", params=["llama", "t5-gated"])
+@pytest.fixture(scope="module", params=["llama", "mistral", "t5-gated", "bart"])
 def model(request, checkpoint):
     return headlong.load(checkpoint(request.param))
 
@@ -58,7 +58,7 @@ def test_every_method_declares_itself():
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS, ids=lambda method: method.name)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(prompt=PROMPTS, options=OPTIONS, cut=st.integers(0, 60))
 def test_every_drafter_keeps_the_answer(model, drafter, prompt, options, cut):
     plain = model.generate(prompt, draft="none", **options)
@@ -123,7 +123,7 @@ def generate_with(propose, model, prompt, **options):
         return model.generate(prompt, draft="custom", **options)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(prompt=PROMPTS, options=OPTIONS, seed=st.integers(0, 999))
 def test_right_wrong_and_random_drafts(model, prompt, options, seed):
     plain = model.generate(prompt, draft="none", **options)

@@ -27,7 +27,9 @@ MODELS = [
     ("llama-biased", "float16"),
     ("llama-wide-heads", "float32"),
     ("t5", "float32"),
-    ("t5-gated", "bfloat16"),
+    ("mistral", "float32"),
+    ("gemma3", "bfloat16"),
+    ("bart", "float16"),
 ]
 
 

@@ -1,13 +1,18 @@
 """Checkpoints: their defaults, and one clear error for each way in which they can be wrong."""
 
 import json
+import os
+import shutil
+import sys
+import safetensors.torch
+import torch
 
 import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support import T5, request_for
-from tiny import save_checkpoint
+from tiny import KINDS, save_checkpoint
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
@@ -231,3 +236,39 @@ def test_a_cached_snapshot_offline(tmp_path, monkeypatch):
     next(snapshot.glob("*.safetensors")).unlink()
     with pytest.raises(HeadlongError, match="only a part"):
         headlong.load("someone/tiny")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_pickled_weights(checkpoint, tmp_path, dtype, zipped):
+    original = checkpoint("gpt2", dtype)
+    folder = shutil.copytree(original, tmp_path / "model")
+    state = safetensors.torch.load_file(folder / "model.safetensors") | {"steps": torch.tensor(3)}
+    torch.save(state, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    del state
+    (folder / "model.safetensors").unlink()
+    first, second = (headlong.load(path).generate("the", max_new_tokens=4, logprobs=0) for path in (original, folder))
+    assert first.logprobs == second.logprobs
+
+
+def test_no_code_in_a_pickle_runs(folder, monkeypatch):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "made"),)
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": MakesFolder()}, folder / "pytorch_model.bin")
+    with pytest.raises(HeadlongError, match="Cannot read the weights"):
+        headlong.load(folder)
+    assert not (folder / "made").exists()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(HeadlongError, match=r"pip install '\.\[torch\]'"):
+        headlong.load(folder)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen2"])
+def test_configs_from_before_transformers_5(checkpoint, tmp_path, kind):
+    folder = shutil.copytree(checkpoint(kind), tmp_path / "model")
+    edit_json(folder / "config.json", layer_types=None, rope_parameters=None, **KINDS[kind][1])
+    first, second = (headlong.load(path).generate([5, 6, 7] * 20, max_new_tokens=2, logprobs=0) for path in (checkpoint(kind), folder))
+    assert first.logprobs == second.logprobs

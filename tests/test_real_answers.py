@@ -1,7 +1,7 @@
 """Faults that similar tools have had, on real models. A perfect draft is plain's own text."""
 
 import pytest
-from support import answer_of
+from support import GPT2, answer_of
 
 BREAD = "Describe how bread is made."
 COUNTING = "one two three four five six " * 4
@@ -38,13 +38,14 @@ def test_a_short_input_among_long_ones(t5):
     assert answer_of(results[5]) == answer_of(t5.generate(long[4], draft="none", logprobs=1))
 
 
-def test_a_seed_gives_one_text(chat):
-    options = {"raw": True, "temperature": 1, "seed": 7, "max_new_tokens": 30}
-    plain, drafted = plain_and_perfect(chat, "Once upon a time", **options)
+def test_a_seed_gives_one_text(real):
+    gpt2 = real(GPT2)
+    options = {"temperature": 1, "seed": 7, "max_new_tokens": 30}
+    plain, drafted = plain_and_perfect(gpt2, "Once upon a time", **options)
     assert drafted.stats.accepted > 20
-    batch = chat.generate_batch(["The sea", "Once upon a time", COUNTING], **options)
+    batch = gpt2.generate_batch(["The sea", "Once upon a time", COUNTING], **options)
     assert batch[1].text == plain.text
-    assert chat.generate("Once upon a time", **options | {"seed": 8}).text != plain.text
+    assert gpt2.generate("Once upon a time", **options | {"seed": 8}).text != plain.text
 
 
 @pytest.mark.parametrize("draft", ["auto", "iad", "copy"])
@@ -65,10 +66,11 @@ def test_an_end_token_inside_a_draft(chat, draft):
     assert chunks[-1].result.finish_reason == "stop"
 
 
-def test_a_stop_string_across_tokens(chat):
-    prompt, options = COUNTING.strip(), {"raw": True, "stop": "ee fo", "logprobs": 2}
-    plain = chat.generate(prompt, draft="none", **options)
-    chunks = list(chat.stream(prompt, prediction=" " + COUNTING, draft="copy", **options))
+def test_a_stop_string_across_tokens(real):
+    gpt2 = real(GPT2)
+    prompt, options = COUNTING.strip(), {"stop": "ee fo", "logprobs": 2}
+    plain = gpt2.generate(prompt, draft="none", **options)
+    chunks = list(gpt2.stream(prompt, prediction=" " + COUNTING, draft="copy", **options))
     assert (plain.text, plain.finish_reason) == (" one two thr", "stop")
     assert "".join(chunk.text for chunk in chunks) == plain.text
     assert [entry for chunk in chunks for entry in chunk.logprobs] == plain.logprobs

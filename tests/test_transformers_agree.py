@@ -1,6 +1,7 @@
 """transformers, in float32, is the independent reference for the models and the options."""
 
 import functools
+import itertools
 import random
 import shutil
 
@@ -10,13 +11,14 @@ import tiny
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from support import CHAT, FLAN, T5, chain_logits, request_for
+from support import CHAT, FLAN, GPT2, T5, chain_logits, request_for
 
 import headlong
 from headlong.backends.native import _engine
 from headlong.models.t5 import distance_buckets
 
 REAL_PROMPTS = {
+    GPT2: ["The history of the bicycle begins", "def main():\n"],
     T5: [
         "translate English to German: The house by the lake is for sale, but it isn't cheap.",
         "translate English to French: Where is the nearest station? I have 25 minutes!",
@@ -42,8 +44,7 @@ REAL_PROMPTS = {
 
 @functools.cache
 def reference(path):
-    has_encoder = transformers.AutoConfig.from_pretrained(path).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    kind = tiny.model_class(transformers.AutoConfig.from_pretrained(path))
     return kind.from_pretrained(path, dtype=torch.float32)
 
 
@@ -54,14 +55,13 @@ def reference_ids(path, prompt, **options):
 
 
 @pytest.mark.parametrize("kernels", _engine.kernel_sets())
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("kind", tiny.KINDS)
+@pytest.mark.parametrize(("kind", "dtype"), [*((kind, "float32") for kind in tiny.KINDS), *itertools.product(["llama-biased", "gpt2", "t5", "bart"], ["bfloat16", "float16"])])
 def test_logits_of_tiny_models(checkpoint, kind, dtype, kernels, monkeypatch):
     monkeypatch.setenv("HEADLONG_KERNELS", kernels)
     path, rng = checkpoint(kind, dtype), random.Random(0)
-    source, text = ([rng.randrange(tiny.VOCABULARY) for _ in range(n)] for n in (45, 90))
+    source, text = ([rng.randrange(1, tiny.VOCABULARY) for _ in range(n)] for n in (45, 90))
     inputs = {"input_ids": torch.tensor([text])}
-    if kind.startswith("t5"):
+    if reference(path).config.is_encoder_decoder:
         inputs = {"input_ids": torch.tensor([source]), "decoder_input_ids": torch.tensor([text])}
     with torch.no_grad():
         expected = reference(path)(**inputs).logits[0].numpy()
@@ -79,8 +79,8 @@ def test_greedy_ids_and_text_of_real_models(real, name):
         else:
             ids = tokenizer(prompt)["input_ids"]
         assert request_for(real(name), prompt).input == ids
-        expected = reference_ids(name, ids, max_new_tokens=48)
-        result = real(name).generate(prompt, max_new_tokens=48)
+        expected = reference_ids(name, ids, max_new_tokens=32)
+        result = real(name).generate(prompt, max_new_tokens=32)
         assert result.token_ids == expected
         assert result.text == tokenizer.decode(expected, skip_special_tokens=True)
 

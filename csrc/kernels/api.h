@@ -28,9 +28,11 @@ struct Panels {
   Storage storage;
 };
 
-// Root-mean-square normalisation, or none when `weight` is null.
+// Root-mean-square normalisation, or none when `weight` is null. With a bias it is layer
+// normalisation, which first subtracts the mean.
 struct NormView {
   const float* weight;
+  const float* bias;
   float epsilon;
 };
 
@@ -65,6 +67,7 @@ struct AttentionTask {
   int key_count;
   std::ptrdiff_t value_offset;  // From a key to its value.
   float scale;
+  int window;  // A row attends to no more than the last `window` keys that it sees.
   const float* distance_bias;  // [heads][2 * bias_reach + 1], or null.
   int bias_reach;
   float* scratch;
@@ -83,6 +86,7 @@ struct Kernels {
 
   std::size_t (*attention_scratch)(int queries, int keys, int head_size);
   void (*attend)(const AttentionTask& task);
+  void (*normalise)(const float* in, int count, NormView norm, float* out, bool accumulate);
   void (*rotate)(float* row, int heads, int head_size, const float* cosines_then_sines);
 
   // The lowest index of the maximum, or -1 if any value is not finite.

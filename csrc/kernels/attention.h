@@ -37,7 +37,11 @@ class Attention {
 
   void run() {
     stage_queries();
-    for (int key = 0; key < task_.key_count; key += kPanelOutputs) score_panel(key);
+    int oldest = task_.key_count;
+    for (int row = 0; row < task_.rows; ++row) oldest = least(oldest, begin(task_.sights[row]));
+    for (int key = oldest - oldest % kPanelOutputs; key < task_.key_count; key += kPanelOutputs) {
+      score_panel(key);
+    }
     for (int query = 0; query < queries_; ++query) soften(query);
     const Tiling tiling(queries_, kMixQueries);
     for (int tile = 0; tile < tiling.count(); ++tile) mix(tiling.first(tile), tiling.height(tile));
@@ -45,6 +49,10 @@ class Attention {
 
  private:
   [[nodiscard]] const Sight& sight(int query) const { return task_.sights[query / task_.heads]; }
+
+  // Of the keys that a row sees, in their logical order, it attends to those from begin to end.
+  static int end(const Sight& seen) { return seen.prefix + seen.extra_count; }
+  [[nodiscard]] int begin(const Sight& seen) const { return most(0, end(seen) - task_.window); }
 
   [[nodiscard]] float* head_of(Strided rows, int query) const {
     const std::ptrdiff_t head = query % task_.heads;
@@ -97,10 +105,10 @@ class Attention {
     const float* bias = task_.distance_bias + head * (2 * reach + 1) + reach;
     const int position = sight(query).position;
     int key = 0;
-    for (const int end = least(position - reach, count); key < end; ++key) {
+    for (const int last = least(position - reach, count); key < last; ++key) {
       scores[key] += bias[-reach];
     }
-    for (const int end = least(position + reach, count); key < end; ++key) {
+    for (const int last = least(position + reach, count); key < last; ++key) {
       scores[key] += bias[key - position];
     }
     for (; key < count; ++key) scores[key] += bias[reach];
@@ -110,16 +118,19 @@ class Attention {
   void soften(int query) {
     const Sight& seen = sight(query);
     float* scores = scores_ + query * stride_;
-    const int count = seen.prefix + seen.extra_count;
+    const int count = end(seen);
     for (int extra = 0; extra < seen.extra_count; ++extra) {
       scores[seen.prefix + extra] = scores[seen.extras[extra]];
     }
     if (task_.distance_bias != nullptr) add_distance_bias(query, scores, count);
+    // Vectors are counted from position 0, also where a window starts inside one.
+    const int first = begin(seen) - begin(seen) % kLanes;
+    for (int key = first; key < begin(seen); ++key) scores[key] = -kInfinity;
     store(scores + count, splat(-kInfinity));
     const int padded_count = round_up(count, kLanes);
-    const float peak = maximum(scores, padded_count);
+    const float peak = maximum(scores + first, padded_count - first);
     Vec total{};
-    for (int at = 0; at < padded_count; at += kLanes) {
+    for (int at = first; at < padded_count; at += kLanes) {
       const Vec weight = exponential(load(scores + at) - peak);
       store(scores + at, weight);
       total += weight;
@@ -127,9 +138,9 @@ class Attention {
     totals_[query] = sum_lanes(total);
   }
 
-  // Continues the queries' sums over keys [begin, end), whose table entries entry(key) gives.
+  // Continues the queries' sums over keys [from, to), whose table entries entry(key) gives.
   template <int Queries, int Vectors, class Entry>
-  void mix_tile(int first, int offset, int begin, int end, const Entry& entry) {
+  void mix_tile(int first, int offset, int from, int to, const Entry& entry) {
     Vec sums[Queries][Vectors];
     const std::ptrdiff_t padded = padded_;
     float* mixed = mixed_ + first * padded + offset;
@@ -139,7 +150,7 @@ class Attention {
       sums[at / Vectors][at % Vectors] =
           load(mixed + at / Vectors * padded + at % Vectors * kLanes);
     }
-    for (int key = begin; key < end; ++key) {
+    for (int key = from; key < to; ++key) {
       const float* value = task_.keys[entry(key)] + task_.value_offset + offset;
 #pragma GCC unroll 8
       for (int query = 0; query < Queries; ++query) {
@@ -158,35 +169,44 @@ class Attention {
   }
 
   template <int Queries, class Entry>
-  void mix_keys(int first, int height, int begin, int end, const Entry& entry) {
+  void mix_keys(int first, int height, int from, int to, const Entry& entry) {
     if constexpr (Queries > 1) {
       if (height < Queries) {
-        mix_keys<Queries - 1>(first, height, begin, end, entry);
+        mix_keys<Queries - 1>(first, height, from, to, entry);
         return;
       }
     }
-    if (begin == end) return;
+    if (from >= to) return;
     int offset = 0;
     for (; offset + kMixVectors * kLanes <= padded_; offset += kMixVectors * kLanes) {
-      mix_tile<Queries, kMixVectors>(first, offset, begin, end, entry);
+      mix_tile<Queries, kMixVectors>(first, offset, from, to, entry);
     }
     for (; offset < padded_; offset += kLanes)
-      mix_tile<Queries, 1>(first, offset, begin, end, entry);
+      mix_tile<Queries, 1>(first, offset, from, to, entry);
   }
 
-  // The queries share each load of the values they all see, then each goes on alone.
+  void mix_alone(int query, int from, int to) {
+    const Sight& seen = sight(query);
+    mix_keys<1>(query, 1, from, to,
+                [&](int key) { return key < seen.prefix ? key : seen.extras[key - seen.prefix]; });
+  }
+
+  // The queries share each load of the values they all see. Before and after, each goes alone.
   void mix(int first, int height) {
-    int shared = sight(first).prefix;
+    int shared_end = sight(first).prefix;
+    int shared_begin = 0;
     for (int query = first; query < first + height; ++query) {
-      shared = least(shared, sight(query).prefix);
+      shared_begin = most(shared_begin, begin(sight(query)));
+      shared_end = least(shared_end, sight(query).prefix);
     }
+    shared_begin = least(shared_begin, shared_end);
     std::memset(mixed_ + first * padded_, 0, height * padded_ * sizeof(float));
-    mix_keys<kMixQueries>(first, height, 0, shared, [](int key) { return key; });
     for (int query = first; query < first + height; ++query) {
-      const Sight& seen = sight(query);
-      mix_keys<1>(query, 1, shared, seen.prefix + seen.extra_count, [&](int key) {
-        return key < seen.prefix ? key : seen.extras[key - seen.prefix];
-      });
+      mix_alone(query, begin(sight(query)), shared_begin);
+    }
+    mix_keys<kMixQueries>(first, height, shared_begin, shared_end, [](int key) { return key; });
+    for (int query = first; query < first + height; ++query) {
+      mix_alone(query, most(shared_end, begin(sight(query))), end(sight(query)));
       float* out = head_of(task_.out, query);
       const float* mixed = mixed_ + query * padded_;
       const float scale = 1.0F / totals_[query];

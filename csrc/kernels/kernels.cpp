@@ -15,6 +15,7 @@ constinit const Kernels kKernels = {
     .multiply = multiply,
     .attention_scratch = attention_scratch,
     .attend = attend,
+    .normalise = normalise,
     .rotate = rotate,
     .argmax = argmax,
     .log_sum_exp = log_sum_exp,

@@ -1,22 +1,13 @@
 // A linear layer: normalise and stage the rows, multiply, then bias, activation and residual.
 #pragma once
 
-#include "kernels/functions.h"
+#include "kernels/rowwise.h"
 #include "kernels/tile.h"
 
 namespace headlong::HEADLONG_TARGET {
 
 // Covers memory's latency at one core's bandwidth several times over, and fits any L1 cache.
 constexpr int kPrefetchBytes = 4096;
-
-inline float inverse_rms(const float* row, int count, float epsilon) {
-  Vec squares{};
-  for (int at = 0; at < count; at += kLanes) {
-    const Vec value = load_up_to(row + at, count - at);
-    squares = multiply_add(value, value, squares);
-  }
-  return 1.0F / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(count) + epsilon);
-}
 
 inline void stage(Strided in, int rows, int inputs, NormView norm, float* staged) {
   const int padded = round_up(inputs, kLineFloats);
@@ -26,12 +17,7 @@ inline void stage(Strided in, int rows, int inputs, NormView norm, float* staged
     const int height = tiling.height(tile);
     for (int row = 0; row < height; ++row) {
       const float* from = in.data + (first + row) * in.stride;
-      const float scale = norm.weight != nullptr ? inverse_rms(from, inputs, norm.epsilon) : 1.0F;
-      stage_row(staged + first * padded, row, height, padded, [&](int at) {
-        const Vec value = load_up_to(from + at, inputs - at);
-        if (norm.weight == nullptr) return value;
-        return value * scale * load_up_to(norm.weight + at, inputs - at);
-      });
+      stage_row(staged + first * padded, row, height, padded, Normalised(from, inputs, norm));
     }
   }
 }

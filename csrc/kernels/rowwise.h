@@ -5,6 +5,50 @@
 
 namespace headlong::HEADLONG_TARGET {
 
+// A row's normalised values, a vector at a time. Past its end they are zeros.
+class Normalised {
+ public:
+  Normalised(const float* row, int count, NormView norm) : row_(row), count_(count), norm_(norm) {
+    if (norm.weight == nullptr) return;
+    if (norm.bias != nullptr) {
+      Vec sum{};
+      for (int at = 0; at < count; at += kLanes) sum += load_up_to(row + at, count - at);
+      mean_ = sum_lanes(sum) / static_cast<float>(count);
+    }
+    Vec squares{};
+    for (int at = 0; at < count; at += kLanes) {
+      squares = multiply_add(centred(at), centred(at), squares);
+    }
+    scale_ = 1.0F / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(count) + norm.epsilon);
+  }
+
+  Vec operator()(int at) const {
+    if (norm_.weight == nullptr) return load_up_to(row_ + at, count_ - at);
+    const Vec scaled = centred(at) * scale_ * load_up_to(norm_.weight + at, count_ - at);
+    return norm_.bias == nullptr ? scaled : scaled + load_up_to(norm_.bias + at, count_ - at);
+  }
+
+ private:
+  [[nodiscard]] Vec centred(int at) const {
+    return load_up_to(row_ + at, count_ - at, mean_) - mean_;
+  }
+
+  const float* row_;
+  int count_;
+  NormView norm_;
+  float mean_ = 0.0F;
+  float scale_ = 1.0F;
+};
+
+// `out` may be `in`.
+inline void normalise(const float* in, int count, NormView norm, float* out, bool accumulate) {
+  const Normalised normalised(in, count, norm);
+  for (int at = 0; at < count; at += kLanes) {
+    const Vec value = normalised(at);
+    store_up_to(out + at, count - at, accumulate ? load_up_to(out + at, count - at) + value : value);
+  }
+}
+
 // Rotary position embedding: element i of a head turns with element i + head_size / 2.
 inline void rotate(float* row, int heads, int head_size, const float* cosines_then_sines) {
   const int half = head_size / 2;

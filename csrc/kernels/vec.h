@@ -120,6 +120,14 @@ inline Vec load_up_to(const float* from, int count, float filler = 0.0F) {
   return value;
 }
 
+inline void store_up_to(float* to, int count, Vec value) {
+  if (count >= kLanes) {
+    store(to, value);
+  } else {
+    for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+  }
+}
+
 inline float sum_lanes(Vec value) {
   float lanes[kLanes];
   store(lanes, value);

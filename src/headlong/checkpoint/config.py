@@ -52,6 +52,10 @@ class Config:
     def text(self, key: str, default: str | None = None) -> str:
         return checks.text(*self._entry(key, default))
 
+    def optional_size(self, key: str, default: int | None) -> int | None:
+        """Here null means "none", and only an absent key takes the default."""
+        return self.size(key) if self.has(key) else (None if key in self.values else default)
+
     def section(self, key: str) -> "Config":
         name, values = self._entry(key, {})
         if not isinstance(values, dict):

@@ -27,6 +27,7 @@ _LOADING: dict[str, tuple[Any, str]] = {
 _JSON_EXAMPLES = {"logit_bias": '{"198": -5}', "bad_words_ids": "[[12, 7], [99]]"}
 _FLAG_TYPES: dict[Any, Any] = {
     int | None: int,
+    str | None: str,
     tuple[str, ...]: list[str],
     tuple[int, ...]: list[int],
 }

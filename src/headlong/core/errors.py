@@ -30,3 +30,9 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> HeadlongError
     close = get_close_matches(str(name)[:100], names, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return HeadlongError(f"Unknown {kind} {brief(name)}.{hint} Choose from: {', '.join(names)}.")
+
+
+def missing_extra(extra: str, purpose: str) -> HeadlongError:
+    return HeadlongError(
+        f"{purpose} needs the extra {extra!r}. In Headlong's folder, run: pip install '.[{extra}]'"
+    )

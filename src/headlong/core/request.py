@@ -42,3 +42,11 @@ class Request:
     continues_prompt: bool = False
     min_new_tokens: int = 0
     max_new_tokens: int
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens the two start with in common."""
+    for length, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return length
+    return min(len(first), len(second))

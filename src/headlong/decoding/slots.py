@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from headlong.core.request import shared_length
+
 # Each kept sequence is compared with each new prompt.
 _MOST_KEPT_SEQUENCES = 32
 
@@ -56,7 +58,7 @@ class Prefixes:
 
     def borrow(self, tokens: Sequence[int]) -> list[int]:
         """The slots of the longest known prefix. The caller must release them."""
-        lengths = [_shared_length(kept.tokens, tokens) for kept in self._kept]
+        lengths = [shared_length(kept.tokens, tokens) for kept in self._kept]
         if not any(lengths):
             return []
         # Among equals, the most recent.
@@ -86,8 +88,3 @@ class Prefixes:
         self._slots.release(self._kept.pop(index).slots)
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    for length, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return length
-    return min(len(first), len(second))

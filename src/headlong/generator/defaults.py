@@ -24,7 +24,7 @@ _SAME_AS_OUR_OPTIONS = {
     "top_k",
     "top_p",
 }
-_TRANSLATED = {"decoder_start_token_id", "do_sample", "max_length", "min_length", "stop_strings"}
+_TRANSLATED = {"decoder_start_token_id", "do_sample", "max_length", "min_length", "num_beams", "stop_strings"}
 # What transformers assumes when a checkpoint asks for sampling.
 _SAMPLING = {"temperature": 1, "top_k": 50}
 # Settings that we lack, each with the value at which it does nothing.
@@ -36,7 +36,6 @@ _NEUTRAL = {
     "eta_cutoff": 0,
     "guidance_scale": 1,
     "num_beam_groups": 1,
-    "num_beams": 1,
     "num_return_sequences": 1,
     "token_healing": False,
     "typical_p": 1,
@@ -66,6 +65,7 @@ class Defaults:
     max_length: int | None
     # The decoder's first token, behind an encoder.
     start_token: int | None
+    beams: int = 1
 
 
 def read_defaults(config: Config, generation: Config | None, model: Architecture) -> Defaults:
@@ -107,7 +107,8 @@ def read_defaults(config: Config, generation: Config | None, model: Architecture
         start_token = holder.token(start, config.values.get("pad_token_id"))
         checks.in_vocabulary(f"{start!r} in {holder.where}", [start_token], model.vocabulary_size)
     max_length = generation.size("max_length", high=2**63) if generation.has("max_length") else None
-    return Defaults(options, generation.token("min_length", 0), max_length, start_token)
+    min_length, beams = generation.token("min_length", 0), generation.size("num_beams", 1)
+    return Defaults(options, min_length, max_length, start_token, beams)
 
 
 def _unhonoured(generation: Config) -> dict[str, object]:

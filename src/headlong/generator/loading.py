@@ -14,7 +14,7 @@ from headlong.decoding.scheduler import Scheduler
 from headlong.generator.defaults import read_defaults
 from headlong.generator.model import Model
 from headlong.generator.prompts import PromptEncoder
-from headlong.generator.requests import RequestBuilder
+from headlong.generator.requests import LONGEST_ANSWER, RequestBuilder
 from headlong.generator.runner import Runner
 from headlong.models import find_architecture
 from headlong.text.loading import load_tokenizer
@@ -78,8 +78,11 @@ def load(
     _warn_of_unchecked(
         files, telling + ["chat_template.jinja"] * (not has_encoder and not tokenizer.chat_template)
     )
-    prompts = PromptEncoder(tokenizer, context_length or architecture.context_length, has_encoder)
-    builder = RequestBuilder(prompts, defaults, architecture.vocabulary_size)
+    positions = architecture.positions
+    context_length = context_length or architecture.context_length
+    checks.integer("This model's context_length", context_length, high=positions or LARGEST_SIZE)
+    prompts = PromptEncoder(tokenizer, context_length, has_encoder, extensible=context_length != positions)
+    builder = RequestBuilder(prompts, defaults, architecture.vocabulary_size, positions or LONGEST_ANSWER)
     return Model(Runner(builder, Scheduler(loaded, reuse_prefixes)))
 
 

@@ -1,16 +1,16 @@
 """From a prompt to the tokens that the model reads, within its limit."""
 
 import warnings
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
-from tokenizers import Encoding
-
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, HeadlongWarning, brief
+from headlong.core.errors import HeadlongError, HeadlongWarning, brief, unknown_name
 from headlong.core.options import Options
+from headlong.core.request import shared_length
 from headlong.text.chat import checked_messages
 from headlong.text.tokenizer import Tokenizer
 
@@ -35,6 +35,8 @@ class PromptEncoder:
     tokenizer: Tokenizer
     context_length: int
     has_encoder: bool
+    # Whether the model could read more than context_length if it were allowed to.
+    extensible: bool = True
 
     @property
     def most_tokens(self) -> int:
@@ -59,7 +61,7 @@ class PromptEncoder:
             tokens = list(checks.token_ids("the prompt", items))
             if len(tokens) > self.most_tokens:
                 # Which ids the model needs at the end, only the caller knows.
-                raise self._too_long(f"{len(tokens)} tokens", "Shorten it")
+                raise self._too_long(f"{len(tokens)} tokens", [])
             return Encoded(tokens, 0, not self.has_encoder)
         *earlier, last = checked_messages(items)
         if template is None:
@@ -74,57 +76,80 @@ class PromptEncoder:
     def predictions(self, text: str) -> list[list[int]]:
         text = text[: self.most_characters]
         spellings = dict.fromkeys([text.replace("\r\n", "\n"), text])
-        encoded = (self.tokenizer.encode(spelling, special=False).ids for spelling in spellings)
+        encoded = (self.tokenizer.encode_answer(spelling) for spelling in spellings)
         return [tokens for tokens in encoded if tokens]
 
     def _fit(self, text: str, frame: Callable[[str], str] | None, options: Options) -> Encoded:
         """Cuts the text, not the tokens, to keep what the template and the tokenizer add."""
+
+        def framed(part: str) -> str:
+            whole = frame(part) if frame else part
+            if len(whole) > self.most_characters:
+                raise self._too_long(f"{len(whole)} characters", [])
+            return whole
+
+        def tokens_of(part: str) -> list[int]:
+            return self.tokenizer.encode(framed(part), special=frame is None)
+
         if options.truncate:
             text = text[: self.most_characters // 2]
-        limit = self.most_tokens
-        while True:
-            whole = frame(text) if frame else text
-            if len(whole) > self.most_characters:
-                raise self._too_long(f"{len(whole)} characters", "Shorten it")
-            encoding = self.tokenizer.encode(whole, special=frame is None)
-            if len(encoding) <= limit:
-                break
+        tokens = tokens_of(text)
+        if len(tokens) > self.most_tokens:
             if not options.truncate:
-                raise self._too_long(
-                    f"{len(encoding)} tokens", "Shorten it, set truncate to cut it"
-                )
-            if not self.has_encoder:
-                answer = options.max_new_tokens or USUAL_ANSWER_TOKENS
-                limit = self.context_length - min(answer, self.context_length // 2)
-            text = self._without_last(len(encoding) - limit, text)
-        self._warn_of_unknown(whole, encoding)
-        focus = encoding.char_to_token(max(0, whole.rfind(text.strip()))) if frame else 0
-        return Encoded(encoding.ids, focus or 0, frame is None and not self.has_encoder)
+                raise self._too_long(f"{len(tokens)} tokens", ["set truncate to cut it"])
+            text = self._cut(text, lambda length: len(tokens_of(text[:length])), options)
+            tokens = tokens_of(text)
+        if self.tokenizer.unknown_token in tokens:
+            self._warn_of_unknown(text)
+        if frame is None:
+            return Encoded(self._in_language(tokens, options), 0, not self.has_encoder)
+        whole = framed(text)
+        before = self.tokenizer.encode(whole[: max(0, whole.rfind(text.strip()))], special=False)
+        return Encoded(tokens, shared_length(before, tokens), False)
 
-    def _without_last(self, tokens: int, text: str) -> str:
-        offsets = self.tokenizer.encode(text, special=False).offsets
-        kept = text[: min(offsets[-tokens][0], len(text) - 1)] if tokens < len(offsets) else ""
-        if not kept:
+    def _cut(self, text: str, tokens_up_to: Callable[[int], int], options: Options) -> str:
+        """A cut prompt leaves room for its answer."""
+        answer = min(options.max_new_tokens or USUAL_ANSWER_TOKENS, self.context_length // 2)
+        limit = self.context_length - (0 if self.has_encoder else answer)
+        length = bisect_right(range(1, len(text)), limit, key=tokens_up_to)
+        if not length:
             raise HeadlongError(
                 f"Cutting the input to this model's {self.most_tokens} tokens would leave nothing "
                 "of its last message. Leave out earlier messages."
             )
-        return kept
+        return text[:length]
 
-    def _too_long(self, size: str, advice: str) -> HeadlongError:
+    def language_token(self, option: str, code: str) -> int:
+        languages = self.tokenizer.languages
+        if not languages:
+            raise HeadlongError(f"This model has no tokens for languages: leave out {option}.")
+        if code not in languages:
+            raise unknown_name(option, code, languages)
+        return languages[code]
+
+    def _in_language(self, tokens: list[int], options: Options) -> list[int]:
+        """Replaces the token for the tokenizer's usual language, which it puts first or last."""
+        if options.source_language is not None:
+            frame = self.tokenizer.encode("", special=True)
+            place = 0 if frame[0] in self.tokenizer.languages.values() else -1
+            tokens[place] = self.language_token("source_language", options.source_language)
+        return tokens
+
+    def _too_long(self, size: str, advice: list[str]) -> HeadlongError:
+        advice = ["Shorten it", *advice]
+        if self.extensible:
+            advice.append("load the model with a larger context_length")
         return HeadlongError(
-            f"The input has {size}, and this model takes {self.most_tokens} tokens. {advice}, or "
-            "load the model with a larger context_length."
+            f"The input has {size}, and this model takes {self.most_tokens} tokens. "
+            f"{', or '.join(advice)}."
         )
 
-    def _warn_of_unknown(self, text: str, encoding: Encoding) -> None:
-        unknown = self.tokenizer.unknown_token
-        if unknown in encoding.ids:
-            spans = zip(encoding.ids, encoding.offsets, strict=True)
-            lost = (text[start:end] for token, (start, end) in spans if token == unknown)
-            warnings.warn(
-                f"This model's tokenizer cannot represent {brief(' '.join(dict.fromkeys(lost)))}. "
-                "The model does not see those characters, so its answer will lack them.",
-                HeadlongWarning,
-                stacklevel=2,
-            )
+    def _warn_of_unknown(self, text: str) -> None:
+        unknown, encode = self.tokenizer.unknown_token, self.tokenizer.encode
+        lost = "".join(c for c in dict.fromkeys(text) if unknown in encode(c, special=False))
+        warnings.warn(
+            f"This model's tokenizer cannot represent {brief(lost) if lost else 'all of the input'}. "
+            "The model does not see those characters, so its answer will lack them.",
+            HeadlongWarning,
+            stacklevel=2,
+        )

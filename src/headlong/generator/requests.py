@@ -1,16 +1,17 @@
 """From a user's prompt and options to a request."""
 
+import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headlong.core import checks
-from headlong.core.errors import HeadlongError
+from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.generator.defaults import Defaults
 from headlong.generator.prompts import USUAL_ANSWER_TOKENS, PromptEncoder
 
-# Behind an encoder, nothing else bounds the answer.
+# Behind an encoder, a model without a table of positions has no other bound on its answer.
 LONGEST_ANSWER = 2**20
 
 
@@ -19,6 +20,7 @@ class RequestBuilder:
     prompts: PromptEncoder
     defaults: Defaults
     vocabulary_size: int
+    longest_answer: int = LONGEST_ANSWER
 
     def options(self, given: Mapping[str, object]) -> Options:
         options = self.defaults.options.updated(given)
@@ -26,6 +28,15 @@ class RequestBuilder:
         least, most = options.min_new_tokens, options.max_new_tokens
         if given.get("min_new_tokens") is not None and least and most and least > most:
             raise HeadlongError(f"min_new_tokens ({least}) is above max_new_tokens ({most}).")
+        if options.source_language is not None:
+            self.prompts.language_token("source_language", options.source_language)
+        if self.defaults.beams > 1 and given.get("num_beams") is None:
+            warnings.warn(
+                f"The checkpoint asks for a search with {self.defaults.beams} beams, which Headlong "
+                "does not do. Set num_beams to 1 to accept that.",
+                HeadlongWarning,
+                stacklevel=2,
+            )
         return options
 
     def build(self, prompt: object, options: Options) -> Request:
@@ -34,6 +45,13 @@ class RequestBuilder:
             raise HeadlongError("The prompt is empty, so the model has nothing to go on from.")
         checks.in_vocabulary("The prompt", tokens, self.vocabulary_size)
         start = self.defaults.start_token
+        if options.target_language is not None:
+            language = self.prompts.language_token("target_language", options.target_language)
+            # The first mBART starts its decoder with the language. Later models write it next.
+            if start in self.prompts.tokenizer.languages.values():
+                start = language
+            else:
+                options = replace(options, forced_bos_token_id=language)
         decoder_prompt = tokens if start is None else [start]
         least = options.min_new_tokens
         if least is None:
@@ -62,4 +80,4 @@ class RequestBuilder:
                     f"{total}. Set max_new_tokens."
                 )
         room = self.prompts.context_length - prompt_tokens
-        return min(limit or usual, LONGEST_ANSWER if self.prompts.has_encoder else room)
+        return min(limit or usual, self.longest_answer if self.prompts.has_encoder else room)

@@ -1,4 +1,4 @@
-"""Architectures: one file for each, named after its `model_type`."""
+"""Architectures: one file for each family of `model_type`s."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -6,12 +6,25 @@ from typing import TypeAlias
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, brief
-from headlong.models import llama, t5
+from headlong.models import bart, gemma3_text, gpt2, llama, mistral, qwen, t5
 from headlong.models.operations import Architecture
 
 Describe: TypeAlias = Callable[[Config, Weights], Architecture]
 
-ARCHITECTURES: dict[str, Describe] = {"llama": llama.describe, "t5": t5.describe}
+ARCHITECTURES: dict[str, Describe] = {
+    "bart": bart.BART.describe,
+    "gemma3_text": gemma3_text.Gemma3.describe,
+    "gpt2": gpt2.describe,
+    "llama": llama.Llama.describe,
+    "m2m_100": bart.M2M100.describe,
+    "marian": bart.MARIAN.describe,
+    "mbart": bart.MBART.describe,
+    "mistral": mistral.Mistral.describe,
+    "mt5": t5.describe_multilingual,
+    "qwen2": qwen.Qwen2.describe,
+    "qwen3": qwen.Qwen3.describe,
+    "t5": t5.describe,
+}
 
 
 def find_architecture(config: Config) -> Describe:

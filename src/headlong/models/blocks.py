@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.weights import Tensor, Weights
+from headlong.checkpoint.tensors import Tensor
+from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, unknown_name
 from headlong.core.rows import Floats
 from headlong.models import operations as op
@@ -29,6 +30,19 @@ def activation_named(name: str, config: Config) -> op.Activation:
     return _ACTIVATIONS[name]
 
 
+def equal_heads(config: Config, key: str, width: int) -> op.Heads:
+    """As many heads as `key` says, which divide the width among them."""
+    count = config.size(key, high=MOST_OF_A_KIND)
+    if width % count or width // count > MOST_OF_A_KIND:
+        raise HeadlongError(f"{key!r} in {config.where} does not divide {width} into heads.")
+    return op.Heads(count, count, width // count)
+
+
+def layer_norm(weights: Weights, name: str, width: int, epsilon: float) -> op.Norm:
+    weight, bias = (weights.floats(f"{name}.{part}", width) for part in ("weight", "bias"))
+    return op.Norm(weight, epsilon, bias)
+
+
 def projection(
     weights: Weights,
     inputs: int,
@@ -50,7 +64,7 @@ def projection(
 class Layers:
     """Collects the operations of one stack. Each block adds its result to the hidden state."""
 
-    def __init__(self, embedding: Tensor, heads: op.Heads) -> None:
+    def __init__(self, embedding: Tensor, heads: op.Heads, scale: float = 1.0) -> None:
         if heads.queries % heads.keys:
             raise HeadlongError(
                 f"config.json gives {heads.queries} attention heads, which is not a multiple of "
@@ -59,11 +73,19 @@ class Layers:
         self._heads = heads
         self._hidden = op.Buffer(embedding.shape[1])
         self._mixed = op.Buffer(heads.queries * heads.size)
+        self._branch = op.Buffer(embedding.shape[1])
         self._projected: dict[int, op.Buffer] = {}
-        self._operations: list[op.Operation] = [op.Embed(embedding, self._hidden)]
+        self._operations: list[op.Operation] = [op.Embed(embedding, scale, self._hidden)]
 
     def program(self) -> op.Program:
         return op.Program(self._operations, self._hidden)
+
+    def add_positions(self, table: Tensor, offset: int = 0) -> None:
+        self._operations.append(op.AddPositions(table, offset, self._hidden))
+
+    def normalise(self, norm: op.Norm | None) -> None:
+        if norm is not None:
+            self._operations.append(op.Normalise(norm, self._hidden, self._hidden))
 
     def rotary_angles(self, frequencies: Floats) -> op.Buffer:
         angles = op.Buffer(2 * len(frequencies))
@@ -79,31 +101,40 @@ class Layers:
         scale: float,
         angles: op.Buffer | None = None,
         distance_bias: Floats | None = None,
+        window: int | None = None,
+        head_norms: tuple[op.Norm, op.Norm] | None = None,
+        output_norm: op.Norm | None = None,
         last: bool = False,
     ) -> None:
         heads = self._heads
         projected = self._project(queries_keys_values)
+        if head_norms is not None:
+            of_queries, of_keys = head_norms
+            self._operations += [
+                op.Normalise(of_queries, projected, projected, groups=heads.queries),
+                op.Normalise(of_keys, projected, projected, False, self._mixed.width, heads.keys),
+            ]
         if angles is not None:
             self._operations.append(op.Rotate(projected, heads.queries + heads.keys, angles))
-        self._operations.append(op.Store(projected, heads.queries * heads.size, plane))
+        self._operations.append(op.Store(projected, self._mixed.width, plane))
         if last:
             # The other rows of a prompt were needed only for their keys and values.
             self._operations.append(op.KeepOutputs((self._hidden, projected)))
         attend = op.Attend(
-            projected, self._mixed, plane, heads.queries, scale, False, distance_bias
+            projected, self._mixed, plane, heads.queries, scale, False, distance_bias, window
         )
-        self._operations += [attend, self._residual(output, self._mixed)]
+        self._operations += [attend, *self._residual(output, self._mixed, output_norm)]
 
     def cross_attention(
         self, plane: int, queries: op.Projection, output: op.Projection, *, scale: float
     ) -> None:
         projected = self._project(queries)
         attend = op.Attend(projected, self._mixed, plane, self._heads.queries, scale, cross=True)
-        self._operations += [attend, self._residual(output, self._mixed)]
+        self._operations += [attend, *self._residual(output, self._mixed, None)]
 
-    def feed_forward(self, up: op.Projection, down: op.Projection) -> None:
+    def feed_forward(self, up: op.Projection, down: op.Projection, output_norm: op.Norm | None = None) -> None:
         projected = self._project(up)
-        self._operations.append(self._residual(down, projected))
+        self._operations += self._residual(down, projected, output_norm)
 
     def offer_to_decoder(self, keys_values: Sequence[op.Projection]) -> None:
         """Ends an encoder, by caching what each decoder layer's cross-attention will read."""
@@ -117,5 +148,8 @@ class Layers:
         self._operations.append(op.Linear(layer, self._hidden, out))
         return out
 
-    def _residual(self, layer: op.Projection, source: op.Buffer) -> op.Linear:
-        return op.Linear(layer, source, self._hidden, add_to_out=True)
+    def _residual(self, layer: op.Projection, source: op.Buffer, norm: op.Norm | None) -> list[op.Operation]:
+        if norm is None:
+            return [op.Linear(layer, source, self._hidden, add_to_out=True)]
+        branch = self._branch
+        return [op.Linear(layer, source, branch), op.Normalise(norm, branch, self._hidden, True)]

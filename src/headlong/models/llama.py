@@ -1,69 +1,134 @@
-"""Llama, and the models that share its layout, such as SmolLM2."""
+"""Llama, whose layout most decoder-only models share. Those override what they do differently."""
 
-from functools import partial
+from functools import cached_property
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
+from headlong.core import checks
+from headlong.core.errors import HeadlongError
+from headlong.core.rows import Floats
 from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, projection
-from headlong.models.operations import Architecture, Heads, Norm, Projection
+from headlong.models.operations import Architecture, Buffer, Heads, Norm, Projection
 from headlong.models.rotary import rotary_frequencies
 
 
-def describe(config: Config, weights: Weights) -> Architecture:
-    width, inner = config.size("hidden_size"), config.size("intermediate_size")
-    depth = config.size("num_hidden_layers", high=MOST_OF_A_KIND)
-    query_heads = config.size("num_attention_heads", high=MOST_OF_A_KIND)
-    heads = Heads(
-        queries=query_heads,
-        keys=config.size("num_key_value_heads", query_heads),
-        size=config.size("head_dim", width // query_heads, high=MOST_OF_A_KIND),
-    )
-    queries, keys = heads.queries * heads.size, heads.keys * heads.size
-    vocabulary = config.size("vocab_size")
-    activation = activation_named(config.text("hidden_act", "silu"), config)
-    attention = partial(projection, weights, bias=config.flag("attention_bias", False))
-    mlp = partial(projection, weights, bias=config.flag("mlp_bias", False))
+class Llama:
+    ties_by_default = False
+    normalises_heads = False
+    activation_setting = ("hidden_act", "silu")
 
-    def norm(name: str) -> Norm:
-        return Norm(weights.floats(f"{name}.weight", width), config.number("rms_norm_eps", 1e-6))
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self.config, self.weights = config, weights
+        self.width = config.size("hidden_size")
+        self.depth = config.size("num_hidden_layers", high=MOST_OF_A_KIND)
+        queries = config.size("num_attention_heads", high=MOST_OF_A_KIND)
+        size = config.size("head_dim", self.usual_head_size(queries), high=MOST_OF_A_KIND)
+        self.heads = Heads(queries, config.size("num_key_value_heads", queries), size)
 
-    embedding_name, head_name = "model.embed_tokens.weight", "lm_head.weight"
-    if config.flag("tie_word_embeddings", False):
-        embedding_name = weights.first_of(embedding_name, head_name)
-        head_name = weights.first_of(head_name, embedding_name)
+    @classmethod
+    def describe(cls, config: Config, weights: Weights) -> Architecture:
+        return cls(config, weights).architecture()
 
-    layers = Layers(weights.tensor(embedding_name, vocabulary, width), heads)
-    angles = layers.rotary_angles(rotary_frequencies(config, heads.size))
-    for index in range(depth):
-        layer = f"model.layers.{index}"
-        sizes = {"q": queries, "k": keys, "v": keys}
+    def architecture(self) -> Architecture:
+        weights, vocabulary = self.weights, self.config.size("vocab_size")
+        embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+        if self.config.flag("tie_word_embeddings", self.ties_by_default):
+            embedding, head = weights.first_of(embedding, head), weights.first_of(head, embedding)
+        table = weights.tensor(embedding, vocabulary, self.width)
+        layers = Layers(table, self.heads, self.embedding_scale())
+        angles = {
+            sliding: layers.rotary_angles(self.frequencies(sliding))
+            for sliding in {window is not None for window in self.windows}
+        }
+        for index, window in enumerate(self.windows):
+            self.add_attention(layers, index, angles[window is not None], window)
+            self.add_feed_forward(layers, f"model.layers.{index}")
+        return Architecture(
+            decoder=layers.program(),
+            head=Projection((weights.tensor(head, vocabulary, self.width),), self.norm("model.norm")),
+            heads=self.heads,
+            planes=self.depth,
+            vocabulary_size=vocabulary,
+            context_length=self.config.size("max_position_embeddings", 2048),
+        )
+
+    def add_attention(self, layers: Layers, index: int, angles: Buffer, window: int | None) -> None:
+        layer, heads = f"model.layers.{index}", self.heads
+        name, queries, keys = f"{layer}.self_attn", heads.queries * heads.size, heads.keys * heads.size
+        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        bias_in, bias_out = self.attention_biases()
+        head_norms = None
+        if self.normalises_heads:
+            head_norms = self.norm(f"{name}.q_norm", heads.size), self.norm(f"{name}.k_norm", heads.size)
+        before, after = self.attention_norms(layer)
         layers.self_attention(
             index,
-            attention(
-                width,
-                {f"{layer}.self_attn.{part}_proj": size for part, size in sizes.items()},
-                norm=norm(f"{layer}.input_layernorm"),
-            ),
-            attention(queries, {f"{layer}.self_attn.o_proj": width}),
-            scale=heads.size**-0.5,
+            projection(self.weights, self.width, parts, norm=before, bias=bias_in),
+            projection(self.weights, queries, {f"{name}.o_proj": self.width}, bias=bias_out),
+            scale=self.attention_scale(),
             angles=angles,
-            last=index == depth - 1,
+            window=window,
+            head_norms=head_norms,
+            output_norm=after,
+            last=index == self.depth - 1,
         )
-        layers.feed_forward(
-            mlp(
-                width,
-                {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner},
-                norm=norm(f"{layer}.post_attention_layernorm"),
-                activation=activation,
-                gated=True,
-            ),
-            mlp(inner, {f"{layer}.mlp.down_proj": width}),
+
+    def add_feed_forward(self, layers: Layers, layer: str) -> None:
+        inner, bias = self.config.size("intermediate_size"), self.config.flag("mlp_bias", False)
+        before, after = self.feed_forward_norms(layer)
+        up = projection(
+            self.weights,
+            self.width,
+            {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner},
+            norm=before,
+            bias=bias,
+            activation=activation_named(self.config.text(*self.activation_setting), self.config),
+            gated=True,
         )
-    return Architecture(
-        decoder=layers.program(),
-        head=Projection((weights.tensor(head_name, vocabulary, width),), norm("model.norm")),
-        heads=heads,
-        planes=depth,
-        vocabulary_size=vocabulary,
-        context_length=config.size("max_position_embeddings", 2048),
-    )
+        down = projection(self.weights, inner, {f"{layer}.mlp.down_proj": self.width}, bias=bias)
+        layers.feed_forward(up, down, after)
+
+    @cached_property
+    def windows(self) -> list[int | None]:
+        """Each layer's sliding window."""
+        window = self.window()
+        if window is None or not self.config.has("layer_types"):
+            return [window if self.slides(index) else None for index in range(self.depth)]
+        kinds = checks.items("layer_types", self.config.values["layer_types"], "a list")
+        if len(kinds) != self.depth or any(k not in ("full_attention", "sliding_attention") for k in kinds):
+            raise HeadlongError(f"{self.config.where} needs a known entry of layer_types for each layer.")
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+
+    def window(self) -> int | None:
+        return None
+
+    def slides(self, index: int) -> bool:
+        """Whether the layer has the window, where the config does not list the layers' types."""
+        return True
+
+    def usual_head_size(self, heads: int) -> int:
+        return self.width // heads
+
+    def embedding_scale(self) -> float:
+        return 1.0
+
+    def attention_scale(self) -> float:
+        return float(self.heads.size**-0.5)
+
+    def attention_biases(self) -> tuple[bool, bool]:
+        """Of the queries, keys and values, and of the output."""
+        return (self.config.flag("attention_bias", False),) * 2
+
+    def frequencies(self, sliding: bool) -> Floats:
+        return rotary_frequencies(self.config, self.heads.size)
+
+    def attention_norms(self, layer: str) -> tuple[Norm, Norm | None]:
+        """Of the block's input and of its output."""
+        return self.norm(f"{layer}.input_layernorm"), None
+
+    def feed_forward_norms(self, layer: str) -> tuple[Norm, Norm | None]:
+        return self.norm(f"{layer}.post_attention_layernorm"), None
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        weight = self.weights.floats(f"{name}.weight", size or self.width)
+        return Norm(weight, self.config.number("rms_norm_eps", 1e-6))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from headlong.checkpoint.weights import Tensor
+from headlong.checkpoint.tensors import Tensor
 from headlong.core.rows import Floats
 
 Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
@@ -19,10 +19,11 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Norm:
-    """Root-mean-square normalisation."""
+    """Root-mean-square normalisation; with a bias, layer normalisation."""
 
     weight: Floats
     epsilon: float
+    bias: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,29 @@ class Projection:
 @dataclass(frozen=True)
 class Embed:
     table: Tensor
+    scale: float
     out: Buffer
+
+
+@dataclass(frozen=True)
+class AddPositions:
+    """Adds row `offset + position` of the table."""
+
+    table: Tensor
+    offset: int
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Normalise:
+    """Normalises `groups` neighbouring runs of each row, from column `offset` on."""
+
+    norm: Norm
+    source: Buffer
+    out: Buffer
+    add_to_out: bool = False
+    offset: int = 0
+    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -91,6 +114,8 @@ class Attend:
     cross: bool = False
     # [heads, 2 * reach + 1], for keys from `reach` before the query to `reach` after it.
     distance_bias: Floats | None = None
+    # A row attends only to this many of the latest keys, its own included.
+    window: int | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +125,7 @@ class KeepOutputs:
     buffers: tuple[Buffer, ...]
 
 
-Operation: TypeAlias = Embed | Linear | Angles | Rotate | Store | Attend | KeepOutputs
+Operation: TypeAlias = Embed | AddPositions | Normalise | Linear | Angles | Rotate | Store | Attend | KeepOutputs
 
 
 @dataclass(frozen=True)
@@ -128,3 +153,5 @@ class Architecture:
     vocabulary_size: int
     # The most tokens of the encoder's input; without an encoder, of prompt and answer together.
     context_length: int
+    # The positions that a table of embeddings holds, if the model has one.
+    positions: int | None = None

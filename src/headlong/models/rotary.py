@@ -7,12 +7,10 @@ from headlong.core.errors import HeadlongError, unknown_name
 from headlong.core.rows import Floats
 
 
-def rotary_frequencies(config: Config, head_size: int) -> Floats:
+def rotary_frequencies(config: Config, head_size: int, base: float = 10000.0) -> Floats:
     # transformers 5 gathers in one section what earlier versions kept in two places.
-    rope = config.section(
-        "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    )
-    base = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    base = rope.number("rope_theta", config.number("rope_theta", base))
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
     if head_size % 2 or share != 1:
         raise HeadlongError(f"{config.where} rotates only a part of each head: not supported.")

@@ -1,4 +1,7 @@
-"""T5: the original, and version 1.1 with its gated feed-forward layers, as in Flan-T5."""
+"""T5: the original, and version 1.1 with its gated feed-forward layers, as in Flan-T5.
+
+ByT5 is version 1.1 on bytes, and mT5 differs from it only in its defaults.
+"""
 
 import math
 
@@ -15,6 +18,11 @@ from headlong.models.operations import Architecture, Heads, Norm, Program, Proje
 
 def describe(config: Config, weights: Weights) -> Architecture:
     return _T5(config, weights).architecture()
+
+
+def describe_multilingual(config: Config, weights: Weights) -> Architecture:
+    values = {"feed_forward_proj": "gated-gelu", **config.values, "scale_decoder_outputs": False}
+    return describe(Config(values, config.where), weights)
 
 
 def distance_buckets(buckets: int, reach: int, two_way: bool) -> npt.NDArray[np.int64]:
@@ -63,7 +71,7 @@ class _T5:
             heads=self.heads,
             planes=self.decoder_depth,
             vocabulary_size=self.vocabulary,
-            context_length=self.config.size("n_positions", 512),
+            context_length=self.config.size("n_positions", 1024),
         )
 
     def encoder(self) -> Program:

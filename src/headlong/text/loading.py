@@ -15,10 +15,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, missing
 from headlong.core.errors import HeadlongError, first_line
 from headlong.text import export
-from headlong.text.tokenizer import Tokenizer
+from headlong.text.tokenizer import CompiledTokenizer, PythonTokenizer, Tokenizer
 
 CACHE_VARIABLE = "HEADLONG_CACHE"
 
@@ -29,23 +30,25 @@ _SETTINGS = [
     "added_tokens.json",
     "chat_template.jinja",
 ]
-_OLDER_VOCABULARIES = ["spiece.model", "tokenizer.model", "vocab.json", "merges.txt"]
+_OLDER_VOCABULARIES = ["spiece.model", "tokenizer.model", "sentencepiece.bpe.model", "source.spm", "target.spm", "vocab.json", "merges.txt"]
 
 
 def load_tokenizer(files: Files) -> Tokenizer:
     vocabulary = _present(files, ["tokenizer.json"]) or _present(files, _OLDER_VOCABULARIES)
-    if not vocabulary:
+    settings = _present(files, _SETTINGS)
+    if not vocabulary and not _reads_bytes(files):
         raise missing(
             files,
             f"{files.name} has no tokenizer. Save the model's tokenizer beside it, with "
             "transformers' save_pretrained.",
         )
+    folder = str(settings[0].parent)
     try:
-        cached = _cache_folder() / f"{_fingerprint(vocabulary + _present(files, _SETTINGS))}.json"
+        cached = _cache_folder() / f"{_fingerprint(vocabulary + settings)}.json"
         with suppress(Exception):  # Whatever is wrong with a cached copy, a new one mends it.
-            return Tokenizer(json.loads(cached.read_bytes()))
-        exported = _export(vocabulary[0].parent)
-        tokenizer = Tokenizer(exported)
+            return _build(json.loads(cached.read_bytes()), folder)
+        exported = _export(folder)
+        tokenizer = _build(exported, folder)
     except HeadlongError:
         raise
     except Exception as error:  # The tokenizers library raises the base class itself.
@@ -56,6 +59,18 @@ def load_tokenizer(files: Files) -> Tokenizer:
     with suppress(OSError):  # Without a writable cache, loading is only slower.
         _write_atomically(cached, json.dumps(exported))
     return tokenizer
+
+
+def _build(exported: dict[str, Any], folder: str) -> Tokenizer:
+    if exported["tokenizer"] is None:
+        return PythonTokenizer(exported, export.open_tokenizer(folder))
+    return CompiledTokenizer(exported)
+
+
+def _reads_bytes(files: Files) -> bool:
+    """ByT5 has no vocabulary to store."""
+    paths = _present(files, ["tokenizer_config.json", "config.json"])
+    return any(Config.read(path).values.get("tokenizer_class") == "ByT5Tokenizer" for path in paths)
 
 
 def _present(files: Files, names: list[str]) -> list[Path]:
@@ -74,9 +89,9 @@ def _fingerprint(paths: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _export(folder: Path) -> dict[str, Any]:
+def _export(folder: str) -> dict[str, Any]:
     if "transformers" not in sys.modules and not getattr(sys, "frozen", False):
-        command = [sys.executable, "-P", export.__file__, str(folder)]
+        command = [sys.executable, "-P", export.__file__, folder]
         with suppress(OSError, ValueError, subprocess.CalledProcessError):
             done = subprocess.run(
                 command, stdin=subprocess.DEVNULL, capture_output=True, check=True
@@ -84,7 +99,7 @@ def _export(folder: Path) -> dict[str, Any]:
             exported: dict[str, Any] = json.loads(done.stdout)
             return exported
     # A failure comes this way too, to be raised with its cause.
-    return export.export(str(folder))
+    return export.export(export.open_tokenizer(folder))
 
 
 def _write_atomically(path: Path, text: str) -> None:

@@ -1,5 +1,6 @@
 """A model's tokenizer, which also serves drafters as their vocabulary."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,47 +14,111 @@ _SENTENCEPIECE_MARKS = {"▁": " "}
 _BYTE_TOKENS = {"<0x0A>": "\n", "<0x09>": "\t", "<0x0D>": "\r"}
 
 
-class Tokenizer:
+class Tokenizer(ABC):
     def __init__(self, exported: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_str(exported["tokenizer"])
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self.tidies_spaces: bool = exported["tidies_spaces"]
         self.unknown_token: int | None = exported["unknown_token"]
-        added = self._tokenizer.get_added_tokens_decoder()
-        self.special_tokens = {token for token, entry in added.items() if entry.special}
+        self.special_tokens: set[int] = set(exported["special_ids"])
+        # A multilingual model's tokens for its languages, by their codes.
+        self.languages: dict[str, int] = exported["languages"]
         template = exported["chat_template"]
-        self.chat_template = (
-            ChatTemplate(template, exported["special_tokens"]) if template else None
-        )
+        self.chat_template = ChatTemplate(template, exported["special_tokens"]) if template else None
 
-        sample = self.encode("a a", special=False).tokens
-        marks = _BYTE_LEVEL_MARKS if "Ġ" in "".join(sample) else _SENTENCEPIECE_MARKS
+        sample = "".join(self._piece(token) or "" for token in self.encode_answer("a a"))
+        marks = _BYTE_LEVEL_MARKS if "Ġ" in sample else _SENTENCEPIECE_MARKS
         self._unmark = str.maketrans(marks)
         self._mark = str.maketrans({space: mark for mark, space in marks.items()})
         self._spellings: dict[int, str] = {}
-        self.starts_with_space = "".join(sample).translate(self._unmark).startswith(" ")
+        self.starts_with_space = sample.translate(self._unmark).startswith(" ")
 
-    def encode(self, text: str, *, special: bool) -> tokenizers.Encoding:
+    @abstractmethod
+    def encode(self, text: str, *, special: bool) -> list[int]:
         """With `special`, the model's own start and end tokens are put around the text."""
-        return self._tokenizer.encode(text, add_special_tokens=special)
 
-    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=not special)
-        return text
+    def encode_answer(self, text: str) -> list[int]:
+        """As the model would write it, which for a translation model is not as it would read it."""
+        return self.encode(text, special=False)
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str: ...
 
     def spell(self, token: int) -> str:
         spelling = self._spellings.get(token)
         if spelling is None:
             # A model may have more ids than its tokenizer has tokens.
-            piece = self._tokenizer.id_to_token(token) or f"<{token}>"
+            piece = self._piece(token) or f"<{token}>"
             spelling = _BYTE_TOKENS.get(piece) or piece.translate(self._unmark)
             self._spellings[token] = spelling
         return spelling
 
     def split(self, spelling: str) -> list[int]:
+        return self._split(spelling.translate(self._mark))
+
+    @abstractmethod
+    def _piece(self, token: int) -> str | None: ...
+
+    @abstractmethod
+    def _split(self, piece: str) -> list[int]: ...
+
+
+class CompiledTokenizer(Tokenizer):
+    """One that the tokenizers library runs. Nearly all are."""
+
+    def __init__(self, exported: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(exported["tokenizer"])
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        super().__init__(exported)
+
+    def encode(self, text: str, *, special: bool) -> list[int]:
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=special).ids
+        return tokens
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=not special)
+        return text
+
+    def _piece(self, token: int) -> str | None:
+        piece: str | None = self._tokenizer.id_to_token(token)
+        return piece
+
+    def _split(self, piece: str) -> list[int]:
         try:
-            pieces = self._tokenizer.model.tokenize(spelling.translate(self._mark))
+            return [token.id for token in self._tokenizer.model.tokenize(piece)]
         except Exception:  # Raised, as the base class, for text that the vocabulary cannot spell.
             return []
-        return [piece.id for piece in pieces]
+
+
+class PythonTokenizer(Tokenizer):
+    """One that exists only as a class of transformers: Marian's, M2M100's and ByT5's."""
+
+    def __init__(self, exported: Mapping[str, Any], tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._tokens: dict[str, int] = tokenizer.get_vocab()
+        self._pieces = {token: piece for piece, token in self._tokens.items()}
+        super().__init__(exported)
+
+    def encode(self, text: str, *, special: bool) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids)
+
+    def encode_answer(self, text: str) -> list[int]:
+        # Marian's text_target= would switch the tokenizer's mode under other threads' feet.
+        if (target := getattr(self._tokenizer, "spm_target", None)) is None:
+            return super().encode_answer(text)
+        return list(self._tokenizer.convert_tokens_to_ids(target.encode(text, out_type=str)))
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        known = [token for token in tokens if token in self._pieces]
+        return str(
+            self._tokenizer.decode(known, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        )
+
+    def _piece(self, token: int) -> str | None:
+        return self._pieces.get(token)
+
+    def _split(self, piece: str) -> list[int]:
+        tokens = []
+        while length := next((n for n in range(len(piece), 0, -1) if piece[:n] in self._tokens), 0):
+            tokens.append(self._tokens[piece[:length]])
+            piece = piece[length:]
+        return tokens

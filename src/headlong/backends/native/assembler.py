@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from headlong.backends.native import _engine
-from headlong.checkpoint.weights import Tensor, widen
+from headlong.checkpoint.tensors import Tensor, widen
 from headlong.models import operations as op
 
 _NO_BIAS = np.zeros(0, np.float32)
@@ -27,6 +27,10 @@ def narrowest(stored: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return np.ascontiguousarray(halves[:, 1::2])
 
 
+def _norm(norm: op.Norm) -> _engine.Norm:
+    return _engine.Norm(norm.weight, _NO_BIAS if norm.bias is None else norm.bias, norm.epsilon)
+
+
 class Assembler:
     def __init__(self, engine: _engine.Engine, key_cache: _engine.Cache) -> None:
         self._engine = engine
@@ -38,7 +42,7 @@ class Assembler:
 
     def matrix(self, tensors: tuple[Tensor, ...], gated: bool = False) -> _engine.Matrix:
         if (tensors, gated) not in self._packed:
-            parts = [narrowest(tensor.stored()) for tensor in tensors]
+            parts = [narrowest(np.ascontiguousarray(tensor.stored)) for tensor in tensors]
             if len({part.dtype for part in parts}) > 1:
                 parts = [widen(part) for part in parts]
             self._packed[tensors, gated] = self._engine.pack(parts, gated)
@@ -49,7 +53,7 @@ class Assembler:
     def projection(self, layer: op.Projection) -> _engine.Projection:
         return _engine.Projection(
             self.matrix(layer.weights, layer.gated),
-            _engine.Norm(layer.norm.weight, layer.norm.epsilon) if layer.norm else None,
+            _norm(layer.norm) if layer.norm else None,
             layer.bias,
             _engine.Activation[layer.activation],
         )
@@ -64,8 +68,13 @@ class Assembler:
 
         for operation in description.operations:
             match operation:
-                case op.Embed(table, out):
-                    program.add_embed(self.matrix((table,)), number(out))
+                case op.Embed(table, scale, out):
+                    program.add_embed(self.matrix((table,)), scale, number(out))
+                case op.AddPositions(table, offset, out):
+                    program.add_positions(self.matrix((table,)), offset, number(out))
+                case op.Normalise(norm, source, out, add, offset, groups):
+                    buffers = number(source), number(out)
+                    program.add_normalise(_norm(norm), *buffers, offset, groups, add)
                 case op.Linear(layer, source, out, add):
                     program.add_linear(self.projection(layer), number(source), number(out), add)
                 case op.Angles(frequencies, out):
@@ -74,12 +83,13 @@ class Assembler:
                     program.add_rotate(number(buffer), heads, number(angles))
                 case op.Store(buffer, offset, plane):
                     program.add_store(number(buffer), offset, plane)
-                case op.Attend(queries, out, plane, heads, scale, cross, bias):
+                case op.Attend(queries, out, plane, heads, scale, cross, bias, window):
                     biases = _NO_BIAS if bias is None else bias
-                    attender = _engine.Attender(plane, heads, scale, cross, biases)
+                    reach = window or _engine.LARGEST
+                    attender = _engine.Attender(plane, heads, scale, reach, cross, biases)
                     program.add_attend(attender, number(queries), number(out))
-                case op.KeepOutputs(buffers):
-                    program.add_keep_outputs([number(buffer) for buffer in buffers])
+                case op.KeepOutputs(kept):
+                    program.add_keep_outputs([number(buffer) for buffer in kept])
                 case _:
                     assert_never(operation)
         return program, number(description.hidden)

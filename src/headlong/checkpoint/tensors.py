@@ -1,0 +1,103 @@
+"""Tensors in files, mapped rather than read so that loading needs no second copy."""
+
+import json
+import math
+import mmap
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from safetensors import SafetensorError, safe_open
+
+from headlong.core.errors import HeadlongError, first_line, missing_extra
+from headlong.core.rows import Floats
+
+# numpy has no bfloat16, so its bits stand in uint16.
+FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+
+
+def widen(stored: npt.NDArray[Any]) -> Floats:
+    if stored.dtype == np.uint16:
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    dtype: str
+    # Empty unless the type is one of FLOAT_TYPES.
+    stored: npt.NDArray[Any]
+    # Takes the file's pages out of this process's memory, once they have been copied.
+    release: Callable[[], None] = lambda: None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    def transposed(self) -> "Tensor":
+        return replace(self, stored=self.stored.T)
+
+
+def read_safetensors(path: Path) -> list[Tensor]:
+    try:
+        # The library checks the header against the file, but cannot give numpy a bfloat16 view.
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        body = 8 + int.from_bytes(mapping[:8], "little")
+        header = json.loads(mapping[8:body])
+        header.pop("__metadata__", None)
+        return [_mapped(name, entry, mapping, body) for name, entry in header.items()]
+    except (SafetensorError, OSError, ValueError) as error:
+        raise _unreadable(path, first_line(error)) from None
+
+
+def _mapped(name: str, entry: dict[str, Any], mapping: mmap.mmap, body: int) -> Tensor:
+    dtype, shape = entry["dtype"], entry["shape"]
+    if dtype not in FLOAT_TYPES:
+        return Tensor(name, dtype, np.empty(0))
+    start, end = (body + offset for offset in entry["data_offsets"])
+    stored = np.frombuffer(mapping, FLOAT_TYPES[dtype], math.prod(shape), start).reshape(shape)
+    page = start - start % mmap.PAGESIZE
+    return Tensor(name, dtype, stored, partial(mapping.madvise, mmap.MADV_DONTNEED, page, end - page))
+
+
+def read_pickled(path: Path) -> list[Tensor]:
+    """PyTorch's own format. Its restricted reader builds tensors, and runs nothing else."""
+    try:
+        import torch
+    except ImportError:
+        raise missing_extra("torch", f"Reading {path}") from None
+    try:
+        # Only the newer, zipped format can be mapped.
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # A damaged pickle can fail in any way.
+        unsafe = "Weights only load failed" in str(error)
+        cause = "it holds other things than tensors, which could run code" if unsafe else None
+        raise _unreadable(path, cause or first_line(error)) from None
+    if not isinstance(state, dict):
+        raise _unreadable(path, "it holds no named tensors")
+
+    names = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+    named = []
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        if value.dtype not in names or value.layout is not torch.strided:
+            named.append(Tensor(name, str(value.dtype), np.empty(0)))
+            continue
+        bits = value.detach().view(torch.uint16) if value.dtype is torch.bfloat16 else value.detach()
+        named.append(Tensor(name, names[value.dtype], bits.numpy()))
+    return named
+
+
+def _unreadable(path: Path, cause: str) -> HeadlongError:
+    return HeadlongError(
+        f"Cannot read the weights in {path}: {cause.rstrip('.')}. If the file is damaged or "
+        "incomplete, delete it and download it again."
+    )

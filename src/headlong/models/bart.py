@@ -1,0 +1,149 @@
+"""BART, and the translation models that share its layout: mBART, Marian, and M2M100 with NLLB."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import numpy.typing as npt
+
+from headlong.checkpoint.config import Config
+from headlong.checkpoint.tensors import Tensor
+from headlong.checkpoint.weights import Weights
+from headlong.core.errors import HeadlongError
+from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, equal_heads, layer_norm, projection
+from headlong.models.operations import Architecture, Norm, Projection
+
+Doubles = npt.NDArray[np.float64]
+
+_MOST_POSITIONS = 2**17
+
+
+def _marian_angles(positions: int, width: int, config: Config) -> Doubles:
+    return np.arange(positions)[:, None] / 10000 ** (np.arange(0, width, 2) / width)
+
+
+def _fairseq_angles(positions: int, width: int, config: Config) -> Doubles:
+    """Counted from just after the padding token's id, and rounded to float32 as in training."""
+    half, first = width // 2, config.token("pad_token_id", 1) + 1
+    exponents = np.arange(half, dtype=np.float32) * np.float32(-np.log(10000) / max(1, half - 1))
+    rates = np.exp(exponents.astype(np.float64)).astype(np.float32)
+    return (np.arange(first, first + positions, dtype=np.float32)[:, None] * rates).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Variant:
+    # Each block normalises its input, and each stack its result; or each block its result.
+    normalises_first: bool
+    # Without these, the positions are learned, and the embeddings are normalised.
+    angles: Callable[[int, int, Config], Doubles] | None = None
+    scales_embedding: bool = False
+    activation: str = "gelu"
+
+    def describe(self, config: Config, weights: Weights) -> Architecture:
+        return _Bart(self, config, weights).architecture()
+
+
+BART = Variant(normalises_first=False)
+MBART = Variant(normalises_first=True)
+MARIAN = Variant(normalises_first=False, angles=_marian_angles)
+M2M100 = Variant(normalises_first=True, angles=_fairseq_angles, scales_embedding=True, activation="relu")
+
+
+class _Bart:
+    def __init__(self, variant: Variant, config: Config, weights: Weights) -> None:
+        self.variant, self.config, self.weights = variant, config, weights
+        self.width, self.vocabulary = config.size("d_model"), config.size("vocab_size")
+        self.positions = config.size("max_position_embeddings", 1024, _MOST_POSITIONS)
+        self.heads = equal_heads(config, "decoder_attention_heads", self.width)
+        if self.heads != equal_heads(config, "encoder_attention_heads", self.width):
+            raise HeadlongError(f"{config.where} gives the two stacks different heads: not supported.")
+        if not config.flag("share_encoder_decoder_embeddings", True):
+            raise HeadlongError(f"{config.where} gives each stack its own vocabulary: not supported.")
+        self.linear = partial(projection, weights, bias=True)
+
+    def architecture(self) -> Architecture:
+        depth = self.config.size("decoder_layers", high=MOST_OF_A_KIND)
+        encoder, decoder = self.stack("encoder"), self.stack("decoder")
+        readers = [f"model.decoder.layers.{index}.encoder_attn" for index in range(depth)]
+        final = self.final_norm("encoder")
+        encoder.offer_to_decoder([self.fused(name, "kv", final) for name in readers])
+        bias = None
+        if self.weights.has("final_logits_bias"):
+            bias = self.weights.floats("final_logits_bias", 1, self.vocabulary)[0]
+        return Architecture(
+            encoder=encoder.program(),
+            decoder=decoder.program(),
+            head=Projection((self.table("lm_head"),), self.final_norm("decoder"), bias),
+            heads=self.heads,
+            planes=depth,
+            vocabulary_size=self.vocabulary,
+            context_length=self.positions,
+            positions=self.positions,
+        )
+
+    def stack(self, stack: str) -> Layers:
+        config, width = self.config, self.width
+        layers, scale = self.embed(stack), self.heads.size**-0.5
+        inner = config.size(f"{stack}_ffn_dim")
+        activation = activation_named(config.text("activation_function", self.variant.activation), config)
+        for index in range(config.size(f"{stack}_layers", high=MOST_OF_A_KIND)):
+            layer = f"model.{stack}.layers.{index}"
+            # No encoder layer's keys outlive it, so all borrow the first plane.
+            plane = index if stack == "decoder" else 0
+            before, after = self.norms(f"{layer}.self_attn_layer_norm")
+            layers.self_attention(plane, *self.attention(f"{layer}.self_attn", "qkv", before), scale=scale)
+            layers.normalise(after)
+            if stack == "decoder":
+                before, after = self.norms(f"{layer}.encoder_attn_layer_norm")
+                parts = self.attention(f"{layer}.encoder_attn", "q", before)
+                layers.cross_attention(plane, *parts, scale=scale)
+                layers.normalise(after)
+            before, after = self.norms(f"{layer}.final_layer_norm")
+            layers.feed_forward(
+                self.linear(width, {f"{layer}.fc1": inner}, norm=before, activation=activation),
+                self.linear(inner, {f"{layer}.fc2": width}),
+            )
+            layers.normalise(after)
+        return layers
+
+    def embed(self, stack: str) -> Layers:
+        scaled = self.config.flag("scale_embedding", self.variant.scales_embedding)
+        table = self.table(f"model.{stack}.embed_tokens")
+        layers = Layers(table, self.heads, self.width**0.5 if scaled else 1.0)
+        if self.variant.angles is None:
+            name = f"model.{stack}.embed_positions.weight"
+            layers.add_positions(self.weights.tensor(name, self.positions + 2, self.width), offset=2)
+            layers.normalise(self.norm(f"model.{stack}.layernorm_embedding"))
+            return layers
+        if self.width % 2:
+            raise HeadlongError(f"{self.config.where} needs an even d_model for its sines and cosines.")
+        angles = self.variant.angles(self.positions, self.width, self.config)
+        waves = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
+        layers.add_positions(Tensor("positions", "F32", waves))
+        return layers
+
+    def table(self, name: str) -> Tensor:
+        """An embedding or the head. When they are tied, one copy serves for all."""
+        shared = ["model.shared", "model.decoder.embed_tokens", "model.encoder.embed_tokens", "lm_head"]
+        names = shared if self.config.flag("tie_word_embeddings", True) else [name]
+        if name != "lm_head":
+            names.append("model.shared")
+        found = self.weights.first_of(*(f"{name}.weight" for name in names))
+        return self.weights.tensor(found, self.vocabulary, self.width)
+
+    def fused(self, name: str, parts: str, norm: Norm | None) -> Projection:
+        return self.linear(self.width, {f"{name}.{part}_proj": self.width for part in parts}, norm=norm)
+
+    def attention(self, name: str, parts: str, norm: Norm | None) -> tuple[Projection, Projection]:
+        return self.fused(name, parts, norm), self.linear(self.width, {f"{name}.out_proj": self.width})
+
+    def norms(self, name: str) -> tuple[Norm | None, Norm | None]:
+        """The norm before a block and the one after it, of which there is only one."""
+        return (self.norm(name), None) if self.variant.normalises_first else (None, self.norm(name))
+
+    def final_norm(self, stack: str) -> Norm | None:
+        return self.norm(f"model.{stack}.layer_norm") if self.variant.normalises_first else None
+
+    def norm(self, name: str) -> Norm:
+        return layer_norm(self.weights, name, self.width, 1e-5)

@@ -1,0 +1,53 @@
+"""GPT-2."""
+
+from headlong.checkpoint.config import Config
+from headlong.checkpoint.weights import Weights
+from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, equal_heads, layer_norm
+from headlong.models.operations import Activation, Architecture, Norm, Projection
+
+
+def describe(config: Config, weights: Weights) -> Architecture:
+    width, vocabulary = config.size("n_embd"), config.size("vocab_size")
+    depth, positions = config.size("n_layer", high=MOST_OF_A_KIND), config.size("n_positions", 1024)
+    inner, heads = config.size("n_inner", 4 * width), equal_heads(config, "n_head", width)
+    gelu = activation_named(config.text("activation_function", "gelu_new"), config)
+    scale = heads.size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
+    by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
+
+    def norm(name: str) -> Norm:
+        return layer_norm(weights, name, width, config.number("layer_norm_epsilon", 1e-5))
+
+    def linear(
+        name: str, inputs: int, outputs: int, norm: Norm | None = None, then: Activation = "none"
+    ) -> Projection:
+        # GPT-2 stores its matrices with the inputs first.
+        matrix = weights.tensor(f"{name}.weight", inputs, outputs).transposed()
+        return Projection((matrix,), norm, weights.floats(f"{name}.bias", outputs), then)
+
+    embedding, head = "transformer.wte.weight", "lm_head.weight"
+    if config.flag("tie_word_embeddings", True):
+        embedding = head = weights.first_of(embedding, head)
+    layers = Layers(weights.tensor(embedding, vocabulary, width), heads)
+    layers.add_positions(weights.tensor("transformer.wpe.weight", positions, width))
+    for index in range(depth):
+        layer = f"transformer.h.{index}"
+        layers.self_attention(
+            index,
+            linear(f"{layer}.attn.c_attn", width, 3 * width, norm(f"{layer}.ln_1")),
+            linear(f"{layer}.attn.c_proj", width, width),
+            scale=scale / (index + 1 if by_depth else 1),
+            last=index == depth - 1,
+        )
+        layers.feed_forward(
+            linear(f"{layer}.mlp.c_fc", width, inner, norm(f"{layer}.ln_2"), gelu),
+            linear(f"{layer}.mlp.c_proj", inner, width),
+        )
+    return Architecture(
+        decoder=layers.program(),
+        head=Projection((weights.tensor(head, vocabulary, width),), norm("transformer.ln_f")),
+        heads=heads,
+        planes=depth,
+        vocabulary_size=vocabulary,
+        context_length=positions,
+        positions=positions,
+    )

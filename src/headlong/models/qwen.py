@@ -1,0 +1,24 @@
+"""Qwen2, with biases on its queries, keys and values, and Qwen3, with norms on its heads."""
+
+from headlong.models.llama import Llama
+
+
+class _Qwen(Llama):
+    def window(self) -> int | None:
+        wanted = self.config.flag("use_sliding_window", False)
+        return self.config.optional_size("sliding_window", 4096) if wanted else None
+
+    def slides(self, index: int) -> bool:
+        return index >= self.config.token("max_window_layers", 28)
+
+
+class Qwen2(_Qwen):
+    def attention_biases(self) -> tuple[bool, bool]:
+        return True, False
+
+
+class Qwen3(_Qwen):
+    normalises_heads = True
+
+    def usual_head_size(self, heads: int) -> int:
+        return 128

@@ -1,0 +1,146 @@
+"""What is particular to a family of models: tables of positions, languages, odd tokenizers."""
+
+import json
+import random
+import shutil
+
+import pytest
+import sentencepiece
+import tiny
+import torch
+import transformers
+from support import BART, answer_of, request_for
+
+import headlong
+from headlong import HeadlongError, HeadlongWarning
+
+ARTICLE = (
+    "The town council voted on Monday to repair the old stone bridge, which has been closed since "
+    "a flood damaged two of its arches last winter. The work will cost about two million pounds "
+    "and is expected to take eighteen months. Until then, drivers must use the ring road, which "
+    "adds twenty minutes to the journey. Shop owners on the east bank say that their trade has "
+    "fallen by a third. The mayor promised that a footbridge would open by the summer."
+)
+
+
+def reference_ids(path, ids, **options):
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path)
+    return model.generate(torch.tensor([ids]), num_beams=1, **options)[0, 1:].tolist()
+
+
+@pytest.fixture(scope="module")
+def bart():
+    return headlong.load(BART)
+
+
+def test_bart_summarises_as_transformers_does_with_its_own_defaults(bart):
+    ids = transformers.AutoTokenizer.from_pretrained(BART)(ARTICLE).input_ids
+    with pytest.warns(HeadlongWarning, match="4 beams"):
+        result = bart.generate(ARTICLE)
+    assert result.token_ids == reference_ids(BART, ids)
+    assert result.stats.passes < len(result.token_ids) / 2
+
+
+def test_a_token_that_the_embedding_table_lacks(bart):
+    with pytest.raises(HeadlongError, match="holds token 50264"):
+        bart.generate("The bridge is <mask>.", num_beams=1)
+    options = {"num_beams": 1, "max_new_tokens": 6}
+    plain = bart.generate("The bridge is shut.", draft="none", **options)
+    for draft in ("iad", "copy"):
+        drafted = bart.generate("The bridge is shut.", draft=draft, prediction="The<mask> is", **options)
+        assert answer_of(drafted) == answer_of(plain)
+
+
+def test_the_longest_input(bart):
+    options = {"num_beams": 1, "max_new_tokens": 2}
+    assert bart.generate(" word" * 1022, **options).stats.prompt_tokens == 1024
+    with pytest.raises(HeadlongError, match="has 1025 tokens, and this model takes 1024") as refusal:
+        bart.generate(" word" * 1023, **options)
+    assert "context_length" not in str(refusal.value)
+    assert len(request_for(bart, " word" * 1023, truncate=True, **options).input) == 1024
+
+
+@pytest.mark.parametrize(("kind", "longest"), [("gpt2", 253), ("bart", 256), ("marian", 256)])
+def test_an_answer_ends_with_the_table_of_positions(checkpoint, kind, longest):
+    model = headlong.load(checkpoint(kind))
+    result = model.generate([5, 6, 7], min_new_tokens=999, max_new_tokens=999, draft="copy:length=50")
+    assert (len(result.token_ids), result.finish_reason) == (longest, "length")
+    with pytest.raises(HeadlongError, match="at most 256"):
+        headlong.load(checkpoint(kind), context_length=257)
+
+
+@pytest.fixture(scope="module")
+def pieces(tmp_path_factory):
+    """A SentencePiece model, and a vocabulary file for it."""
+    folder, rng = tmp_path_factory.mktemp("pieces"), random.Random(0)
+    words = ARTICLE.split()
+    sentences = (" ".join(rng.sample(words, 9)) for _ in range(300))
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=sentences, model_prefix=folder / "m", vocab_size=90, minloglevel=2
+    )
+    model = sentencepiece.SentencePieceProcessor(str(folder / "m.model"))
+    vocabulary = ["<pad>", "</s>", "<unk>", "<s>", *map(model.id_to_piece, range(3, 90))]
+    (folder / "vocab.json").write_text(json.dumps({piece: i for i, piece in enumerate(vocabulary)}))
+    return str(folder / "m.model"), str(folder / "vocab.json")
+
+
+def assert_agrees(folder, reference, prompt, ours=None, **theirs):
+    model = headlong.load(folder)
+    ids = reference(prompt).input_ids
+    options = {"max_new_tokens": 24, "min_new_tokens": 24, "repetition_penalty": 3.0}
+    assert request_for(model, prompt, **ours or {}).input == ids
+    result = model.generate(prompt, **options, **ours or {})
+    assert result.token_ids == reference_ids(folder, ids, **options, **theirs)
+    known = [token for token in result.token_ids if token < len(reference)]
+    assert result.text.strip() == reference.decode(known, skip_special_tokens=True).strip()
+    drafted = model.generate(prompt, prediction=result.text, draft="copy", **options, **ours or {})
+    assert answer_of(drafted) == answer_of(result)
+    return model
+
+
+def test_marian_s_tokenizer(pieces, tmp_path):
+    tokenizer = transformers.MarianTokenizer(pieces[0], pieces[0], pieces[1])
+    tiny.save_checkpoint(tmp_path, "marian", tokenizer=tokenizer, settings={"vocab_size": len(tokenizer)})
+    model = assert_agrees(tmp_path, tokenizer, "The old bridge has been closed.")
+    with pytest.raises(HeadlongError, match="no tokens for languages"):
+        model.generate("The bridge.", target_language="de")
+
+
+def test_byt5_s_tokenizer(tmp_path):
+    tokenizer = transformers.ByT5Tokenizer()
+    tiny.save_checkpoint(tmp_path, "t5-gated", tokenizer=tokenizer, settings={"vocab_size": 259})
+    model = assert_agrees(tmp_path, tokenizer, "Grüße aus 東京 {x}")
+    forced = {"forced_bos_token_id": 0xC3 + 3, "logit_bias": {0xA9 + 3: 99}, "max_new_tokens": 2}
+    assert model.generate("a", **forced).text == "é"
+
+
+def test_m2m100_s_languages(pieces, tmp_path):
+    tokenizer = transformers.M2M100Tokenizer(pieces[1], pieces[0])
+    tiny.save_checkpoint(tmp_path, "m2m_100", tokenizer=tokenizer)
+    tokenizer.src_lang = "fr"
+    languages = {"source_language": "fr", "target_language": "de"}
+    german = tokenizer.get_lang_id("de")
+    model = assert_agrees(tmp_path, tokenizer, "The bridge.", languages, forced_bos_token_id=german)
+    with pytest.raises(HeadlongError, match="Unknown target_language 'deu'. Did you mean 'de'"):
+        model.generate("The bridge.", target_language="deu")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "source", "target"),
+    [
+        ("NllbTokenizer", "m2m_100", "fra_Latn", "deu_Latn"),
+        ("MBart50Tokenizer", "mbart", "fr_XX", "de_DE"),
+        ("MBartTokenizer", "mbart", "fr_XX", "de_DE"),
+    ],
+)
+def test_languages_of_compiled_tokenizers(pieces, tmp_path, name, kind, source, target):
+    shutil.copy(pieces[0], tmp_path / "sentencepiece.bpe.model")
+    tokenizer = getattr(transformers, name).from_pretrained(tmp_path)
+    token = tokenizer.convert_tokens_to_ids
+    starts_with_language = name == "MBartTokenizer"
+    settings = {"decoder_start_token_id": token("ro_RO")} if starts_with_language else {}
+    tiny.save_checkpoint(tmp_path, kind, tokenizer=tokenizer, settings=settings)
+    tokenizer.src_lang = source
+    theirs = {"decoder_start_token_id" if starts_with_language else "forced_bos_token_id": token(target)}
+    languages = {"source_language": source, "target_language": target}
+    assert_agrees(tmp_path, tokenizer, "The bridge.", languages, **theirs)
