@@ -13,16 +13,26 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
+option(HEADLONG_KERNEL_CHECK "Build the kernels' own test program instead of the extension" OFF)
+
 find_package(Threads REQUIRED)
 
 # Results are bit-identical only if the compiler rounds exactly where the source says.
 set(HEADLONG_FLAGS -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
-nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/attender.cpp csrc/bindings.cpp csrc/head.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pass.cpp
-  csrc/pool.cpp csrc/processor.cpp csrc/program.cpp csrc/projection.cpp)
+if(HEADLONG_KERNEL_CHECK)
+  add_executable(_engine tests/kernel_check.cpp)
+  set_target_properties(_engine PROPERTIES OUTPUT_NAME kernel_check)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+  install(TARGETS _engine LIBRARY DESTINATION headlong/backends/native)
+endif()
+target_sources(_engine PRIVATE
+  csrc/attender.cpp csrc/head.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pass.cpp csrc/pool.cpp
+  csrc/processor.cpp csrc/program.cpp csrc/projection.cpp)
+target_include_directories(_engine PRIVATE csrc)
 target_compile_options(_engine PRIVATE ${HEADLONG_FLAGS})
 target_link_libraries(_engine PRIVATE Threads::Threads)
 
@@ -38,10 +48,15 @@ function(add_kernel_set name)
 endfunction()
 
 add_kernel_set(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+# A Mac can build for the other kind of Mac.
+set(TARGET_PROCESSOR ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(TARGET_PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
+endif()
+if(TARGET_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(AVX2_FLAGS -mavx2 -mfma -mf16c)
   add_kernel_set(avx2 ${AVX2_FLAGS})
   add_kernel_set(avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+else()
+  add_kernel_set(neon)
 endif()
-
-install(TARGETS _engine LIBRARY DESTINATION headlong/backends/native)

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/*)
 
-.PHONY: demo test lint format
+.PHONY: demo test test-arm lint format
 
 demo: .venv/.built
 	$(BIN)/python examples/proofread.py
@@ -10,20 +10,28 @@ demo: .venv/.built
 test: lint
 	$(BIN)/pytest
 
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/.tools
+	$(BIN)/cmake -S . -B build/arm -DHEADLONG_KERNEL_CHECK=ON -DCMAKE_BUILD_TYPE=Release \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+	$(BIN)/cmake --build build/arm --parallel 4
+	qemu-aarch64 build/arm/kernel_check neon portable
+
 lint: .venv/.built .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python tools/methods_table.py --check
-	$(BIN)/clang-format --dry-run --Werror $(CPP) benchmarks/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(CPP) benchmarks/*.cpp tests/*.cpp
 	ls csrc/kernels/*.cpp csrc/*.cpp | xargs -n 1 -P 4 $(BIN)/clang-tidy --quiet -p build
 
 format: .venv/.built .venv/.dev
 	$(BIN)/python tools/methods_table.py
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CPP) benchmarks/*.cpp
+	$(BIN)/clang-format -i $(CPP) benchmarks/*.cpp tests/*.cpp
 
 # Dependency groups need pip 25.1.
 .venv/.tools: pyproject.toml

@@ -38,6 +38,8 @@ std::vector<const Kernels*> runnable_kernels() {
     }
     runnable.push_back(&avx2::kKernels);
   }
+#else
+  runnable.push_back(&neon::kKernels);
 #endif
   runnable.push_back(&portable::kKernels);
   return runnable;

@@ -97,6 +97,9 @@ struct Kernels {
 namespace portable {
 extern const Kernels kKernels;
 }
+namespace neon {
+extern const Kernels kKernels;
+}
 namespace avx2 {
 extern const Kernels kKernels;
 }

@@ -8,6 +8,8 @@
 
 #if defined(HEADLONG_AVX512) || defined(HEADLONG_AVX2)
 #include <immintrin.h>
+#elif defined(HEADLONG_NEON)
+#include <arm_neon.h>
 #endif
 
 namespace headlong::HEADLONG_TARGET {
@@ -18,6 +20,9 @@ constexpr int kRegisters = 32;
 #elif defined(HEADLONG_AVX2)
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
+#elif defined(HEADLONG_NEON)
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
 #else
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
@@ -73,6 +78,18 @@ inline void zip(Vec& a, Vec& b) {
   const Vec high = _mm256_unpackhi_ps(a, b);
   a = _mm256_permute2f128_ps(low, high, 0x20);
   b = _mm256_permute2f128_ps(low, high, 0x31);
+}
+
+#elif defined(HEADLONG_NEON)
+
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+
+inline Vec load_float16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+
+inline void zip(Vec& a, Vec& b) {
+  const Vec first = vzip1q_f32(a, b);
+  b = vzip2q_f32(a, b);
+  a = first;
 }
 
 #else

@@ -1,0 +1,207 @@
+// Tests the engine without Python, for processors that the test machine can only emulate.
+// Each kernel set named on the command line must agree with plain loops in double precision, and
+// give a row the same bits alone and among others, on one thread and on several.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "head.h"
+#include "program.h"
+
+namespace headlong {
+namespace {
+
+using Floats = std::vector<float>;
+using Doubles = std::vector<double>;
+
+int passed = 0;
+int failed = 0;
+
+void expect(bool holds, const std::string& what) {
+  ++(holds ? passed : failed);
+  if (!holds) std::printf("FAILED: %s\n", what.c_str());
+}
+
+bool close(const float* ours, const Doubles& expected) {
+  return std::equal(expected.begin(), expected.end(), ours, [](double exact, float value) {
+    return std::abs(value - exact) <= 2e-5 * (1 + std::abs(exact));
+  });
+}
+
+bool same_bits(const float* first, const float* second, std::size_t count) {
+  return std::memcmp(first, second, count * sizeof(float)) == 0;
+}
+
+// Multiples of 1/64 in [-1, 1], which every storage holds exactly.
+Floats random_floats(std::size_t count) {
+  static std::mt19937 generator(7);
+  Floats values(count);
+  for (float& value : values) value = static_cast<float>(generator() % 129) / 64 - 1;
+  return values;
+}
+
+Matrix pack(Engine& engine, const Floats& values, int inputs, Storage storage, bool gated = false) {
+  std::vector<std::uint16_t> halves;
+  for (const float value : values) {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t magnitude = value == 0 ? 0 : ((bits & 0x7fffffff) >> 13) - (112 << 10);
+    halves.push_back(storage == Storage::kBFloat16 ? bits >> 16 : (bits >> 16 & 0x8000) | magnitude);
+  }
+  const bool wide = storage == Storage::kFloat32;
+  const auto* data = wide ? reinterpret_cast<const std::byte*>(values.data())
+                          : reinterpret_cast<const std::byte*>(halves.data());
+  const int outputs = size_of(values) / inputs / (gated ? 2 : 1);
+  std::vector<MatrixPart> parts{{data, outputs, inputs, storage}};
+  if (gated) parts.push_back({data + outputs * inputs * (wide ? 4 : 2), outputs, inputs, storage});
+  return {engine, parts, gated};
+}
+
+Doubles normalised(const float* row, const Floats& weight, const Floats& bias) {
+  const int count = size_of(weight);
+  const double mean = bias.empty() ? 0 : std::accumulate(row, row + count, 0.0) / count;
+  double squares = 0;
+  for (int at = 0; at < count; ++at) squares += (row[at] - mean) * (row[at] - mean);
+  Doubles values(count);
+  for (int at = 0; at < count; ++at) {
+    values[at] = (row[at] - mean) / std::sqrt(squares / count + 1e-5) * weight[at] +
+                 (bias.empty() ? 0 : bias[at]);
+  }
+  return values;
+}
+
+void check_head(const std::string& kernels, Storage storage, bool gated) {
+  constexpr int kInputs = 75;
+  constexpr int kOutputs = 1003;
+  constexpr int kRows = 31;
+  const int parts = gated ? 2 : 1;
+  const Floats weights = random_floats(parts * kOutputs * kInputs);
+  const Floats bias = random_floats(parts * kOutputs);
+  const Floats norm_weight = random_floats(kInputs);
+  const Floats norm_bias = random_floats(gated ? 0 : kInputs);
+  const Floats rows = random_floats(kRows * kInputs);
+  const auto head_on = [&](int threads) {
+    auto engine = std::make_shared<Engine>(kernels, threads);
+    return Head(engine, {pack(*engine, weights, kInputs, storage, gated),
+                         Norm(norm_weight, norm_bias, 1e-5F), bias,
+                         gated ? Activation::kSilu : Activation::kGelu});
+  };
+
+  Head alone = head_on(1);
+  std::vector<Floats> logits;
+  for (int row = 0; row < kRows; ++row) {
+    const int best = alone.project(&rows[row * kInputs], 1, kInputs)[0];
+    const Floats& ours = logits.emplace_back(alone.logits(0));
+    const Doubles input = normalised(&rows[row * kInputs], norm_weight, norm_bias);
+    const auto sum = [&](int output) {
+      return std::inner_product(input.begin(), input.end(), &weights[output * kInputs],
+                                double{bias[output]});
+    };
+    Doubles expected(kOutputs);
+    for (int at = 0; at < kOutputs; ++at) {
+      expected[at] = gated ? sum(at) / (1 + std::exp(-sum(at))) * sum(kOutputs + at)
+                           : sum(at) * std::erfc(-sum(at) / std::sqrt(2.0)) / 2;
+    }
+    expect(close(ours.data(), expected), kernels + ": a projection's values");
+    expect(best == std::max_element(ours.begin(), ours.end()) - ours.begin(), kernels + ": argmax");
+  }
+  Head together = head_on(3);
+  for (int count = 2; count <= kRows; ++count) {
+    together.project(rows.data(), count, kInputs);
+    bool same = true;
+    for (int row = 0; row < count; ++row) {
+      same = same && same_bits(together.logits(row).data(), logits[row].data(), kOutputs);
+    }
+    expect(same, kernels + ": a projection's bits among " + std::to_string(count) + " rows");
+  }
+}
+
+// One attention layer, whose embedding table holds each token's queries, keys and values.
+class Layer {
+ public:
+  static constexpr int kHeads = 4;
+  static constexpr int kKeyHeads = 2;
+  static constexpr int kSize = 22;
+  static constexpr int kWidth = (kHeads + 2 * kKeyHeads) * kSize;
+  static constexpr int kMixed = kHeads * kSize;
+
+  Layer(const std::string& kernels, int threads, const Floats& table, int window)
+      : program_(std::make_shared<Cache>(std::make_shared<Engine>(kernels, threads), 1, kKeyHeads, kSize)) {
+    const int projected = program_.add_buffer(kWidth);
+    out_ = program_.add_buffer(kMixed);
+    program_.add_embed(pack(program_.engine(), table, kWidth, Storage::kBFloat16), 1, projected);
+    program_.add_store(projected, kMixed, 0);
+    program_.add_attend({0, kHeads, 0.5F, window, false, {}}, projected, out_);
+  }
+
+  Floats run(const Segment& segment) { return program_.run({segment}, out_); }
+
+ private:
+  Program program_;
+  int out_;
+};
+
+Doubles attended(const Floats& table, const Indices& seen, int window) {
+  Doubles mixed(Layer::kMixed);
+  for (int head = 0; head < Layer::kHeads; ++head) {
+    const float* query = &table[seen.back() * Layer::kWidth + head * Layer::kSize];
+    double total = 0;
+    for (int at = std::max(0, size_of(seen) - window); at < size_of(seen); ++at) {
+      const float* key = &table[seen[at] * Layer::kWidth + Layer::kMixed + head / 2 * Layer::kSize];
+      const double weight = std::exp(std::inner_product(query, query + Layer::kSize, key, 0.0) / 2);
+      total += weight;
+      for (int part = 0; part < Layer::kSize; ++part) {
+        mixed[head * Layer::kSize + part] += weight * key[Layer::kKeyHeads * Layer::kSize + part];
+      }
+    }
+    for (int part = 0; part < Layer::kSize; ++part) mixed[head * Layer::kSize + part] /= total;
+  }
+  return mixed;
+}
+
+// Row i has token i and slot i. After a chain, the rows form three interleaved branches.
+void check_attention(const std::string& kernels, int window) {
+  constexpr int kChain = 50;
+  constexpr int kRows = 80;
+  const Floats table = random_floats(kRows * Layer::kWidth);
+  Segment tree{};
+  tree.outputs = kRows;
+  for (int row = 0; row < kRows; ++row) {
+    Indices extras;
+    for (int entry = kChain + (row + 1) % 3; entry <= row; entry += 3) extras.push_back(entry);
+    tree.tokens.push_back(row);
+    tree.prefixes.push_back(std::min(row + 1, kChain));
+    tree.positions.push_back(tree.prefixes.back() + size_of(extras) - 1);
+    tree.extras.push_back(extras);
+  }
+  tree.slots = tree.table = tree.tokens;
+  const Floats together = Layer(kernels, 3, table, window).run(tree);
+
+  Layer alone(kernels, 1, table, window);
+  for (int row = 0; row < kRows; ++row) {
+    Indices seen(tree.table.begin(), tree.table.begin() + tree.prefixes[row]);
+    seen.insert(seen.end(), tree.extras[row].begin(), tree.extras[row].end());
+    const Floats ours = alone.run({{row}, {tree.positions[row]}, {row}, seen, {size_of(seen)}, {{}}, {}, 1});
+    expect(close(ours.data(), attended(table, seen, window)), kernels + ": attention's values");
+    expect(same_bits(ours.data(), &together[row * Layer::kMixed], Layer::kMixed),
+           kernels + ": attention's bits in a tree");
+  }
+}
+
+}  // namespace
+}  // namespace headlong
+
+int main(int count, char** arguments) {
+  using headlong::Storage;
+  for (const std::string& kernels : std::vector<std::string>(arguments + 1, arguments + count)) {
+    for (const Storage storage : {Storage::kFloat32, Storage::kBFloat16, Storage::kFloat16}) {
+      for (const bool gated : {false, true}) headlong::check_head(kernels, storage, gated);
+    }
+    for (const int window : {5, 37, headlong::kLargest}) headlong::check_attention(kernels, window);
+  }
+  std::printf("kernels: %d passed, %d failed\n", headlong::passed, headlong::failed);
+  return headlong::failed > 0 || headlong::passed == 0 ? 1 : 0;
+}
