@@ -8,7 +8,7 @@ demo: .venv/.built
 	$(BIN)/python examples/proofread.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/.tools

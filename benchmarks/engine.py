@@ -19,6 +19,7 @@ import numpy as np
 import headlong
 from benchmarks.workloads import SMALL_CHAT, SMALL_T5, WORKLOADS
 from headlong.backends.machine import usable_cores
+from headlong.bench.passes import time_passes
 from headlong.checkpoint.files import locate
 from headlong.core.draft import Draft, Origin
 
@@ -69,18 +70,7 @@ def streaming(threads: int) -> None:
 def pass_costs(name: str, threads: int) -> None:
     scheduler = headlong.load(name, threads=threads)._runner.scheduler
     backend = scheduler.backend
-    timings: dict[int, list[float]] = {count: [] for count in _ROW_COUNTS}
-    for count in _ROW_COUNTS * _TURNS:
-        with closing(scheduler.new_sequence()) as sequence:
-            if backend.encoder:
-                backend.encoder.run([sequence.encoder_rows(backend.encoder, range(5, 15))])
-            rows = sequence.rows([5], Draft.chain(range(6, 5 + count), Origin.INPUT))
-            started = time.perf_counter()
-            (scores,) = backend.decoder.run([rows])
-            for row in range(count):
-                scores.best(row)
-            timings[count].append(time.perf_counter() - started)
-    seconds = {count: statistics.median(times) for count, times in timings.items()}
+    seconds = time_passes(scheduler, _ROW_COUNTS, _TURNS)
     curve = ", ".join(f"{count}: {seconds[count] / seconds[1]:.2f}" for count in _ROW_COUNTS[1:])
     peak = max(count * backend.row_products / seconds[count] for count in _ROW_COUNTS)
     print(f"{name}: one row {seconds[1] * 1e3:.1f} ms; times {curve}; {peak / 1e9:.0f} GMAC/s.")

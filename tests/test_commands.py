@@ -150,6 +150,25 @@ def test_an_error_is_one_line(arguments, message):
     assert done.stdout == ""
 
 
+def test_bench(tmp_path):
+    rows = [
+        {"input": "Thanks.", "references": ["Vielen Dank.", "Danke."], "category": "[b]short"},
+        {"input": "The house is old.", "references": "Das Haus ist alt.", "category": "long"},
+        {"input": "word " * 600},
+    ]
+    outputs = ["--json", tmp_path / "b.json", "--plot", tmp_path / "b.png"]
+    flags = ["--template", TO_GERMAN, "--draft", "auto", "--concurrency", 2, *outputs]
+    done = headlong("bench", T5, "-", *flags, stdin="\n".join(map(json.dumps, rows)), status=1)
+    assert "Line 3: The input has" in done.stderr
+    assert all(text in done.stdout for text in ("[b]short", "perfect draft", "BLEU", "concurrency"))
+    plain, auto, perfect = json.loads((tmp_path / "b.json").read_text())["methods"]
+    assert plain["quality"] == auto["quality"] == pytest.approx({"BLEU": 100, "chrF": 100})
+    assert (auto["speed"]["identical"], auto["by_concurrency"]["2"]["identical"]) == (2, 2)
+    assert set(perfect["by_category"]) == {"[b]short", "long"}
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+    assert "exists" in headlong("bench", T5, "-", *outputs, status=2).stderr
+
+
 def test_methods():
     listed = json.loads(headlong("methods", "--json").stdout)
     assert [method["name"] for method in listed] == [method.name for method in METHODS]

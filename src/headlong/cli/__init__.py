@@ -8,6 +8,7 @@ from pathlib import Path
 
 import typer
 
+from headlong.cli.bench import bench
 from headlong.cli.generate import generate
 from headlong.cli.methods import methods
 from headlong.cli.run import run
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, run, methods):
+for command in (generate, run, bench, methods):
     app.command()(command)
 
 

@@ -14,7 +14,8 @@ import typer
 
 import headlong
 from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
-from headlong.cli.terminal import report, speed
+from headlong.cli.inputs import FileFormat, Inputs, Overwrite, PredictionTemplate, PromptTemplate, Source, check_output, warnings_about
+from headlong.cli.terminal import progress_bar, report, speed
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
@@ -31,100 +32,41 @@ if TYPE_CHECKING:
 @with_shared_flags
 def run(
     model: ModelName,
-    source: Annotated[
-        str,
-        typer.Argument(metavar="INPUT", help="Lines of text or JSON Lines; - for standard input."),
-    ],
+    source: Source,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default, standard output.")
     ] = None,
-    template: Annotated[
-        str, typer.Option(help="The prompt, with {column} for a row's values. A line is {input}.")
-    ] = "{input}",
-    prediction: Annotated[
-        str | None, typer.Option(help="A template for the text that an answer will resemble.")
-    ] = None,
+    template: PromptTemplate = "{input}",
+    prediction: PredictionTemplate = None,
     batch_size: Annotated[int, typer.Option(help="Rows to run at once.")] = DEFAULT_BATCH_SIZE,
-    file_format: Annotated[
-        str | None, typer.Option("--format", help="lines or jsonl, if not detected right.")
-    ] = None,
+    file_format: FileFormat = None,
     encoding: Encoding = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the output file.")
-    ] = False,
+    overwrite: Overwrite = False,
     **flags: Any,
 ) -> None:
     """Answer each row of a file, with a JSON Lines row for each."""
     loading, options = split_flags(flags)
     checks.integer("--batch-size", batch_size, low=1)
     output = None if output == Path("-") else output
-    _check_output(output, source, overwrite)
+    check_output(output, source, overwrite)
     with open_text(source, encoding) as file:
-        file_format = choose_format(source, file, file_format)
-        total, columns = _survey(read_records(file, file_format), display_name(source))
-        prompts = Template(template, columns, "--template")
-        predictions = Template(prediction, columns, "--prediction") if prediction else None
+        inputs = Inputs(source, file, file_format, template, prediction)
         runner = headlong.load(model, **loading)._runner
         runner.builder.options(options)
 
         def prepare(record: Record) -> "Task | HeadlongError":
-            if record.problem is not None:
-                return HeadlongError(record.problem)
             try:
-                predicted = predictions and predictions.fill(record.columns)
-                given = options | {"prediction": predicted}
-                with _warnings_about(record.line):
-                    return runner.prepare(prompts.fill(record.columns), given)
+                with warnings_about(record):
+                    return runner.prepare(*inputs.request(record, options))
             except HeadlongError as error:
                 return error
 
-        records, ahead = tee(read_records(file, file_format))
+        records, ahead = tee(inputs.records())
         outcomes = runner.in_order(map(prepare, ahead), batch_size)
         with _open_output(output, overwrite) as out:
-            failed = _write_rows(zip(records, outcomes, strict=True), total, out)
+            failed = _write_rows(zip(records, outcomes, strict=True), inputs.total, out)
     if failed:
         raise typer.Exit(1)
-
-
-@contextmanager
-def _warnings_about(line: int) -> Iterator[None]:
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        yield
-    for warning in caught:
-        report(f"Warning for line {line}: {warning.message}")
-
-
-def _survey(records: Iterable[Record], name: str) -> tuple[int, set[str]]:
-    total, columns = 0, set[str]()
-    first = None
-    for record in records:
-        first = first or record
-        total += 1
-        columns.update(record.columns)
-    if first is None:
-        raise HeadlongError(f"{name} has no rows.")
-    if not columns:
-        raise HeadlongError(
-            f"{name} has no usable row. Line {first.line}: {first.problem or 'Empty.'}"
-        )
-    return total, columns
-
-
-def _check_output(output: Path | None, source: str, overwrite: bool) -> None:
-    if output is None:
-        return
-    if output.is_dir() or not output.parent.is_dir():
-        raise HeadlongError(f"Cannot write {output}: name a file in a folder that exists.")
-    if not output.is_file():
-        return
-    if source == STANDARD_INPUT:
-        is_input = os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno()))
-    else:
-        is_input = Path(source).exists() and output.samefile(source)
-    if is_input:
-        raise HeadlongError(f"{output} is the input. Name another file for the output.")
-    if not overwrite:
-        raise HeadlongError(f"{output} exists. Name another file, or pass --overwrite.")
 
 
 @contextmanager
@@ -147,7 +89,7 @@ def _write_rows(
     """Returns how many failed."""
     started = time.perf_counter()
     failed = cut_off = tokens = passes = 0
-    with _progress_bar(total, hidden=out.isatty()) as advance:
+    with progress_bar(total, hidden=out.isatty()) as advance:
         for record, outcome in rows:
             out.write(json_line(result_row(record, outcome)))
             out.flush()
@@ -167,19 +109,3 @@ def _write_rows(
     return failed
 
 
-@contextmanager
-def _progress_bar(total: int, hidden: bool) -> Iterator[Callable[[], None]]:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    with Progress(
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        console=Console(stderr=True),
-        refresh_per_second=2,
-        redirect_stdout=False,
-        disable=hidden or not sys.stderr.isatty(),
-    ) as progress:
-        bar = progress.add_task("", total=total)
-        yield lambda: progress.advance(bar)

@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -23,3 +25,21 @@ def speed(tokens: int, seconds: float, passes: int) -> str:
         f"{tokens} tokens in {seconds:.2f} s ({tokens / max(seconds, 1e-9):.1f} a second), "
         f"{tokens / max(passes, 1):.1f} tokens a pass"
     )
+
+
+@contextmanager
+def progress_bar(total: int, hidden: bool = False) -> Iterator[Callable[[], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    with Progress(
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=hidden or not sys.stderr.isatty(),
+    ) as progress:
+        bar = progress.add_task("", total=total)
+        yield lambda: progress.advance(bar)

@@ -38,11 +38,12 @@ class Job:
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, reuse_prefixes: bool = True) -> None:
+    def __init__(self, backend: Backend, reuse_prefixes: bool = True, slots: Slots | None = None) -> None:
         self.backend = backend
         self.costs = CostCurve(backend.pass_bytes / backend.row_products, backend.head_share)
         self.experience = Experience()
-        self.slots = Slots()
+        self.slots = slots or Slots()
+        self._reuses_prefixes = reuse_prefixes
         kept_tokens = max(
             1, min(_KEPT_PREFIX_BYTES // backend.slot_bytes, backend.slot_budget // 4)
         )
@@ -56,6 +57,10 @@ class Scheduler:
     @property
     def requests(self) -> int:
         return len(self._running)
+
+    def afresh(self) -> "Scheduler":
+        """One that shares only the cache's memory with this one."""
+        return Scheduler(self.backend, self._reuses_prefixes, self.slots)
 
     def new_sequence(self) -> CachedSequence:
         return CachedSequence(self.backend, self.slots, self._prefixes)

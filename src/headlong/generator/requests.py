@@ -15,12 +15,13 @@ from headlong.generator.prompts import USUAL_ANSWER_TOKENS, PromptEncoder
 LONGEST_ANSWER = 2**20
 
 
-@dataclass(frozen=True)
+@dataclass
 class RequestBuilder:
     prompts: PromptEncoder
     defaults: Defaults
     vocabulary_size: int
     longest_answer: int = LONGEST_ANSWER
+    _warned_of_beams = False
 
     def options(self, given: Mapping[str, object]) -> Options:
         options = self.defaults.options.updated(given)
@@ -30,7 +31,8 @@ class RequestBuilder:
             raise HeadlongError(f"min_new_tokens ({least}) is above max_new_tokens ({most}).")
         if options.source_language is not None:
             self.prompts.language_token("source_language", options.source_language)
-        if self.defaults.beams > 1 and given.get("num_beams") is None:
+        if self.defaults.beams > 1 and given.get("num_beams") is None and not self._warned_of_beams:
+            self._warned_of_beams = True
             warnings.warn(
                 f"The checkpoint asks for a search with {self.defaults.beams} beams, which Headlong "
                 "does not do. Set num_beams to 1 to accept that.",

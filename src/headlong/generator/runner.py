@@ -12,6 +12,7 @@ from headlong.decoding.scheduler import Job, Scheduler
 from headlong.decoding.speculate import speculate
 from headlong.generator.requests import RequestBuilder
 from headlong.parts import registry
+from headlong.parts.drafter import Drafter
 from headlong.parts.verifiers import ExactMatch
 from headlong.text.transcript import Transcript
 
@@ -44,10 +45,14 @@ class Runner:
         self.builder = builder
         self.scheduler = scheduler
 
-    def prepare(self, prompt: object, given: Mapping[str, object]) -> Task:
+    def afresh(self) -> "Runner":
+        """The same weights with nothing learned or cached. The two must not run at once."""
+        return Runner(self.builder, self.scheduler.afresh())
+
+    def prepare(self, prompt: object, given: Mapping[str, object], drafter: Drafter | None = None) -> Task:
         started = time.perf_counter()
         options = self.builder.options(given)
-        drafter = registry.parse_drafter(options.draft)
+        drafter = drafter or registry.parse_drafter(options.draft)
         request = self.builder.build(prompt, options)
         context = request.prompt if request.continues_prompt else ()
         answer = Answer(request, Transcript(self.builder.prompts.tokenizer, context, options.stop))

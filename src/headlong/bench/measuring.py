@@ -1,0 +1,132 @@
+"""Times the methods end to end. They take turns, and each meets each prompt once."""
+
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from headlong.bench.passes import time_passes
+from headlong.bench.probes import Perfect, Tally, Watched
+from headlong.bench.report import CEILING, PLAIN, MethodReport, Report, Speed
+from headlong.core.errors import HeadlongError, HeadlongWarning, missing_extra
+from headlong.core.result import Result
+from headlong.generator.runner import Runner
+from headlong.parts.drafter import Drafter
+from headlong.parts.registry import parse_drafter
+
+# Deeper guesses are too rare for their rates to mean much.
+_POSITIONS = 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: object
+    options: Mapping[str, object]
+    category: str | None = None
+    references: Sequence[str] = ()
+
+
+class _Timed(NamedTuple):
+    results: list[Result]
+    seconds: float
+
+
+@dataclass
+class _Contender:
+    runner: Runner
+    tally: Tally = field(default_factory=Tally)
+    alone: list[_Timed] = field(default_factory=list)
+    together: dict[int, _Timed] = field(default_factory=dict)
+
+
+def measure(
+    model: str,
+    runner: Runner,
+    samples: Sequence[Sample],
+    methods: Sequence[str],
+    concurrencies: Sequence[int],
+    on_turn: Callable[[], None] = lambda: None,
+) -> Report:
+    """`on_turn` is called after each sample and each concurrency."""
+    drafters = {name: parse_drafter(name) for name in (PLAIN, *methods)}
+    contenders = {name: _Contender(runner.afresh()) for name in (*drafters, CEILING)}
+    pass_seconds = time_passes(runner.scheduler)  # First, so that it also pays for page faults.
+    names = list(drafters)
+    for number, sample in enumerate(samples):
+        turn = number % len(names)
+        for name in [*names[turn:], *names[:turn], CEILING]:
+            contender = contenders[name]
+            drafter = drafters.get(name) or Perfect(contenders[PLAIN].alone[-1].results[0].token_ids)
+            contender.alone.append(_run(contender.runner, [sample], Watched(drafter, contender.tally), 1))
+        on_turn()
+    for concurrency in concurrencies:
+        for name, drafter in drafters.items():
+            contenders[name].together[concurrency] = _run(runner.afresh(), samples, drafter, concurrency)
+        on_turn()
+    reports = [_summarise(name, one, contenders[PLAIN], samples) for name, one in contenders.items()]
+    return Report(model=model, methods=reports, pass_seconds=pass_seconds)
+
+
+def _run(runner: Runner, samples: Sequence[Sample], drafter: Drafter, concurrency: int) -> _Timed:
+    started = time.perf_counter()
+    tasks = (runner.prepare(sample.prompt, sample.options, drafter) for sample in samples)
+    results = []
+    # Whoever made the samples has seen their warnings.
+    with warnings.catch_warnings(action="ignore", category=HeadlongWarning):
+        for outcome in runner.in_order(tasks, concurrency):
+            if isinstance(outcome, HeadlongError):
+                raise outcome
+            results.append(outcome)
+    return _Timed(results, time.perf_counter() - started)
+
+
+def _summarise(name: str, ours: _Contender, plain: _Contender, samples: Sequence[Sample]) -> MethodReport:
+    by_category = {}
+    for category in sorted({sample.category for sample in samples if sample.category}):
+        rows = [row for row, sample in enumerate(samples) if sample.category == category]
+        by_category[category] = _speed([ours.alone[r] for r in rows], [plain.alone[r] for r in rows])
+    tally = ours.tally
+    return MethodReport(
+        name=name,
+        speed=_speed(ours.alone, plain.alone),
+        drafting_share=tally.drafting_seconds / sum(timed.seconds for timed in ours.alone),
+        acceptance_by_position=[tally.right[d] / tally.reached[d] for d in sorted(tally.reached)[:_POSITIONS]],
+        by_category=by_category,
+        by_concurrency={n: _speed([timed], [plain.together[n]]) for n, timed in ours.together.items()},
+        quality=_quality([timed.results[0].text for timed in ours.alone], samples),
+    )
+
+
+def _speed(ours: list[_Timed], plain: list[_Timed]) -> Speed:
+    def rate(timings: list[_Timed]) -> float:
+        tokens = sum(len(result.token_ids) for timed in timings for result in timed.results)
+        return tokens / sum(timed.seconds for timed in timings)
+
+    results, expected = ([r for timed in side for r in timed.results] for side in (ours, plain))
+    return Speed(
+        tokens_per_second=rate(ours),
+        speed_up=rate(ours) / rate(plain),
+        tokens_per_pass=sum(len(r.token_ids) for r in results) / sum(r.stats.passes for r in results),
+        rows=len(results),
+        identical=sum(a.token_ids == b.token_ids for a, b in zip(results, expected, strict=True)),
+    )
+
+
+def _quality(texts: list[str], samples: Sequence[Sample]) -> dict[str, float]:
+    scored = [(text, s.references) for text, s in zip(texts, samples, strict=True) if s.references]
+    if not scored:
+        return {}
+    try:
+        from sacrebleu.metrics import BLEU, CHRF
+    except ImportError:
+        warnings.warn(str(missing_extra("bench", "Scoring the references")), HeadlongWarning, stacklevel=2)
+        return {}
+    # sacrebleu wants one stream for each n-th reference. A repeated one changes no score.
+    most = max(len(references) for _, references in scored)
+    streams = [[references[n % len(references)] for _, references in scored] for n in range(most)]
+    answers = [text for text, _ in scored]
+    return {
+        "BLEU": BLEU(force=True).corpus_score(answers, streams).score,
+        "chrF": CHRF().corpus_score(answers, streams).score,
+    }

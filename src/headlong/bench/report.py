@@ -1,0 +1,40 @@
+"""What a benchmark finds. As JSON, these fields are its stored format."""
+
+from dataclasses import dataclass
+
+FORMAT_VERSION = 1
+PLAIN = "none"
+CEILING = "perfect draft"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speed:
+    tokens_per_second: float
+    # Over plain decoding of the same rows, at the same concurrency.
+    speed_up: float
+    tokens_per_pass: float
+    rows: int
+    identical: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodReport:
+    name: str
+    speed: Speed
+    # Of the time; the rest is the model's.
+    drafting_share: float
+    # How often the first, second, ... guess was right when those before it were.
+    acceptance_by_position: list[float]
+    by_category: dict[str, Speed]
+    by_concurrency: dict[int, Speed]
+    # BLEU and chrF, where rows have references.
+    quality: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    format_version: int = FORMAT_VERSION
+    model: str
+    methods: list[MethodReport]
+    # Seconds for a pass, by its rows.
+    pass_seconds: dict[int, float]

@@ -1,0 +1,107 @@
+"""`headlong bench`: what each method gains on this model, data and machine."""
+
+import json
+import sys
+from dataclasses import asdict
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import headlong
+from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
+from headlong.cli.inputs import FileFormat, Inputs, Overwrite, PredictionTemplate, PromptTemplate, Source, check_output, warnings_about
+from headlong.cli.terminal import harmless, progress_bar, report
+from headlong.core import checks
+from headlong.core.errors import HeadlongError, missing_extra
+from headlong.files.encoding import open_text
+
+if TYPE_CHECKING:
+    from headlong.bench.measuring import Sample
+    from headlong.generator.runner import Runner
+
+_PICTURES = [".png", ".svg", ".pdf"]
+
+
+@with_shared_flags
+def bench(
+    model: ModelName,
+    source: Source,
+    template: PromptTemplate = "{input}",
+    prediction: PredictionTemplate = None,
+    draft: Annotated[list[str] | None, typer.Option(help="A method to compare with plain decoding. May be repeated. By default auto, iad and copy.")] = None,
+    rows: Annotated[int, typer.Option(help="How many rows to use, from the first.")] = 16,
+    concurrency: Annotated[list[int] | None, typer.Option(help="Also run this many rows at once. May be repeated. By default 8.")] = None,
+    as_json: Annotated[Path | None, typer.Option("--json", help="Write the figures here.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw them here: .png, .svg or .pdf.")] = None,
+    file_format: FileFormat = None,
+    encoding: Encoding = None,
+    overwrite: Overwrite = False,
+    **flags: Any,
+) -> None:
+    """Measure what each method gains on this model, data and machine."""
+    from rich.console import Console
+
+    from headlong.bench import display, measuring
+    from headlong.parts.registry import parse_drafter
+
+    loading, options = split_flags(flags)
+    options.setdefault("seed", 0)  # Or sampled answers could not be compared.
+    methods = draft or ["auto", "iad", "copy"]
+    for method in methods:
+        parse_drafter(method)
+    checks.integer("--rows", rows, low=1)
+    batches = sorted({checks.integer("--concurrency", n, low=1) for n in concurrency or [8]} - {1})
+    _check_outputs(as_json, plot, source, overwrite)
+    with open_text(source, encoding) as file:
+        inputs = Inputs(source, file, file_format, template, prediction)
+        runner = headlong.load(model, **loading)._runner
+        runner.builder.options(options)
+        samples = _samples(inputs, rows, runner, options)
+    with progress_bar(len(samples) + len(batches)) as advance:
+        found = measuring.measure(model, runner, samples, methods, batches, advance)
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    for table in display.tables(found, lambda text: harmless(text, sys.stdout)):
+        console.print(table, "")
+    if as_json:
+        as_json.write_text(json.dumps(asdict(found), indent=2) + "\n", encoding="utf-8")
+    if plot:
+        display.plot(found, plot)
+    if len(samples) < min(rows, inputs.total):
+        raise typer.Exit(1)
+
+
+def _check_outputs(as_json: Path | None, plot: Path | None, source: str, overwrite: bool) -> None:
+    if plot is not None:
+        if plot.suffix.lower() not in _PICTURES or (as_json and as_json.resolve() == plot.resolve()):
+            raise checks.refuse("--plot", f"a file of its own, ending in {' or '.join(_PICTURES)}", str(plot))
+        if find_spec("matplotlib") is None:
+            raise missing_extra("bench", "--plot")
+    for path in (as_json, plot):
+        check_output(path, source, overwrite)
+
+
+def _samples(inputs: Inputs, rows: int, runner: "Runner", options: dict[str, Any]) -> list["Sample"]:
+    from headlong.bench.measuring import Sample
+
+    samples = []
+    for record in islice(inputs.records(), rows):
+        try:
+            prompt, given = inputs.request(record, options)
+            with warnings_about(record):
+                runner.prepare(prompt, given)
+            category = record.columns.get("category")
+            references = record.columns.get("references") or []
+            listed = [references] if isinstance(references, str) else references
+            texts = [checks.text("Each reference", text) for text in checks.items("references", listed, "a list")]
+        except HeadlongError as error:
+            report(f"Line {record.line}: {error}")
+            continue
+        name = None if category is None else str(category).encode(errors="replace").decode()
+        samples.append(Sample(prompt, given, name, texts))
+    if not samples:
+        raise HeadlongError("None of the rows can be run.")
+    return samples

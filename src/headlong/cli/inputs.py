@@ -1,0 +1,77 @@
+"""What `run` and `bench` share: a file of rows, the prompts made of them, and files to write."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+
+from headlong.cli.terminal import report
+from headlong.core.errors import HeadlongError
+from headlong.files.encoding import STANDARD_INPUT, display_name
+from headlong.files.records import Record, choose_format, read_records
+from headlong.files.template import Template
+
+Source = Annotated[str, typer.Argument(metavar="INPUT", help="Lines of text or JSON Lines; - for standard input.")]
+PromptTemplate = Annotated[str, typer.Option(help="The prompt, with {column} for a row's values. A line is {input}.")]
+PredictionTemplate = Annotated[str | None, typer.Option(help="A template for the text that an answer will resemble.")]
+FileFormat = Annotated[str | None, typer.Option("--format", help="lines or jsonl, if not detected right.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
+
+
+class Inputs:
+    def __init__(self, source: str, file: TextIO, file_format: str | None, template: str, prediction: str | None) -> None:
+        self._file, self._format = file, choose_format(source, file, file_format)
+        self.total, columns, first = 0, set[str](), None
+        for record in self.records():
+            first = first or record
+            self.total += 1
+            columns.update(record.columns)
+        if first is None:
+            raise HeadlongError(f"{display_name(source)} has no rows.")
+        if not columns:
+            problem = first.problem or "The row is empty."
+            raise HeadlongError(f"{display_name(source)} has no usable row. Line {first.line}: {problem}")
+        self._prompt = Template(template, columns, "--template")
+        self._prediction = Template(prediction, columns, "--prediction") if prediction else None
+
+    def records(self) -> Iterator[Record]:
+        return read_records(self._file, self._format)
+
+    def request(self, record: Record, options: Mapping[str, object]) -> tuple[object, dict[str, object]]:
+        """The row's prompt and options."""
+        if record.problem is not None:
+            raise HeadlongError(record.problem)
+        prediction = self._prediction and self._prediction.fill(record.columns)
+        return self._prompt.fill(record.columns), {**options, "prediction": prediction}
+
+
+@contextmanager
+def warnings_about(record: Record) -> Iterator[None]:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    for warning in caught:
+        report(f"Warning for line {record.line}: {warning.message}")
+
+
+def check_output(output: Path | None, source: str, overwrite: bool) -> None:
+    if output is None:
+        return
+    if output.is_dir() or not output.parent.is_dir():
+        raise HeadlongError(f"Cannot write {output}: name a file in a folder that exists.")
+    if not output.is_file():
+        return
+    if source == STANDARD_INPUT:
+        is_input = os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno()))
+    else:
+        is_input = Path(source).exists() and output.samefile(source)
+    if is_input:
+        raise HeadlongError(f"{output} is the input. Name another file for the output.")
+    if not overwrite:
+        raise HeadlongError(f"{output} exists. Name another file, or pass --overwrite.")
+
+

@@ -1,0 +1,42 @@
+import pytest
+
+from headlong.bench import measuring
+from headlong.bench.measuring import Sample, measure
+
+
+def test_the_counts_of_a_report(llama):
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "no_repeat_ngram_size": 1}
+    first, second = (llama.generate([start], **options).token_ids for start in (5, 6))
+    samples = [Sample([5], options, "a"), Sample([6], options, "b")]
+    report = measure("tiny", llama._runner, samples, ["iad"], [2])
+    plain, iad, perfect = report.methods
+    assert first != second
+    assert (plain.speed.speed_up, plain.speed.tokens_per_pass, plain.acceptance_by_position) == (1, 1, [])
+    # The one guess, the prompt's token, is banned from the answer.
+    assert iad.acceptance_by_position == [0]
+    assert (perfect.speed.tokens_per_pass, perfect.acceptance_by_position) == (8, [1] * 7)
+    assert all(method.speed.identical == 2 and 0 < method.drafting_share < 1 for method in report.methods)
+    assert [speed.rows for speed in iad.by_category.values()] == [1, 1]
+    assert iad.quality == {}
+
+
+def test_no_contender_gains_from_another(llama):
+    prompt = list(range(10, 40))
+    one, other = llama._runner.afresh(), llama._runner.afresh()
+    results = [
+        next(runner.in_order([runner.prepare(prompt, {"max_new_tokens": 5, "logprobs": 0})], 1))
+        for runner in (one, other, one)
+    ]
+    assert [result.stats.reused_tokens for result in results] == [0, 0, 29]
+    assert results[0].logprobs == results[1].logprobs == results[2].logprobs
+
+
+def test_rows_may_have_different_numbers_of_references():
+    import sacrebleu
+
+    texts = ["the cat sat on a mat", "a dog lay by the door", "unscored"]
+    references = [["the cat sat on the mat", "a cat sat on a mat"], ["the dog lay by the door"], []]
+    quality = measuring._quality(texts, [Sample("", {}, None, given) for given in references])
+    streams = [[references[0][0], references[1][0]], [references[0][1], None]]
+    assert quality["BLEU"] == pytest.approx(sacrebleu.corpus_bleu(texts[:2], streams).score)
+    assert quality["chrF"] == pytest.approx(sacrebleu.corpus_chrf(texts[:2], streams).score)
