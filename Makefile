@@ -12,10 +12,11 @@ test: lint
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/.tools
-	$(BIN)/cmake -S . -B build/arm -DHEADLONG_KERNEL_CHECK=ON -DCMAKE_BUILD_TYPE=Release \
+	$(BIN)/cmake -S . -B build/arm -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
+		-DHEADLONG_KERNEL_CHECK=ON -DCMAKE_BUILD_TYPE=Release \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
-	$(BIN)/cmake --build build/arm --parallel 4
+	$(BIN)/cmake --build build/arm
 	qemu-aarch64 build/arm/kernel_check neon portable
 
 lint: .venv/.built .venv/.dev

@@ -26,7 +26,7 @@ def make_contender(name: str, model: str, threads: int) -> Contender:
     loaded = headlong.load(model, threads=threads)
 
     def generate(prompt: str, limit: int) -> Output:
-        result = loaded.generate(prompt, max_new_tokens=limit, draft=name)
+        result = loaded.generate(prompt, max_new_tokens=limit, draft=name, num_beams=1)
         return Output(result.text, result.token_ids, result.stats.passes)
 
     return generate
@@ -54,7 +54,9 @@ def _transformers(name: str, threads: int, **options: int) -> Contender:
         else:
             inputs = tokenizer(prompt, return_tensors="pt")
         with torch.inference_mode():
-            ids = model.generate(**inputs, max_new_tokens=limit, do_sample=False, **options)
+            ids = model.generate(
+                **inputs, max_new_tokens=limit, do_sample=False, num_beams=1, **options
+            )
         new = ids[0, 1 if has_encoder else inputs["input_ids"].shape[1] :].tolist()
         return Output(tokenizer.decode(new, skip_special_tokens=True), new, len(passes))
 

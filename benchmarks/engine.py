@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ from benchmarks.workloads import SMALL_CHAT, SMALL_T5, WORKLOADS
 from headlong.backends.machine import usable_cores
 from headlong.bench.passes import time_passes
 from headlong.checkpoint.files import locate
-from headlong.core.draft import Draft, Origin
 
 _ROW_COUNTS = [1, 4, 6, 8, 12, 14, 28, 56, 256]
 _TURNS = 7
@@ -141,7 +139,7 @@ def main() -> None:
     streaming(arguments.threads)
     for draft in ("none", "auto"):
         python_share(arguments.data, draft, arguments.threads)
-    for name in dict.fromkeys(workload.model for workload in WORKLOADS.values()):
+    for name in (SMALL_T5, WORKLOADS["near-copy"].model, SMALL_CHAT):
         pass_costs(name, arguments.threads)
         peak_memory(name, arguments.threads)
 

@@ -44,5 +44,6 @@ WORKLOADS = {
         edits=True,
     ),
     "translate": Workload(SMALL_T5, "wmt14-ende", "translate English to German: {input}", 128, 32),
+    "summarise": Workload("facebook/bart-large-cnn", "news-articles", "{input}", 141, rows=4),
     "chat": Workload(SMALL_CHAT, "specbench", "{input}", 128, rows=6),
 }

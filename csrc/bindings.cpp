@@ -131,10 +131,10 @@ void bind_program(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Engine>, int, int, int>())
       .def_prop_ro("slot_bytes", &Cache::slot_bytes);
   nb::class_<Attender>(module, "Attender")
-      .def("__init__",
-           [](Attender* self, int plane, int heads, float scale, int window, bool cross, const Floats& bias) {
-             new (self) Attender{plane, heads, scale, window, cross, to_vector(bias)};
-           });
+      .def("__init__", [](Attender* self, int plane, int heads, float scale, int window, bool cross,
+                          const Floats& bias) {
+        new (self) Attender{plane, heads, scale, window, cross, to_vector(bias)};
+      });
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Cache>>())
       .def("add_buffer", exclusive(&Program::add_buffer))

@@ -24,8 +24,7 @@ Norm::Norm(std::vector<float> weight, std::vector<float> bias, float epsilon)
 Projection::Projection(const Matrix& matrix, std::optional<Norm> norm,
                        const std::optional<std::vector<float>>& bias, Activation activation)
     : matrix_(matrix), norm_(std::move(norm)), activation_(activation) {
-  require(!norm_ || norm_->size() == matrix.inputs(),
-          "a norm needs one weight for each input");
+  require(!norm_ || norm_->size() == matrix.inputs(), "a norm needs one weight for each input");
   if (bias) bias_ = matrix.in_panel_order(*bias);
 }
 

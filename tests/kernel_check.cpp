@@ -49,7 +49,8 @@ Matrix pack(Engine& engine, const Floats& values, int inputs, Storage storage, b
   for (const float value : values) {
     const auto bits = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = value == 0 ? 0 : ((bits & 0x7fffffff) >> 13) - (112 << 10);
-    halves.push_back(storage == Storage::kBFloat16 ? bits >> 16 : (bits >> 16 & 0x8000) | magnitude);
+    halves.push_back(storage == Storage::kBFloat16 ? bits >> 16
+                                                   : (bits >> 16 & 0x8000) | magnitude);
   }
   const bool wide = storage == Storage::kFloat32;
   const auto* data = wide ? reinterpret_cast<const std::byte*>(values.data())
@@ -129,7 +130,8 @@ class Layer {
   static constexpr int kMixed = kHeads * kSize;
 
   Layer(const std::string& kernels, int threads, const Floats& table, int window)
-      : program_(std::make_shared<Cache>(std::make_shared<Engine>(kernels, threads), 1, kKeyHeads, kSize)) {
+      : program_(std::make_shared<Cache>(std::make_shared<Engine>(kernels, threads), 1, kKeyHeads,
+                                         kSize)) {
     const int projected = program_.add_buffer(kWidth);
     out_ = program_.add_buffer(kMixed);
     program_.add_embed(pack(program_.engine(), table, kWidth, Storage::kBFloat16), 1, projected);
@@ -184,7 +186,8 @@ void check_attention(const std::string& kernels, int window) {
   for (int row = 0; row < kRows; ++row) {
     Indices seen(tree.table.begin(), tree.table.begin() + tree.prefixes[row]);
     seen.insert(seen.end(), tree.extras[row].begin(), tree.extras[row].end());
-    const Floats ours = alone.run({{row}, {tree.positions[row]}, {row}, seen, {size_of(seen)}, {{}}, {}, 1});
+    const Floats ours =
+        alone.run({{row}, {tree.positions[row]}, {row}, seen, {size_of(seen)}, {{}}, {}, 1});
     expect(close(ours.data(), attended(table, seen, window)), kernels + ": attention's values");
     expect(same_bits(ours.data(), &together[row * Layer::kMixed], Layer::kMixed),
            kernels + ": attention's bits in a tree");

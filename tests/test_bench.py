@@ -11,11 +11,17 @@ def test_the_counts_of_a_report(llama):
     report = measure("tiny", llama._runner, samples, ["iad"], [2])
     plain, iad, perfect = report.methods
     assert first != second
-    assert (plain.speed.speed_up, plain.speed.tokens_per_pass, plain.acceptance_by_position) == (1, 1, [])
+    assert (plain.speed.speed_up, plain.speed.tokens_per_pass, plain.acceptance_by_position) == (
+        1,
+        1,
+        [],
+    )
     # The one guess, the prompt's token, is banned from the answer.
     assert iad.acceptance_by_position == [0]
     assert (perfect.speed.tokens_per_pass, perfect.acceptance_by_position) == (8, [1] * 7)
-    assert all(method.speed.identical == 2 and 0 < method.drafting_share < 1 for method in report.methods)
+    assert all(
+        method.speed.identical == 2 and 0 < method.drafting_share < 1 for method in report.methods
+    )
     assert [speed.rows for speed in iad.by_category.values()] == [1, 1]
     assert iad.quality == {}
 

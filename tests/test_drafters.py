@@ -20,7 +20,7 @@ INSTRUCTION = "Correct this text.\n\n"
 
 
 def encode(model, text):
-    return model._runner.builder.prompts.tokenizer.encode(text, special=False).ids
+    return model._runner.builder.prompts.tokenizer.encode(text, special=False)
 
 
 def replay(draft, request, answer, costs=None, experience=None, **room):

@@ -110,10 +110,14 @@ def test_operations_that_do_not_fit_are_refused(engine):
         lambda: _engine.Projection(matrix, _engine.Norm(weights[0, :3], none, 1e-6), None, NONE),
         lambda: _engine.Projection(matrix, None, weights[0], NONE),
         lambda: program.add_embed(matrix, 1.0, eight),
- lambda: program.add_positions(matrix, 8, four),
- lambda: _engine.Norm(weights[0], weights[0, :3], 1e-6),
- lambda: program.add_normalise(_engine.Norm(weights[0], none, 1e-6), eight, eight, 1, 2, False),
- lambda: program.add_normalise(_engine.Norm(weights[0], none, 1e-6), eight, four, 0, 2, False),
+        lambda: program.add_positions(matrix, 8, four),
+        lambda: _engine.Norm(weights[0], weights[0, :3], 1e-6),
+        lambda: program.add_normalise(
+            _engine.Norm(weights[0], none, 1e-6), eight, eight, 1, 2, False
+        ),
+        lambda: program.add_normalise(
+            _engine.Norm(weights[0], none, 1e-6), eight, four, 0, 2, False
+        ),
         lambda: program.add_linear(projection, eight, four, False),
         lambda: program.add_linear(projection, four, 9, False),
         lambda: program.add_angles([1.0], four),

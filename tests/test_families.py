@@ -47,14 +47,18 @@ def test_a_token_that_the_embedding_table_lacks(bart):
     options = {"num_beams": 1, "max_new_tokens": 6}
     plain = bart.generate("The bridge is shut.", draft="none", **options)
     for draft in ("iad", "copy"):
-        drafted = bart.generate("The bridge is shut.", draft=draft, prediction="The<mask> is", **options)
+        drafted = bart.generate(
+            "The bridge is shut.", draft=draft, prediction="The<mask> is", **options
+        )
         assert answer_of(drafted) == answer_of(plain)
 
 
 def test_the_longest_input(bart):
     options = {"num_beams": 1, "max_new_tokens": 2}
     assert bart.generate(" word" * 1022, **options).stats.prompt_tokens == 1024
-    with pytest.raises(HeadlongError, match="has 1025 tokens, and this model takes 1024") as refusal:
+    with pytest.raises(
+        HeadlongError, match="has 1025 tokens, and this model takes 1024"
+    ) as refusal:
         bart.generate(" word" * 1023, **options)
     assert "context_length" not in str(refusal.value)
     assert len(request_for(bart, " word" * 1023, truncate=True, **options).input) == 1024
@@ -63,7 +67,9 @@ def test_the_longest_input(bart):
 @pytest.mark.parametrize(("kind", "longest"), [("gpt2", 253), ("bart", 256), ("marian", 256)])
 def test_an_answer_ends_with_the_table_of_positions(checkpoint, kind, longest):
     model = headlong.load(checkpoint(kind))
-    result = model.generate([5, 6, 7], min_new_tokens=999, max_new_tokens=999, draft="copy:length=50")
+    result = model.generate(
+        [5, 6, 7], min_new_tokens=999, max_new_tokens=999, draft="copy:length=50"
+    )
     assert (len(result.token_ids), result.finish_reason) == (longest, "length")
     with pytest.raises(HeadlongError, match="at most 256"):
         headlong.load(checkpoint(kind), context_length=257)
@@ -98,9 +104,12 @@ def assert_agrees(folder, reference, prompt, ours=None, **theirs):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:.*sacremoses")
 def test_marian_s_tokenizer(pieces, tmp_path):
     tokenizer = transformers.MarianTokenizer(pieces[0], pieces[0], pieces[1])
-    tiny.save_checkpoint(tmp_path, "marian", tokenizer=tokenizer, settings={"vocab_size": len(tokenizer)})
+    tiny.save_checkpoint(
+        tmp_path, "marian", tokenizer=tokenizer, settings={"vocab_size": len(tokenizer)}
+    )
     model = assert_agrees(tmp_path, tokenizer, "The old bridge has been closed.")
     with pytest.raises(HeadlongError, match="no tokens for languages"):
         model.generate("The bridge.", target_language="de")
@@ -121,7 +130,7 @@ def test_m2m100_s_languages(pieces, tmp_path):
     languages = {"source_language": "fr", "target_language": "de"}
     german = tokenizer.get_lang_id("de")
     model = assert_agrees(tmp_path, tokenizer, "The bridge.", languages, forced_bos_token_id=german)
-    with pytest.raises(HeadlongError, match="Unknown target_language 'deu'. Did you mean 'de'"):
+    with pytest.raises(HeadlongError, match=r"Unknown target_language 'deu'\. Did you mean 'de'"):
         model.generate("The bridge.", target_language="deu")
 
 
@@ -135,12 +144,16 @@ def test_m2m100_s_languages(pieces, tmp_path):
 )
 def test_languages_of_compiled_tokenizers(pieces, tmp_path, name, kind, source, target):
     shutil.copy(pieces[0], tmp_path / "sentencepiece.bpe.model")
-    tokenizer = getattr(transformers, name).from_pretrained(tmp_path)
+    is_nllb = name == "NllbTokenizer"  # Its checkpoints list their languages.
+    listed = {"extra_special_tokens": ["eng_Latn", source, target]} if is_nllb else {}
+    tokenizer = getattr(transformers, name).from_pretrained(tmp_path, **listed)
     token = tokenizer.convert_tokens_to_ids
     starts_with_language = name == "MBartTokenizer"
     settings = {"decoder_start_token_id": token("ro_RO")} if starts_with_language else {}
     tiny.save_checkpoint(tmp_path, kind, tokenizer=tokenizer, settings=settings)
     tokenizer.src_lang = source
-    theirs = {"decoder_start_token_id" if starts_with_language else "forced_bos_token_id": token(target)}
+    theirs = {
+        "decoder_start_token_id" if starts_with_language else "forced_bos_token_id": token(target)
+    }
     languages = {"source_language": source, "target_language": target}
     assert_agrees(tmp_path, tokenizer, "The bridge.", languages, **theirs)

@@ -1,15 +1,19 @@
 """Checkpoints: their defaults, and one clear error for each way in which they can be wrong."""
 
+import functools
+import hashlib
+import http.server
 import json
 import os
 import shutil
 import sys
-import safetensors.torch
-import torch
+import threading
 
 import huggingface_hub
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from safetensors.numpy import load_file, save_file
 from support import T5, request_for
 from tiny import KINDS, save_checkpoint
@@ -247,7 +251,10 @@ def test_pickled_weights(checkpoint, tmp_path, dtype, zipped):
     torch.save(state, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     del state
     (folder / "model.safetensors").unlink()
-    first, second = (headlong.load(path).generate("the", max_new_tokens=4, logprobs=0) for path in (original, folder))
+    first, second = (
+        headlong.load(path).generate("the", max_new_tokens=4, logprobs=0)
+        for path in (original, folder)
+    )
     assert first.logprobs == second.logprobs
 
 
@@ -270,5 +277,33 @@ def test_no_code_in_a_pickle_runs(folder, monkeypatch):
 def test_configs_from_before_transformers_5(checkpoint, tmp_path, kind):
     folder = shutil.copytree(checkpoint(kind), tmp_path / "model")
     edit_json(folder / "config.json", layer_types=None, rope_parameters=None, **KINDS[kind][1])
-    first, second = (headlong.load(path).generate([5, 6, 7] * 20, max_new_tokens=2, logprobs=0) for path in (checkpoint(kind), folder))
+    first, second = (
+        headlong.load(path).generate([5, 6, 7] * 20, max_new_tokens=2, logprobs=0)
+        for path in (checkpoint(kind), folder)
+    )
     assert first.logprobs == second.logprobs
+
+
+def test_a_mirror_s_bare_404_means_that_a_file_is_absent(checkpoint, tmp_path, monkeypatch):
+    class Mirror(http.server.SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(checkpoint() / path.rpartition("/")[2])
+
+        def end_headers(self):
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("ETag", f'"{hashlib.sha1(self.path.encode()).hexdigest()}"')
+            super().end_headers()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        download = functools.partial(
+            huggingface_hub.hf_hub_download, endpoint=endpoint, token=False
+        )
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        try:
+            model = headlong.load("someone/tiny")
+        finally:
+            server.shutdown()
+    assert len(model.generate("the", max_new_tokens=2).token_ids) == 2

@@ -57,7 +57,7 @@ def test_streamed_text_is_the_decoded_text(real, name, text, cut):
 @given(text=TEXTS, stops=st.lists(TEXTS.map(lambda s: s[:4]).filter(bool), min_size=1, max_size=3))
 def test_text_ends_at_the_first_stop_string_to_be_completed(real, text, stops):
     tokenizer = real(CHAT)._runner.builder.prompts.tokenizer
-    tokens = tokenizer.encode(text, special=False).ids
+    tokens = tokenizer.encode(text, special=False)
     expected = text
     for length in range(1, len(tokens) + 2):
         so_far = (
@@ -71,13 +71,13 @@ def test_text_ends_at_the_first_stop_string_to_be_completed(real, text, stops):
 
 def test_text_is_held_back_only_while_it_may_be_a_stop_string(chat):
     tokenizer = chat._runner.builder.prompts.tokenizer
-    tokens = tokenizer.encode("a two three cat", special=False).ids
+    tokens = tokenizer.encode("a two three cat", special=False)
     assert streamed(tokenizer, tokens, ["ee fo"]) == ["a", " two", " thr", "ee cat", ""]
 
 
 def test_a_continuation_keeps_its_first_space(t5):
     tokenizer = t5._runner.builder.prompts.tokenizer
-    first, second = tokenizer.encode("good morning", special=False).ids
+    first, second = tokenizer.encode("good morning", special=False)
     transcript = Transcript(tokenizer, [first], ())
     assert transcript.push(second) + transcript.finish() == " morning"
 

@@ -55,7 +55,13 @@ def reference_ids(path, prompt, **options):
 
 
 @pytest.mark.parametrize("kernels", _engine.kernel_sets())
-@pytest.mark.parametrize(("kind", "dtype"), [*((kind, "float32") for kind in tiny.KINDS), *itertools.product(["llama-biased", "gpt2", "t5", "bart"], ["bfloat16", "float16"])])
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        *((kind, "float32") for kind in tiny.KINDS),
+        *itertools.product(["llama-biased", "gpt2", "t5", "bart"], ["bfloat16", "float16"]),
+    ],
+)
 def test_logits_of_tiny_models(checkpoint, kind, dtype, kernels, monkeypatch):
     monkeypatch.setenv("HEADLONG_KERNELS", kernels)
     path, rng = checkpoint(kind, dtype), random.Random(0)

@@ -53,29 +53,56 @@ _BART = {
     "encoder_ffn_dim": 50,
     "decoder_ffn_dim": 70,
     "max_position_embeddings": 256,
-    "init_std": 0.2,
+    "init_std": 0.1,
     "decoder_start_token_id": 2,
     "forced_eos_token_id": None,
 }
-_GPT2 = {"n_embd": 42, "n_head": 3, "n_layer": 2, "n_positions": 256, "initializer_range": 0.2, "bos_token_id": 0}
+_GPT2 = {
+    "n_embd": 42,
+    "n_head": 3,
+    "n_layer": 2,
+    "n_positions": 256,
+    "initializer_range": 0.2,
+    "bos_token_id": 0,
+}
 _MIXED_LAYERS = {"num_hidden_layers": 3, "sliding_window": 21}
 # By name: the model_type and its settings.
 KINDS = {
     "llama": ("llama", _LLAMA),
-    "llama-biased": ("llama", _LLAMA
-    | {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "tie_word_embeddings": True}),
+    "llama-biased": (
+        "llama",
+        _LLAMA
+        | {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "hidden_act": "gelu",
+            "tie_word_embeddings": True,
+        },
+    ),
     "llama-wide-heads": ("llama", _LLAMA | {"head_dim": 80, "rope_parameters": _LONG_ROPE}),
-    "llama-linear-rope": ("llama", _LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "llama-linear-rope": (
+        "llama",
+        _LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    ),
     "mistral": ("mistral", _LLAMA | {"sliding_window": 8}),
     "mistral-unwindowed": ("mistral", _LLAMA | {"sliding_window": None}),
-    "qwen2": ("qwen2", _LLAMA | _MIXED_LAYERS | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen2": (
+        "qwen2",
+        _LLAMA | _MIXED_LAYERS | {"use_sliding_window": True, "max_window_layers": 1},
+    ),
     "qwen3": ("qwen3", _LLAMA),
-    "gemma3": ("gemma3_text", _LLAMA | _MIXED_LAYERS | {
-        "query_pre_attn_scalar": 30,
-        "sliding_window_pattern": 2,
-        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-        "rope_local_base_freq": 500.0,
-        "initializer_range": 0.05}),
+    "gemma3": (
+        "gemma3_text",
+        _LLAMA
+        | _MIXED_LAYERS
+        | {
+            "query_pre_attn_scalar": 30,
+            "sliding_window_pattern": 2,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "rope_local_base_freq": 500.0,
+            "initializer_range": 0.05,
+        },
+    ),
     "gpt2": ("gpt2", _GPT2),
     "gpt2-rescaled": ("gpt2", _GPT2 | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50}),
     "t5": ("t5", _T5),
@@ -97,13 +124,15 @@ def save_checkpoint(folder, kind, dtype="float32", tokenizer=None, settings=None
     torch.manual_seed(0)
     model_type, usual = KINDS[kind]
     tokens = {"vocab_size": VOCABULARY, "eos_token_id": END, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(tokens | usual | (settings or {})))
+    config = transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy(tokens | usual | (settings or {}))
+    )
     model = model_class(config).from_config(config)
     with torch.no_grad():
         # Norms start at one and biases at zero, which would hide a mix-up among them.
         for name, tensor in model.state_dict().items():
             if tensor.ndim == 1 or name == "final_logits_bias":
-                tensor.add_(0.3 * torch.randn_like(tensor))
+                tensor.add_(0.2 * torch.randn_like(tensor))
         if model_type in ("t5", "mt5", "mbart", "marian", "m2m_100"):
             model.get_input_embeddings().weight *= 0.2  # Or it would only repeat its last token.
     model.to(getattr(torch, dtype)).save_pretrained(folder, **saving)

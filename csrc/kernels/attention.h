@@ -181,8 +181,7 @@ class Attention {
     for (; offset + kMixVectors * kLanes <= padded_; offset += kMixVectors * kLanes) {
       mix_tile<Queries, kMixVectors>(first, offset, from, to, entry);
     }
-    for (; offset < padded_; offset += kLanes)
-      mix_tile<Queries, 1>(first, offset, from, to, entry);
+    for (; offset < padded_; offset += kLanes) mix_tile<Queries, 1>(first, offset, from, to, entry);
   }
 
   void mix_alone(int query, int from, int to) {

@@ -45,7 +45,8 @@ inline void normalise(const float* in, int count, NormView norm, float* out, boo
   const Normalised normalised(in, count, norm);
   for (int at = 0; at < count; at += kLanes) {
     const Vec value = normalised(at);
-    store_up_to(out + at, count - at, accumulate ? load_up_to(out + at, count - at) + value : value);
+    store_up_to(out + at, count - at,
+                accumulate ? load_up_to(out + at, count - at) + value : value);
   }
 }
 

@@ -14,7 +14,16 @@ _SHOWN_POSITIONS = (1, 2, 3, 4, 6, 8, 12, 16)
 def tables(report: Report, clean: Callable[[str], str]) -> Iterator[Table]:
     """`clean` is applied to text that came from the user's file."""
     metrics = list(report.methods[0].quality)
-    table = _table("One request at a time", "method", "tokens/s", "speed-up", "tokens a pass", "drafting", "identical", *metrics)
+    table = _table(
+        "One request at a time",
+        "method",
+        "tokens/s",
+        "speed-up",
+        "tokens a pass",
+        "drafting",
+        "identical",
+        *metrics,
+    )
     for method in report.methods:
         speed = method.speed
         table.add_row(
@@ -31,28 +40,35 @@ def tables(report: Report, clean: Callable[[str], str]) -> Iterator[Table]:
     table = _table("Acceptance by position in the draft", "method", *map(str, _SHOWN_POSITIONS))
     for method in _drafting(report):
         rates = method.acceptance_by_position
-        table.add_row(method.name, *(f"{rates[n - 1]:.0%}" for n in _SHOWN_POSITIONS if n <= len(rates)))
+        table.add_row(
+            method.name, *(f"{rates[n - 1]:.0%}" for n in _SHOWN_POSITIONS if n <= len(rates))
+        )
     yield table
 
-    for heading, speeds in {
-        "category": {method.name: method.by_category for method in report.methods},
-        "concurrency": {method.name: method.by_concurrency for method in report.methods},
-    }.items():
-        yield from _breakdown(heading, speeds, clean)
+    yield from _breakdown("category", {m.name: m.by_category for m in report.methods}, clean)
+    yield from _breakdown("concurrency", {m.name: m.by_concurrency for m in report.methods}, clean)
 
     one_row = report.pass_seconds[1]
-    table = _table(f"A pass, relative to {one_row * 1e3:.1f} ms for one row", "rows", *map(str, report.pass_seconds))
+    table = _table(
+        f"A pass, relative to {one_row * 1e3:.1f} ms for one row",
+        "rows",
+        *map(str, report.pass_seconds),
+    )
     table.add_row("time", *(f"{seconds / one_row:.2f}" for seconds in report.pass_seconds.values()))
     yield table
 
 
-def _breakdown(heading: str, speeds: Mapping[str, Mapping[Any, Speed]], clean: Callable[[str], str]) -> Iterator[Table]:
+def _breakdown(
+    heading: str, speeds: Mapping[str, Mapping[Any, Speed]], clean: Callable[[str], str]
+) -> Iterator[Table]:
     others = [name for name in speeds if name != PLAIN and speeds[name]]
     if speeds[PLAIN]:
         table = _table(f"Speed-up by {heading}", heading, "rows", "plain tokens/s", *others)
         for key, plain in speeds[PLAIN].items():
             gains = (_gain(speeds[name][key]) for name in others)
-            table.add_row(clean(str(key)), str(plain.rows), f"{plain.tokens_per_second:.1f}", *gains)
+            table.add_row(
+                clean(str(key)), str(plain.rows), f"{plain.tokens_per_second:.1f}", *gains
+            )
         yield table
 
 
@@ -89,6 +105,8 @@ def plot(report: Report, path: Path) -> None:
     acceptance.set(xlabel="position in the draft", ylabel="acceptance", ylim=(0, 1.05))
     if _drafting(report):
         acceptance.legend()
-    costs.plot(list(report.pass_seconds), [s * 1e3 for s in report.pass_seconds.values()], marker="o")
+    costs.plot(
+        list(report.pass_seconds), [s * 1e3 for s in report.pass_seconds.values()], marker="o"
+    )
     costs.set(xlabel="rows in a pass", ylabel="milliseconds", ylim=(0, None))
     figure.savefig(path)

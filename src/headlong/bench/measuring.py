@@ -57,14 +57,22 @@ def measure(
         turn = number % len(names)
         for name in [*names[turn:], *names[:turn], CEILING]:
             contender = contenders[name]
-            drafter = drafters.get(name) or Perfect(contenders[PLAIN].alone[-1].results[0].token_ids)
-            contender.alone.append(_run(contender.runner, [sample], Watched(drafter, contender.tally), 1))
+            drafter = drafters.get(name) or Perfect(
+                contenders[PLAIN].alone[-1].results[0].token_ids
+            )
+            contender.alone.append(
+                _run(contender.runner, [sample], Watched(drafter, contender.tally), 1)
+            )
         on_turn()
     for concurrency in concurrencies:
         for name, drafter in drafters.items():
-            contenders[name].together[concurrency] = _run(runner.afresh(), samples, drafter, concurrency)
+            contenders[name].together[concurrency] = _run(
+                runner.afresh(), samples, drafter, concurrency
+            )
         on_turn()
-    reports = [_summarise(name, one, contenders[PLAIN], samples) for name, one in contenders.items()]
+    reports = [
+        _summarise(name, one, contenders[PLAIN], samples) for name, one in contenders.items()
+    ]
     return Report(model=model, methods=reports, pass_seconds=pass_seconds)
 
 
@@ -81,19 +89,27 @@ def _run(runner: Runner, samples: Sequence[Sample], drafter: Drafter, concurrenc
     return _Timed(results, time.perf_counter() - started)
 
 
-def _summarise(name: str, ours: _Contender, plain: _Contender, samples: Sequence[Sample]) -> MethodReport:
+def _summarise(
+    name: str, ours: _Contender, plain: _Contender, samples: Sequence[Sample]
+) -> MethodReport:
     by_category = {}
     for category in sorted({sample.category for sample in samples if sample.category}):
         rows = [row for row, sample in enumerate(samples) if sample.category == category]
-        by_category[category] = _speed([ours.alone[r] for r in rows], [plain.alone[r] for r in rows])
+        by_category[category] = _speed(
+            [ours.alone[r] for r in rows], [plain.alone[r] for r in rows]
+        )
     tally = ours.tally
     return MethodReport(
         name=name,
         speed=_speed(ours.alone, plain.alone),
         drafting_share=tally.drafting_seconds / sum(timed.seconds for timed in ours.alone),
-        acceptance_by_position=[tally.right[d] / tally.reached[d] for d in sorted(tally.reached)[:_POSITIONS]],
+        acceptance_by_position=[
+            tally.right[d] / tally.reached[d] for d in sorted(tally.reached)[:_POSITIONS]
+        ],
         by_category=by_category,
-        by_concurrency={n: _speed([timed], [plain.together[n]]) for n, timed in ours.together.items()},
+        by_concurrency={
+            n: _speed([timed], [plain.together[n]]) for n, timed in ours.together.items()
+        },
         quality=_quality([timed.results[0].text for timed in ours.alone], samples),
     )
 
@@ -107,7 +123,8 @@ def _speed(ours: list[_Timed], plain: list[_Timed]) -> Speed:
     return Speed(
         tokens_per_second=rate(ours),
         speed_up=rate(ours) / rate(plain),
-        tokens_per_pass=sum(len(r.token_ids) for r in results) / sum(r.stats.passes for r in results),
+        tokens_per_pass=sum(len(r.token_ids) for r in results)
+        / sum(r.stats.passes for r in results),
         rows=len(results),
         identical=sum(a.token_ids == b.token_ids for a, b in zip(results, expected, strict=True)),
     )
@@ -118,9 +135,11 @@ def _quality(texts: list[str], samples: Sequence[Sample]) -> dict[str, float]:
     if not scored:
         return {}
     try:
-        from sacrebleu.metrics import BLEU, CHRF
+        from sacrebleu import BLEU, CHRF
     except ImportError:
-        warnings.warn(str(missing_extra("bench", "Scoring the references")), HeadlongWarning, stacklevel=2)
+        warnings.warn(
+            str(missing_extra("bench", "Scoring the references")), HeadlongWarning, stacklevel=2
+        )
         return {}
     # sacrebleu wants one stream for each n-th reference. A repeated one changes no score.
     most = max(len(references) for _, references in scored)

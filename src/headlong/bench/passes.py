@@ -23,7 +23,9 @@ def time_passes(
                 backend.encoder.run([sequence.encoder_rows(backend.encoder, [0])])
             # Siblings, so that even a short table of positions has room for them.
             tokens = [node % backend.vocabulary_size for node in range(count - 1)]
-            rows = sequence.rows([0], Draft(tokens, [ROOT] * len(tokens), [Origin.INPUT] * len(tokens)))
+            rows = sequence.rows(
+                [0], Draft(tokens, [ROOT] * len(tokens), [Origin.INPUT] * len(tokens))
+            )
             started = time.perf_counter()
             (scores,) = backend.decoder.run([rows])
             for row in range(count):

@@ -58,6 +58,13 @@ class HubRepository:
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:
+            # A mirror's "no such file" lacks the headers by which the hub's client knows one.
+            denial = error.__cause__
+            absent = (
+                isinstance(denial, errors.HfHubHTTPError) and denial.response.status_code == 404
+            )
+            if absent and filename != "config.json":
+                return None
             self._unreachable = True
             self.unchecked.add(filename)
             if filename != "config.json":

@@ -64,7 +64,9 @@ def _mapped(name: str, entry: dict[str, Any], mapping: mmap.mmap, body: int) -> 
     start, end = (body + offset for offset in entry["data_offsets"])
     stored = np.frombuffer(mapping, FLOAT_TYPES[dtype], math.prod(shape), start).reshape(shape)
     page = start - start % mmap.PAGESIZE
-    return Tensor(name, dtype, stored, partial(mapping.madvise, mmap.MADV_DONTNEED, page, end - page))
+    return Tensor(
+        name, dtype, stored, partial(mapping.madvise, mmap.MADV_DONTNEED, page, end - page)
+    )
 
 
 def read_pickled(path: Path) -> list[Tensor]:
@@ -91,7 +93,9 @@ def read_pickled(path: Path) -> list[Tensor]:
         if value.dtype not in names or value.layout is not torch.strided:
             named.append(Tensor(name, str(value.dtype), np.empty(0)))
             continue
-        bits = value.detach().view(torch.uint16) if value.dtype is torch.bfloat16 else value.detach()
+        bits = (
+            value.detach().view(torch.uint16) if value.dtype is torch.bfloat16 else value.detach()
+        )
         named.append(Tensor(name, names[value.dtype], bits.numpy()))
     return named
 

@@ -12,7 +12,16 @@ import typer
 
 import headlong
 from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
-from headlong.cli.inputs import FileFormat, Inputs, Overwrite, PredictionTemplate, PromptTemplate, Source, check_output, warnings_about
+from headlong.cli.inputs import (
+    FileFormat,
+    Inputs,
+    Overwrite,
+    PredictionTemplate,
+    PromptTemplate,
+    Source,
+    check_output,
+    warnings_about,
+)
 from headlong.cli.terminal import harmless, progress_bar, report
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
@@ -31,9 +40,15 @@ def bench(
     source: Source,
     template: PromptTemplate = "{input}",
     prediction: PredictionTemplate = None,
-    draft: Annotated[list[str] | None, typer.Option(help="A method to compare with plain decoding. May be repeated. By default auto, iad and copy.")] = None,
+    draft: Annotated[
+        list[str] | None,
+        typer.Option(help="A method to measure. May be repeated. By default auto, iad and copy."),
+    ] = None,
     rows: Annotated[int, typer.Option(help="How many rows to use, from the first.")] = 16,
-    concurrency: Annotated[list[int] | None, typer.Option(help="Also run this many rows at once. May be repeated. By default 8.")] = None,
+    concurrency: Annotated[
+        list[int] | None,
+        typer.Option(help="Also run this many rows at once. May be repeated. By default 8."),
+    ] = None,
     as_json: Annotated[Path | None, typer.Option("--json", help="Write the figures here.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them here: .png, .svg or .pdf.")] = None,
     file_format: FileFormat = None,
@@ -76,15 +91,21 @@ def bench(
 
 def _check_outputs(as_json: Path | None, plot: Path | None, source: str, overwrite: bool) -> None:
     if plot is not None:
-        if plot.suffix.lower() not in _PICTURES or (as_json and as_json.resolve() == plot.resolve()):
-            raise checks.refuse("--plot", f"a file of its own, ending in {' or '.join(_PICTURES)}", str(plot))
+        if plot.suffix.lower() not in _PICTURES or (
+            as_json and as_json.resolve() == plot.resolve()
+        ):
+            raise checks.refuse(
+                "--plot", f"a file of its own, ending in {' or '.join(_PICTURES)}", str(plot)
+            )
         if find_spec("matplotlib") is None:
             raise missing_extra("bench", "--plot")
     for path in (as_json, plot):
         check_output(path, source, overwrite)
 
 
-def _samples(inputs: Inputs, rows: int, runner: "Runner", options: dict[str, Any]) -> list["Sample"]:
+def _samples(
+    inputs: Inputs, rows: int, runner: "Runner", options: dict[str, Any]
+) -> list["Sample"]:
     from headlong.bench.measuring import Sample
 
     samples = []
@@ -96,7 +117,10 @@ def _samples(inputs: Inputs, rows: int, runner: "Runner", options: dict[str, Any
             category = record.columns.get("category")
             references = record.columns.get("references") or []
             listed = [references] if isinstance(references, str) else references
-            texts = [checks.text("Each reference", text) for text in checks.items("references", listed, "a list")]
+            texts = [
+                checks.text("Each reference", text)
+                for text in checks.items("references", listed, "a list")
+            ]
         except HeadlongError as error:
             report(f"Line {record.line}: {error}")
             continue

@@ -16,15 +16,30 @@ from headlong.files.encoding import STANDARD_INPUT, display_name
 from headlong.files.records import Record, choose_format, read_records
 from headlong.files.template import Template
 
-Source = Annotated[str, typer.Argument(metavar="INPUT", help="Lines of text or JSON Lines; - for standard input.")]
-PromptTemplate = Annotated[str, typer.Option(help="The prompt, with {column} for a row's values. A line is {input}.")]
-PredictionTemplate = Annotated[str | None, typer.Option(help="A template for the text that an answer will resemble.")]
-FileFormat = Annotated[str | None, typer.Option("--format", help="lines or jsonl, if not detected right.")]
+Source = Annotated[
+    str, typer.Argument(metavar="INPUT", help="Lines of text or JSON Lines; - for standard input.")
+]
+PromptTemplate = Annotated[
+    str, typer.Option(help="The prompt, with {column} for a row's values. A line is {input}.")
+]
+PredictionTemplate = Annotated[
+    str | None, typer.Option(help="A template for the text that an answer will resemble.")
+]
+FileFormat = Annotated[
+    str | None, typer.Option("--format", help="lines or jsonl, if not detected right.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
 
 
 class Inputs:
-    def __init__(self, source: str, file: TextIO, file_format: str | None, template: str, prediction: str | None) -> None:
+    def __init__(
+        self,
+        source: str,
+        file: TextIO,
+        file_format: str | None,
+        template: str,
+        prediction: str | None,
+    ) -> None:
         self._file, self._format = file, choose_format(source, file, file_format)
         self.total, columns, first = 0, set[str](), None
         for record in self.records():
@@ -35,14 +50,18 @@ class Inputs:
             raise HeadlongError(f"{display_name(source)} has no rows.")
         if not columns:
             problem = first.problem or "The row is empty."
-            raise HeadlongError(f"{display_name(source)} has no usable row. Line {first.line}: {problem}")
+            raise HeadlongError(
+                f"{display_name(source)} has no usable row. Line {first.line}: {problem}"
+            )
         self._prompt = Template(template, columns, "--template")
         self._prediction = Template(prediction, columns, "--prediction") if prediction else None
 
     def records(self) -> Iterator[Record]:
         return read_records(self._file, self._format)
 
-    def request(self, record: Record, options: Mapping[str, object]) -> tuple[object, dict[str, object]]:
+    def request(
+        self, record: Record, options: Mapping[str, object]
+    ) -> tuple[object, dict[str, object]]:
         """The row's prompt and options."""
         if record.problem is not None:
             raise HeadlongError(record.problem)
@@ -73,5 +92,3 @@ def check_output(output: Path | None, source: str, overwrite: bool) -> None:
         raise HeadlongError(f"{output} is the input. Name another file for the output.")
     if not overwrite:
         raise HeadlongError(f"{output} exists. Name another file, or pass --overwrite.")
-
-

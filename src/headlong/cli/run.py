@@ -1,10 +1,8 @@
 """`headlong run`: an answer for each row of a file."""
 
-import os
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import tee
 from pathlib import Path
@@ -14,16 +12,24 @@ import typer
 
 import headlong
 from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
-from headlong.cli.inputs import FileFormat, Inputs, Overwrite, PredictionTemplate, PromptTemplate, Source, check_output, warnings_about
+from headlong.cli.inputs import (
+    FileFormat,
+    Inputs,
+    Overwrite,
+    PredictionTemplate,
+    PromptTemplate,
+    Source,
+    check_output,
+    warnings_about,
+)
 from headlong.cli.terminal import progress_bar, report, speed
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
 from headlong.core.result import Result
-from headlong.files.encoding import STANDARD_INPUT, display_name, open_text
-from headlong.files.records import Record, choose_format, read_records
+from headlong.files.encoding import open_text
+from headlong.files.records import Record
 from headlong.files.results import json_line, result_row
-from headlong.files.template import Template
 
 if TYPE_CHECKING:
     from headlong.generator.runner import Task
@@ -107,5 +113,3 @@ def _write_rows(
     if cut_off:
         report(f"{cut_off} of the answers were cut off at their token limit: see --max-new-tokens.")
     return failed
-
-

@@ -77,8 +77,12 @@ class Options:
     prediction: str = _option("", _prediction, "A text that the answer will probably resemble.")
     raw: bool = _option(False, checks.flag, "Do not apply the model's chat template.")
     truncate: bool = _option(False, checks.flag, "Cut an overlong input instead of refusing it.")
-    source_language: str | None = _option(None, checks.text, "The input's language code, for a multilingual translation model.")
-    target_language: str | None = _option(None, checks.text, "The answer's language code, for a multilingual translation model.")
+    source_language: str | None = _option(
+        None, checks.text, "The input's language code, for a multilingual translation model."
+    )
+    target_language: str | None = _option(
+        None, checks.text, "The answer's language code, for a multilingual translation model."
+    )
 
     max_new_tokens: int | None = _option(None, _positive, "The most tokens to generate.")
     min_new_tokens: int | None = _option(

@@ -38,7 +38,9 @@ class Job:
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, reuse_prefixes: bool = True, slots: Slots | None = None) -> None:
+    def __init__(
+        self, backend: Backend, reuse_prefixes: bool = True, slots: Slots | None = None
+    ) -> None:
         self.backend = backend
         self.costs = CostCurve(backend.pass_bytes / backend.row_products, backend.head_share)
         self.experience = Experience()

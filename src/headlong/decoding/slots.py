@@ -86,5 +86,3 @@ class Prefixes:
 
     def _drop(self, index: int) -> None:
         self._slots.release(self._kept.pop(index).slots)
-
-

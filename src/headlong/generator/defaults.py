@@ -24,7 +24,14 @@ _SAME_AS_OUR_OPTIONS = {
     "top_k",
     "top_p",
 }
-_TRANSLATED = {"decoder_start_token_id", "do_sample", "max_length", "min_length", "num_beams", "stop_strings"}
+_TRANSLATED = {
+    "decoder_start_token_id",
+    "do_sample",
+    "max_length",
+    "min_length",
+    "num_beams",
+    "stop_strings",
+}
 # What transformers assumes when a checkpoint asks for sampling.
 _SAMPLING = {"temperature": 1, "top_k": 50}
 # Settings that we lack, each with the value at which it does nothing.

@@ -81,8 +81,12 @@ def load(
     positions = architecture.positions
     context_length = context_length or architecture.context_length
     checks.integer("This model's context_length", context_length, high=positions or LARGEST_SIZE)
-    prompts = PromptEncoder(tokenizer, context_length, has_encoder, extensible=context_length != positions)
-    builder = RequestBuilder(prompts, defaults, architecture.vocabulary_size, positions or LONGEST_ANSWER)
+    prompts = PromptEncoder(
+        tokenizer, context_length, has_encoder, extensible=context_length != positions
+    )
+    builder = RequestBuilder(
+        prompts, defaults, architecture.vocabulary_size, positions or LONGEST_ANSWER
+    )
     return Model(Runner(builder, Scheduler(loaded, reuse_prefixes)))
 
 

@@ -147,9 +147,10 @@ class PromptEncoder:
     def _warn_of_unknown(self, text: str) -> None:
         unknown, encode = self.tokenizer.unknown_token, self.tokenizer.encode
         lost = "".join(c for c in dict.fromkeys(text) if unknown in encode(c, special=False))
+        what = brief(lost) if lost else "all of the input"
         warnings.warn(
-            f"This model's tokenizer cannot represent {brief(lost) if lost else 'all of the input'}. "
-            "The model does not see those characters, so its answer will lack them.",
+            f"This model's tokenizer cannot represent {what}. The model does not see those "
+            "characters, so its answer will lack them.",
             HeadlongWarning,
             stacklevel=2,
         )

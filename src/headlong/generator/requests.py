@@ -34,8 +34,8 @@ class RequestBuilder:
         if self.defaults.beams > 1 and given.get("num_beams") is None and not self._warned_of_beams:
             self._warned_of_beams = True
             warnings.warn(
-                f"The checkpoint asks for a search with {self.defaults.beams} beams, which Headlong "
-                "does not do. Set num_beams to 1 to accept that.",
+                f"The checkpoint asks for {self.defaults.beams} beams, which Headlong "
+                "cannot search. Set num_beams to 1 to accept that.",
                 HeadlongWarning,
                 stacklevel=2,
             )

@@ -49,7 +49,9 @@ class Runner:
         """The same weights with nothing learned or cached. The two must not run at once."""
         return Runner(self.builder, self.scheduler.afresh())
 
-    def prepare(self, prompt: object, given: Mapping[str, object], drafter: Drafter | None = None) -> Task:
+    def prepare(
+        self, prompt: object, given: Mapping[str, object], drafter: Drafter | None = None
+    ) -> Task:
         started = time.perf_counter()
         options = self.builder.options(given)
         drafter = drafter or registry.parse_drafter(options.draft)

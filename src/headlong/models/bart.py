@@ -11,7 +11,14 @@ from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError
-from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, equal_heads, layer_norm, projection
+from headlong.models.blocks import (
+    MOST_OF_A_KIND,
+    Layers,
+    activation_named,
+    equal_heads,
+    layer_norm,
+    projection,
+)
 from headlong.models.operations import Architecture, Norm, Projection
 
 Doubles = npt.NDArray[np.float64]
@@ -28,7 +35,9 @@ def _fairseq_angles(positions: int, width: int, config: Config) -> Doubles:
     half, first = width // 2, config.token("pad_token_id", 1) + 1
     exponents = np.arange(half, dtype=np.float32) * np.float32(-np.log(10000) / max(1, half - 1))
     rates = np.exp(exponents.astype(np.float64)).astype(np.float32)
-    return (np.arange(first, first + positions, dtype=np.float32)[:, None] * rates).astype(np.float64)
+    return (np.arange(first, first + positions, dtype=np.float32)[:, None] * rates).astype(
+        np.float64
+    )
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,9 @@ class Variant:
 BART = Variant(normalises_first=False)
 MBART = Variant(normalises_first=True)
 MARIAN = Variant(normalises_first=False, angles=_marian_angles)
-M2M100 = Variant(normalises_first=True, angles=_fairseq_angles, scales_embedding=True, activation="relu")
+M2M100 = Variant(
+    normalises_first=True, angles=_fairseq_angles, scales_embedding=True, activation="relu"
+)
 
 
 class _Bart:
@@ -57,9 +68,13 @@ class _Bart:
         self.positions = config.size("max_position_embeddings", 1024, _MOST_POSITIONS)
         self.heads = equal_heads(config, "decoder_attention_heads", self.width)
         if self.heads != equal_heads(config, "encoder_attention_heads", self.width):
-            raise HeadlongError(f"{config.where} gives the two stacks different heads: not supported.")
+            raise HeadlongError(
+                f"{config.where} gives the two stacks different heads: not supported."
+            )
         if not config.flag("share_encoder_decoder_embeddings", True):
-            raise HeadlongError(f"{config.where} gives each stack its own vocabulary: not supported.")
+            raise HeadlongError(
+                f"{config.where} gives each stack its own vocabulary: not supported."
+            )
         self.linear = partial(projection, weights, bias=True)
 
     def architecture(self) -> Architecture:
@@ -86,13 +101,17 @@ class _Bart:
         config, width = self.config, self.width
         layers, scale = self.embed(stack), self.heads.size**-0.5
         inner = config.size(f"{stack}_ffn_dim")
-        activation = activation_named(config.text("activation_function", self.variant.activation), config)
+        activation = activation_named(
+            config.text("activation_function", self.variant.activation), config
+        )
         for index in range(config.size(f"{stack}_layers", high=MOST_OF_A_KIND)):
             layer = f"model.{stack}.layers.{index}"
             # No encoder layer's keys outlive it, so all borrow the first plane.
             plane = index if stack == "decoder" else 0
             before, after = self.norms(f"{layer}.self_attn_layer_norm")
-            layers.self_attention(plane, *self.attention(f"{layer}.self_attn", "qkv", before), scale=scale)
+            layers.self_attention(
+                plane, *self.attention(f"{layer}.self_attn", "qkv", before), scale=scale
+            )
             layers.normalise(after)
             if stack == "decoder":
                 before, after = self.norms(f"{layer}.encoder_attn_layer_norm")
@@ -113,11 +132,15 @@ class _Bart:
         layers = Layers(table, self.heads, self.width**0.5 if scaled else 1.0)
         if self.variant.angles is None:
             name = f"model.{stack}.embed_positions.weight"
-            layers.add_positions(self.weights.tensor(name, self.positions + 2, self.width), offset=2)
+            layers.add_positions(
+                self.weights.tensor(name, self.positions + 2, self.width), offset=2
+            )
             layers.normalise(self.norm(f"model.{stack}.layernorm_embedding"))
             return layers
         if self.width % 2:
-            raise HeadlongError(f"{self.config.where} needs an even d_model for its sines and cosines.")
+            raise HeadlongError(
+                f"{self.config.where} needs an even d_model for its sines and cosines."
+            )
         angles = self.variant.angles(self.positions, self.width, self.config)
         waves = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
         layers.add_positions(Tensor("positions", "F32", waves))
@@ -125,7 +148,12 @@ class _Bart:
 
     def table(self, name: str) -> Tensor:
         """An embedding or the head. When they are tied, one copy serves for all."""
-        shared = ["model.shared", "model.decoder.embed_tokens", "model.encoder.embed_tokens", "lm_head"]
+        shared = [
+            "model.shared",
+            "model.decoder.embed_tokens",
+            "model.encoder.embed_tokens",
+            "lm_head",
+        ]
         names = shared if self.config.flag("tie_word_embeddings", True) else [name]
         if name != "lm_head":
             names.append("model.shared")
@@ -133,10 +161,14 @@ class _Bart:
         return self.weights.tensor(found, self.vocabulary, self.width)
 
     def fused(self, name: str, parts: str, norm: Norm | None) -> Projection:
-        return self.linear(self.width, {f"{name}.{part}_proj": self.width for part in parts}, norm=norm)
+        return self.linear(
+            self.width, {f"{name}.{part}_proj": self.width for part in parts}, norm=norm
+        )
 
     def attention(self, name: str, parts: str, norm: Norm | None) -> tuple[Projection, Projection]:
-        return self.fused(name, parts, norm), self.linear(self.width, {f"{name}.out_proj": self.width})
+        return self.fused(name, parts, norm), self.linear(
+            self.width, {f"{name}.out_proj": self.width}
+        )
 
     def norms(self, name: str) -> tuple[Norm | None, Norm | None]:
         """The norm before a block and the one after it, of which there is only one."""

@@ -132,7 +132,9 @@ class Layers:
         attend = op.Attend(projected, self._mixed, plane, self._heads.queries, scale, cross=True)
         self._operations += [attend, *self._residual(output, self._mixed, None)]
 
-    def feed_forward(self, up: op.Projection, down: op.Projection, output_norm: op.Norm | None = None) -> None:
+    def feed_forward(
+        self, up: op.Projection, down: op.Projection, output_norm: op.Norm | None = None
+    ) -> None:
         projected = self._project(up)
         self._operations += self._residual(down, projected, output_norm)
 
@@ -148,7 +150,9 @@ class Layers:
         self._operations.append(op.Linear(layer, self._hidden, out))
         return out
 
-    def _residual(self, layer: op.Projection, source: op.Buffer, norm: op.Norm | None) -> list[op.Operation]:
+    def _residual(
+        self, layer: op.Projection, source: op.Buffer, norm: op.Norm | None
+    ) -> list[op.Operation]:
         if norm is None:
             return [op.Linear(layer, source, self._hidden, add_to_out=True)]
         branch = self._branch

@@ -41,10 +41,16 @@ class Gemma3(Llama):
         kind = "sliding_attention" if sliding else "full_attention"
         rope = dict(config.section("rope_parameters").section(kind).values)
         # Before transformers 5, these settings stood at the top of the config.
-        base = config.number("rope_local_base_freq", 1e4) if sliding else config.number("rope_theta", 1e6)
+        base = (
+            config.number("rope_local_base_freq", 1e4)
+            if sliding
+            else config.number("rope_theta", 1e6)
+        )
         if not sliding:
             rope |= config.section("rope_scaling").values
-        return rotary_frequencies(Config({"rope_parameters": rope}, config.where), self.heads.size, base)
+        return rotary_frequencies(
+            Config({"rope_parameters": rope}, config.where), self.heads.size, base
+        )
 
     def attention_norms(self, layer: str) -> tuple[Norm, Norm | None]:
         return self.norm(f"{layer}.input_layernorm"), self.norm(f"{layer}.post_attention_layernorm")

@@ -45,7 +45,9 @@ class Llama:
             self.add_feed_forward(layers, f"model.layers.{index}")
         return Architecture(
             decoder=layers.program(),
-            head=Projection((weights.tensor(head, vocabulary, self.width),), self.norm("model.norm")),
+            head=Projection(
+                (weights.tensor(head, vocabulary, self.width),), self.norm("model.norm")
+            ),
             heads=self.heads,
             planes=self.depth,
             vocabulary_size=vocabulary,
@@ -54,12 +56,19 @@ class Llama:
 
     def add_attention(self, layers: Layers, index: int, angles: Buffer, window: int | None) -> None:
         layer, heads = f"model.layers.{index}", self.heads
-        name, queries, keys = f"{layer}.self_attn", heads.queries * heads.size, heads.keys * heads.size
+        name, queries, keys = (
+            f"{layer}.self_attn",
+            heads.queries * heads.size,
+            heads.keys * heads.size,
+        )
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         bias_in, bias_out = self.attention_biases()
         head_norms = None
         if self.normalises_heads:
-            head_norms = self.norm(f"{name}.q_norm", heads.size), self.norm(f"{name}.k_norm", heads.size)
+            head_norms = (
+                self.norm(f"{name}.q_norm", heads.size),
+                self.norm(f"{name}.k_norm", heads.size),
+            )
         before, after = self.attention_norms(layer)
         layers.self_attention(
             index,
@@ -95,8 +104,12 @@ class Llama:
         if window is None or not self.config.has("layer_types"):
             return [window if self.slides(index) else None for index in range(self.depth)]
         kinds = checks.items("layer_types", self.config.values["layer_types"], "a list")
-        if len(kinds) != self.depth or any(k not in ("full_attention", "sliding_attention") for k in kinds):
-            raise HeadlongError(f"{self.config.where} needs a known entry of layer_types for each layer.")
+        if len(kinds) != self.depth or any(
+            k not in ("full_attention", "sliding_attention") for k in kinds
+        ):
+            raise HeadlongError(
+                f"{self.config.where} needs a known entry of layer_types for each layer."
+            )
         return [window if kind == "sliding_attention" else None for kind in kinds]
 
     def window(self) -> int | None:

@@ -125,7 +125,9 @@ class KeepOutputs:
     buffers: tuple[Buffer, ...]
 
 
-Operation: TypeAlias = Embed | AddPositions | Normalise | Linear | Angles | Rotate | Store | Attend | KeepOutputs
+Operation: TypeAlias = (
+    Embed | AddPositions | Normalise | Linear | Angles | Rotate | Store | Attend | KeepOutputs
+)
 
 
 @dataclass(frozen=True)

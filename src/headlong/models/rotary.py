@@ -9,7 +9,9 @@ from headlong.core.rows import Floats
 
 def rotary_frequencies(config: Config, head_size: int, base: float = 10000.0) -> Floats:
     # transformers 5 gathers in one section what earlier versions kept in two places.
-    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    rope = config.section(
+        "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    )
     base = rope.number("rope_theta", config.number("rope_theta", base))
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
     if head_size % 2 or share != 1:

@@ -26,13 +26,19 @@ def export(tokenizer: Any) -> dict[str, Any]:
     template = tokenizer.chat_template
     compiled = getattr(tokenizer, "backend_tokenizer", None)
     added = (compiled.get_added_tokens_decoder() if compiled else {}).items()
-    special_ids = [token for token, entry in added if entry.special] if compiled else tokenizer.all_special_ids
+    special_ids = (
+        [token for token, entry in added if entry.special]
+        if compiled
+        else tokenizer.all_special_ids
+    )
     # Vocabularies that can spell anything name their end token as the unknown one.
     doubles_as_marker = tokenizer.unk_token in (tokenizer.bos_token, tokenizer.eos_token)
     return {
         "tokenizer": compiled.to_str() if compiled else None,
         "chat_template": template.get("default") if isinstance(template, dict) else template,
-        "special_tokens": {name: str(token) for name, token in tokenizer.special_tokens_map.items()},
+        "special_tokens": {
+            name: str(token) for name, token in tokenizer.special_tokens_map.items()
+        },
         "special_ids": special_ids,
         "unknown_token": None if doubles_as_marker else tokenizer.unk_token_id,
         "languages": _languages(tokenizer),
@@ -43,7 +49,9 @@ def export(tokenizer: Any) -> dict[str, Any]:
 def _languages(tokenizer: Any) -> dict[str, int]:
     if not hasattr(tokenizer, "src_lang"):
         return {}
-    matches = ((_LANGUAGE.fullmatch(piece), token) for piece, token in tokenizer.get_vocab().items())
+    matches = (
+        (_LANGUAGE.fullmatch(piece), token) for piece, token in tokenizer.get_vocab().items()
+    )
     known = {found[1] or found[2]: token for found, token in matches if found}
     return dict(sorted((known | getattr(tokenizer, "lang_code_to_id", {})).items()))
 

@@ -30,7 +30,15 @@ _SETTINGS = [
     "added_tokens.json",
     "chat_template.jinja",
 ]
-_OLDER_VOCABULARIES = ["spiece.model", "tokenizer.model", "sentencepiece.bpe.model", "source.spm", "target.spm", "vocab.json", "merges.txt"]
+_OLDER_VOCABULARIES = [
+    "spiece.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "source.spm",
+    "target.spm",
+    "vocab.json",
+    "merges.txt",
+]
 
 
 def load_tokenizer(files: Files) -> Tokenizer:

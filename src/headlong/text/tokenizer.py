@@ -22,7 +22,9 @@ class Tokenizer(ABC):
         # A multilingual model's tokens for its languages, by their codes.
         self.languages: dict[str, int] = exported["languages"]
         template = exported["chat_template"]
-        self.chat_template = ChatTemplate(template, exported["special_tokens"]) if template else None
+        self.chat_template = (
+            ChatTemplate(template, exported["special_tokens"]) if template else None
+        )
 
         sample = "".join(self._piece(token) or "" for token in self.encode_answer("a a"))
         marks = _BYTE_LEVEL_MARKS if "Ġ" in sample else _SENTENCEPIECE_MARKS
@@ -110,7 +112,9 @@ class PythonTokenizer(Tokenizer):
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         known = [token for token in tokens if token in self._pieces]
         return str(
-            self._tokenizer.decode(known, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+            self._tokenizer.decode(
+                known, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+            )
         )
 
     def _piece(self, token: int) -> str | None:
