@@ -79,6 +79,7 @@ def _gain(speed: Speed) -> str:
 
 def _table(title: str, first: str, *figures: str) -> Table:
     table = Table(first, title=title, title_justify="left", min_width=len(title), box=None)
+    table.columns[0].no_wrap = True
     for name in figures:
         table.add_column(name, justify="right")
     return table

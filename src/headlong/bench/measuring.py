@@ -17,6 +17,8 @@ from headlong.parts.registry import parse_drafter
 
 # Deeper guesses are too rare for their rates to mean much.
 _POSITIONS = 16
+# Short turns follow the machine's changing speed; long ones keep the batch full.
+_BATCHES_A_TURN = 2
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class _Contender:
     runner: Runner
     tally: Tally = field(default_factory=Tally)
     alone: list[_Timed] = field(default_factory=list)
-    together: dict[int, _Timed] = field(default_factory=dict)
+    together: dict[int, list[_Timed]] = field(default_factory=dict)
 
 
 def measure(
@@ -54,8 +56,7 @@ def measure(
     pass_seconds = time_passes(runner.scheduler)  # First, so that it also pays for page faults.
     names = list(drafters)
     for number, sample in enumerate(samples):
-        turn = number % len(names)
-        for name in [*names[turn:], *names[:turn], CEILING]:
+        for name in [*_in_turn(names, number), CEILING]:
             contender = contenders[name]
             drafter = drafters.get(name) or Perfect(
                 contenders[PLAIN].alone[-1].results[0].token_ids
@@ -65,15 +66,24 @@ def measure(
             )
         on_turn()
     for concurrency in concurrencies:
-        for name, drafter in drafters.items():
-            contenders[name].together[concurrency] = _run(
-                runner.afresh(), samples, drafter, concurrency
-            )
+        runners = {name: runner.afresh() for name in names}
+        size = _BATCHES_A_TURN * concurrency
+        for number, first in enumerate(range(0, len(samples), size)):
+            for name in _in_turn(names, number):
+                timed = _run(
+                    runners[name], samples[first : first + size], drafters[name], concurrency
+                )
+                contenders[name].together.setdefault(concurrency, []).append(timed)
         on_turn()
     reports = [
         _summarise(name, one, contenders[PLAIN], samples) for name, one in contenders.items()
     ]
     return Report(model=model, methods=reports, pass_seconds=pass_seconds)
+
+
+def _in_turn(names: list[str], number: int) -> list[str]:
+    first = number % len(names)
+    return names[first:] + names[:first]
 
 
 def _run(runner: Runner, samples: Sequence[Sample], drafter: Drafter, concurrency: int) -> _Timed:
@@ -107,9 +117,7 @@ def _summarise(
             tally.right[d] / tally.reached[d] for d in sorted(tally.reached)[:_POSITIONS]
         ],
         by_category=by_category,
-        by_concurrency={
-            n: _speed([timed], [plain.together[n]]) for n, timed in ours.together.items()
-        },
+        by_concurrency={n: _speed(timed, plain.together[n]) for n, timed in ours.together.items()},
         quality=_quality([timed.results[0].text for timed in ours.alone], samples),
     )
 
