@@ -38,16 +38,16 @@ format: .venv/.built .venv/.dev
 .venv/.tools: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --quiet --group build
+	$(BIN)/pip install --quiet --no-compile --group build
 	touch $@
 
 .venv/.built: .venv/.tools CMakeLists.txt $(CPP)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation \
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-compile --no-build-isolation \
 		--config-settings build-dir=build --editable .
 	touch $@
 
 .venv/.dev: .venv/.tools
-	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-compile --group dev
 	touch $@
 
 .NOTPARALLEL:

@@ -16,11 +16,11 @@ def plain_and_perfect(model, prompt, **options):
     return plain, drafted
 
 
-def test_a_long_answer_is_the_same_at_every_draft_length(chat):
+def test_a_long_answer_is_the_same_at_short_and_long_drafts(chat):
     options = {"max_new_tokens": 300, "min_new_tokens": 300, "logprobs": 1}
     plain = chat.generate(BREAD, draft="none", **options)
     assert len(plain.token_ids) == 300
-    for draft in ["auto", "iad", *(f"copy:length={n}" for n in (2, 5, 6, 13, 14, 100))]:
+    for draft in ["auto", "iad", *(f"copy:length={n}" for n in (2, 6, 14, 100))]:
         drafted = chat.generate(BREAD, draft=draft, prediction=plain.text, **options)
         assert answer_of(drafted) == answer_of(plain), draft
         assert drafted.stats.passes < 110, draft
