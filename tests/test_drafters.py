@@ -138,6 +138,13 @@ def test_auto_learns_to_draft_nothing(chat):
     assert sum(sizes[-5:]) <= 5
 
 
+def test_auto_backs_off_from_an_unrelated_prediction(chat):
+    request = request_for(chat, "Go.", prediction="Volcanoes erupt when magma rises. " * 30)
+    sizes = [size for size, _ in replay("auto", request, list(range(20000, 20030)))]
+    assert sizes[0] > 3
+    assert sum(sizes[5:]) == 0
+
+
 def timed_curve(seconds_for):
     costs = CostCurve(2, 0.1)
     for rows in [1, 4, 6, 7, 8, 12, 30] * 40:

@@ -36,7 +36,7 @@ def bart():
 def test_bart_summarises_as_transformers_does_with_its_own_defaults(bart):
     ids = transformers.AutoTokenizer.from_pretrained(BART)(ARTICLE).input_ids
     with pytest.warns(HeadlongWarning, match="4 beams"):
-        result = bart.generate(ARTICLE)
+        result = bart.generate(ARTICLE, draft="copy")
     assert result.token_ids == reference_ids(BART, ids)
     assert result.stats.passes < len(result.token_ids) / 2
 
