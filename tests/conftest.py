@@ -11,7 +11,7 @@ from support import CHAT, FLAN, T5
 
 import headlong
 
-pytest_plugins = ["draft_models"]
+pytest_plugins = ["browser", "draft_models"]
 
 # PyTorch's threads crawl when anything else uses a core.
 torch.set_num_threads(1)

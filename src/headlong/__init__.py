@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.result import Chunk, Logprob, Result, Stats
+from headlong.editing.result import Edit, Skipped
 
 if TYPE_CHECKING:
     from headlong.dropin import custom_generate
@@ -13,11 +14,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Chunk",
+    "Edit",
     "HeadlongError",
     "HeadlongWarning",
     "Logprob",
     "Model",
     "Result",
+    "Skipped",
     "Stats",
     "custom_generate",
     "load",

@@ -9,6 +9,7 @@ from pathlib import Path
 import typer
 
 from headlong.cli.bench import bench
+from headlong.cli.edit import edit
 from headlong.cli.generate import generate
 from headlong.cli.methods import methods
 from headlong.cli.run import run
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, run, bench, train, methods):
+for command in (generate, edit, run, bench, train, methods):
     app.command()(command)
 
 

@@ -19,13 +19,13 @@ from headlong.cli.inputs import (
     PredictionTemplate,
     PromptTemplate,
     Source,
-    check_output,
     open_inputs,
     warnings_about,
 )
 from headlong.cli.terminal import harmless, progress_bar, report
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
+from headlong.files.outputs import check_output
 
 if TYPE_CHECKING:
     from headlong.bench.measuring import Sample

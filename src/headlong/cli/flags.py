@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -12,6 +13,9 @@ from headlong.core.options import FIELDS, Options
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
 Encoding = Annotated[str | None, typer.Option(help="The input's encoding, if not detected right.")]
+Trace = Annotated[
+    Path | None, typer.Option(help="An HTML file to show how the answers were decoded.")
+]
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

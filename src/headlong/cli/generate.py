@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 import headlong
-from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
+from headlong.cli.flags import Encoding, ModelName, Trace, split_flags, with_shared_flags
 from headlong.cli.terminal import harmless, report, speed
 from headlong.core.errors import HeadlongError
 from headlong.core.result import Chunk
 from headlong.files.encoding import STANDARD_INPUT, read_text
+from headlong.files.outputs import trace_path
 from headlong.files.results import json_line
 from headlong.files.template import Template
 
@@ -33,10 +34,12 @@ def generate(
         bool, typer.Option("--show-drafts", help="Colour the tokens that came from a draft.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result's fields.")] = False,
+    trace: Trace = None,
     **flags: Any,
 ) -> None:
     """Stream one answer."""
     loading, options = split_flags(flags)
+    trace_path(trace)
     if as_json and show_drafts:
         raise HeadlongError("JSON has no colours: give --json or --show-drafts, not both.")
     if prediction_file is not None:
@@ -56,7 +59,7 @@ def generate(
             )
     filled = Template(template, ["input"], "--template").fill({"input": prompt})
 
-    for chunk in headlong.load(model, **loading).stream(filled, **options):
+    for chunk in headlong.load(model, **loading).stream(filled, trace=trace, **options):
         if not as_json:
             _show(chunk, show_drafts)
         if (result := chunk.result) is not None:

@@ -1,20 +1,17 @@
-"""What several commands share: a file of rows, the prompts made of them, and files to write."""
+"""What several commands share: a file of rows, and the prompts made of them."""
 
 import hashlib
 import json
-import os
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from headlong.cli.terminal import report
 from headlong.core.errors import HeadlongError
-from headlong.files.encoding import STANDARD_INPUT, display_name
+from headlong.files.encoding import display_name
 from headlong.files.formats import FORMATS, Reader, open_rows
 from headlong.files.records import Record
 from headlong.files.template import Template, braced_names
@@ -35,6 +32,7 @@ PredictionTemplate = Annotated[
 FileFormat = Annotated[
     str | None, typer.Option("--format", help=f"If not detected right: {', '.join(FORMATS)}.")
 ]
+BatchSize = Annotated[int, typer.Option(help="Requests to run at once.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
 
 
@@ -87,20 +85,3 @@ def warnings_about(record: Record) -> Iterator[None]:
         yield
     for warning in caught:
         report(f"Warning for line {record.line}: {warning.message}")
-
-
-def check_output(output: Path | None, source: str, overwrite: bool) -> None:
-    if output is None:
-        return
-    if output.is_dir() or not output.parent.is_dir():
-        raise HeadlongError(f"Cannot write {output}: name a file in a folder that exists.")
-    if not output.is_file():
-        return
-    if source == STANDARD_INPUT:
-        is_input = os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno()))
-    else:
-        is_input = Path(source).exists() and output.samefile(source)
-    if is_input:
-        raise HeadlongError(f"{output} is the input. Name another file for the output.")
-    if not overwrite:
-        raise HeadlongError(f"{output} exists. Name another file, or pass --overwrite.")

@@ -3,37 +3,41 @@
 import json
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice, tee
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TypeAlias
 
 import typer
 
 import headlong
-from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
+from headlong.cli.flags import Encoding, ModelName, Trace, split_flags, with_shared_flags
 from headlong.cli.inputs import (
+    BatchSize,
     FileFormat,
+    Inputs,
     Overwrite,
     PredictionTemplate,
     PromptTemplate,
     Source,
-    check_output,
     open_inputs,
-    warnings_about,
 )
 from headlong.cli.terminal import progress_bar, report, speed
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
 from headlong.core.result import Result
+from headlong.files.outputs import check_output, trace_path
 from headlong.files.records import Record
 from headlong.files.results import Writer, writer_for
 from headlong.files.resuming import Output, Tally, bookmark_of, open_output, read_bookmark
 
 if TYPE_CHECKING:
-    from headlong.generator.runner import Task
+    from headlong.generator.rows import Answered, Asked
+
+# Answers this many rows, in their order.
+Answerer: TypeAlias = "Callable[[Iterable[Asked], int], Iterator[Answered]]"
 
 _DRAFTING = ("draft", "prediction", "corpus", "remember", "reuse_prefixes")
 
@@ -50,16 +54,25 @@ def run(
     ] = None,
     template: PromptTemplate = "{input}",
     prediction: PredictionTemplate = None,
-    batch_size: Annotated[int, typer.Option(help="Rows to run at once.")] = DEFAULT_BATCH_SIZE,
+    batch_size: BatchSize = DEFAULT_BATCH_SIZE,
     file_format: FileFormat = None,
     encoding: Encoding = None,
     overwrite: Overwrite = False,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Run on this Ray cluster; local starts one."),
+    ] = None,
+    trace: Trace = None,
     **flags: Any,
 ) -> None:
     """Answer each row of a file. Repeat the command to resume it."""
     loading, options = split_flags(flags)
     checks.integer("--batch-size", batch_size, low=1)
     output = None if output == Path("-") else output
+    if trace_path(trace) and ray is not None:
+        raise HeadlongError("Workers keep no trace: give --trace or --ray, not both.")
+    if trace and output and trace.resolve() == output.resolve():
+        raise HeadlongError("The trace and the output need a file each.")
     check_output(output, source, overwrite or (output is not None and bookmark_of(output).exists()))
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
         writer = writer_for(output, inputs.columns)
@@ -67,24 +80,55 @@ def run(
         identity = _identity(given | {"prediction": prediction} | loading | options)
         if output is not None:
             read_bookmark(output, identity, overwrite)
-        runner = headlong.load(model, **loading)._runner
-        runner.builder.options(options)
-
-        def prepare(record: Record) -> "Task | HeadlongError":
-            try:
-                with warnings_about(record):
-                    return runner.prepare(*inputs.request(record, options))
-            except HeadlongError as error:
-                return error
-
-        with _open_sink(output, identity, overwrite) as sink:
+        answering = (
+            _here(model, loading, options, batch_size, trace)
+            if ray is None
+            else _on_ray(ray, model, loading, options, batch_size)
+        )
+        with answering as answer, _open_sink(output, identity, overwrite) as sink:
             if done := sink.tally.rows:
                 report(f"Resuming after {done} rows, of which {sink.tally.failed} failed.")
             records, ahead = tee(islice(inputs.records(), done, None))
-            outcomes = runner.in_order(map(prepare, ahead), batch_size)
-            _write_rows(zip(records, outcomes, strict=True), inputs.total, writer, sink)
+            answers = answer((_asked(inputs, row, options) for row in ahead), inputs.total - done)
+            _write_rows(zip(records, answers, strict=True), inputs.total, writer, sink)
     if sink.tally.failed:
         raise typer.Exit(1)
+
+
+@contextmanager
+def _here(
+    model: str,
+    loading: dict[str, Any],
+    options: dict[str, Any],
+    batch_size: int,
+    trace: Path | None,
+) -> Iterator[Answerer]:
+    from headlong.generator.rows import answer_rows
+    from headlong.generator.traces import tracing
+
+    with tracing(headlong.load(model, **loading)._runner, trace) as runner:
+        runner.builder.options(options)
+        yield lambda rows, _: answer_rows(runner, rows, batch_size)
+
+
+@contextmanager
+def _on_ray(
+    address: str, model: str, loading: dict[str, Any], options: dict[str, Any], batch_size: int
+) -> Iterator[Answerer]:
+    from headlong.cluster.connection import connected, plan_crew
+
+    with connected(address):
+        from headlong.cluster.rows import answer_on_ray
+
+        crew = plan_crew(model, loading)
+        yield lambda rows, total: answer_on_ray(crew, options, rows, batch_size, total)
+
+
+def _asked(inputs: Inputs, record: Record, options: dict[str, Any]) -> "Asked":
+    try:
+        return inputs.request(record, options)
+    except HeadlongError as error:
+        return error
 
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:
@@ -127,7 +171,7 @@ def _open_sink(
 
 
 def _write_rows(
-    rows: Iterable[tuple[Record, Result | HeadlongError]],
+    rows: Iterable[tuple[Record, "Answered"]],
     total: int,
     writer: Writer,
     sink: Output | _Stream,
@@ -136,7 +180,9 @@ def _write_rows(
     cut_off = tokens = passes = 0
     on_screen = isinstance(sink, _Stream) and sink.file.isatty()
     with progress_bar(total - sink.tally.rows, hidden=on_screen) as advance:
-        for record, outcome in rows:
+        for record, (outcome, notices) in rows:
+            for notice in notices:
+                report(f"Warning for line {record.line}: {notice}")
             text = writer(record, outcome, not sink.tally.rows)
             sink.write(text.encode(errors="backslashreplace"), not isinstance(outcome, Result))
             if isinstance(outcome, Result):

@@ -11,6 +11,7 @@ from headlong.core.draft import Distribution, Draft, Origin
 from headlong.core.request import Request
 from headlong.core.result import Chunk, FinishReason, Logprob, Result, Stats
 from headlong.core.rows import Floats, Scores
+from headlong.core.trace import Trace
 from headlong.parts.choosing import Chooser
 from headlong.parts.drawing import Dice, Thrower, distribution_of
 
@@ -27,6 +28,7 @@ class Transcript(Protocol):
 
 class Answer:
     def __init__(self, request: Request, transcript: Transcript) -> None:
+        self.trace = Trace()
         self.tokens: list[int] = []
         self.stats = Stats(prompt_tokens=len(request.input))
         self.result: Result | None = None
@@ -47,6 +49,7 @@ class Answer:
         return self._finish_reason is not None
 
     def start_clock(self) -> None:
+        self.trace.start_clock()
         self._clock_started = time.perf_counter()
 
     def choose(self, scores: Scores, row: int) -> int:
@@ -85,6 +88,7 @@ class Answer:
         self._texts.append(text)
 
     def end_pass(self, draft: Draft, accepted: Sequence[int]) -> None:
+        self.trace.end_pass(draft, accepted, len(self.tokens))
         stats = self.stats
         stats.passes += 1
         stats.drafted += len(draft)

@@ -9,6 +9,7 @@ from headlong.core.request import Request
 from headlong.core.result import Stats
 from headlong.core.rows import Steps
 from headlong.core.sequence import PREFILL_ROWS, CachedSequence
+from headlong.core.trace import Phase
 from headlong.decoding.answer import Answer
 from headlong.decoding.scheduler import Scheduler
 from headlong.parts.drafter import Drafter, Drafting, Room
@@ -19,26 +20,32 @@ def speculate(
     scheduler: Scheduler, request: Request, drafter: Drafter, verifier: Verifier, answer: Answer
 ) -> Steps[None]:
     answer.start_clock()
+    lap = answer.trace.lap
     with (
         closing(scheduler.new_sequence()) as sequence,
         closing(drafter.start(request, scheduler.target)) as drafting,
     ):
         certain = yield from read_input(scheduler, request, sequence, answer.stats)
+        lap(Phase.READING)
         while not answer.finished:
             length = len(answer.tokens)
             depth = request.max_new_tokens - length - 1
             draft = yield from next_draft(
                 scheduler, drafting, depth, sequence, certain, verifier.drawing
             )
+            lap(Phase.DRAFTING)
 
             scores = yield sequence.rows(certain, draft)
+            lap(Phase.MODEL)
             accepted = verifier.verify(draft, scores, answer)
+            lap(Phase.CHECKING)
 
             sequence.accept(accepted)
             with suppress(NotFiniteError):
                 drafting.observe(draft, scores)
             with suppress(NotFiniteError):
                 drafting.advance(answer.tokens[length:])
+            lap(Phase.DRAFTING)
             answer.end_pass(draft, accepted)
             if length == 0 or answer.finished:
                 sequence.offer_for_reuse()

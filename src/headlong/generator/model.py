@@ -1,18 +1,25 @@
 """A loaded model, and the ways to ask it for answers."""
 
+import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from typing import Any
+from contextlib import ExitStack, closing
+from typing import Any, TypeAlias
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
 from headlong.core.result import Chunk, Result
+from headlong.editing.briefs import choose_brief
+from headlong.editing.result import Edit
+from headlong.files.document import document_of
 from headlong.generator.assistants import lend
 from headlong.generator.placing import Placement
 from headlong.generator.prompts import Prompt
 from headlong.generator.runner import Runner, Task
+from headlong.generator.traces import tracing
+
+TracePath: TypeAlias = str | os.PathLike[str] | None
 
 
 class Model:
@@ -42,15 +49,26 @@ class Model:
         """As given to `load`; for a model object on the torch back end, that of its weights."""
         return self._placement.precision
 
-    def generate(self, prompt: Prompt, **options: Any) -> Result:
+    def generate(self, prompt: Prompt, *, trace: TracePath = None, **options: Any) -> Result:
         """One answer."""
-        task = self._runner.prepare(prompt, with_named_draft(options))
-        deque(self._runner.in_order([task], 1), maxlen=0)
-        return task.result()
+        with tracing(self._runner, trace) as runner:
+            task = runner.prepare(prompt, with_named_draft(options))
+            deque(runner.in_order([task], 1), maxlen=0)
+            return task.result()
 
-    def stream(self, prompt: Prompt, **options: Any) -> Generator[Chunk, None, None]:
+    def stream(
+        self, prompt: Prompt, *, trace: TracePath = None, **options: Any
+    ) -> Generator[Chunk, None, None]:
         """One answer, piece by piece. Closing or dropping the stream stops the work on it."""
-        return self._runner.stream(self._runner.prepare(prompt, with_named_draft(options)))
+
+        def chunks(task: Task, traced: ExitStack) -> Generator[Chunk, None, None]:
+            with traced:
+                yield from self._runner.stream(task)
+
+        # The request is checked now, and not when the first chunk is asked for.
+        with ExitStack() as traced:
+            runner = traced.enter_context(tracing(self._runner, trace))
+            return chunks(runner.prepare(prompt, with_named_draft(options)), traced.pop_all())
 
     def generate_batch(
         self,
@@ -58,6 +76,7 @@ class Model:
         *,
         predictions: Sequence[object] | None = None,
         batch_size: int = DEFAULT_BATCH_SIZE,
+        trace: TracePath = None,
         **options: Any,
     ) -> list[Result]:
         """An answer for each prompt, in order, each as `generate` would give it.
@@ -71,30 +90,62 @@ class Model:
         named = with_named_draft(options)
         self._runner.builder.options(named)
         results = []
-        tasks = list(self._tasks(list(prompts), predictions, named))
-        with closing(self._runner.in_order(tasks, batch_size)) as outcomes:
-            for index, outcome in enumerate(outcomes):
-                if isinstance(outcome, HeadlongError):
-                    raise HeadlongError(f"prompts[{index}]: {outcome}")
-                results.append(outcome)
+        with tracing(self._runner, trace) as runner:
+            tasks = list(_tasks(runner, list(prompts), predictions, named))
+            with closing(runner.in_order(tasks, batch_size)) as outcomes:
+                for index, outcome in enumerate(outcomes):
+                    if isinstance(outcome, HeadlongError):
+                        raise HeadlongError(f"prompts[{index}]: {outcome}")
+                    results.append(outcome)
         return results
 
-    def _tasks(
-        self, prompts: list[Prompt], predictions: Sequence[object] | None, options: dict[str, Any]
-    ) -> Iterator[Task]:
-        if predictions is None:
-            predictions = [options.get("prediction")] * len(prompts)
-        elif options.get("prediction") is not None:
-            raise HeadlongError("Give prediction or predictions, not both.")
-        if len(checks.items("predictions", predictions, "a list")) != len(prompts):
-            raise HeadlongError(
-                f"There are {len(prompts)} prompts but {len(predictions)} predictions."
-            )
-        for index, (prompt, prediction) in enumerate(zip(prompts, predictions, strict=True)):
-            try:
-                yield self._runner.prepare(prompt, options | {"prediction": prediction})
-            except HeadlongError as error:
-                raise HeadlongError(f"prompts[{index}]: {error}") from None
+    def edit(
+        self,
+        document: str | os.PathLike[str],
+        instruction: str | None = None,
+        *,
+        preset: str | None = None,
+        kind: str | None = None,
+        lines: tuple[int, int] | None = None,
+        write: bool = False,
+        encoding: str | None = None,
+        min_similarity: float | None = None,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        trace: TracePath = None,
+        **options: Any,
+    ) -> Edit:
+        """Proofreads or rewrites a text, or the file at a path. See docs/editing.md."""
+        from headlong.generator.editor import Assignment, Editor
+
+        batch_size = checks.integer("batch_size", batch_size, low=1)
+        brief = choose_brief(instruction, preset, min_similarity)
+        source = document_of(document, encoding, checks.flag("write", write))
+        assignment = Assignment.of(source, brief, kind, lines)
+        with tracing(self._runner, trace) as runner:
+            editor = Editor(runner, brief, with_named_draft(options))
+            (done,) = editor.edit([(source, editor.plan(assignment))], batch_size)
+        if write and done.changed:
+            source.write(done.text)
+        return done
+
+
+def _tasks(
+    runner: Runner,
+    prompts: list[Prompt],
+    predictions: Sequence[object] | None,
+    options: dict[str, Any],
+) -> Iterator[Task]:
+    if predictions is None:
+        predictions = [options.get("prediction")] * len(prompts)
+    elif options.get("prediction") is not None:
+        raise HeadlongError("Give prediction or predictions, not both.")
+    if len(checks.items("predictions", predictions, "a list")) != len(prompts):
+        raise HeadlongError(f"There are {len(prompts)} prompts but {len(predictions)} predictions.")
+    for index, (prompt, prediction) in enumerate(zip(prompts, predictions, strict=True)):
+        try:
+            yield runner.prepare(prompt, options | {"prediction": prediction})
+        except HeadlongError as error:
+            raise HeadlongError(f"prompts[{index}]: {error}") from None
 
 
 def with_named_draft(options: dict[str, Any]) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 
 from headlong.core.errors import HeadlongError
+from headlong.core.request import Request
 from headlong.core.result import Chunk, Result
 from headlong.decoding.answer import Answer
 from headlong.decoding.scheduler import Job, Scheduler
@@ -39,10 +40,12 @@ class Task:
         return outcome
 
 
+@dataclass(frozen=True)
 class Runner:
-    def __init__(self, builder: RequestBuilder, scheduler: Scheduler) -> None:
-        self.builder = builder
-        self.scheduler = scheduler
+    builder: RequestBuilder
+    scheduler: Scheduler
+    # Is shown each request before it starts.
+    watch: Callable[[Request, Drafter, Answer], None] | None = None
 
     def afresh(self) -> "Runner":
         """The same weights with nothing learned or cached. The two must not run at once."""
@@ -60,6 +63,8 @@ class Runner:
         drafter.prepare(request, self.scheduler.target)
         context = request.prompt if request.continues_prompt else ()
         answer = Answer(request, Transcript(self.builder.prompts.tokenizer, context, options.stop))
+        if self.watch:
+            self.watch(request, drafter, answer)
         loop = speculate(self.scheduler, request, drafter, verifier, answer)
         answer.stats.seconds = time.perf_counter() - started
         return Task(Job(loop, slots=len(request.input) + request.max_new_tokens), answer)

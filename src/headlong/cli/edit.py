@@ -1,0 +1,135 @@
+"""`headlong edit`: proofread or rewrite documents and source files."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+import headlong
+from headlong.cli.flags import Encoding, ModelName, Trace, split_flags, with_flags_but
+from headlong.cli.inputs import BatchSize
+from headlong.cli.terminal import harmless, progress_bar, report
+from headlong.cli.word_diff import word_diff
+from headlong.core import checks
+from headlong.core.errors import HeadlongError, brief
+from headlong.core.options import DEFAULT_BATCH_SIZE
+from headlong.editing.briefs import PRESETS, UNUSED_OPTIONS, choose_brief
+from headlong.editing.kinds import KINDS
+from headlong.editing.result import Edit
+from headlong.files.document import Document, read_document
+from headlong.files.encoding import STANDARD_INPUT, display_name
+from headlong.files.outputs import trace_path
+
+_LINES = re.compile(r"([0-9]{1,9})(?:([-:,])([0-9]{1,9})?)?")
+
+
+@with_flags_but(UNUSED_OPTIONS)
+def edit(
+    model: ModelName,
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="Text, Markdown or source; - for standard input."),
+    ],
+    instruction: Annotated[
+        str | None, typer.Option("--instruction", "-i", help="What to do with the text.")
+    ] = None,
+    preset: Annotated[
+        str | None,
+        typer.Option(help=f"In place of an instruction: {' (the default) or '.join(PRESETS)}."),
+    ] = None,
+    write: Annotated[bool, typer.Option("--write", "-w", help="Replace the files.")] = False,
+    diff: Annotated[bool, typer.Option("--diff", help="Print a patch for git apply.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with status 1 if there are changes.")
+    ] = False,
+    lines: Annotated[str | None, typer.Option(help="Edit only these, as in 10-40.")] = None,
+    kind: Annotated[
+        str | None, typer.Option(help=f"If the file's name misleads: {', '.join(KINDS)}.")
+    ] = None,
+    min_similarity: Annotated[
+        float | None, typer.Option(help="From 0 to 1: how like its text an answer must be.")
+    ] = None,
+    batch_size: BatchSize = DEFAULT_BATCH_SIZE,
+    encoding: Encoding = None,
+    trace: Trace = None,
+    **flags: Any,
+) -> None:
+    """Proofread or rewrite files, and show what changes."""
+    from headlong.generator.editor import Assignment, Editor
+    from headlong.generator.traces import tracing
+
+    loading, options = split_flags(flags)
+    checks.integer("--batch-size", batch_size, low=1)
+    if STANDARD_INPUT in files and write and (diff or len(files) > 1):
+        raise HeadlongError("--write prints the text of standard input, so nothing else can print.")
+    trace_path(trace)
+    task, span = choose_brief(instruction, preset, min_similarity), _line_range(lines)
+    documents = [read_document(path, encoding) for path in _each_once(files)]
+    assignments = [Assignment.of(document, task, kind, span) for document in documents]
+    for document in documents:
+        if write and document.path != STANDARD_INPUT:
+            document.check_writable()
+
+    status = 0
+    with tracing(headlong.load(model, **loading)._runner, trace) as runner:
+        editor = Editor(runner, task, options)
+        plans = [(assignment.document, editor.plan(assignment)) for assignment in assignments]
+        with progress_bar(sum(len(pieces) for _, pieces in plans)) as advance:
+            for document, done in zip(
+                documents, editor.edit(plans, batch_size, advance), strict=True
+            ):
+                _show(document, done, diff, write)
+                failed = 0 < done.pieces == len(done.skipped)
+                status = max(status, failed or (check and done.changed))
+                try:
+                    _finish(document, done, write)
+                except HeadlongError as error:
+                    report(f"Error: {error}")
+                    status = 2
+    raise typer.Exit(int(status))
+
+
+def _each_once(files: list[str]) -> Iterator[str]:
+    seen = set()
+    for path in files:
+        if (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            yield path
+
+
+def _line_range(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if (found := _LINES.fullmatch(text.strip())) is None:
+        raise HeadlongError(f"--lines must be like 10-40, 10- or 10, not {brief(text)}.")
+    first, dash, last = found.groups()
+    return int(first), int(last or (checks.LARGEST_COUNT if dash else first))
+
+
+def _show(document: Document, done: Edit, diff: bool, write: bool) -> None:
+    if diff or (write and document.path == STANDARD_INPUT):
+        content = done.patch if diff else document.encoded(done.text)
+        if sys.stdout.isatty():
+            print(harmless(content.decode(errors="replace"), sys.stdout), end="")
+        else:
+            sys.stdout.buffer.write(content)
+    else:
+        coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        name = display_name(document.path)
+        for line in word_diff(name, done.original, done.text, sys.stdout, coloured):
+            print(line)
+    sys.stdout.flush()
+
+
+def _finish(document: Document, done: Edit, write: bool) -> None:
+    name = display_name(document.path)
+    for piece in done.skipped:
+        report(f"{name}:{piece.line}: Left as it was. {piece.reason}")
+    if write and done.changed and document.path != STANDARD_INPUT:
+        document.write(done.text)
+    verdict = "no changes" if not done.changed else "written" if write else "changes proposed"
+    used = done.pieces - len(done.skipped)
+    report(f"{name}: {verdict}; {used} of {done.pieces} pieces, in {done.stats.seconds:.1f} s")

@@ -1,0 +1,100 @@
+"""Joins a Ray cluster, or starts one that only this machine can reach."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from headlong.backends.machine import usable_cores
+from headlong.core.errors import HeadlongError, first_line, missing_extra
+from headlong.generator.loading import load
+from headlong.generator.model import Model
+
+LOCAL = "local"
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray tries an address that does not answer for a quarter of an hour.
+    "RAY_NUM_REDIS_GET_RETRIES": "2",
+    "RAY_py_gcs_connect_timeout_s": "5",
+}
+# Despite its name, this makes Ray listen on loopback alone, on every system.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# More threads than this gain less than another worker does.
+_MOST_THREADS = 16
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    if find_spec("ray") is None:
+        raise missing_extra("ray", "--ray")
+    for name, value in (_QUIET | (_LOOPBACK if address == LOCAL else {})).items():
+        os.environ.setdefault(name, value)
+    import ray
+
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address == LOCAL:
+            # Even with the dashboard and the statistics off, this process would ask the clouds'
+            # metadata services where it runs. It has no other job.
+            with mock.patch("ray._private.node.Node.start_api_server"):
+                ray.init(LOCAL, num_cpus=usable_cores(), include_dashboard=False, **quiet)
+        else:
+            ray.init(address, **quiet)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise HeadlongError(f"Cannot use Ray at {address}: {first_line(error)}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@dataclass(frozen=True)
+class Crew:
+    """How many workers the cluster has room for, and what each of them takes and loads."""
+
+    size: int
+    cpus: int
+    gpus: int
+    model: str
+    loading: dict[str, Any]
+    # Where the command was given, from which its paths start.
+    folder: Path
+
+    def load(self) -> Model:
+        """This runs in a worker."""
+        with suppress(OSError):
+            os.chdir(self.folder)
+        # Ray counts hyperthreads as CPUs.
+        keywords: dict[str, Any] = {"threads": min(self.cpus, usable_cores())}
+        return load(self.model, **keywords | self.loading)
+
+
+def plan_crew(model: str, loading: dict[str, Any], size: int | None = None) -> Crew:
+    """By default a worker takes a whole machine, so that each holds the model only once."""
+    import ray
+
+    gpus = int(str(loading.get("device")).startswith("cuda"))
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    # For each machine that can run a worker: its CPUs, and how many workers it has GPUs for.
+    rooms = [
+        (int(node["CPU"]), int(node.get("GPU", 0) if gpus else node["CPU"]))
+        for node in nodes
+        if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus
+    ]
+    if not rooms:
+        raise HeadlongError(f"The Ray cluster has no machine with {'a GPU' if gpus else 'a CPU'}.")
+    sharing = -(-size // len(rooms)) if size else 1
+    share = min(count // max(sharing, most * gpus) for count, most in rooms)
+    cpus = loading.get("threads") or max(1, min(share, _MOST_THREADS))
+    room = sum(min(count // cpus, most) for count, most in rooms)
+    if room < (size or 1):
+        raise HeadlongError(
+            f"The Ray cluster has room for {room} workers with {cpus} threads, not {size or 1}."
+        )
+    return Crew(size or room, cpus, gpus, model, loading, Path.cwd())

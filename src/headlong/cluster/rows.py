@@ -1,0 +1,98 @@
+"""Answers a run's rows with Ray Data, in their order."""
+
+import logging
+import pickle
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import ray
+import ray.data
+
+from headlong.cluster.connection import Crew
+from headlong.core.errors import HeadlongError, HeadlongWarning, first_line
+from headlong.generator.rows import Answered, Asked, answer_rows
+
+# A worker gets this many batches at a time. Its batch runs empty at the end of each such parcel.
+_PARCEL_BATCHES = 4
+# The cluster holds at most this much of the input. Then the workers start anew.
+_WINDOW_PARCELS_EACH, _WINDOW_BYTES = 512, 2**26
+# A row that kills every worker must not do so for ever.
+_TRIES = 4
+
+
+class Worker:
+    def __init__(self, crew: Crew, options: dict[str, Any], batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._failure: HeadlongError | None = None
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                self._runner = crew.load()._runner
+                self._runner.builder.options(options)
+            except HeadlongError as error:
+                self._failure = error
+        self._notices = [str(notice.message) for notice in caught]
+
+    def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
+        asked = pickle.loads(row["parcel"])
+        answers = self._failure or list(answer_rows(self._runner, asked, self._batch_size))
+        return {"parcel": pickle.dumps((self._notices, answers))}
+
+
+def answer_on_ray(
+    crew: Crew, options: dict[str, Any], asked: Iterable[Asked], batch_size: int, total: int
+) -> Iterator[Answered]:
+    _configure(ray.data.DataContext.get_current())
+    size = max(1, min(_PARCEL_BATCHES * batch_size, -(-total // crew.size)))
+    rows = iter(asked)
+    parcels = map(pickle.dumps, iter(lambda: list(islice(rows, size)), []))
+    told: set[str] = set()
+    while window := _window(parcels, _WINDOW_PARCELS_EACH * crew.size):
+        for notices, answers in _run(window, crew, options, batch_size):
+            for notice in sorted(set(notices) - told):
+                warnings.warn(notice, HeadlongWarning, stacklevel=1)
+            told.update(notices)
+            if isinstance(answers, HeadlongError):
+                raise answers
+            yield from answers
+
+
+def _run(
+    window: list[bytes], crew: Crew, options: dict[str, Any], batch_size: int
+) -> Iterator[Any]:
+    dataset = ray.data.from_items(
+        [{"parcel": parcel} for parcel in window], override_num_blocks=len(window)
+    ).map(
+        Worker,
+        fn_constructor_args=(crew, options, batch_size),
+        compute=ray.data.ActorPoolStrategy(size=min(crew.size, len(window))),
+        num_cpus=crew.cpus,
+        num_gpus=crew.gpus,
+        max_restarts=-1,
+        max_task_retries=_TRIES - 1,
+    )
+    try:
+        for batch in dataset.iter_batches(
+            batch_size=None, prefetch_batches=0, batch_format="pyarrow"
+        ):
+            yield from (pickle.loads(parcel.as_py()) for parcel in batch["parcel"])
+    except ray.exceptions.RayError as error:
+        raise HeadlongError(
+            f"The Ray cluster failed: {first_line(error)} Repeat the command to resume."
+        ) from None
+
+
+def _window(parcels: Iterator[bytes], most: int) -> list[bytes]:
+    window, size = [], 0
+    for parcel in islice(parcels, most):
+        window.append(parcel)
+        if (size := size + len(parcel)) >= _WINDOW_BYTES:
+            break
+    return window
+
+
+def _configure(context: Any) -> None:
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)

@@ -1,0 +1,59 @@
+"""A record of how one answer was decoded, pass by pass."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from headlong.core.draft import Draft
+
+
+class Phase(StrEnum):
+    READING = "reading"
+    DRAFTING = "drafting"
+    MODEL = "model"
+    CHECKING = "checking"
+
+
+@dataclass(frozen=True)
+class Pass:
+    draft: Draft
+    accepted: Sequence[int]
+    # The tokens of the answer before this pass, and after it.
+    start: int
+    end: int
+    seconds: dict[Phase, float]
+
+
+class Trace:
+    """Records nothing, which is what nearly every request wants."""
+
+    def start_clock(self) -> None:
+        pass
+
+    def lap(self, phase: Phase) -> None:
+        """The time since the last lap went to this."""
+
+    def end_pass(self, draft: Draft, accepted: Sequence[int], length: int) -> None:
+        pass
+
+
+class KeptTrace(Trace):
+    def __init__(self) -> None:
+        self.passes: list[Pass] = []
+        self._seconds: dict[Phase, float] = defaultdict(float)
+        self._lapped = 0.0
+
+    def start_clock(self) -> None:
+        self._lapped = time.perf_counter()
+
+    def lap(self, phase: Phase) -> None:
+        last, self._lapped = self._lapped, time.perf_counter()
+        self._seconds[phase] += self._lapped - last
+
+    def end_pass(self, draft: Draft, accepted: Sequence[int], length: int) -> None:
+        start = self.passes[-1].end if self.passes else 0
+        light = replace(draft, distributions=None, probes=None)
+        self.passes.append(Pass(light, accepted, start, length, self._seconds))
+        self._seconds = defaultdict(float)

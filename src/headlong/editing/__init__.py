@@ -1,0 +1,1 @@
+"""Cuts a document into pieces for a model, and works its answers back in."""

@@ -1,0 +1,111 @@
+"""What in a block's prose is not words: code, links, addresses, and the marks of Markdown."""
+
+import html
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from markdown_it.rules_inline import StateInline
+
+from headlong.editing.blocks import MARKDOWN
+from headlong.editing.words import LINE_END, Word
+
+# Every repeat is bounded, so that the search stays linear whatever the text.
+_NO_PROSE = re.compile(
+    r"""
+    <(code|kbd|samp|var|tt|script|style)\b.{0,2000}?</\1>
+    | \b(?:[a-z][a-z0-9+]{1,15}://|www\.|mailto:)[^\s<>]{0,4000}[^\s<>.,;:!?'")\]*_~]
+    | (?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64}){1,8}
+    | `[^`]{1,200}`
+    | \$\$.{1,4000}?\$\$ | \$[^\s$](?:[^$\n]{0,200}[^\s$])?\$(?!\d)
+    | \{\{.{0,200}?\}\} | \{%.{0,200}?%\} | \$?\{[^{}\n]{0,80}\} | %(?:\(\w{1,40}\))?[sd]\b
+    | \[\[[^\]\n]{1,200}\]\] | \[(?:[\^!@][^\]\n]{1,80}|[ xX]|[\d, -]{1,20})\]:?
+    | (?<![^\s(])(?:~?/|\.{1,2}/?|--|[@\#])[A-Za-z][\w./-]{0,200}(?<![.])
+    | (?<![\w./\\-])[A-Za-z0-9][A-Za-z0-9./-]{0,200}[_\\][\w./\\-]{0,200}[A-Za-z0-9]
+    | (?<![^\s(]):[a-z_]{2,40}:
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_BLOB = re.compile(r"[!-~]{60,}")
+_MARKUP_SIGNS = "*_`[]<>|\\~#"
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    # How it reads without its markup. A mark, which a reader does not see at all, has None.
+    plain: str | None
+
+
+def special_spans(content: str, environment: dict[str, Any] | None) -> list[Span]:
+    """In order, and apart from each other."""
+    spans = [] if environment is None else list(_markdown_spans(content, environment))
+    for pattern in (_NO_PROSE, _BLOB):
+        rest = list(content)
+        for start, end, plain in spans:
+            if plain is not None:
+                rest[start:end] = "\0" * (end - start)
+        spans += [
+            Span(*found.span(), content[slice(*found.span())].strip("`"))
+            for found in pattern.finditer("".join(rest))
+        ]
+    apart: list[Span] = []
+    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
+        if not apart or span.start >= apart[-1].end:
+            apart.append(span)
+        elif span.end > apart[-1].end:
+            apart[-1] = apart[-1]._replace(end=span.end)
+    return apart
+
+
+def _markdown_spans(content: str, environment: dict[str, Any]) -> Iterator[Span]:
+    """The parser keeps no places for what it finds, so it is stepped through the text."""
+    state = StateInline(content, MARKDOWN, environment, [])
+    while (start := state.pos) < len(content):
+        if (sign := content[start]) in "*_~":
+            run = state.scanDelims(start, sign != "_")
+            state.pos += run.length
+            if (run.can_open or run.can_close) and (sign != "~" or run.length > 1):
+                yield Span(start, state.pos, None)
+            continue
+        MARKDOWN.inline.skipToken(state)
+        text = content[start : state.pos]
+        if sign == "\\" and text[1:2] == "\n":
+            yield Span(start, start + 1, None)
+        elif len(text) > 1 and sign in "`[!<&\\" and text.strip("`"):
+            yield Span(start, state.pos, _plain(text, environment))
+
+
+def _plain(markup: str, environment: dict[str, Any]) -> str | None:
+    tokens = MARKDOWN.parseInline(markup, environment)[0].children or []
+    if [token.type for token in tokens] == ["html_inline"]:
+        return None
+    read = (
+        token.content if token.type in ("text", "code_inline") else " " * ("break" in token.type)
+        for token in tokens
+    )
+    return html.unescape("".join(read))
+
+
+def same_markup(old: Sequence[Word], new: Sequence[Word]) -> bool:
+    """Whether the new words bring no markup of their own, and leave the old meaning the same."""
+    return not _signs(new) - _signs(old) and _structure(old) == _structure(new)
+
+
+def _signs(words: Sequence[Word]) -> Counter[str]:
+    return Counter(sign for word in words for sign in word.marked if sign in _MARKUP_SIGNS)
+
+
+def _structure(words: Sequence[Word]) -> list[str]:
+    text = "".join(
+        ("\n" if LINE_END.search(word.gap) else " " * bool(word.gap))
+        + word.opening
+        + ("x" if word.fixed and word.text[0].isalnum() else "(x)" if word.fixed else word.text)
+        + word.closing
+        for word in words
+    )
+    tokens = [
+        inner for block in MARKDOWN.parse(text.strip()) for inner in block.children or [block]
+    ]
+    return sorted(token.type for token in tokens if token.type not in ("text", "softbreak"))

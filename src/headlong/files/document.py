@@ -1,0 +1,88 @@
+"""A text file that is to be written again exactly as it was saved, but for its changes."""
+
+import codecs
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from headlong.core import checks
+from headlong.core.errors import HeadlongError
+from headlong.files.atomic import rewrite_file
+from headlong.files.encoding import LONGEST_TEXT, as_text, display_name, open_binary
+
+_MARK = "\N{BYTE ORDER MARK}"
+# These codecs would write a mark of their own choosing.
+_MARKLESS = {
+    "utf-8-sig": ["utf-8"],
+    "utf-16": ["utf-16-le", "utf-16-be"],
+    "utf-32": ["utf-32-le", "utf-32-be"],
+}
+_LONGEST_CHARACTER = 4
+
+
+@dataclass(frozen=True)
+class Document:
+    path: str
+    # With its own line ends, and without a byte order mark.
+    text: str
+    encoding: str = "utf-8"
+    mark: str = ""
+
+    def encoded(self, text: str) -> bytes:
+        return (self.mark + text).encode(self.encoding)
+
+    def check_writable(self) -> None:
+        real = Path(self.path).resolve()
+        if not real.is_file():
+            raise HeadlongError(f"Cannot write {self.path}: it is not an ordinary file.")
+        if not (os.access(real, os.W_OK) and os.access(real.parent, os.W_OK)):
+            raise HeadlongError(f"Cannot write {self.path}: it or its folder is read-only.")
+
+    def write(self, text: str) -> None:
+        try:
+            if Path(self.path).read_bytes() != self.encoded(self.text):
+                raise HeadlongError(f"{self.path} has changed meanwhile, so it is left alone.")
+            rewrite_file(Path(self.path), self.encoded(text))
+        except OSError as error:
+            raise HeadlongError(f"Cannot write {self.path}: {error.strerror}.") from None
+
+
+def document_of(given: object, encoding: str | None, to_write: bool) -> Document:
+    """A string is the text itself, which is taken for Markdown."""
+    if isinstance(given, os.PathLike):
+        document = read_document(str(Path(given).absolute()), encoding)
+        if to_write:
+            document.check_writable()
+        return document
+    if not isinstance(given, str):
+        raise checks.refuse("The document", "a text or a pathlib.Path", given)
+    if to_write or encoding is not None:
+        raise HeadlongError("write and encoding are for a file. Give its path as a pathlib.Path.")
+    checks.integer("The length of the document", len(given), high=LONGEST_TEXT)
+    if "\0" in checks.text("The document", given):
+        raise HeadlongError("The document is not text: it holds NUL characters.")
+    return _unmarked("text.md", given, "utf-8")
+
+
+def read_document(path: str, encoding: str | None = None) -> Document:
+    name = display_name(path)
+    with open_binary(path) as file:
+        content = file.read(_LONGEST_CHARACTER * LONGEST_TEXT + 1)
+    too_long = HeadlongError(f"{name} has more than {LONGEST_TEXT} characters.")
+    if len(content) > _LONGEST_CHARACTER * LONGEST_TEXT:
+        raise too_long
+    codec = codecs.lookup(as_text(io.BytesIO(content), name, encoding).encoding).name
+    choices = _MARKLESS.get(codec, [codec])
+    marked = (one for one in choices if content.startswith(_MARK.encode(one, "ignore")))
+    codec = next(marked, choices[0])
+    text = content.decode(codec)
+    if len(text) > LONGEST_TEXT:
+        raise too_long
+    if text.encode(codec) != content:
+        raise HeadlongError(f"{name} could not be written in {codec} as it is. Save it as UTF-8.")
+    return _unmarked(path, text, codec)
+
+
+def _unmarked(path: str, text: str, codec: str) -> Document:
+    return Document(path, text.removeprefix(_MARK), codec, _MARK * text.startswith(_MARK))

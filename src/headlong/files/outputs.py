@@ -1,0 +1,50 @@
+"""Checks on a file that is to be written, made before the work that fills it."""
+
+import os
+import sys
+from pathlib import Path
+
+from headlong.core import checks
+from headlong.core.errors import HeadlongError
+from headlong.files.encoding import STANDARD_INPUT
+
+_TRACE_TITLE = b"<title>Headlong trace</title>"
+
+
+def check_output(output: Path | None, source: str, overwrite: bool) -> None:
+    if output is None:
+        return
+    _check_place(output)
+    if not output.is_file():
+        return
+    if source == STANDARD_INPUT:
+        is_input = os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno()))
+    else:
+        is_input = Path(source).exists() and output.samefile(source)
+    if is_input:
+        raise HeadlongError(f"{output} is the input. Name another file for the output.")
+    if not overwrite:
+        raise HeadlongError(f"{output} exists. Name another file, or pass --overwrite.")
+
+
+def trace_path(given: object) -> Path | None:
+    """A trace replaces an earlier trace, and no other file."""
+    if given is None:
+        return None
+    if not isinstance(given, str | os.PathLike) or "\0" in os.fsdecode(given):
+        raise checks.refuse("trace", "the path of an HTML file", given)
+    _check_place(path := Path(given))
+    if path.exists() and not (path.is_file() and _is_trace_or_empty(path)):
+        raise HeadlongError(f"{path} exists, and is not a trace. Name another file.")
+    return path
+
+
+def _is_trace_or_empty(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return not start or _TRACE_TITLE in start
+
+
+def _check_place(output: Path) -> None:
+    if output.is_dir() or not output.parent.is_dir():
+        raise HeadlongError(f"Cannot write {output}: name a file in a folder that exists.")

@@ -1,0 +1,1 @@
+"""The page that shows how answers were decoded."""

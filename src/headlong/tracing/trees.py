@@ -1,0 +1,54 @@
+"""Lays a pass's draft out on a grid: a column for each position, and a row for each branch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headlong.core.draft import ROOT
+from headlong.core.trace import Pass
+
+# Beside those that were accepted. Jacobi decoding has a thousand in each pass.
+MOST_REJECTED = 64
+OWN = "own"
+
+
+@dataclass(frozen=True)
+class Cell:
+    token: int
+    row: int
+    column: int
+    # How many rows above this one its parent stands.
+    drop: int
+    # Where the guess came from, or OWN for a token that the model had to write itself.
+    source: str
+    accepted: bool
+    probability: float | None = None
+
+
+def lay_out(step: Pass, answer: Sequence[int]) -> list[Cell]:
+    """The first row is what the pass added to the answer."""
+    draft, depths = step.draft, step.draft.depths()
+
+    def cell(node: int, row: int, drop: int) -> Cell:
+        probability = None if draft.probabilities is None else draft.probabilities[node]
+        source = draft.origins[node]
+        return Cell(draft.tokens[node], row, depths[node], drop, source, row == 1, probability)
+
+    cells = [cell(node, 1, 0) for node in step.accepted]
+    for at in range(step.start + len(cells), step.end):
+        cells.append(Cell(answer[at], 1, len(cells) + 1, 0, OWN, True))
+    rows = dict.fromkeys([ROOT, *step.accepted], 1)
+    children: dict[int, list[int]] = {}
+    for node in [node for node in range(len(draft)) if node not in rows][:MOST_REJECTED]:
+        children.setdefault(draft.parents[node], []).append(node)
+    # The deepest branches go first, so that no line to a parent crosses a token.
+    unplaced = [child for node in rows for child in reversed(children.get(node, []))]
+    last_row = 1
+    while unplaced:
+        node = unplaced.pop()
+        parent = draft.parents[node]
+        goes_on = rows[parent] > 1 and children[parent][0] == node
+        last_row += not goes_on
+        rows[node] = last_row
+        cells.append(cell(node, last_row, last_row - rows[parent]))
+        unplaced += reversed(children.get(node, []))
+    return cells
