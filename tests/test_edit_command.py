@@ -139,7 +139,7 @@ def test_all_files_are_checked_before_any_is_written(edit):
 
 
 def test_kinds_of_files():
-    names = ["a.MD", "a.txt", "README", "Makefile", "CMakeLists.txt", ".env", "a.py", "a.unknown"]
+    names = ["a.MD", "a.txt", "README", "Makefile", "requirements.txt", ".env", "a.py", "a.unknown"]
     assert [kind_of(name, "") for name in names] == ["markdown", "text", "text", *["source"] * 5]
     assert kind_of("run", "#!/bin/sh") == "source"
 

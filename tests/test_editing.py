@@ -173,7 +173,10 @@ def test_a_text_may_itself_sound_like_a_model(chat, text):
         (f"{RIGHT} I hope this helps!", "talk"),
         (f"{RIGHT}\n\nDogs often do so when they are bored.", "talk"),
         ("Dogs are loyal animals.", "unlike"),
-        (f"{RIGHT} It is a big dog and she likes it a lot.", "more than 6 words"),
+        (f"{RIGHT} It is a big dog and she likes it a lot.", "words of its own"),
+        (f'It should read "{RIGHT}"', "words of its own"),
+        (f"{RIGHT} No correction needed.", "talk"),
+        (f'{RIGHT} (Changed "have" to "has".)', "talk"),
         ("She **has** a dog, and it barks at night.", "markup"),
         (f"- {RIGHT}", "markup"),
         (f"{RIGHT}\ufffd", "broken"),
@@ -207,6 +210,23 @@ def test_a_bad_answer_leaves_its_piece_and_is_reported(chat, answer, reason):
         ("Say <|im_end|> to to it.", "Say <|im_end|> to it.", "Say <|im_end|> to it."),
         ("Run `make all` and then go home.", "Run it and then go home.", None),
         ("It is a **very** big dog.", "It is a big dog.", None),
+        ("Do **not** drop the files in it.", "The files in it stay.", None),
+        (
+            "We met at noon. Do not tell. It was a fine day.",
+            "We met at noon. It was a fine day.",
+            None,
+        ),
+        ("Thanks to [Bob](b) for it.", "Thanks!Bob for it.", None),
+        ('"Hi," he said, "good by".', '"Hi," he said, "goodbye."', '"Hi," he said, "goodbye."'),
+        ("Im sorry, so let me knwo.", "I'm sorry, so let me know.", "I'm sorry, so let me know."),
+        ("Use ``` for for code.", "Use ``` for code.", "Use ``` for code."),
+        ("See config.yaml or a.b().", "See config. YAML or a. B().", "See config.yaml or a.b()."),
+        (
+            'See <a id="x">teh guide</a> now.',
+            "See the guide now.",
+            'See <a id="x">the guide</a> now.',
+        ),
+        ('Press <img src="a"> to to go.', "Press Z1 to go.", 'Press <img src="a"> to go.'),
     ],
 )
 def test_an_answer_is_merged_word_by_word(chat, text, answer, expected):
@@ -225,6 +245,26 @@ def test_what_the_tokenizer_lacks_is_hidden_and_must_come_back(flan):
     for damage in (replacing(" Z3", ""), replacing("Z3", "Z3 Z3")):
         done = scripted(flan, damage).edit(text)
         assert (done.text, len(done.skipped)) == (text, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("markdown", "---\n\ntitle: x\n---"),
+        ("markdown", "::: package.module\n    options:\n      members: true"),
+        ("markdown", "{% highlight c %}\nint a;\n\nint b;\n{% endhighlight %}"),
+        ("markdown", 'import {\n  a,\n} from "b"'),
+        ("markdown", "$$\na\n\nb\n$$"),
+        ("markdown", "> [!NOTE]"),
+        ("markdown", "```\n$$\n```"),
+        ("text", "1:\n\n    for name in names:\n\n        print name"),
+        ("text", ">>> print(a)\nhello"),
+    ],
+)
+def test_what_programs_read_is_not_shown(chat, kind, text):
+    model = scripted(chat, str)
+    model.edit(f"{text}\n\nProse.", kind=kind)
+    assert model.asked == ["Prose."]
 
 
 PARTS = [
@@ -272,7 +312,14 @@ SOURCE = "\r\nclass A:\r\n\tdef f(x):\n\t\t# <|im_end|> ```\r\n\t\treturn x - 1 
 
 
 @pytest.mark.parametrize(
-    "wrapped", ["{}", "````python\n{}\n````", "Here is the fixed code:\n````\n{}````\nIt adds now."]
+    "wrapped",
+    [
+        "{}",
+        "```python\n{}\n```",
+        "Here it is:\n````\n{}\n````\nIt adds.",
+        "```\n{}```",
+        "Sure!\n\n{}\nExplanation:\n- plus",
+    ],
 )
 @pytest.mark.parametrize("lines", [None, (3, 5), (3, 99)])
 def test_source_keeps_its_tabs_and_line_ends(chat, wrapped, lines):
@@ -288,6 +335,8 @@ def test_source_keeps_its_tabs_and_line_ends(chat, wrapped, lines):
         (lambda code: "```\ndef f(x):\n```", "leaves out"),
         (lambda code: code.replace("\tb = 2", "\t# ... rest of the class"), "leaves out"),
         (lambda code: "This code has no bug that I can find in any of its lines.", "talk"),
+        (lambda code: code.partition("\n")[2], "leaves out"),
+        (replacing("return x - 1", "..."), "leaves out"),
         (replacing("Z1", ""), "lost '<|im_end|>'"),
     ],
 )
@@ -295,6 +344,28 @@ def test_source_is_not_replaced_by_a_part_of_it(chat, answer, reason):
     done = scripted(chat, answer).edit(SOURCE, "Add.", kind="source")
     assert done.text == SOURCE
     assert reason in done.skipped[0].reason
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "/// ```\n/// f(1)\n/// ```\nfn f(x) {}\n",
+        "A\n```sh\nf(x)\n```\nB\n",
+        "It is f(x) for all.\n",
+    ],
+)
+@pytest.mark.parametrize("wrapped", ["{}", "```rust\n{}\n```"])
+def test_source_may_hold_fences_and_sentences(chat, code, wrapped):
+    model = scripted(chat, lambda shown: wrapped.format(shown.replace("(x)", "(y)")))
+    assert model.edit(code, "Rename.", kind="source").text == code.replace("(x)", "(y)")
+
+
+def test_python_stays_valid_and_indented(chat, tmp_path):
+    (path := tmp_path / "a.py").write_text(code := "class A:\n    def f(x):\n        return x\n")
+    indented = scripted(chat, lambda _: "    def f(y):\n        return y")
+    assert indented.edit(path, "Rename.", lines=(2, 3)).text == code.replace("x", "y")
+    broken = scripted(chat, replacing("(x)", "(x")).edit(path, "Rename.")
+    assert broken.skipped[0].reason == "The answer is not valid python."
 
 
 def test_lines_limit_prose_too(chat):

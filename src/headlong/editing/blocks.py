@@ -8,16 +8,16 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
+from headlong.editing.directives import are_directives
 from headlong.editing.words import split_lines
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 _FRONT_MATTER = re.compile(
-    r"(---|\+\+\+)[ \t]*(?:\r\n|\r|\n)(?![\r\n]).*?(?<=[\r\n])(?:\1|\.\.\.)[ \t]*(?=[\r\n]|\Z)",
+    r"(---|\+\+\+)[ \t]*(?:\r\n|\r|\n)(?![\r\n]+(?![\r\n]|[\w-]+ ?[:=]))"
+    r".*?(?<=[\r\n])(?:\1|\.\.\.)[ \t]*(?=[\r\n]|\Z)",
     re.DOTALL,
 )
-# Lines that site generators read: admonitions, templates, and the imports of MDX.
-_DIRECTIVE = re.compile(r":::|!!!|\?\?\?|\{%|(?:import|export) .*[{=\"']")
 _FENCE = re.compile(r"\s*(`{3,}(?!.*`)|~{3,}(?!.*~))")
 _BULLET = re.compile(r"[\s>]*(?P<bullet>(?:[-*+\u2022]|\d{1,3}[.)]|[a-z]\)|#{1,6})\s+)?")
 # A line this short, before one that starts with a capital, was ended on purpose.
@@ -42,6 +42,15 @@ def markdown_blocks(text: str) -> Iterator[Block]:
     tokens: list[Any] = []
     body = "".join(line.rstrip("\r\n") + "\n" for line in lines)
     MARKDOWN.block.parse(body, MARKDOWN, environment, tokens)
+    in_code = {
+        number
+        for token in tokens
+        if token.type in ("fence", "code_block")
+        for number in range(*token.map)
+    }
+    directives = list(
+        are_directives(["" if at in in_code else one for at, one in enumerate(lines)])
+    )
     row, column = -1, 0
     for parent, token in pairwise(tokens):
         if token.type != "inline" or token.map is None:
@@ -56,7 +65,7 @@ def markdown_blocks(text: str) -> Iterator[Block]:
                 row, column = number, at + len(prose)
             else:
                 at = line.rfind(prose)
-            if at >= 0 and prose and not _DIRECTIVE.match(prose):
+            if at >= 0 and prose and not directives[number]:
                 spans.append((starts[number] + at, starts[number] + at + len(prose)))
             elif spans:
                 yield Block(spans, True, environment)
@@ -68,14 +77,9 @@ def markdown_blocks(text: str) -> Iterator[Block]:
 def plain_blocks(text: str) -> Iterator[Block]:
     lines, starts = _body_lines(text)
     spans: list[tuple[int, int]] = []
-    fence, listed = "", False
-    for line, start in zip([*lines, ""], starts, strict=True):
-        opening = _FENCE.match(line)
-        in_code = bool(fence or opening)
-        if opening and not fence:
-            fence = opening[1]
-        elif opening and opening[1].startswith(fence) and not line[opening.end() :].strip():
-            fence = ""
+    listed = False
+    lines.append("")
+    for line, start, in_code in zip(lines, starts, _are_code(lines), strict=True):
         lead = _BULLET.match(line)
         assert lead is not None
         prose = "" if in_code else line[lead.end() :].rstrip()
@@ -88,6 +92,23 @@ def plain_blocks(text: str) -> Iterator[Block]:
         if prose:
             listed = listed if spans else bool(lead["bullet"])
             spans.append((start + lead.end(), start + lead.end() + len(prose)))
+
+
+def _are_code(lines: list[str]) -> Iterator[bool]:
+    """In plain text, code is fenced, or indented after a colon and a blank line."""
+    fence, last, literal = "", "", False
+    for number, (line, directive) in enumerate(zip(lines, are_directives(lines), strict=True)):
+        opening = _FENCE.match(line)
+        if line.strip():
+            announced = last.endswith(":") and not lines[number - 1].strip()
+            listing = bool((lead := _BULLET.match(line)) and lead["bullet"])
+            literal = line.startswith(("  ", "\t")) and (literal or (announced and not listing))
+            last = line.rstrip()
+        yield bool(fence or opening or literal or directive)
+        if opening and not fence:
+            fence = opening[1]
+        elif opening and opening[1].startswith(fence) and not line[opening.end() :].strip():
+            fence = ""
 
 
 def _body_lines(text: str) -> tuple[list[str], list[int]]:

@@ -20,8 +20,7 @@ class Brief:
     examples: tuple[tuple[str, str], ...] = ()
     # An answer that is less like its text than this is not that text.
     min_similarity: float = 0.3
-    # The most words that an answer may add or leave out in one place.
-    largest_change: int | None = None
+    only_corrects: bool = False
     for_prose_only: bool = True
 
     def chat(self, text: str) -> list[dict[str, str]]:
@@ -53,7 +52,7 @@ PRESETS = {
             ("Can you tell me when the train leaves?", "Can you tell me when the train leaves?"),
         ),
         min_similarity=0.5,
-        largest_change=6,
+        only_corrects=True,
     ),
     "simplify": Brief(
         instruction="Rewrite this text so that it is easier to read. Reply with the text only.",

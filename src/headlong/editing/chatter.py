@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 
 from headlong.editing.briefs import Brief
 from headlong.editing.piece import UnusableError
@@ -26,7 +26,11 @@ _TALK = re.compile(
         (?:{_DONE}|original|given|provided)\ (?:{_THING}) | (?:{_THING})\ (?:you\ )?provided
         | (?:text|sentence|paragraph)\ (?:is|looks|seems)\ (?:already\ |grammatically\ )*
           (?:correct|fine|clear)
+        | no\ (?:\w+\ ){{0,3}}(?:error|mistake|change|correction)s?
+          \ (?:is|are|was|were|needed|found)
         | no\ (?:\w+\ ){{0,3}}(?:errors|mistakes|changes|corrections)
+        | this\ (?:version|revision|rewrite) | (?:text|sentence)\ should\ (?:be|read)
+        | (?:changed|replaced)\ "\w+
         | I(?:'ve|\ have)?\ (?:{_DONE}|changed|replaced|made\ (?:\w+\ ){{1,3}}changes)
         | I(?:'m|\ am)\ sorry | I\ apologi[sz]e | as\ an\ AI | language\ model
         | I\ (?:cannot|can't)\ (?:help|assist|provide) | please\ provide | let\ me\ know
@@ -36,9 +40,11 @@ _TALK = re.compile(
 )
 _REMARK = re.compile(r"[\s*#(]*(?:notes?|explanation|changes|corrections)\b[^\n:]{0,30}:", re.I)
 _FENCED = re.compile(r"^[ \t]*(`{3,}|~{3,})[^\n`]*\n(.*?)(?:^[ \t]*)?\1[`~]*[ \t]*$", re.M | re.S)
+_LONGEST_INTRODUCTION = 100
 _QUOTES = '"\u201c\u201d'
 # Runs of three characters say little about a text shorter than this.
 _SHORT_TEXT, _SAME_SHORT_TEXT = 40, 0.65
+_SAME_PHRASE = 0.78
 # Beyond a few words, no rewriting makes a text so many times longer.
 _MOST_GROWTH, _FREE_GROWTH = 3, 24
 
@@ -57,23 +63,33 @@ def similarity(first: str, second: str) -> float:
     return max(shared, letters) if letters >= _SAME_SHORT_TEXT else shared
 
 
-def fenced_blocks(answer: str) -> list[str]:
-    return [found[2] for found in _FENCED.finditer(answer)]
+def announces(line: str) -> bool:
+    return bool(_INTRODUCTION.match(line))
 
 
-def talks(text: str, asked: str) -> bool:
-    """Whether it has a model's turn of phrase more often than what was asked about has."""
-    said, given = (len(_TALK.findall(straightened(one))) for one in (text, asked))
-    return said > given
+def remarks(line: str, asked: str) -> bool:
+    return bool(_REMARK.match(line)) or _talks(line, asked)
 
 
-def without_introduction(answer: str, asked: str) -> str:
+def _talks(text: str, asked: str) -> bool:
+    """Whether it has a model's turn of phrase that the text lacks, even misspelt."""
+    words = straightened(asked).casefold().split()
+    for phrase in map(str.casefold, _TALK.findall(straightened(text))):
+        size = len(phrase.split())
+        runs = [" ".join(words[at : at + size]) for at in range(len(words))]
+        if not get_close_matches(phrase, runs, 1, _SAME_PHRASE):
+            return True
+    return False
+
+
+def _without_introduction(answer: str, asked: str) -> str:
     """The text that was asked about may start like an introduction itself."""
-    own = bool(_INTRODUCTION.match(asked))
+    own = announces(asked) or ": " in asked[:_LONGEST_INTRODUCTION]
     while found := _INTRODUCTION.match(answer):
         rest = answer[found.end() :]
         wrote = similarity(found[0], asked[: found.end()]) >= _SAME_SHORT_TEXT
-        if (own or wrote) and similarity(rest, asked) <= similarity(answer, asked):
+        replaces = ": " in asked[:_LONGEST_INTRODUCTION] and ":" not in rest
+        if (own or wrote) and (replaces or similarity(rest, asked) <= similarity(answer, asked)):
             break
         answer = rest
     return answer
@@ -83,24 +99,25 @@ def prose_of(answer: str, asked: str, brief: Brief) -> str:
     """The text in an answer, on one line."""
     if not answer.strip():
         raise UnusableError(EMPTY)
-    if blocks := fenced_blocks(answer):
+    if blocks := [found[2] for found in _FENCED.finditer(answer)]:
         answer = max(blocks, key=lambda block: similarity(block, asked))
-    answer = without_introduction(answer.strip(), asked)
+    answer = _without_introduction(answer.strip(), asked)
     if brief.prefix and not asked.startswith(brief.prefix):
         answer = answer.removeprefix(f"{brief.prefix}:")
     lines = [line.strip() for line in answer.splitlines() if line.strip()]
-    remarks = (at for at, line in enumerate(lines) if _REMARK.match(line) or talks(line, asked))
-    del lines[next(filter(None, remarks), len(lines)) :]
+    del lines[
+        next((at for at, one in enumerate(lines) if at and remarks(one, asked)), len(lines)) :
+    ]
     # Whatever its words, a first line with a colon that the text lacks only announces the text.
     if len(lines) > 1 and lines[0].endswith(":") and ":" not in asked:
         del lines[0]
     text = " ".join(lines)
     if len(lines) > 1 and similarity(text, asked) <= similarity(" ".join(lines[:-1]), asked):
         raise UnusableError(CHATTER)
-    if _is_quoted(text) and not _is_quoted(asked):
+    if _is_quoted(text) and _quotes(text) >= _quotes(asked) + 2 and not _is_quoted(asked):
         text = text[1:-1]
     echoes = len(brief.prefix) > _FREE_GROWTH and brief.prefix in text and brief.prefix not in asked
-    if not text.strip() or echoes or talks(text, asked) or "```" in text:
+    if not text.strip() or echoes or _talks(text, asked) or text.count("```") > asked.count("```"):
         raise UnusableError(CHATTER)
     if len(text.encode()) > _MOST_GROWTH * len(asked.encode()) + _FREE_GROWTH:
         raise UnusableError(CHATTER)
@@ -114,6 +131,10 @@ def check_similarity(text: str, asked: str, brief: Brief) -> None:
             f"The answer is too unlike the text: {found:.2f}, and min_similarity is "
             f"{brief.min_similarity:g}."
         )
+
+
+def _quotes(text: str) -> int:
+    return sum(map(text.count, _QUOTES))
 
 
 def _is_quoted(text: str) -> bool:

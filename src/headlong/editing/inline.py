@@ -23,11 +23,14 @@ _NO_PROSE = re.compile(
     | \[\[[^\]\n]{1,200}\]\] | \[(?:[\^!@][^\]\n]{1,80}|[ xX]|[\d, -]{1,20})\]:?
     | (?<![^\s(])(?:~?/|\.{1,2}/?|--|[@\#])[A-Za-z][\w./-]{0,200}(?<![.])
     | (?<![\w./\\-])[A-Za-z0-9][A-Za-z0-9./-]{0,200}[_\\][\w./\\-]{0,200}[A-Za-z0-9]
+    | (?<![\w.])[A-Za-z][\w.]{0,80}\(\)
+    | (?<![\w./-])[\w./-]{1,80}\.(?:py|js|ts|md|txt|json|ya?ml|toml|html|css|sh|com|org|io)\b
     | (?<![^\s(]):[a-z_]{2,40}:
     """,
     re.VERBOSE | re.DOTALL,
 )
 _BLOB = re.compile(r"[!-~]{60,}")
+_LIKE_ITS_START = dict.fromkeys("`!<&\\${", "(x)") | {"[": "[x](y)"}
 _MARKUP_SIGNS = "*_`[]<>|\\~#"
 
 
@@ -101,7 +104,7 @@ def _structure(words: Sequence[Word]) -> list[str]:
     text = "".join(
         ("\n" if LINE_END.search(word.gap) else " " * bool(word.gap))
         + word.opening
-        + ("x" if word.fixed and word.text[0].isalnum() else "(x)" if word.fixed else word.text)
+        + (_LIKE_ITS_START.get(word.text[0], "x") if word.fixed else word.text)
         + word.closing
         for word in words
     )

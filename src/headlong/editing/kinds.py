@@ -1,5 +1,6 @@
 """Which kind of document a file is."""
 
+import re
 from pathlib import PurePath
 
 from headlong.files.encoding import STANDARD_INPUT
@@ -8,6 +9,9 @@ KINDS = ("markdown", "text", "source")
 
 _MARKDOWN = {".md", ".markdown", ".mdown", ".mkd", ".mdx", ".qmd", ".rmd"}
 _TEXT = {"", ".txt", ".text"}
+_LISTS_FOR_PROGRAMS = re.compile(
+    r"(requirements|constraints|robots).*\.txt|(jenkins|just|proc|brew|pip)file|codeowners|\..*"
+)
 
 
 def language_of(path: str) -> str:
@@ -25,5 +29,9 @@ def kind_of(path: str, text: str) -> str:
     # Markdown is the safer guess at what has no name: it leaves more alone.
     if name.suffix.lower() in _MARKDOWN or path == STANDARD_INPUT:
         return "markdown"
-    is_program = text.startswith("#!") or name.name.startswith(".") or language_of(path)
+    is_program = (
+        text.startswith("#!")
+        or _LISTS_FOR_PROGRAMS.fullmatch(name.name.lower())
+        or language_of(path)
+    )
     return "text" if name.suffix.lower() in _TEXT and not is_program else "source"

@@ -12,6 +12,8 @@ _PUNCTUATION = frozenset(",.;:!?")
 _RECOGNISABLE = 0.7
 # A line end moves at most this many words on, to find a space.
 _LINE_END_REACH = 3
+# The most words that a correction adds or leaves out in one place.
+_LARGEST_CORRECTION = 6
 
 
 def merge(old: Sequence[Word], answer: str) -> list[Word]:
@@ -21,6 +23,8 @@ def merge(old: Sequence[Word], answer: str) -> list[Word]:
     spaced_as_before: set[int] = set()
     for tag, start, end, new_start, new_end in _differences(_keys(old), _keys(new)):
         count, new_count = end - start, new_end - new_start
+        if tag != "equal" and _loses_emphasis(old[start:end], new_count):
+            raise UnusableError("The answer has lost words that have markup.")
         for step in range(count):
             first, last = step * new_count // count, -(-(step + 1) * new_count // count) - 1
             places.append((new_start + first, new_start + last))
@@ -39,15 +43,28 @@ def merge(old: Sequence[Word], answer: str) -> list[Word]:
     return new
 
 
-def largest_change(old: Sequence[Word], new: Sequence[Word]) -> int:
-    """The most words that are added or left out in one place."""
-    keys, new_keys = (
-        [word.shown.casefold() for word in words if word.shown[0].isalnum()] for words in (old, new)
-    )
-    changes = _differences(keys, new_keys)
-    return max(
-        (abs(end - start - stop + begin) for _, start, end, begin, stop in changes), default=0
-    )
+def _loses_emphasis(words: Sequence[Word], new_count: int) -> bool:
+    """Whether marks open and close within words that go, with no telling which take their place."""
+    first = next((at for at, word in enumerate(words) if word.opening), len(words))
+    last = max((at for at, word in enumerate(words) if word.closing), default=-1)
+    all_of_them = last - first + 1 == len(words) and new_count > 0
+    return first <= last and new_count != len(words) and not all_of_them
+
+
+def check_mere_correction(old: Sequence[Word], new: Sequence[Word]) -> None:
+    """Words before or after the text are a model's own, and no correction drops a sentence."""
+    keys, new_keys = ([word.shown.casefold() for word in words] for words in (old, new))
+    for _, start, end, new_start, new_end in _differences(keys, new_keys):
+        gone, come = (
+            sum(key[0].isalnum() for key in run)
+            for run in (keys[start:end], new_keys[new_start:new_end])
+        )
+        at_an_end = start == 0 or not any(key[0].isalnum() for key in keys[end:])
+        if come - gone > (1 if at_an_end else _LARGEST_CORRECTION):
+            raise UnusableError("The answer adds words of its own.")
+        sentence_ends = sum(key in ".!?" for key in keys[max(0, start - 1) : end + 1]) + (not start)
+        if gone - come > _LARGEST_CORRECTION or (gone and not come and sentence_ends > 1):
+            raise UnusableError("The answer leaves out a part of the text.")
 
 
 def _differences(

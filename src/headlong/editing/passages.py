@@ -30,8 +30,15 @@ def passages(text: str, block: Block) -> Iterator[list[Word]]:
 
     words: list[Word] = []
     previous_end = 0
-    for start, end, stand_in in [*_words(content, block), Span(len(content), len(content), None)]:
-        closed, opens = _divide(content, previous_end, start)
+    spans = [_apart(content, span) for span in special_spans(content, block.environment)]
+    # A space within a tag is no gap between words.
+    solid = list(content)
+    for start, end, _ in spans:
+        solid[start:end] = re.sub(r"\s", "_", content[start:end])
+    unspaced = "".join(solid)
+    last = Span(len(content), len(content), None)
+    for start, end, stand_in in [*_words(content, [*spans, last]), last]:
+        closed, opens = _divide(unspaced, previous_end, start)
         if words:
             words[-1] = replace(words[-1], closing=between(previous_end, closed))
         gap, opening = between(closed, opens), between(opens, start)
@@ -42,10 +49,17 @@ def passages(text: str, block: Block) -> Iterator[list[Word]]:
         previous_end = end
 
 
-def _words(content: str, block: Block) -> Iterator[Span]:
+def _apart(content: str, span: Span) -> Span:
+    """A tag with a space on each side, such as an icon, is a word of its sentence."""
+    start, end, plain = span
+    stands_alone = (content[start - 1 : start] + content[end : end + 1]) in ("  ", " \n", "\n ")
+    is_tag = plain is None and content[start] == "<" and not _LINE_BREAK_TAG.match(content, start)
+    return span._replace(plain="") if is_tag and stands_alone else span
+
+
+def _words(content: str, spans: list[Span]) -> Iterator[Span]:
     end = 0
-    last = Span(len(content), len(content), None)
-    for span in [*special_spans(content, block.environment), last]:
+    for span in spans:
         yield from (Span(*found.span(), None) for found in WORD.finditer(content, end, span.start))
         if span.plain is not None:
             yield span

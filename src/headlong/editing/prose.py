@@ -12,7 +12,7 @@ from headlong.editing import chatter
 from headlong.editing.blocks import Block
 from headlong.editing.briefs import Brief
 from headlong.editing.inline import same_markup
-from headlong.editing.merging import largest_change, merge
+from headlong.editing.merging import check_mere_correction, merge
 from headlong.editing.passages import passages
 from headlong.editing.piece import Piece, UnusableError
 from headlong.editing.stand_ins import StandIns
@@ -56,8 +56,8 @@ class ProseCutter:
         if text == shown:
             return as_written(old)
         new = merge(old, text)
-        if (most := self.brief.largest_change) and largest_change(old, new) > most:
-            raise UnusableError(f"The answer adds or leaves out more than {most} words in a row.")
+        if self.brief.only_corrects:
+            check_mere_correction(old, new)
         if not same_markup(old, new):
             raise UnusableError("The answer would change the markup.")
         return as_written([replace(new[0], gap=""), *new[1:]])

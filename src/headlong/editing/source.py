@@ -7,21 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from headlong.editing import chatter
 from headlong.editing.briefs import Brief
+from headlong.editing.code_answers import check_whole, code_of
 from headlong.editing.piece import Piece, UnusableError
 from headlong.editing.stand_ins import StandIns, fresh_names
 from headlong.editing.words import LINE_END, split_lines
-
-_ELISION = re.compile(
-    r"^\s*(?:#|//|/\*|<!--|--)?\s*(?:\.\.\.\s*\(?)?(?:the )?"
-    r"(?:rest of|remaining|existing code|other (?:code|methods|functions)|same as)"
-    r"|^\s*(?:#|//|/\*|<!--)\s*\.\.\.",
-    re.IGNORECASE | re.MULTILINE,
-)
-_SENTENCE = re.compile(r"[A-Z][a-z']* (?:\S+ ){2,}\S*[.:!]\s*")
-# Models often answer with only the function that they changed.
-_LEAST_KEPT = 0.5
 
 
 def source_piece(
@@ -36,7 +26,7 @@ def source_piece(
     start += sum(map(len, lines[: filled[0]]))
     lines = lines[filled[0] : filled[-1] + 1]
     lines[-1] = lines[-1].rstrip("\r\n")
-    margin = os.path.commonprefix([_indent(line) for line in lines if line.strip()])  # noqa: RUF071
+    margin = _margin(lines)
     bare = "\n".join(line.rstrip("\r\n").removeprefix(margin) for line in lines)
 
     names = fresh_names(bare)
@@ -47,7 +37,7 @@ def source_piece(
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
     asked = f"{brief.instruction} Reply with the whole file.\n\n{fence}{language}\n{shown}\n{fence}"
     usual_end = Counter(LINE_END.findall(text) or "\n").most_common(1)[0][0]
-    source = _Source(lines, margin, usual_end, shown, hidden, brief)
+    source = _Source(lines, margin, usual_end, shown, hidden, language, brief)
     return Piece(start, start + sum(map(len, lines)), shown, asked.lstrip(), source.rewrite)
 
 
@@ -60,19 +50,19 @@ class _Source:
     shown: str
     # The names that stand for words which the tokenizer would damage.
     hidden: dict[str, str]
+    language: str
     brief: Brief
 
     def rewrite(self, answer: str) -> str:
-        code = self._code_of(answer)
-        if len(_ELISION.findall(code)) > len(_ELISION.findall(self.shown)) or (
-            self.brief.min_similarity and len(code) < _LEAST_KEPT * len(self.shown)
-        ):
-            raise UnusableError("The answer leaves out much of the code.")
-        chatter.check_similarity(code, self.shown, self.brief)
+        lines = code_of(answer, self.shown)
+        # A model may give a method back the indentation that it was shown without.
+        margin = _margin(lines)
+        code = "\n".join(line.removeprefix(margin) for line in lines)
+        check_whole(code, self.shown, self.language, self.brief)
         words = {name: word for word, name in self.hidden.items()}
         if lost := words.keys() - set(re.findall(r"Z[0-9]+", code)):
             raise UnusableError(f"The answer has lost {words[min(lost)][:60]!r}.")
-        old, new = self.shown.split("\n"), self._indented_alike(LINE_END.split(code))
+        old, new = self.shown.split("\n"), self._indented_alike(code.split("\n"))
         written: list[str] = []
         for tag, start, end, new_start, new_end in SequenceMatcher(None, old, new).get_opcodes():
             if tag == "equal":
@@ -83,28 +73,6 @@ class _Source:
                 written.append(whole and self.margin + whole)
         ended = (line if line.endswith(("\r", "\n")) else line + self.line_end for line in written)
         return "".join(ended).rstrip("\r\n")
-
-    def _code_of(self, answer: str) -> str:
-        if blocks := chatter.fenced_blocks(answer):
-            # Of an answer that quotes the old code first, the new code is meant.
-            changed = [block for block in blocks if block.strip() != self.shown.strip()]
-            likely = [block for block in changed if len(block) >= _LEAST_KEPT * len(self.shown)]
-            answer = max(likely or blocks, key=lambda block: chatter.similarity(block, self.shown))
-        lines, own = answer.split("\n"), set(self.shown.split("\n"))
-
-        def is_wrapping(line: str) -> bool:
-            talk = not blocks and (_SENTENCE.fullmatch(line) or chatter.talks(line, ""))
-            return not line.strip() or (line not in own and bool(talk or line.startswith("```")))
-
-        while lines and is_wrapping(lines[0]):
-            del lines[0]
-        while lines and is_wrapping(lines[-1]):
-            del lines[-1]
-        if not lines:
-            raise UnusableError(chatter.CHATTER if answer.strip() else chatter.EMPTY)
-        if any(line.strip() and is_wrapping(line) for line in lines):
-            raise UnusableError(chatter.CHATTER)
-        return "\n".join(lines)
 
     def _indented_alike(self, lines: list[str]) -> list[str]:
         """Models write spaces for tabs."""
@@ -123,3 +91,7 @@ class _Source:
 
 def _indent(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def _margin(lines: list[str]) -> str:
+    return os.path.commonprefix([_indent(line) for line in lines if line.strip()])  # noqa: RUF071

@@ -46,5 +46,9 @@ def _is_trace_or_empty(path: Path) -> bool:
 
 
 def _check_place(output: Path) -> None:
-    if output.is_dir() or not output.parent.is_dir():
+    try:
+        misplaced = output.is_dir() or not output.parent.is_dir()
+    except OSError as error:
+        raise HeadlongError(f"Cannot write {output}: {error.strerror}.") from None
+    if misplaced:
         raise HeadlongError(f"Cannot write {output}: name a file in a folder that exists.")

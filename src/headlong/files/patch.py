@@ -10,9 +10,12 @@ _NEEDS_ESCAPE = re.compile(rb'[\x00-\x1f"\\\x7f]')
 
 
 def unified_diff(path: str, old: bytes, new: bytes) -> bytes:
-    # Git patches no file through a link, and none outside the folder that it runs in.
+    """A file outside that folder is named from the top of its repository."""
+    # Git patches no file through a link.
     real, here = Path(path).resolve(), Path.cwd()
-    name = os.fsencode(real.relative_to(here if real.is_relative_to(here) else real.anchor))
+    repositories = (folder for folder in real.parents if (folder / ".git").exists())
+    base = here if real.is_relative_to(here) else next(repositories, Path(real.anchor))
+    name = os.fsencode(real.relative_to(base))
     lines = difflib.diff_bytes(
         difflib.unified_diff,
         io.BytesIO(old).readlines(),

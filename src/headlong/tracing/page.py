@@ -26,6 +26,7 @@ _SOURCES = {
     "output": "the answer so far",
     "memory": "memory",
     "model": "a model",
+    "grammar": "the grammar",
     "own": "no draft",
 }
 _VISIBLE = str.maketrans(
