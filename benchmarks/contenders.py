@@ -1,6 +1,7 @@
 """Headlong and transformers as contenders. Each has its own model: none warms another's cache."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -24,6 +25,16 @@ def ours(name: str, threads: int, options: dict[str, Any], **loading: Any) -> Co
     def generate(prompts: Sequence[str], limit: int) -> list[Output]:
         results = model.generate_batch(prompts, max_new_tokens=limit, num_beams=1, **options)
         return [Output(result.text, result.token_ids, result.stats.passes) for result in results]
+
+    return generate
+
+
+def from_clients(answer: Callable[[str, int], Output], clients: int) -> Contender:
+    """Each client sends its next request as soon as it has its answer."""
+
+    def generate(prompts: Sequence[str], limit: int) -> list[Output]:
+        with ThreadPoolExecutor(clients) as pool:
+            return list(pool.map(lambda prompt: answer(prompt, limit), prompts))
 
     return generate
 

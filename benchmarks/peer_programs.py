@@ -14,13 +14,15 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-from benchmarks.contenders import Contender, Output, prompt_ids
+from benchmarks.contenders import Contender, Output, from_clients, prompt_ids
 from headlong.core.options import DEFAULT_BATCH_SIZE
 
 _START_SECONDS = 120
 
 
-def ctranslate2(name: str, threads: int, compute_type: str, converted: Path) -> Contender:
+def ctranslate2(
+    name: str, threads: int, compute_type: str, converted: Path, beams: int = 1
+) -> Contender:
     import transformers
 
     library = import_module("ctranslate2")
@@ -37,7 +39,7 @@ def ctranslate2(name: str, threads: int, compute_type: str, converted: Path) -> 
             [tokenizer.convert_ids_to_tokens(prompt_ids(tokenizer, text)) for text in prompts],
             target_prefix=[tokenizer.convert_ids_to_tokens(forced)] * len(prompts),
             max_batch_size=DEFAULT_BATCH_SIZE,
-            beam_size=1,
+            beam_size=beams,
             max_decoding_length=limit,
             min_decoding_length=min(limit, max(0, (defaults.min_length or 0) - 1)),
             no_repeat_ngram_size=defaults.no_repeat_ngram_size or 0,
@@ -51,7 +53,13 @@ def ctranslate2(name: str, threads: int, compute_type: str, converted: Path) -> 
 
 @contextmanager
 def llama_cpp(
-    name: str, threads: int, kind: str, flags: Sequence[str], source: Path, converted: Path
+    name: str,
+    threads: int,
+    kind: str,
+    flags: Sequence[str],
+    source: Path,
+    converted: Path,
+    clients: int = 1,
 ) -> Iterator[Contender]:
     """`source` is llama.cpp's folder, with a native build of its server in `build`."""
     import transformers
@@ -70,26 +78,26 @@ def llama_cpp(
         port = probe.getsockname()[1]
     address = f"http://127.0.0.1:{port}"
     command = [source / "build/bin/llama-server", "--model", weights, "--threads", threads]
-    command += ["--host", "127.0.0.1", "--port", port, "--parallel", 1, "--ctx-size", 2048]
+    command += ["--host", "127.0.0.1", "--port", port, "--parallel", clients]
+    command += ["--ctx-size", 2048 * clients]
     # Saving old prompts to a second cache only costs time when each is met once.
     command += ["--flash-attn", "on", "--cache-ram", 0, "--offline", *flags]
 
-    def generate(prompts: Sequence[str], limit: int) -> list[Output]:
-        (prompt,) = prompts
+    def answer(prompt: str, limit: int) -> Output:
         asked = {"prompt": prompt_ids(tokenizer, prompt), "n_predict": limit, "temperature": 0}
-        reply = _ask(f"{address}/completion", asked | {"top_k": 1, "return_tokens": True})
+        reply = ask(f"{address}/completion", asked | {"top_k": 1, "return_tokens": True})
         passes = len(reply["tokens"]) - reply["timings"].get("draft_n_accepted", 0)
-        return [Output(reply["content"], reply["tokens"], max(1, passes))]
+        return Output(reply["content"], reply["tokens"], max(1, passes))
 
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as server:
         try:
             _await_health(address, server)
-            yield generate
+            yield from_clients(answer, clients)
         finally:
             server.terminate()
 
 
-def _ask(url: str, body: dict[str, Any] | None = None) -> Any:
+def ask(url: str, body: dict[str, Any] | None = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
@@ -100,7 +108,7 @@ def _await_health(address: str, server: subprocess.Popen[bytes]) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         try:
-            _ask(f"{address}/health")
+            ask(f"{address}/health")
         except OSError:
             time.sleep(0.1)
         else:

@@ -18,7 +18,7 @@ from headlong.core.options import DEFAULT_BATCH_SIZE
 _NGRAMS = ["--spec-type", "ngram-simple"]
 _SHORT_NGRAMS = [*_NGRAMS, "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m"]
 # The settings that have come close to being its best.
-_LLAMA_SETTINGS: dict[str, dict[str, list[str]]] = {
+LLAMA_SETTINGS: dict[str, dict[str, list[str]]] = {
     "proofread": {"n-grams 2, 4": [*_SHORT_NGRAMS, "4"], "n-grams 2, 12": [*_SHORT_NGRAMS, "12"]},
     "code-edit": {"n-grams 2, 12": [*_SHORT_NGRAMS, "12"], "n-grams 12, 48": _NGRAMS},
     "chat": {"plain": [], "n-grams 2, 4": [*_SHORT_NGRAMS, "4"]},
@@ -92,7 +92,7 @@ def peer_settings(
         name: stack.enter_context(
             llama_cpp(model, threads, kind, flags, arguments.llama_cpp, converted)
         )
-        for name, flags in _LLAMA_SETTINGS[match.workload].items()
+        for name, flags in LLAMA_SETTINGS[match.workload].items()
     }
 
 

@@ -13,6 +13,7 @@ from headlong.cli.edit import edit
 from headlong.cli.generate import generate
 from headlong.cli.methods import methods
 from headlong.cli.run import run
+from headlong.cli.serve import serve
 from headlong.cli.terminal import report
 from headlong.cli.train import train
 from headlong.core.errors import HeadlongError
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, edit, run, bench, train, methods):
+for command in (generate, edit, run, serve, bench, train, methods):
     app.command()(command)
 
 

@@ -23,6 +23,7 @@ class Origin(StrEnum):
     OUTPUT = "output"
     MEMORY = "memory"
     MODEL = "model"
+    GRAMMAR = "grammar"
 
 
 class Drawing(StrEnum):

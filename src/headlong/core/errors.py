@@ -16,6 +16,16 @@ class NotFiniteError(HeadlongError):
     """A row's logits are no numbers. Only a row that the answer needs makes a request fail."""
 
 
+class TooLongError(HeadlongError):
+    """An input has more tokens than there is room for."""
+
+
+class OutOfMemoryError(HeadlongError):
+    def __init__(self, message: str = "") -> None:
+        advice = "Use a shorter input, a smaller batch or a smaller model."
+        super().__init__(message or f"Out of memory. {advice}")
+
+
 class HeadlongWarning(UserWarning):
     """The request goes ahead, but not quite as the checkpoint or the input asked."""
 

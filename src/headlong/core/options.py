@@ -1,5 +1,6 @@
 """The options of one request. Keywords, flags and their help all come from this one list."""
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -14,6 +15,8 @@ DEFAULT_BATCH_SIZE = 32
 MOST_LOGPROBS = 100
 MOST_STOP_STRINGS = 64
 LONGEST_STOP_STRING = 1024
+LONGEST_CONSTRAINT = 2**16
+CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 Value = TypeVar("Value")
 
@@ -67,6 +70,24 @@ def _biases(name: str, value: object) -> tuple[tuple[int, float], ...]:
 def _token_sequences(name: str, value: object) -> tuple[tuple[int, ...], ...]:
     given = checks.items(name, value, "a list of lists of token ids")
     return tuple(ids for sequence in given if (ids := checks.token_ids(name, sequence)))
+
+
+def _constraint(name: str, value: object) -> str:
+    text = checks.text(name, value)
+    checks.integer(f"The length of {name}", len(text), high=LONGEST_CONSTRAINT)
+    return text
+
+
+def _schema(name: str, value: object) -> str:
+    if callable(describe := getattr(value, "model_json_schema", None)):
+        value = describe()
+    try:
+        schema = json.loads(_constraint(name, value)) if isinstance(value, str) else value
+        if isinstance(schema, dict):
+            return _constraint(name, json.dumps(schema, ensure_ascii=False, allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        pass
+    raise checks.refuse(name, "a JSON schema: a dict, its JSON, or a Pydantic model", value)
 
 
 def _one_beam(name: str, value: object) -> int:
@@ -146,6 +167,16 @@ class Options:
     forced_eos_token_id: tuple[int, ...] = _option(
         (), checks.token_ids, "The token that must be the last at max_new_tokens."
     )
+
+    json_schema: str | None = _option(None, _schema, "The answer is JSON that fits this schema.")
+    regex: str | None = _option(None, _constraint, "The answer matches this regular expression.")
+    grammar: str | None = _option(
+        None, _constraint, "The answer follows this grammar, in Lark's notation or in GBNF."
+    )
+
+    @property
+    def constraints(self) -> list[str]:
+        return [name for name in CONSTRAINTS if getattr(self, name) is not None]
 
     def updated(self, given: Mapping[str, object]) -> "Options":
         """With the given options checked and in place. None leaves an option as it is."""

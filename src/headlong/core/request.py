@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+import numpy.typing as npt
+
 from headlong.core.options import Options
 
 
@@ -26,6 +29,25 @@ class Vocabulary(Protocol):
         """The text that a reader sees; special tokens only if asked for."""
 
 
+class Constraint(Protocol):
+    """The answers that a grammar permits. Each method is given the answer so far."""
+
+    def fresh(self) -> "Constraint":
+        """Every user takes one of its own, so that a drafter's errors cannot reach the answer."""
+
+    def allowed(self, answer: Sequence[int]) -> npt.NDArray[np.bool_]:
+        """For each token, whether it may come next."""
+
+    def permits(self, answer: Sequence[int]) -> bool: ...
+
+    def forced(self, answer: Sequence[int]) -> list[int]:
+        """The tokens that must come next."""
+
+    @property
+    def failure(self) -> str:
+        """Why nothing is allowed any more, if the grammar itself has failed."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     options: Options
@@ -44,6 +66,7 @@ class Request:
     max_new_tokens: int
     # The option, or else a random one. Drafters share it, to guess with the target's own noise.
     seed: int = 0
+    constraint: Constraint | None = None
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -8,14 +8,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 from weakref import WeakSet
 
 from headlong.core.costs import CostCurve
-from headlong.core.errors import HeadlongError
+from headlong.core.errors import HeadlongError, OutOfMemoryError
 from headlong.core.rows import Backend, Rows, Scores, Steps
-from headlong.core.sequence import CachedSequence
+from headlong.core.sequence import PREFILL_ROWS, CachedSequence
 from headlong.core.slots import Prefixes, Slots
 from headlong.parts.target import Experience, Target
 
@@ -37,6 +37,14 @@ class Job:
     thread: int = field(default_factory=threading.get_ident)
 
 
+@dataclass(frozen=True)
+class Tenant:
+    """All that is kept of earlier requests. Tenants share passes, and nothing of their texts."""
+
+    target: Target
+    prefixes: Prefixes
+
+
 class Scheduler:
     def __init__(
         self,
@@ -54,12 +62,11 @@ class Scheduler:
         )
         self.slots = slots or Slots()
         self._reuses_prefixes = reuse_prefixes
-        kept_tokens = max(
-            1, min(_KEPT_PREFIX_BYTES // backend.slot_bytes, backend.slot_budget // 4)
-        )
-        self._prefixes = Prefixes(
-            self.slots, kept_tokens if reuse_prefixes and backend.shares_slots else 0
-        )
+        # The most slots that running requests may hold together.
+        self.slot_budget = backend.slot_budget
+        # How much of a prompt one pass reads, for a request that is alone and for one among others.
+        self.prefill_rows = PREFILL_ROWS, PREFILL_ROWS
+        self.tenant = Tenant(self.target, self._new_prefixes(1))
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
         self._stepping = threading.Lock()
@@ -74,8 +81,20 @@ class Scheduler:
         """One that shares only the cache's memory, and what the user supplied, with this one."""
         return Scheduler(self.backend, self._reuses_prefixes, self.slots, self.target.supplies)
 
-    def new_sequence(self) -> CachedSequence:
-        return CachedSequence(self.backend.decoder, self.slots, self._prefixes)
+    def new_tenants(self, count: int) -> list[Tenant]:
+        """They divide the room for prefixes among them, so none can push out another's."""
+        return [
+            Tenant(replace(self.target, experience=Experience()), self._new_prefixes(count))
+            for _ in range(count)
+        ]
+
+    def _new_prefixes(self, tenants: int) -> Prefixes:
+        room = min(_KEPT_PREFIX_BYTES // self.backend.slot_bytes, self.slot_budget // 4)
+        reuses = self._reuses_prefixes and self.backend.shares_slots
+        return Prefixes(self.slots, max(1, room // tenants) if reuses else 0)
+
+    def new_sequence(self, tenant: Tenant | None = None) -> CachedSequence:
+        return CachedSequence(self.backend.decoder, self.slots, (tenant or self.tenant).prefixes)
 
     def submit(self, job: Job) -> None:
         self._waiting.append(job)
@@ -95,6 +114,11 @@ class Scheduler:
             finally:
                 with self._stepped:
                     self._stepped.notify_all()
+
+    def step(self) -> None:
+        """One pass, for a thread that has no other work than to run them."""
+        with self._stepping:
+            self._step()
 
     def _step(self) -> None:
         """If this is interrupted, the next step runs the same rows again, which does no harm."""
@@ -118,7 +142,7 @@ class Scheduler:
         self._running = [job for job in self._running if not job.done]
         if not self._waiting:
             return
-        free = self.backend.slot_budget - sum(job.slots for job in self._running)
+        free = self.slot_budget - sum(job.slots for job in self._running)
         while self._waiting and (self._waiting[0].slots <= free or not self._running):
             job = self._waiting[0]
             # It leaves the queue last, so that an interrupt can neither lose nor double it.
@@ -150,7 +174,7 @@ class Scheduler:
             all_scores = stack.run(all_rows)
         except MemoryError:
             for job, _ in batch:
-                self._end(job, _out_of_memory())
+                self._end(job, OutOfMemoryError())
             return
         except Exception:
             # If no request fails by itself, this came from a signal handler.
@@ -179,7 +203,7 @@ class Scheduler:
         except StopIteration:
             self._end(job)
         except MemoryError:
-            self._end(job, _out_of_memory())
+            self._end(job, OutOfMemoryError())
         except HeadlongError as error:
             self._end(job, error)
         except BaseException as error:
@@ -198,10 +222,6 @@ class Scheduler:
         if not job.done:
             job.loop.close()
             job.rows, job.error, job.done = None, error, True
-
-
-def _out_of_memory() -> HeadlongError:
-    return HeadlongError("Out of memory. Use a shorter input, a smaller batch or a smaller model.")
 
 
 _SCHEDULERS: WeakSet[Scheduler] = WeakSet()

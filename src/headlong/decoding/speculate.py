@@ -8,22 +8,28 @@ from headlong.core.errors import NotFiniteError
 from headlong.core.request import Request
 from headlong.core.result import Stats
 from headlong.core.rows import Steps
-from headlong.core.sequence import PREFILL_ROWS, CachedSequence
+from headlong.core.sequence import CachedSequence
 from headlong.core.trace import Phase
 from headlong.decoding.answer import Answer
-from headlong.decoding.scheduler import Scheduler
+from headlong.decoding.scheduler import Scheduler, Tenant
 from headlong.parts.drafter import Drafter, Drafting, Room
 from headlong.parts.verifier import Verifier
 
 
 def speculate(
-    scheduler: Scheduler, request: Request, drafter: Drafter, verifier: Verifier, answer: Answer
+    scheduler: Scheduler,
+    request: Request,
+    drafter: Drafter,
+    verifier: Verifier,
+    answer: Answer,
+    tenant: Tenant | None = None,
 ) -> Steps[None]:
+    tenant = tenant or scheduler.tenant
     answer.start_clock()
     lap = answer.trace.lap
     with (
-        closing(scheduler.new_sequence()) as sequence,
-        closing(drafter.start(request, scheduler.target)) as drafting,
+        closing(scheduler.new_sequence(tenant)) as sequence,
+        closing(drafter.start(request, tenant.target)) as drafting,
     ):
         certain = yield from read_input(scheduler, request, sequence, answer.stats)
         lap(Phase.READING)
@@ -89,8 +95,10 @@ def read_input(
         yield sequence.encoder_rows(encoder, request.input)
     else:
         stats.reused_tokens = sequence.reuse(request.prompt[:-1])
-    while len(rest := request.prompt[len(sequence.tokens) :]) > PREFILL_ROWS:
-        yield sequence.rows(rest[:PREFILL_ROWS], scored=False)
+    while len(rest := request.prompt[len(sequence.tokens) :]) > (
+        rows := scheduler.prefill_rows[scheduler.requests > 1]
+    ):
+        yield sequence.rows(rest[:rows], scored=False)
         sequence.accept()
         stats.passes += 1
     return list(rest)

@@ -65,7 +65,7 @@ def parse_json(number: int, line: str) -> Record:
         return too_deep
     if not isinstance(value, dict):
         return Record(number, problem='The line must be a JSON object, such as {"input": "..."}.')
-    return Record(number, value) if _fits(value, DEEPEST_NESTING) else too_deep
+    return Record(number, value) if nested_within(value, DEEPEST_NESTING) else too_deep
 
 
 def _finite(digits: str) -> float:
@@ -74,8 +74,8 @@ def _finite(digits: str) -> float:
     return number
 
 
-def _fits(value: object, depth: int) -> bool:
+def nested_within(value: object, depth: int) -> bool:
     if not isinstance(value, dict | list):
         return True
     members = value.values() if isinstance(value, dict) else value
-    return depth > 0 and all(_fits(member, depth - 1) for member in members)
+    return depth > 0 and all(nested_within(member, depth - 1) for member in members)

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, HeadlongWarning, brief, unknown_name
+from headlong.core.errors import HeadlongError, HeadlongWarning, TooLongError, brief, unknown_name
 from headlong.core.options import Options
 from headlong.core.request import shared_length
 from headlong.text.chat import checked_messages
@@ -58,11 +58,10 @@ class PromptEncoder:
             "The prompt", prompt, "a string, or a list of chat messages or token ids"
         )
         if not items or isinstance(items[0], Integral):
-            tokens = list(checks.token_ids("the prompt", items))
-            if len(tokens) > self.most_tokens:
+            if len(items) > self.most_tokens:
                 # Which ids the model needs at the end, only the caller knows.
-                raise self._too_long(f"{len(tokens)} tokens", [])
-            return Encoded(tokens, 0, not self.has_encoder)
+                raise self._too_long(f"{len(items)} tokens", [])
+            return Encoded(list(checks.token_ids("the prompt", items)), 0, not self.has_encoder)
         *earlier, last = checked_messages(items)
         if template is None:
             cause = "raw=True turns off the" if options.raw else "This model has no"
@@ -139,7 +138,7 @@ class PromptEncoder:
         advice = ["Shorten it", *advice]
         if self.extensible:
             advice.append("load the model with a larger context_length")
-        return HeadlongError(
+        return TooLongError(
             f"The input has {size}, and this model takes {self.most_tokens} tokens. "
             f"{', or '.join(advice)}."
         )

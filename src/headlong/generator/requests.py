@@ -4,13 +4,19 @@ import secrets
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, HeadlongWarning
+from headlong.core.errors import HeadlongError, HeadlongWarning, missing_extra
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.generator.defaults import Defaults
 from headlong.generator.prompts import USUAL_ANSWER_TOKENS, PromptEncoder
+
+if TYPE_CHECKING:
+    from headlong.text.grammar import Grammars
 
 # Behind an encoder, a model without a table of positions has no other bound on its answer.
 LONGEST_ANSWER = 2**20
@@ -30,6 +36,8 @@ class RequestBuilder:
         least, most = options.min_new_tokens, options.max_new_tokens
         if given.get("min_new_tokens") is not None and least and most and least > most:
             raise HeadlongError(f"min_new_tokens ({least}) is above max_new_tokens ({most}).")
+        if len(options.constraints) > 1:
+            raise HeadlongError(f"Give only one of {' and '.join(options.constraints)}.")
         if options.source_language is not None:
             self.prompts.language_token("source_language", options.source_language)
         if self.defaults.beams > 1 and given.get("num_beams") is None and not self._warned_of_beams:
@@ -57,6 +65,12 @@ class RequestBuilder:
                 options = replace(options, forced_bos_token_id=language)
         decoder_prompt = tokens if start is None else [start]
         least = options.min_new_tokens
+        constraint = None
+        if options.constraints:
+            # The grammar says where the answer may end, and a cut one must not seem whole.
+            least, options = least or 0, replace(options, forced_eos_token_id=())
+            opened = options.forced_bos_token_id is not None and len(decoder_prompt) == 1
+            constraint = self._grammars.compile(options, not continued, skipped=opened)
         if least is None:
             least = max(0, self.defaults.min_length - len(decoder_prompt))
         # The prediction has no say in this: it must not change where the answer ends.
@@ -72,7 +86,16 @@ class RequestBuilder:
             min_new_tokens=least,
             max_new_tokens=self._answer_limit(options, len(decoder_prompt), usual),
             seed=secrets.randbits(64) if options.seed is None else options.seed,
+            constraint=constraint,
         )
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        if find_spec("llguidance") is None:
+            raise missing_extra("grammar", "A schema, a regex or a grammar")
+        from headlong.text.grammar import Grammars
+
+        return Grammars(self.prompts.tokenizer, self.vocabulary_size)
 
     def _answer_limit(self, options: Options, prompt_tokens: int, usual: int) -> int:
         limit = options.max_new_tokens

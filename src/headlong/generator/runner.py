@@ -9,7 +9,7 @@ from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.core.result import Chunk, Result
 from headlong.decoding.answer import Answer
-from headlong.decoding.scheduler import Job, Scheduler
+from headlong.decoding.scheduler import Job, Scheduler, Tenant
 from headlong.decoding.speculate import speculate
 from headlong.generator.requests import RequestBuilder
 from headlong.parts import registry
@@ -46,6 +46,7 @@ class Runner:
     scheduler: Scheduler
     # Is shown each request before it starts.
     watch: Callable[[Request, Drafter, Answer], None] | None = None
+    tenant: Tenant | None = None
 
     def afresh(self) -> "Runner":
         """The same weights with nothing learned or cached. The two must not run at once."""
@@ -60,12 +61,14 @@ class Runner:
         verifier = registry.parse_verifier(options.verifier)
         request = self.builder.build(prompt, options)
         verifier.check(request, drafter)
-        drafter.prepare(request, self.scheduler.target)
+        tenant = self.tenant or self.scheduler.tenant
+        drafter.prepare(request, tenant.target)
         context = request.prompt if request.continues_prompt else ()
-        answer = Answer(request, Transcript(self.builder.prompts.tokenizer, context, options.stop))
+        tokenizer, exact = self.builder.prompts.tokenizer, request.constraint is not None
+        answer = Answer(request, Transcript(tokenizer, context, options.stop, exact))
         if self.watch:
             self.watch(request, drafter, answer)
-        loop = speculate(self.scheduler, request, drafter, verifier, answer)
+        loop = speculate(self.scheduler, request, drafter, verifier, answer, tenant)
         answer.stats.seconds = time.perf_counter() - started
         return Task(Job(loop, slots=len(request.input) + request.max_new_tokens), answer)
 

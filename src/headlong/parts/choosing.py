@@ -21,6 +21,7 @@ class Chooser:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._processors = processors_for(request)
+        self._constraint = request.constraint and request.constraint.fresh()
         self.end_tokens = request.options.eos_token_id
         self.sampler = None
         if (options := request.options).temperature > 0:
@@ -33,6 +34,13 @@ class Chooser:
             return scores.best(row)
         logits = self.processed(scores, row, answer)
         best = int(logits.argmax())
+        if logits[best] == -np.inf and self._constraint:
+            cause = (
+                self._constraint.failure or "the options or the vocabulary leave no token for it"
+            )
+            raise HeadlongError(
+                f"The constraint cannot be met after {len(answer)} tokens: {cause}."
+            )
         if logits[best] == -np.inf:
             raise HeadlongError(
                 f"The options ban every token after {len(answer)} tokens of the answer. Loosen "
@@ -48,6 +56,8 @@ class Chooser:
             for processor in self._processors:
                 if len(answer) in processor.during:
                     processor.apply(logits, history)
+        if self._constraint:
+            logits[~self._constraint.allowed(answer)] = -np.inf
         return logits
 
     def favourites(
@@ -84,4 +94,5 @@ class Chooser:
         return entry(token, float(scores.logits(row)[token]), top)
 
     def _processes(self, answer: Sequence[int]) -> bool:
-        return any(len(answer) in processor.during for processor in self._processors)
+        acting = (len(answer) in processor.during for processor in self._processors)
+        return self._constraint is not None or any(acting)

@@ -1,5 +1,6 @@
 """A model's tokenizer, which also serves drafters as their vocabulary."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,12 @@ from headlong.text.chat import ChatTemplate
 _BYTE_LEVEL_MARKS = {"Ġ": " ", "Ċ": "\n", "ĉ": "\t", "č": "\r"}
 _SENTENCEPIECE_MARKS = {"▁": " "}
 _BYTE_TOKENS = {"<0x0A>": "\n", "<0x09>": "\t", "<0x0D>": "\r"}
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+# In a byte-level vocabulary a printable byte stands for itself, and the others follow from 256.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256)
+}
 
 
 class Tokenizer(ABC):
@@ -28,6 +35,7 @@ class Tokenizer(ABC):
 
         sample = "".join(self._piece(token) or "" for token in self.encode_answer("a a"))
         marks = _BYTE_LEVEL_MARKS if "Ġ" in sample else _SENTENCEPIECE_MARKS
+        self._byte_level = marks is _BYTE_LEVEL_MARKS
         self._unmark = str.maketrans(marks)
         self._mark = str.maketrans({space: mark for mark, space in marks.items()})
         self._spellings: dict[int, str] = {}
@@ -52,6 +60,15 @@ class Tokenizer(ABC):
             spelling = _BYTE_TOKENS.get(piece) or piece.translate(self._unmark)
             self._spellings[token] = spelling
         return spelling
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text in UTF-8, which may be part of a character."""
+        piece = self._piece(token) or ""
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        if self._byte_level and all(sign in _BYTES for sign in piece):
+            return bytes(_BYTES[sign] for sign in piece)
+        return piece.translate(self._unmark).encode()
 
     def split(self, spelling: str) -> list[int]:
         return self._split(spelling.translate(self._mark))

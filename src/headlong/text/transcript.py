@@ -53,11 +53,17 @@ class Detokenizer:
 
 
 class Transcript:
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int], stops: Sequence[str]) -> None:
-        """`context` is the tokens whose text the answer continues."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: Sequence[int],
+        stops: Sequence[str],
+        exact: bool = False,
+    ) -> None:
+        """`context` is the tokens whose text the answer continues. `exact` text is not tidied."""
         self.stopped = False
         self._detokenizer = Detokenizer(tokenizer, context)
-        self._tidies = tokenizer.tidies_spaces
+        self._tidies = tokenizer.tidies_spaces and not exact
         self._stops = stops
         self._untidied = ""
         self._held = ""

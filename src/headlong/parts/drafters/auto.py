@@ -10,6 +10,7 @@ from typing import Self
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.request import Request
 from headlong.core.rows import Scores, Steps
+from headlong.parts.constraining import Constrained
 from headlong.parts.draft_models.choice import find_copy, names_trained, open_model, prepare_model
 from headlong.parts.draft_models.interface import DraftModel
 from headlong.parts.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
@@ -61,7 +62,8 @@ class Auto(Drafter):
             )
         start_cheap = partial(cheap_sources, request, target)
         alone = bool(foresight and not request.predictions and foresight_record.goes_unchallenged())
-        return _Choosing(start_cheap, grower, record, foresight, foresight_record, alone)
+        choosing = _Choosing(start_cheap, grower, record, foresight, foresight_record, alone)
+        return Constrained(choosing, request.constraint) if request.constraint else choosing
 
     def _trained(self, target: Target) -> Trained | None:
         return None if self.model in (_OWN_COPY, _NO_MODEL) else names_trained(self.model, target)

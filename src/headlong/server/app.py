@@ -1,0 +1,88 @@
+"""The routes."""
+
+import base64
+import hashlib
+import re
+import time
+import warnings
+from importlib.resources import files
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from headlong.core.errors import HeadlongWarning
+from headlong.generator.model import Model
+from headlong.server.bodies import error_response, json_response
+from headlong.server.errors import ApiError
+from headlong.server.exchange import Exchange
+from headlong.server.fields import check_model
+from headlong.server.guard import Guard
+from headlong.server.service import Service
+from headlong.server.settings import Settings
+
+
+def build_app(model: Model, settings: Settings) -> FastAPI:
+    """The app takes the model over: nothing else may use it."""
+    service = Service(model, settings)
+    # From here on, a warning would be about a request, and may quote its prompt.
+    warnings.simplefilter("ignore", HeadlongWarning)
+    card = {
+        "id": settings.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "headlong",
+    }
+    page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_middleware(Guard, settings=settings)
+
+    @app.post("/v1/chat/completions")
+    async def chat() -> Response:
+        return Exchange(service, chat=True)
+
+    @app.post("/v1/completions")
+    async def complete() -> Response:
+        return Exchange(service, chat=False)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        check_model(name, settings)
+        return json_response(card)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def home() -> Response:
+        return Response(page, 200, {"Content-Security-Policy": _policy(page)}, "text/html")
+
+    @app.exception_handler(ApiError)
+    async def refused(request: Request, error: ApiError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path'][:100]}"
+        return error_response(ApiError(error.status_code, message, headers=error.headers))
+
+    return app
+
+
+def _policy(page: str) -> str:
+    """The page may run its own script, and talk to this server."""
+    (script,) = re.findall("<script>(.*)</script>", page, re.DOTALL)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return (
+        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+    )

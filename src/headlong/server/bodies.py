@@ -1,0 +1,63 @@
+"""JSON in and out."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from fastapi import Request, Response
+
+from headlong.files.records import DEEPEST_NESTING, nested_within
+from headlong.server.errors import ApiError
+from headlong.server.settings import LARGEST_BODY, PATIENCE_SECONDS
+
+
+async def read_body(request: Request) -> dict[str, Any]:
+    too_large = ApiError(413, f"The body may have at most {LARGEST_BODY} bytes.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and (len(declared) > 18 or int(declared) > LARGEST_BODY):
+        raise too_large
+    content = bytearray()
+    try:
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            async for part in request.stream():
+                content += part
+                if len(content) > LARGEST_BODY:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive in {PATIENCE_SECONDS} seconds.") from None
+    return _parse(content)
+
+
+def _parse(content: bytearray) -> dict[str, Any]:
+    too_deep = ApiError(400, f"The body is nested more than {DEEPEST_NESTING} deep.")
+    try:
+        body = json.loads(content, parse_constant=_no_constant)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, f"The body is not JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    if not nested_within(body, DEEPEST_NESTING):
+        raise too_deep
+    return body
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number")
+
+
+def encode(value: object) -> bytes:
+    """In ASCII, so that no character of a text can end a line of a stream."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(encode(value), status, headers, "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body(), error.status, error.headers)

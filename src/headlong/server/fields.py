@@ -1,0 +1,228 @@
+"""From the fields of a request to prompts and options. Only what is listed here gets through."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from headlong.core import checks
+from headlong.core.errors import HeadlongError, brief
+from headlong.core.options import FIELDS
+from headlong.server.errors import ApiError, blaming
+from headlong.server.settings import MOST_CHOICES, MOST_MESSAGES, MOST_TOP_LOGPROBS, Settings
+from headlong.text.chat import checked_messages
+
+# These mean what the options of the same names do. None of them can name a model or a file.
+_OPTIONS = (
+    "frequency_penalty",
+    "grammar",
+    "min_new_tokens",
+    "min_p",
+    "no_repeat_ngram_size",
+    "prediction",
+    "presence_penalty",
+    "regex",
+    "repetition_penalty",
+    "seed",
+    "source_language",
+    "stop",
+    "target_language",
+    "temperature",
+    "top_k",
+    "top_p",
+    "truncate",
+)
+# These have no bearing on the answer.
+_IGNORED = {
+    "metadata",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+# What we lack, each with the values at which it does nothing.
+_NEUTRAL: dict[str, list[object]] = {
+    "best_of": [1],
+    "echo": [False],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "modalities": [["text"]],
+    "reasoning_effort": ["none"],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "verbosity": ["medium"],
+}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_COMPLETION_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request whose fields have been checked."""
+
+    chat: bool
+    prompts: list[object]
+    options: dict[str, object]
+    # The choices for each prompt.
+    n: int
+    stream: bool
+    include_usage: bool
+    include_drafts: bool
+
+
+class _Fields:
+    """Hands out each field once, so that what is left over can be refused."""
+
+    def __init__(self, body: Mapping[str, Any], prefix: str = "") -> None:
+        self._left = {name: value for name, value in body.items() if value is not None}
+        self._prefix = prefix
+
+    def take(self, name: str, check: Callable[..., Any], *limits: object) -> Any:
+        if name not in self._left:
+            return None
+        with blaming(self._prefix + name):
+            return check(self._prefix + name, self._left.pop(name), *limits)
+
+    def need(self, name: str, check: Callable[..., Any]) -> Any:
+        if name not in self._left:
+            raise ApiError(400, f"The field {name} is missing.", name, "missing_required_parameter")
+        return self.take(name, check)
+
+    def refuse_the_rest(self, ignored: set[str]) -> None:
+        for name, value in self._left.items():
+            if name not in ignored and value not in _NEUTRAL.get(name, ()):
+                param = (self._prefix + name)[:100]
+                message = f"The field {brief(param)} is not supported. Leave it out."
+                raise ApiError(400, message, param, "unsupported_parameter")
+
+
+def read_order(
+    body: Mapping[str, Any], chat: bool, has_template: bool, settings: Settings
+) -> Order:
+    fields = _Fields(body)
+    check_model(fields.take("model", checks.text), settings)
+    options = {name: fields.take(name, FIELDS[name].metadata["check"]) for name in _OPTIONS}
+    options |= {
+        "draft": fields.take("draft", _draft),
+        "json_schema": fields.take("response_format", _response_format),
+        "logit_bias": fields.take("logit_bias", _biases),
+        "max_new_tokens": _token_limit(fields, chat, settings),
+    }
+    if chat:
+        messages = fields.need("messages", _messages)
+        text = "\n".join(message["content"] for message in messages)
+        prompts = [messages if has_template else text]
+        options["logprobs"] = _chat_logprobs(fields)
+    else:
+        prompts = fields.need("prompt", _prompts)
+        options["logprobs"] = fields.take("logprobs", checks.integer, 0, MOST_TOP_LOGPROBS)
+    n = fields.take("n", checks.integer, 1, MOST_CHOICES // len(prompts)) or 1
+    stream = bool(fields.take("stream", checks.flag))
+    extras = _Fields(fields.take("stream_options", _mapping) or {}, "stream_options.")
+    usage, drafts = (extras.take(f"include_{what}", checks.flag) for what in ("usage", "drafts"))
+    extras.refuse_the_rest({"include_obfuscation"})
+    fields.refuse_the_rest(_IGNORED)
+    given = {name: value for name, value in options.items() if value is not None}
+    merged = {**settings.options, **given, "raw": not chat}
+    return Order(chat, prompts, merged, n, stream, bool(usage), bool(drafts))
+
+
+def check_model(name: str | None, settings: Settings) -> None:
+    if name not in (None, settings.name):
+        message = f"The model {brief(name)} does not exist here. This server has {settings.name!r}."
+        raise ApiError(404, message, "model", "model_not_found")
+
+
+def _token_limit(fields: _Fields, chat: bool, settings: Settings) -> int | None:
+    older, newer = (
+        fields.take(name, checks.integer, 1, settings.token_limit)
+        for name in ("max_tokens", "max_completion_tokens")
+    )
+    if older and newer and older != newer:
+        raise ApiError(400, "Give max_tokens or max_completion_tokens, not both.", "max_tokens")
+    has_default = chat or "max_new_tokens" in settings.options
+    limit: int | None = newer or older or (None if has_default else _COMPLETION_TOKENS)
+    return limit
+
+
+def _chat_logprobs(fields: _Fields) -> int | None:
+    top = fields.take("top_logprobs", checks.integer, 0, MOST_TOP_LOGPROBS)
+    if fields.take("logprobs", checks.flag):
+        return top or 0
+    if top:
+        raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+    return None
+
+
+def _mapping(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise checks.refuse(name, "an object", value)
+    return value
+
+
+def _draft(name: str, value: object) -> str | None:
+    """Any other draft could name a model or a file, so only the server's owner may choose one."""
+    if value not in ("auto", "none"):
+        raise checks.refuse(name, "'auto' or 'none'", value)
+    return "none" if value == "none" else None
+
+
+def _biases(name: str, value: object) -> dict[int, float]:
+    biases = {}
+    for token, bias in _mapping(name, value).items():
+        if not re.fullmatch("[0-9]{1,9}", token):
+            raise checks.refuse(f"Each key of {name}", "a token's id", token)
+        biases[int(token)] = checks.number(f"Each value of {name}", bias, -100, 100)
+    return biases
+
+
+def _response_format(name: str, value: object) -> str | None:
+    match _mapping(name, value):
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            schema = {"type": "object"}
+        case {"type": "json_schema", "json_schema": dict(described)}:
+            schema = _mapping("The schema", described.get("schema"))
+        case _:
+            raise checks.refuse(name, "of type text, json_object or json_schema", value)
+    text: str = FIELDS["json_schema"].metadata["check"](name, schema)
+    return text
+
+
+def _messages(name: str, value: object) -> list[dict[str, str]]:
+    given = checks.items(name, value, "a list of messages")
+    checks.integer("The number of messages", len(given), 1, MOST_MESSAGES)
+    for number, message in enumerate(given):
+        for field in ("tool_calls", "function_call", "audio"):
+            if isinstance(message, dict) and message.get(field):
+                raise HeadlongError(f"{name}[{number}].{field} is not supported. Leave it out.")
+    messages = []
+    for message in checked_messages(given):
+        if message["role"] not in _ROLES:
+            raise checks.refuse("A role", f"one of {', '.join(_ROLES)}", message["role"])
+        named = {"name": checks.text("A name", message["name"])} if message.get("name") else {}
+        messages.append({"role": _ROLES[message["role"]], "content": message["content"], **named})
+    return messages
+
+
+def _prompts(name: str, value: object) -> list[object]:
+    wanted = "a string, a list of token ids, or a list of either"
+    several: list[object] = [value] if isinstance(value, str) else checks.items(name, value, wanted)
+    if several and isinstance(several[0], Integral):
+        several = [several]
+    checks.integer("The number of prompts", len(several), 1, MOST_CHOICES)
+    return [checks.text(name, one) if isinstance(one, str) else _ids(name, one) for one in several]
+
+
+def _ids(name: str, value: object) -> list[object]:
+    """They are counted before each is checked."""
+    ids = checks.items(f"Each {name}", value, "a string or a list of token ids")
+    checks.token_ids(name, ids[:1])
+    return ids

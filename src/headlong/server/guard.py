@@ -1,0 +1,76 @@
+"""Who may ask, and as which tenant. It stands before every route."""
+
+import base64
+import hmac
+import ipaddress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headlong.server.bodies import error_response
+from headlong.server.errors import ApiError
+from headlong.server.settings import Settings
+
+TENANT = "headlong.tenant"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._local = app, settings.local
+        self._keys = [key.encode() for key in settings.keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"] != "/health":
+            try:
+                scope[TENANT] = self._admit(scope, Headers(scope=scope))
+            except ApiError as error:
+                await error_response(error)(scope, receive, send)
+                return
+        await self._app(scope, receive, send)
+
+    def _admit(self, scope: Scope, headers: Headers) -> int:
+        # A page of another site can post a form here, but a browser lets it post JSON only if we
+        # agree, which we never do.
+        is_json = headers.get("content-type", "").lower().startswith("application/json")
+        if scope["method"] == "POST" and "origin" in headers and not is_json:
+            raise ApiError(403, "A request from a browser must be application/json.")
+        if not self._keys:
+            # Such a page can also have its own name resolve to this machine.
+            if self._local and not is_loopback(_host(headers)):
+                raise ApiError(403, "Without --api-key, the server answers only as localhost.")
+            return 0
+        given = _key(headers.get("authorization", ""))
+        matches = [hmac.compare_digest(given, key) for key in self._keys]
+        if not any(matches):
+            # A browser can send a key only as a password, for which it then asks.
+            scheme = (
+                'Basic realm="The password is the API key"' if scope["path"] == "/" else "Bearer"
+            )
+            message = "The API key is missing or wrong. Send it as: Authorization: Bearer KEY"
+            raise ApiError(401, message, None, "invalid_api_key", {"WWW-Authenticate": scheme})
+        return matches.index(True)
+
+
+def _host(headers: Headers) -> str:
+    try:
+        return urlsplit(f"//{headers.get('host', 'localhost')}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _key(authorization: str) -> bytes:
+    scheme, _, credentials = authorization.strip().partition(" ")
+    try:
+        if scheme.lower() == "basic":
+            return base64.b64decode(credentials).partition(b":")[2]
+    except ValueError:
+        return b""
+    return credentials.strip().encode() if scheme.lower() == "bearer" else b""

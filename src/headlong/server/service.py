@@ -1,0 +1,100 @@
+"""A model as a server uses it: for tenants, within limits, and with room for only so much."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from headlong.core.errors import HeadlongError, TooLongError
+from headlong.generator.model import Model
+from headlong.generator.runner import Task
+from headlong.server.engine import Engine
+from headlong.server.errors import ApiError, as_api_error
+from headlong.server.fields import Order
+from headlong.server.metrics import Metrics
+from headlong.server.settings import Settings
+
+# On a CPU a pass of this many rows of a prompt is as efficient as a longer one, for which the other
+# requests would wait. The first figure is for a request that is alone.
+_PREFILL_ROWS = 256, 64
+_LATENCY_RATE = 0.1
+_LONGEST_RETRY_SECONDS = 60
+
+
+class Service:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        runner, scheduler = model._runner, model._runner.scheduler
+        self.settings, self._builder = settings, runner.builder
+        self.tokenizer = runner.builder.prompts.tokenizer
+        # This finds bad defaults and loads a drafting model before any request comes.
+        trial: dict[str, Any] = {**settings.options, "min_new_tokens": 0, "max_new_tokens": 1}
+        model.generate([0], **trial)
+        options = runner.builder.options(settings.options)
+        if (options.max_new_tokens or 0) > settings.token_limit:
+            if "max_new_tokens" in settings.options:
+                raise HeadlongError("--max-new-tokens is above --token-limit.")
+            options = replace(options, max_new_tokens=settings.token_limit)
+        defaults = runner.builder.defaults
+        usual = defaults.max_length and min(defaults.max_length, settings.token_limit)
+        # Behind an encoder, the checkpoint's own limit on the answer holds.
+        own = usual - 1 if usual and runner.builder.prompts.has_encoder else settings.token_limit
+        self._usual_limit = options.max_new_tokens or max(1, own)
+
+        if model.device == "cpu":
+            scheduler.prefill_rows = _PREFILL_ROWS
+        scheduler.slot_budget = self._slots = settings.cache_tokens or scheduler.slot_budget
+        tenants = scheduler.new_tenants(len(settings.keys) or 1)
+        self._runners = [replace(runner, tenant=tenant) for tenant in tenants]
+        self.engine = Engine(scheduler, settings.batch_size)
+        self.metrics = Metrics(self.engine, scheduler.slots)
+        self._taken, self._usual_seconds = 0, 1.0
+
+    def copies(self, order: Order) -> int:
+        """Greedy choices are all alike, so only one is computed."""
+        temperature = order.options.get("temperature", self._builder.defaults.options.temperature)
+        return 1 if temperature else order.n
+
+    @contextmanager
+    def place(self, count: int) -> Iterator[None]:
+        """Room for this many answers, from before they are tokenised until they have been sent."""
+        room = self.settings.batch_size + self.settings.queue_size
+        if count > room:
+            raise ApiError(400, f"This server has room for {room} choices in all.", "n")
+        if self._taken + count > room:
+            seconds = min(math.ceil(self._usual_seconds / 2), _LONGEST_RETRY_SECONDS)
+            message = "The server's queue is full. Try again later."
+            raise ApiError(429, message, None, "rate_limit_exceeded", {"Retry-After": str(seconds)})
+        self._taken += count
+        try:
+            yield
+        finally:
+            self._taken -= count
+
+    def note_latency(self, seconds: float) -> None:
+        self.metrics.latency.observe(seconds)
+        self._usual_seconds += (seconds - self._usual_seconds) * _LATENCY_RATE
+
+    def prepare(self, order: Order, tenant: int) -> list[Task]:
+        """Choice i of a prompt is sampled with the seed plus i."""
+        runner, seed = self._runners[tenant], order.options.get("seed")
+        tasks = []
+        try:
+            for prompt in order.prompts:
+                for choice in range(order.n // self.copies(order)):
+                    seeded = {"seed": (seed + choice) % 2**64} if isinstance(seed, int) else {}
+                    options = {"max_new_tokens": self._usual_limit, **order.options, **seeded}
+                    task = runner.prepare(prompt, options)
+                    # Without a limit of its own, an answer may fill what the cache has left.
+                    left = self._slots - task.answer.stats.prompt_tokens
+                    if task.job.slots > self._slots:
+                        if left < 1 or "max_new_tokens" in order.options:
+                            raise TooLongError(
+                                f"The prompt and the longest answer have {task.job.slots} tokens, "
+                                f"and this server's cache holds {self._slots}."
+                            )
+                        task = runner.prepare(prompt, options | {"max_new_tokens": left})
+                    tasks.append(task)
+        except TooLongError as error:
+            raise as_api_error(error, "messages" if order.chat else "prompt") from None
+        return tasks

@@ -1,0 +1,44 @@
+"""What whoever starts a server decides, and the limits that hold for every server."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from headlong.core import checks
+from headlong.core.errors import HeadlongError
+from headlong.core.options import DEFAULT_BATCH_SIZE
+
+KEY_VARIABLE = "HEADLONG_API_KEY"
+LARGEST_BODY = 2**21
+MOST_MESSAGES = 1024
+# Of one request: n times its prompts.
+MOST_CHOICES = 16
+MOST_TOP_LOGPROBS = 20
+# A client that sends or reads nothing for so long gives up its place.
+PATIENCE_SECONDS = 60
+_MOST_KEYS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    name: str
+    keys: Sequence[str] = field(default=(), repr=False)
+    # Whether only this machine can reach the server.
+    local: bool = True
+    batch_size: int = DEFAULT_BATCH_SIZE
+    queue_size: int = 128
+    token_limit: int = 4096
+    cache_tokens: int | None = None
+    # The defaults for every request.
+    options: Mapping[str, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        checks.integer("--batch-size", self.batch_size, low=1)
+        checks.integer("--queue-size", self.queue_size)
+        checks.integer("--token-limit", self.token_limit, low=1)
+        if self.cache_tokens is not None:
+            checks.integer("--cache-tokens", self.cache_tokens, low=2)
+        checks.integer("The number of API keys", len(self.keys), high=_MOST_KEYS)
+        if not all(
+            key and key.isascii() and key.isprintable() and " " not in key for key in self.keys
+        ):
+            raise HeadlongError("An API key must be printable ASCII without spaces, and not empty.")
