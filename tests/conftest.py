@@ -4,6 +4,7 @@ import shutil
 
 import drafters
 import hypothesis
+import naive
 import pytest
 import tiny
 import torch
@@ -80,3 +81,14 @@ def flan(real):
 def tokenizer():
     """That of the tiny models, as an object of transformers."""
     return tiny.build_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def weaker(checkpoint):
+    """Another model with the tiny Llama's tokenizer."""
+    return checkpoint("qwen3")
+
+
+@pytest.fixture(scope="session")
+def judge(tmp_path_factory):
+    return naive.save_judge(tmp_path_factory.mktemp("judge"))

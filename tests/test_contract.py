@@ -1,5 +1,6 @@
 """Whatever is drafted, the answer is that of plain decoding."""
 
+import json
 import random
 from contextlib import closing
 from dataclasses import dataclass, fields, is_dataclass
@@ -15,9 +16,12 @@ from headlong.core.costs import CostCurve
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.parts import registry
 from headlong.parts.drafter import Drafter, Drafting, Room
+from headlong.parts.drafters.amateur import Amateur
 from headlong.parts.method import Guarantee, Role
 
 DRAFTERS = [method for method in registry.METHODS if method.role is Role.DRAFTER]
+# It drafts only beside a guide, and is tested with those.
+DRAFTERS.remove(Amateur)
 
 OPTIONS = st.fixed_dictionaries(
     {
@@ -71,7 +75,9 @@ def test_every_method_declares_itself():
         assert method.__dataclass_params__.frozen
         assert method.guarantee in Guarantee
         assert method.summary.endswith(".")
-        settings = ",".join(f"{option.name}={option.default}" for option in fields(method))
+        settings = ",".join(
+            f"{option.name}={json.dumps(str(option.default))}" for option in fields(method)
+        )
         assert registry.parse(f"{method.name}:{settings}", method) == method()
 
 

@@ -12,7 +12,7 @@ import transformers
 from support import BART, answer_of, request_for
 
 import headlong
-from headlong import HeadlongError, HeadlongWarning
+from headlong import HeadlongError
 
 ARTICLE = (
     "The town council voted on Monday to repair the old stone bridge, which has been closed since "
@@ -23,9 +23,9 @@ ARTICLE = (
 )
 
 
-def reference_ids(path, ids, **options):
+def reference_ids(path, ids, num_beams=1, **options):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(path)
-    return model.generate(torch.tensor([ids]), num_beams=1, **options)[0, 1:].tolist()
+    return model.generate(torch.tensor([ids]), num_beams=num_beams, **options)[0, 1:].tolist()
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +35,18 @@ def bart():
 
 def test_bart_summarises_as_transformers_does_with_its_own_defaults(bart):
     ids = transformers.AutoTokenizer.from_pretrained(BART)(ARTICLE).input_ids
-    with pytest.warns(HeadlongWarning, match="4 beams"):
-        result = bart.generate(ARTICLE, draft="copy")
-    assert result.token_ids == reference_ids(BART, ids)
-    assert result.stats.passes < len(result.token_ids) / 2
+    chunks = list(bart.stream(ARTICLE))
+    result = chunks[-1].result
+    assert result.token_ids == reference_ids(BART, ids, num_beams=4)
+    assert len(chunks) > 1
+    assert "".join(chunk.text for chunk in chunks) == result.text
+
+
+def test_flan_with_three_beams():
+    name, prompt = "google/flan-t5-base", "translate English to French: The bridge is shut today."
+    ids = transformers.AutoTokenizer.from_pretrained(name)(prompt).input_ids
+    result = headlong.load(name).generate(prompt, num_beams=3, max_new_tokens=30)
+    assert result.token_ids == reference_ids(name, ids, num_beams=3, max_new_tokens=30)
 
 
 def test_a_token_that_the_embedding_table_lacks(bart):

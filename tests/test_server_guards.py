@@ -68,6 +68,11 @@ def refusal(server, path, body, headers=None):
         ({"draft": "model:model=gpt2"}, "draft"),
         ({"verifier": "fuzzy"}, "verifier"),
         ({"trace": "out.html"}, "trace"),
+        ({"reward": "some/classifier"}, "reward"),
+        ({"guides": ["fsd", {"name": "contrastive", "model": "/some/folder"}]}, "guides"),
+        ({"search": "lookahead-reasoning:judge=some/model"}, "search"),
+        ({"search": "first-finish:n=17"}, "search"),
+        ({"num_beams": 17}, "num_beams"),
     ],
 )
 def test_a_bad_field_is_refused_by_name(server, fields, param):
@@ -191,6 +196,22 @@ def test_a_server_without_a_key_is_for_this_machine_and_ends_gently(checkpoint):
             client.close()
         assert server.process.wait(60) == 0
         assert server.process.stderr.read() == ""
+
+
+def test_requests_choose_searches_and_guides_under_the_servers_reward(checkpoint, llama, judge):
+    cases = [
+        ({}, None),
+        ({"num_beams": 3, "glossary": {"cat": "dog"}}, None),
+        ({"guides": ["momentum"]}, None),
+        ({"search": {"name": "best-of-n", "n": 3}, "temperature": 1, "seed": 1}, judge),
+    ]
+    with serving(checkpoint(), "--reward", judge) as server, server.client() as client:
+        for fields, reward in cases:
+            expected = llama.generate("the cat", max_new_tokens=16, reward=reward, **fields).text
+            stream = client.completions.create(
+                model="m", prompt="the cat", stream=True, extra_body=fields
+            )
+            assert "".join(chunk.choices[0].text for chunk in stream) == expected
 
 
 def test_bad_flags_are_refused_before_the_model_loads(monkeypatch):

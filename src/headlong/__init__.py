@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from headlong.core.custom import Context, Drafter, Guide
 from headlong.core.errors import HeadlongError, HeadlongWarning
-from headlong.core.result import Chunk, Logprob, Result, Stats
+from headlong.core.result import Chunk, Hypothesis, Logprob, Result, Stats
 from headlong.editing.result import Edit, Skipped
 
 if TYPE_CHECKING:
@@ -14,9 +15,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Chunk",
+    "Context",
+    "Drafter",
     "Edit",
+    "Guide",
     "HeadlongError",
     "HeadlongWarning",
+    "Hypothesis",
     "Logprob",
     "Model",
     "Result",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import headlong
-from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
+from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags, without_search
 from headlong.cli.inputs import (
     FileFormat,
     Inputs,
@@ -67,6 +67,7 @@ def bench(
     from headlong.parts.registry import parse_drafter, parse_verifier
 
     loading, options = split_flags(flags)
+    options = without_search(options, "bench compares drafters on single answers")
     options.setdefault("seed", 0)  # Or sampled answers could not be compared.
     methods = draft or ["auto", "iad", "copy"]
     for method in methods:

@@ -8,8 +8,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from headlong.core.custom import Guide
 from headlong.core.errors import HeadlongError, brief
-from headlong.core.options import FIELDS, Options
+from headlong.core.options import FIELDS, Options, RewardFunction
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
 Encoding = Annotated[str | None, typer.Option(help="The input's encoding, if not detected right.")]
@@ -41,6 +42,9 @@ _FLAG_TYPES: dict[Any, Any] = {
     str | None: str,
     tuple[str, ...]: list[str],
     tuple[int, ...]: list[int],
+    tuple[str | Guide, ...]: list[str],
+    tuple[str | RewardFunction, ...]: list[str],
+    bool | str: str,
 }
 
 
@@ -62,21 +66,37 @@ def with_shared_flags(command: Command, unused: Collection[str] = ()) -> Command
 
 def split_flags(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords for `load` and for a request. Bad options fail here, before any download."""
-    from headlong.parts.registry import parse_drafter, parse_verifier
+    from headlong.files.glossary import read_glossary
+    from headlong.parts.registry import parse_drafter, parse_guides, parse_search, parse_verifier
 
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     loading = {name: given.pop(name) for name in _LOADING if name in given}
     for name in _JSON_EXAMPLES.keys() & given.keys():
         given[name] = _from_json(name, given[name])
+    if "glossary" in given:
+        given["glossary"] = read_glossary(given["glossary"])
     options = Options().updated(given)
     parse_drafter(options.draft)
     parse_verifier(options.verifier)
+    parse_search(options)
+    parse_guides(options)
     return loading, given
+
+
+def without_search(options: dict[str, Any], reason: str) -> dict[str, Any]:
+    """The checkpoint's own beams are turned off too."""
+    from headlong.parts.registry import parse_search
+
+    if search := parse_search(Options().updated(options)):
+        raise HeadlongError(f"{reason}, so it cannot use the search {search.name}.")
+    return options | {"num_beams": 1}
 
 
 def _describe(name: str) -> tuple[Any, str]:
     option = FIELDS[name]
     description = option.metadata["description"]
+    if name == "glossary":
+        return str, f"{description} A table of two columns, or a JSON file."
     if name in _JSON_EXAMPLES:
         return str, f"{description} As JSON: {_JSON_EXAMPLES[name]}"
     kind = _FLAG_TYPES.get(option.type, option.type)

@@ -135,6 +135,8 @@ def _identity(settings: dict[str, Any]) -> dict[str, Any]:
     """Without what changes only the speed."""
     exact = settings.get("verifier", "exact") == "exact"
     idle = {"threads", *(_DRAFTING if exact else ())}
+    if str(settings.get("search")).startswith("superposed"):
+        idle.discard("corpus")
     identity: dict[str, Any] = json.loads(json.dumps(settings))
     return {name: value for name, value in identity.items() if name not in idle}
 

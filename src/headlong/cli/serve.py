@@ -17,7 +17,7 @@ from headlong.server.settings import KEY_VARIABLE, Settings
 _NEEDED = ("fastapi", "prometheus_client", "uvicorn")
 
 
-@with_flags_but(("prediction", "raw", "logprobs"))
+@with_flags_but(("prediction", "raw", "logprobs", "num_return_sequences", "document", "sketch"))
 def serve(
     model: ModelName,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from headlong.cli.flags import Encoding, ModelName, split_flags, with_flags_but
+from headlong.cli.flags import Encoding, ModelName, split_flags, with_flags_but, without_search
 from headlong.cli.inputs import FileFormat, Inputs, PromptTemplate, Source, open_inputs
 from headlong.cli.terminal import report
 from headlong.core import checks
@@ -70,6 +70,7 @@ def train(
     with open_inputs(source, file_format, encoding, template) as inputs:
         rows = _rows(inputs)
     teacher = load_teacher(model, loading)
+    options = without_search(options, "A drafter learns from single answers")
     teacher.model._runner.builder.options(options)
     budget = Budget(60 * minutes, steps, started)
     accelerator = start_accelerator(device, loading.get("threads"), budget)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from headlong.core import checks
+from headlong.core.custom import Drafter, Guide
 from headlong.core.errors import HeadlongError, unknown_name
 
 DEFAULT_BATCH_SIZE = 32
@@ -16,9 +17,14 @@ MOST_LOGPROBS = 100
 MOST_STOP_STRINGS = 64
 LONGEST_STOP_STRING = 1024
 LONGEST_CONSTRAINT = 2**16
+MOST_BEAMS = 256
+MOST_GUIDES = 16
+MOST_PHRASES, LONGEST_PHRASE, MOST_TERMS = 64, 256, 10_000
 CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 Value = TypeVar("Value")
+# From a prompt and an answer to how good that is.
+RewardFunction: TypeAlias = Callable[[str, str], object]
 
 
 def _option(default: Value, check: Callable[[str, object], Value], description: str) -> Value:
@@ -27,10 +33,12 @@ def _option(default: Value, check: Callable[[str, object], Value], description: 
 
 def draft_text(name: str, value: object) -> str:
     """A path is made absolute, so that it cannot be taken for a method or for a hub name."""
+    if isinstance(value, Drafter):
+        return type(value).__name__
     if isinstance(value, os.PathLike):
         value = str(Path(os.path.expanduser(os.fsdecode(value))).absolute())  # noqa: PTH111
     if not isinstance(value, str):
-        raise checks.refuse(name, "a string, a path or a model from headlong.load", value)
+        raise checks.refuse(name, "a string, a path, a headlong.Drafter or a loaded model", value)
     return checks.text(name, value)
 
 
@@ -90,10 +98,68 @@ def _schema(name: str, value: object) -> str:
     raise checks.refuse(name, "a JSON schema: a dict, its JSON, or a Pydantic model", value)
 
 
-def _one_beam(name: str, value: object) -> int:
-    if checks.integer(name, value, low=1) > 1:
-        raise HeadlongError(f"Beam search is not supported: leave {name} at 1.")
-    return 1
+def _method(name: str, value: object) -> str:
+    """A mapping, as in {"name": "patience", "factor": 2}, spares the caller the quoting."""
+    if not isinstance(value, Mapping):
+        return checks.text(name, value)
+    settings = {checks.text(f"Each key in {name}", key): one for key, one in value.items()}
+    method = checks.text(f"The name in {name}", settings.pop("name", None))
+    for key, one in settings.items():
+        if isinstance(one, bool) or not isinstance(one, str | int | float | os.PathLike):
+            raise checks.refuse(f"{key} in {name}", "a string or a number", one)
+    written = ",".join(f"{key}={json.dumps(str(one))}" for key, one in settings.items())
+    return f"{method}:{written}"
+
+
+def _several(name: str, value: object) -> list[Any]:
+    given = list(value) if isinstance(value, list | tuple) else [value]
+    checks.integer(f"The length of {name}", len(given), high=MOST_GUIDES)
+    return given
+
+
+def _guides(name: str, value: object) -> tuple[str | Guide, ...]:
+    for guide in (given := _several(name, value)):
+        if not isinstance(guide, str | Mapping | Guide):
+            raise checks.refuse("Each guide", "a name, or an object of a headlong.Guide", guide)
+    return tuple(one if isinstance(one, Guide) else _method(name, one) for one in given)
+
+
+def _rewards(name: str, value: object) -> tuple[str | RewardFunction, ...]:
+    for reward in (given := _several(name, value)):
+        if not (callable(reward) or isinstance(reward, str | os.PathLike)):
+            raise checks.refuse(name, "a function, or the name of a classifier", reward)
+    return tuple(one if callable(one) else draft_text(name, one) for one in given)
+
+
+def _early_stopping(name: str, value: object) -> bool | str:
+    value = (
+        {"true": True, "false": False}.get(value.lower(), value)
+        if isinstance(value, str)
+        else value
+    )
+    if not isinstance(value, bool) and value != "never":
+        raise checks.refuse(name, "true, false or 'never'", value)
+    return value if isinstance(value, bool) else "never"
+
+
+def _phrase(name: str, value: object) -> str:
+    text = " ".join(checks.text(name, value).split())
+    checks.integer(f"The length of {name.lower()}", len(text), 1, LONGEST_PHRASE)
+    return text
+
+
+def _phrases(name: str, value: object) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str) else checks.items(name, value, "a list of strings")
+    checks.integer(f"The number of {name}", len(given), high=MOST_PHRASES)
+    return tuple(_phrase(f"Each of {name}", phrase) for phrase in given)
+
+
+def _glossary(name: str, value: object) -> tuple[tuple[str, str], ...]:
+    if not isinstance(value, Mapping):
+        raise checks.refuse(name, "a mapping from terms to their translations", value)
+    checks.integer(f"The number of terms in {name}", len(value), high=MOST_TERMS)
+    term = f"Each term in {name}"
+    return tuple((_phrase(term, one), _phrase(term, other)) for one, other in value.items())
 
 
 _positive = partial(checks.integer, low=1)
@@ -140,7 +206,30 @@ class Options:
     min_p: float = _option(
         0.0, _fraction, "Sample among tokens with at least this share of the best probability."
     )
-    num_beams: int = _option(1, _one_beam, "Must be 1.")
+
+    search: str | None = _option(None, _method, "How to search for the answer, such as best-of-n.")
+    guides: tuple[str | Guide, ...] = _option((), _guides, "A rule that reshapes each choice.")
+    reward: tuple[str | RewardFunction, ...] = _option(
+        (), _rewards, "A classifier that scores answers, for a search or a guide: NAME[#LABEL]."
+    )
+    num_beams: int | None = _option(
+        None, partial(checks.integer, low=1, high=MOST_BEAMS), "Above 1 is beam search."
+    )
+    length_penalty: float = _option(
+        1.0,
+        partial(checks.number, low=-16, high=16),
+        "A finished beam's score is divided by its length to this power.",
+    )
+    early_stopping: bool | str = _option(
+        cast("bool | str", False), _early_stopping, "When beam search ends: true, false or never."
+    )
+    num_return_sequences: int = _option(1, _positive, "How many of a search's answers to return.")
+    required_words: tuple[str, ...] = _option((), _phrases, "A word or phrase that must appear.")
+    glossary: tuple[tuple[str, str], ...] = _option(
+        (), _glossary, "Where the input has one of its terms, the answer must have the translation."
+    )
+    document: str = _option("", checks.text, "The text that the search cfic quotes from.")
+    sketch: str = _option("", checks.text, "Another model's answer, for the guide sgcd to rewrite.")
 
     repetition_penalty: float = _option(
         1.0,
@@ -166,6 +255,10 @@ class Options:
     )
     forced_eos_token_id: tuple[int, ...] = _option(
         (), checks.token_ids, "The token that must be the last at max_new_tokens."
+    )
+
+    renormalize_logits: bool = _option(
+        False, checks.flag, "In a search, rescale the probabilities after penalties and bans."
     )
 
     json_schema: str | None = _option(None, _schema, "The answer is JSON that fits this schema.")

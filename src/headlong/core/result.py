@@ -37,6 +37,17 @@ class Stats:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Hypothesis:
+    """One of the answers that a search found. What `score` measures depends on the search."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[Logprob] | None
+    score: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
     """A finished answer. `token_ids` include the end token; `text` does not."""
 
@@ -45,6 +56,8 @@ class Result:
     finish_reason: FinishReason
     logprobs: list[Logprob] | None
     stats: Stats
+    sequences: list[Hypothesis] | None = None
+    """After a search: its best answers, of which the first is this one."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -67,6 +67,9 @@ class Rows:
     outputs: int = 0
     owner: object = None
     vectors: Floats | None = None
+    # An entry of the table that is not new has its own number as its position, except that the
+    # last of them may be the earlier nodes of a tree. These are their positions.
+    side_positions: Sequence[int] = ()
 
 
 Value = TypeVar("Value")

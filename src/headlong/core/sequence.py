@@ -1,7 +1,7 @@
 """One sequence's place in the cache. Accepting or rolling back a draft only edits lists."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from headlong.core.draft import NO_DRAFT, Draft
@@ -74,7 +74,7 @@ class CachedSequence:
         if probes := draft.probes:
             self._new_tokens += [GIVEN] * len(probes.parents)
             parents, vectors = [*parents, *probes.parents], probes.vectors
-        self._new_slots = self._take(len(self._new_tokens))
+        self._new_slots = self.take(len(self._new_tokens))
         start = len(self._table)
         first_node = start + len(certain)
         positions = list(range(start, first_node))
@@ -136,7 +136,16 @@ class CachedSequence:
         else:
             self._spare[:0] = own
 
-    def _take(self, count: int) -> list[int]:
+    def extend(self, tokens: Iterable[int], slots: Sequence[int]) -> None:
+        """Adds tokens whose keys are already in these slots, which came from `take`."""
+        self.tokens += tokens
+        self._table += slots
+
+    def give_back(self, slots: Sequence[int]) -> None:
+        self._spare[:0] = sorted(slots)
+
+    def take(self, count: int) -> list[int]:
+        """Empty slots, which must be given back or added before the sequence closes."""
         if (missing := count - len(self._spare)) > 0:
             self._spare += self._slots.take(missing + -missing % _RUN_SLOTS)
         taken = self._spare[:count]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from headlong.core.draft import Draft
+from headlong.core.draft import NO_DRAFT, Draft
 
 
 class Phase(StrEnum):
@@ -38,6 +38,9 @@ class Trace:
     def end_pass(self, draft: Draft, accepted: Sequence[int], length: int) -> None:
         pass
 
+    def extend_pass(self, length: int) -> None:
+        """What has happened since the last pass still belongs to it."""
+
 
 class KeptTrace(Trace):
     def __init__(self) -> None:
@@ -57,3 +60,9 @@ class KeptTrace(Trace):
         light = replace(draft, distributions=None, probes=None)
         self.passes.append(Pass(light, accepted, start, length, self._seconds))
         self._seconds = defaultdict(float)
+
+    def extend_pass(self, length: int) -> None:
+        last = self.passes.pop() if self.passes else Pass(NO_DRAFT, (), 0, 0, {})
+        for phase, seconds in last.seconds.items():
+            self._seconds[phase] += seconds
+        self.end_pass(last.draft, last.accepted, length)

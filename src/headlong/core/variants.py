@@ -61,6 +61,9 @@ class Variants(Protocol):
     def hidden_state(self, scores: Scores, row: int) -> Floats:
         """What the head reads for a row of the scores of the decoder, a variant or a graft."""
 
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        """What a row with a given vector needs, to stand for one of these."""
+
     def twin(self) -> Backend:
         """The same weights with a cache of their own, which another thread may use."""
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from headlong.core.draft import Distribution, Draft, Origin
 from headlong.core.request import Request
-from headlong.core.result import Chunk, FinishReason, Logprob, Result, Stats
+from headlong.core.result import Chunk, FinishReason, Hypothesis, Logprob, Result, Stats
 from headlong.core.rows import Floats, Scores
 from headlong.core.trace import Trace
-from headlong.parts.choosing import Chooser
+from headlong.parts.choosing import Chooser, Guiding
 from headlong.parts.drawing import Dice, Thrower, distribution_of
 
 
@@ -27,15 +27,18 @@ class Transcript(Protocol):
 
 
 class Answer:
-    def __init__(self, request: Request, transcript: Transcript) -> None:
+    def __init__(
+        self, request: Request, transcript: Transcript, guidance: Guiding | None = None
+    ) -> None:
         self.trace = Trace()
         self.tokens: list[int] = []
         self.stats = Stats(prompt_tokens=len(request.input))
         self.result: Result | None = None
+        self.sequences: list[Hypothesis] | None = None
         # Appended to by whichever thread runs the passes, and emptied by the reader of a stream.
         self.chunks: deque[Chunk] | None = None
         self._request = request
-        self._chooser = Chooser(request)
+        self._chooser = Chooser(request, guidance)
         self._transcript = transcript
         self._finish_reason: FinishReason | None = None
         self._texts: list[str] = []
@@ -73,19 +76,32 @@ class Answer:
         return Dice(self._request.seed, Thrower.VERIFIER, len(self.tokens))
 
     def append(self, token: int, scores: Scores, row: int, *, from_draft: bool) -> None:
-        options = self._request.options
         if from_draft != self._from_draft:
             self._stream()
             self._from_draft = from_draft
+        if (alternatives := self._request.options.logprobs) is not None:
+            self._logprobs.append(self._chooser.logprob(scores, row, token, alternatives))
+        self.add(token)
+
+    def add(self, token: int) -> None:
+        """Without its log-probability."""
         self.tokens.append(token)
-        if options.logprobs is not None:
-            self._logprobs.append(self._chooser.logprob(scores, row, token, options.logprobs))
-        ended = token in options.eos_token_id
+        ended = token in self._request.options.eos_token_id
         text = "" if ended else self._transcript.push(token)
         if ended or self._transcript.stopped or len(self.tokens) >= self._request.max_new_tokens:
             text += self._transcript.finish()
             self._finish_reason = "stop" if ended or self._transcript.stopped else "length"
         self._texts.append(text)
+
+    def hypothesis(self, score: float) -> Hypothesis:
+        assert self._finish_reason is not None
+        return Hypothesis(
+            text="".join(self._texts),
+            token_ids=self.tokens.copy(),
+            finish_reason=self._finish_reason,
+            logprobs=self._logprobs_from(0),
+            score=float(score),
+        )
 
     def end_pass(self, draft: Draft, accepted: Sequence[int]) -> None:
         self.trace.end_pass(draft, accepted, len(self.tokens))
@@ -97,14 +113,19 @@ class Answer:
             right = sum(draft.origins[node] is Origin.PREDICTION for node in accepted)
             stats.accepted_prediction_tokens += right
             stats.rejected_prediction_tokens += predicted - right
+        self.publish()
+
+    def publish(self) -> None:
+        """Streams the new tokens, and the result once there is one."""
         if self._finish_reason is not None:
-            stats.seconds += time.perf_counter() - self._clock_started
+            self.stats.seconds += time.perf_counter() - self._clock_started
             self.result = Result(
                 text="".join(self._texts),
                 token_ids=self.tokens,
                 finish_reason=self._finish_reason,
                 logprobs=self._logprobs_from(0),
-                stats=stats,
+                stats=self.stats,
+                sequences=self.sequences,
             )
         self._stream()
 

@@ -70,6 +70,7 @@ class Scheduler:
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
         self._stepping = threading.Lock()
+        self._stepper: int | None = None
         self._stepped = threading.Condition()
         _SCHEDULERS.add(self)
 
@@ -101,6 +102,11 @@ class Scheduler:
 
     def run_until(self, ready: Callable[[], object]) -> None:
         """`ready` must come true by the time that the caller's jobs are done."""
+        if self._stepper == threading.get_ident():
+            raise HeadlongError(
+                "A reward, a guide or a drafter cannot use the model that it works for. Load the "
+                "model a second time for it."
+            )
         while not ready():
             with self._stepped:
                 if self._stepping.locked():
@@ -122,13 +128,17 @@ class Scheduler:
 
     def _step(self) -> None:
         """If this is interrupted, the next step runs the same rows again, which does no harm."""
-        for job in self._running:
-            if job.cancelled:
-                self._end(job, HeadlongError("The request was cancelled."))
-        self._admit()
-        self._run_drafting_alone()
-        if batch := self._next_batch():
-            self._run(batch)
+        try:
+            self._stepper = threading.get_ident()
+            for job in self._running:
+                if job.cancelled:
+                    self._end(job, HeadlongError("The request was cancelled."))
+            self._admit()
+            self._run_drafting_alone()
+            if batch := self._next_batch():
+                self._run(batch)
+        finally:
+            self._stepper = None
 
     def _run_drafting_alone(self) -> None:
         """A drafting model's passes are short, so a request that is alone takes them in a row."""

@@ -1,7 +1,7 @@
 """The speculative loop: guess, check every guess in one pass, keep what stands."""
 
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 from headlong.core.draft import NO_DRAFT, Draft, Drawing, Shape
 from headlong.core.errors import NotFiniteError
@@ -13,6 +13,7 @@ from headlong.core.trace import Phase
 from headlong.decoding.answer import Answer
 from headlong.decoding.scheduler import Scheduler, Tenant
 from headlong.parts.drafter import Drafter, Drafting, Room
+from headlong.parts.guide import Guidance
 from headlong.parts.verifier import Verifier
 
 
@@ -23,6 +24,7 @@ def speculate(
     verifier: Verifier,
     answer: Answer,
     tenant: Tenant | None = None,
+    guidance: Guidance | None = None,
 ) -> Steps[None]:
     tenant = tenant or scheduler.tenant
     answer.start_clock()
@@ -30,6 +32,7 @@ def speculate(
     with (
         closing(scheduler.new_sequence(tenant)) as sequence,
         closing(drafter.start(request, tenant.target)) as drafting,
+        closing(guidance.kit) if guidance else nullcontext(),
     ):
         certain = yield from read_input(scheduler, request, sequence, answer.stats)
         lap(Phase.READING)
@@ -37,10 +40,12 @@ def speculate(
             length = len(answer.tokens)
             depth = request.max_new_tokens - length - 1
             draft = yield from next_draft(
-                scheduler, drafting, depth, sequence, certain, verifier.drawing
+                scheduler, drafting, depth, sequence, certain, verifier.drawing, guidance
             )
             lap(Phase.DRAFTING)
 
+            if guidance:
+                yield from guidance.follow(tuple(answer.tokens), draft)
             scores = yield sequence.rows(certain, draft)
             lap(Phase.MODEL)
             accepted = verifier.verify(draft, scores, answer)
@@ -65,6 +70,7 @@ def next_draft(
     sequence: CachedSequence,
     unread: Sequence[int],
     drawing: Drawing = Drawing.ANY,
+    guidance: Guidance | None = None,
 ) -> Steps[Draft]:
     """As much of the drafter's proposal as the answer has room for, and the back end can take."""
     backend = scheduler.backend
@@ -78,6 +84,7 @@ def next_draft(
         scheduler.requests,
         drawing,
         backend.vocabulary_size,
+        guidance.kit.sides if guidance else {},
     )
     try:
         proposal = drafting.propose(room)

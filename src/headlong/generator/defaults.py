@@ -11,13 +11,17 @@ from headlong.core.rows import Backend
 
 _SAME_AS_OUR_OPTIONS = {
     "bad_words_ids",
+    "early_stopping",
     "eos_token_id",
     "forced_bos_token_id",
     "forced_eos_token_id",
+    "length_penalty",
     "max_new_tokens",
     "min_new_tokens",
     "min_p",
     "no_repeat_ngram_size",
+    "num_beams",
+    "renormalize_logits",
     "repetition_penalty",
     "suppress_tokens",
     "temperature",
@@ -29,7 +33,6 @@ _TRANSLATED = {
     "do_sample",
     "max_length",
     "min_length",
-    "num_beams",
     "stop_strings",
 }
 # What transformers assumes when a checkpoint asks for sampling.
@@ -47,15 +50,12 @@ _NEUTRAL = {
     "token_healing": False,
     "typical_p": 1,
 }
-# Settings that do not bear on the tokens. Those of beam search are covered by num_beams.
+# Settings that do not bear on the tokens.
 _INERT = {
     "bos_token_id",
-    "early_stopping",
-    "length_penalty",
     "low_memory",
     "pad_token_id",
     "remove_invalid_values",
-    "renormalize_logits",
     "return_dict_in_generate",
     "target_lookbehind",
     "transformers_version",
@@ -72,7 +72,6 @@ class Defaults:
     max_length: int | None
     # The decoder's first token, behind an encoder.
     start_token: int | None
-    beams: int = 1
 
 
 def read_defaults(config: Config, generation: Config | None, model: Backend) -> Defaults:
@@ -98,6 +97,8 @@ def read_defaults(config: Config, generation: Config | None, model: Backend) -> 
             options = updated
         except HeadlongError:
             ignored[key] = value
+    if options.temperature and (options.num_beams or 1) > 1:
+        ignored["num_beams"] = options.num_beams
     if ignored:
         settings = ", ".join(f"{key}={brief(value)}" for key, value in ignored.items())
         warnings.warn(
@@ -117,8 +118,7 @@ def read_defaults(config: Config, generation: Config | None, model: Backend) -> 
         )
         checks.in_vocabulary(f"{start!r} in {holder.where}", [start_token], model.vocabulary_size)
     max_length = generation.size("max_length", high=2**63) if generation.has("max_length") else None
-    min_length, beams = generation.token("min_length", 0), generation.size("num_beams", 1)
-    return Defaults(options, min_length, max_length, start_token, beams)
+    return Defaults(options, generation.token("min_length", 0), max_length, start_token)
 
 
 def _unhonoured(generation: Config) -> dict[str, object]:

@@ -72,6 +72,8 @@ class Editor:
         for name in given.keys() & UNUSED_OPTIONS:
             raise HeadlongError(f"Editing has no use for {name}: leave it out.")
         self._runner, self._brief, self._options = runner, brief, _FAITHFUL | given
+        if given.keys() & {"search", "required_words", "glossary"} and "num_beams" not in given:
+            del self._options["num_beams"]
         self._prompts = prompts = runner.builder.prompts
         self._chats = prompts.tokenizer.chat_template is not None
         if not self._chats and not prompts.has_encoder:

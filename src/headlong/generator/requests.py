@@ -1,7 +1,6 @@
 """From a user's prompt and options to a request."""
 
 import secrets
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, HeadlongWarning, missing_extra
+from headlong.core.errors import HeadlongError, missing_extra
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.generator.defaults import Defaults
@@ -28,7 +27,6 @@ class RequestBuilder:
     defaults: Defaults
     vocabulary_size: int
     longest_answer: int = LONGEST_ANSWER
-    _warned_of_beams = False
 
     def options(self, given: Mapping[str, object]) -> Options:
         options = self.defaults.options.updated(given)
@@ -40,14 +38,10 @@ class RequestBuilder:
             raise HeadlongError(f"Give only one of {' and '.join(options.constraints)}.")
         if options.source_language is not None:
             self.prompts.language_token("source_language", options.source_language)
-        if self.defaults.beams > 1 and given.get("num_beams") is None and not self._warned_of_beams:
-            self._warned_of_beams = True
-            warnings.warn(
-                f"The checkpoint asks for {self.defaults.beams} beams, which Headlong "
-                "cannot search. Set num_beams to 1 to accept that.",
-                HeadlongWarning,
-                stacklevel=2,
-            )
+        if given.get("num_beams") is None and (options.temperature or options.search):
+            # The checkpoint's beams are for its own way of decoding, and give way to another.
+            beams = None if options.temperature or options.num_beams == 1 else options.num_beams
+            options = replace(options, num_beams=beams)
         return options
 
     def build(self, prompt: object, options: Options) -> Request:

@@ -5,16 +5,22 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 
+from headlong.core import custom
 from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.core.result import Chunk, Result
 from headlong.decoding.answer import Answer
 from headlong.decoding.scheduler import Job, Scheduler, Tenant
+from headlong.decoding.search import search
 from headlong.decoding.speculate import speculate
+from headlong.generator.desk import RequestDesk
+from headlong.generator.recipe import Recipe
 from headlong.generator.requests import RequestBuilder
 from headlong.parts import registry
 from headlong.parts.drafter import Drafter
-from headlong.text.transcript import Transcript
+from headlong.parts.drafters.own import Own
+from headlong.parts.guide import Guidance
+from headlong.parts.kit import Kit
 
 # Results leave in order. Behind a slow request, this many batches may finish and wait for it.
 _WAITING_BATCHES = 8
@@ -26,6 +32,9 @@ class Task:
 
     job: Job
     answer: Answer
+    # How many times the cache holds its input, and for each of those how many answers.
+    readings: int = 1
+    paths: int = 1
 
     def outcome(self) -> Result | HeadlongError:
         if self.answer.result is not None:
@@ -57,20 +66,27 @@ class Runner:
     ) -> Task:
         started = time.perf_counter()
         options = self.builder.options(given)
-        drafter = drafter or registry.parse_drafter(options.draft)
-        verifier = registry.parse_verifier(options.verifier)
-        request = self.builder.build(prompt, options)
-        verifier.check(request, drafter)
-        tenant = self.tenant or self.scheduler.tenant
+        own = draft if isinstance(draft := given.get("draft"), custom.Drafter) else None
+        recipe = Recipe.of(options, given, self.scheduler.backend)
+        scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
+        desk = RequestDesk.open(self.builder, prompt, options, recipe.methods, scheduler, tenant)
+        request, kit = desk.request, Kit(desk.request, tenant.target, desk)
+        drafter = drafter or (Own(own, kit) if own else registry.parse_drafter(options.draft))
+        recipe.verifier.check(request, drafter)
         drafter.prepare(request, tenant.target)
-        context = request.prompt if request.continues_prompt else ()
-        tokenizer, exact = self.builder.prompts.tokenizer, request.constraint is not None
-        answer = Answer(request, Transcript(tokenizer, context, options.stop, exact))
+        guidance = Guidance(recipe.guides, kit)
+        answer = Answer(request, desk.transcript(), guidance)
+        if recipe.search:
+            searching, sources = recipe.search.start(kit), drafter.sources(request, tenant.target)
+            loop = search(scheduler, searching, guidance, sources, answer, desk.transcript)
+        else:
+            loop = speculate(scheduler, request, drafter, recipe.verifier, answer, tenant, guidance)
         if self.watch:
             self.watch(request, drafter, answer)
-        loop = speculate(self.scheduler, request, drafter, verifier, answer, tenant)
         answer.stats.seconds = time.perf_counter() - started
-        return Task(Job(loop, slots=len(request.input) + request.max_new_tokens), answer)
+        readings, paths = 1 + kit.own_sides, recipe.search.width(options) if recipe.search else 1
+        slots = readings * (len(request.input) + paths * request.max_new_tokens)
+        return Task(Job(loop, slots), answer, readings, paths)
 
     def stream(self, task: Task) -> Generator[Chunk, None, None]:
         task.answer.chunks = chunks = deque[Chunk]()

@@ -1,6 +1,8 @@
 """From one row's scores to the next token."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -9,17 +11,27 @@ from headlong.core.request import Request
 from headlong.core.result import Logprob
 from headlong.core.rows import Floats, Scores
 from headlong.parts.processors import processors_for
-from headlong.parts.sampling import Sampler, gumbel_noise, likeliest
+from headlong.parts.sampling import Sampler, gumbel_noise, likeliest, log_softmax
 
 # A guess at a sampled token looks no further down. The rest seldom hold a twentieth of the mass.
 _SAMPLED_CANDIDATES = 48
 
 
+# Tokens with their log-probabilities.
+Top: TypeAlias = list[tuple[int, float]]
+
+
+class Guiding(Protocol):
+    def apply(self, logits: Floats, path: tuple[int, ...]) -> Floats: ...
+
+
 class Chooser:
     """Keeps no state: `answer` is always the tokens before the one that is asked about."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, guidance: Guiding | None = None) -> None:
+        """Drafters give no `guidance`: it knows only the paths that the target has scored."""
         self._request = request
+        self._guidance = guidance or None
         self._processors = processors_for(request)
         self._constraint = request.constraint and request.constraint.fresh()
         self.end_tokens = request.options.eos_token_id
@@ -32,6 +44,11 @@ class Chooser:
     def choose(self, scores: Scores, row: int, answer: Sequence[int]) -> int:
         if self.sampler is None and not self._processes(answer):
             return scores.best(row)
+        logits = self.usable(scores, row, answer)
+        return self.sampler.sample(logits, len(answer)) if self.sampler else int(logits.argmax())
+
+    def usable(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
+        """The processed logits, of which one is finite."""
         logits = self.processed(scores, row, answer)
         best = int(logits.argmax())
         if logits[best] == -np.inf and self._constraint:
@@ -44,21 +61,51 @@ class Chooser:
         if logits[best] == -np.inf:
             raise HeadlongError(
                 f"The options ban every token after {len(answer)} tokens of the answer. Loosen "
-                "suppress_tokens, bad_words_ids, no_repeat_ngram_size or min_new_tokens."
+                "suppress_tokens, bad_words_ids, no_repeat_ngram_size, min_new_tokens or a guide."
             )
-        return best if self.sampler is None else self.sampler.sample(logits, len(answer))
+        return logits
 
     def processed(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
-        """The logits after penalties and bans."""
-        logits = scores.logits(row)
-        if self._processes(answer):
+        """The logits after penalties, bans and guides."""
+        return self._process(scores.logits(row), answer)
+
+    def logprobs(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
+        """What a search adds up. As in transformers, the penalties act on log-probabilities."""
+        logprobs = self._process(scores.logits(row) - np.float32(scores.log_sum_exp(row)), answer)
+        rescaled = self._guidance or self._request.options.renormalize_logits
+        if rescaled and logprobs.max() > -np.inf:
+            logprobs = log_softmax(logprobs).astype(np.float32)
+        return np.minimum(logprobs, 0, out=logprobs) if self.never_rises else logprobs
+
+    def top(
+        self, scores: Scores, row: int, answer: Sequence[int], count: int, also: Sequence[int] = ()
+    ) -> Top:
+        """The best of those, then any of `also` that are not among them; none that is banned."""
+        if not (also or self._processes(answer)):
+            total = scores.log_sum_exp(row)
+            return [(token, min(0.0, logit - total)) for token, logit in scores.top(row, count)]
+        logprobs = self.logprobs(scores, row, answer)
+        tokens = list(dict.fromkeys([*likeliest(logprobs, count).tolist(), *also]))
+        pairs = zip(tokens, logprobs[tokens].tolist(), strict=True)
+        return [(token, logprob) for token, logprob in pairs if logprob > -np.inf]
+
+    @cached_property
+    def never_rises(self) -> bool:
+        """Whether no token can raise the score of a path."""
+        options = self._request.options
+        gains = [-options.presence_penalty, -options.frequency_penalty]
+        raised = max(gains + [bias for _, bias in options.logit_bias]) > 0
+        return bool(self._guidance or options.renormalize_logits or not raised)
+
+    def _process(self, logits: Floats, answer: Sequence[int]) -> Floats:
+        if any(len(answer) in processor.during for processor in self._processors):
             history = np.array([*self._request.prompt, *answer])
             for processor in self._processors:
                 if len(answer) in processor.during:
                     processor.apply(logits, history)
         if self._constraint:
             logits[~self._constraint.allowed(answer)] = -np.inf
-        return logits
+        return self._guidance.apply(logits, tuple(answer)) if self._guidance else logits
 
     def favourites(
         self, scores: Scores, row: int, answer: Sequence[int], count: int
@@ -95,4 +142,4 @@ class Chooser:
 
     def _processes(self, answer: Sequence[int]) -> bool:
         acting = (len(answer) in processor.during for processor in self._processors)
-        return self._constraint is not None or any(acting)
+        return bool(self._constraint or self._guidance) or any(acting)

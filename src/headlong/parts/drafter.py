@@ -2,18 +2,23 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
 
 from headlong.core.checks import LARGEST_COUNT
 from headlong.core.costs import CostCurve
 from headlong.core.draft import Draft, Drawing
+from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.core.rows import Scores, Steps
 from headlong.core.sequence import CachedSequence
 from headlong.parts.method import Guarantee, Method, Role
 from headlong.parts.target import Target
+
+if TYPE_CHECKING:
+    from headlong.parts.guesses import Guesser
+    from headlong.parts.kit import Side
 
 # No draft is larger. Far fewer rows already keep a processor busy.
 MOST_DRAFT_TOKENS = 1024
@@ -36,6 +41,8 @@ class Room:
     drawing: Drawing = Drawing.ANY
     # A tokenizer can have more tokens than its model, and no model may be given those.
     vocabulary_size: int = LARGEST_COUNT
+    # The second models of the request's guides, by name.
+    sides: "Mapping[object, Side]" = field(default_factory=dict)
 
     @property
     def prompt_rows(self) -> int:
@@ -68,6 +75,17 @@ class Drafting(ABC):
 
 
 @dataclass(frozen=True)
+class Sources:
+    """What may draft for a search, which has many paths at once."""
+
+    cheap: "Callable[[], Guesser] | None" = None
+    # A form of the target that shares its cache.
+    model: str | None = None
+    # How far ahead to guess, or None for as far as pays.
+    depth: int | None = None
+
+
+@dataclass(frozen=True)
 class Drafter(Method, ABC):
     role = Role.DRAFTER
     guarantee = Guarantee.SAME_TOKENS
@@ -82,6 +100,13 @@ class Drafter(Method, ABC):
 
         This runs in the caller's thread, while another may be running passes.
         """
+
+    def sources(self, request: Request, target: Target) -> Sources:
+        """After `prepare`, for a request that searches."""
+        raise HeadlongError(
+            f"The drafter {self.name} follows a single answer, and a search has many. Draft with "
+            "auto, copy, model or none, or set num_beams to 1 if you did not ask for a search."
+        )
 
     @abstractmethod
     def start(self, request: Request, target: Target) -> Drafting: ...

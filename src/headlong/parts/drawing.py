@@ -14,6 +14,7 @@ from headlong.parts.sampling import Doubles
 class Thrower(IntEnum):
     DRAFTER = 0
     VERIFIER = 1
+    SEARCH = 2
 
 
 class Dice:

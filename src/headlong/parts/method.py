@@ -1,5 +1,6 @@
 """What every method declares about itself."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -8,13 +9,19 @@ from typing import ClassVar, TypeVar
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief, unknown_name
+from headlong.core.options import Options
 
 Value = TypeVar("Value")
+
+# A value in double quotes may have commas.
+_SETTING = re.compile(r',((?:[^,=]*=\s*"(?:[^"\\]|\\.)*+")?[^,]*)')
 
 
 class Role(StrEnum):
     DRAFTER = "drafter"
     VERIFIER = "verifier"
+    SEARCH = "search"
+    GUIDE = "guide"
 
 
 class Guarantee(StrEnum):
@@ -32,6 +39,18 @@ class Method:
     guarantee: ClassVar[Guarantee]
     summary: ClassVar[str]
     paper: ClassVar[str | None] = None
+    # Of the options that only some methods read, those that this one does.
+    uses: ClassVar[tuple[str, ...]] = ()
+
+    def reword(self, prompt: str, options: Options) -> str:
+        """The prompt's text, as the model is to read it."""
+        return prompt
+
+    @property
+    def named_models(self) -> list[str]:
+        """What its options would have loaded."""
+        names = (getattr(self, one.name) for one in fields(self) if one.metadata.get("loads"))
+        return [name for name in names if name]
 
 
 def parse_choice(spec: str, choices: Mapping[str, type[Value]], role: str) -> Value:
@@ -41,7 +60,7 @@ def parse_choice(spec: str, choices: Mapping[str, type[Value]], role: str) -> Va
         raise unknown_name(role, name, choices)
     known = {option.name: option.metadata for option in fields(choices[name])}  # type: ignore[arg-type]
     options: dict[str, object] = {}
-    for setting in settings.split(",") if settings else []:
+    for setting in _SETTING.findall(f",{settings}") if settings else []:
         key, _, value = (part.strip() for part in setting.partition("="))
         if not known:
             raise HeadlongError(f"The {role} {name} has no options: leave out {brief(setting)}.")
@@ -49,8 +68,15 @@ def parse_choice(spec: str, choices: Mapping[str, type[Value]], role: str) -> Va
             raise unknown_name(f"option of {name}:", key, known)
         if key in options:
             raise HeadlongError(f"The option {key} of {name} is given twice.")
-        options[key] = known[key]["read"](f"{name}'s {key}", value)
+        options[key] = known[key]["read"](f"{name}'s {key}", _unquoted(value))
     return choices[name](**options)
+
+
+def _unquoted(value: str) -> str:
+    try:
+        return str(json.loads(value)) if value.startswith('"') else value
+    except ValueError:
+        raise checks.refuse("A value in quotes", "a JSON string", value) from None
 
 
 def _option(default: Value, read: Callable[[str, str], Value], description: str) -> Value:
@@ -89,3 +115,8 @@ def choice_option(choices: Sequence[str], description: str) -> str:
 
 def text_option(default: str, description: str) -> str:
     return _option(default, checks.text, description)
+
+
+def model_option(description: str) -> str:
+    """The name of a model to load, which a server's clients may not give."""
+    return field(default="", metadata={"read": checks.text, "description": description, "loads": 1})

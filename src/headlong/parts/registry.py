@@ -3,16 +3,21 @@
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from headlong.parts import verifiers
+from headlong.core.options import Options
+from headlong.parts import guides, searches, verifiers
 from headlong.parts.draft_models.assistants import names_checkpoint
 from headlong.parts.drafter import Drafter
 from headlong.parts.drafters import iterating, modelling, recalling
+from headlong.parts.drafters.amateur import Amateur
 from headlong.parts.drafters.auto import Auto
 from headlong.parts.drafters.edit_aware import Copy
 from headlong.parts.drafters.plain import Plain
 from headlong.parts.drafters.trained import Learned
 from headlong.parts.drafters.unique_suffix import InputGuided
+from headlong.parts.guide import Guide
+from headlong.parts.guides.own import Own
 from headlong.parts.method import Method, parse_choice
+from headlong.parts.search import Search
 from headlong.parts.verifier import Verifier
 
 METHODS: list[type[Method]] = [
@@ -24,7 +29,10 @@ METHODS: list[type[Method]] = [
     *modelling.METHODS,
     *iterating.METHODS,
     Learned,
+    Amateur,
     *verifiers.METHODS,
+    *searches.METHODS,
+    *guides.METHODS,
 ]
 
 Part = TypeVar("Part", bound=Method)
@@ -45,6 +53,20 @@ def parse_drafter(spec: str) -> Drafter:
 
 def parse_verifier(spec: str) -> Verifier:
     return parse(spec, Verifier)  # type: ignore[type-abstract]
+
+
+def parse_search(options: Options) -> Search | None:
+    """Some options ask for a search by themselves."""
+    implied = "beam" if (options.num_beams or 1) > 1 else None
+    spec = options.search or ("dba" if options.required_words or options.glossary else implied)
+    return parse(spec, Search) if spec else None  # type: ignore[type-abstract]
+
+
+def parse_guides(options: Options) -> list[Guide]:
+    return [
+        parse(guide, Guide) if isinstance(guide, str) else Own(guide)  # type: ignore[type-abstract]
+        for guide in options.guides
+    ]
 
 
 def describe(method: type[Method]) -> dict[str, Any]:

@@ -43,6 +43,19 @@ def likeliest(values: Doubles | Floats, count: int) -> Tokens:
     return places[np.argsort(-values[places], kind="stable")[:count]]
 
 
+def log_softmax(logits: Doubles | Floats) -> Doubles:
+    """One of them must be finite."""
+    shifted = logits.astype(np.float64) - logits.max()
+    normalised: Doubles = shifted - np.log(np.exp(shifted).sum())
+    return normalised
+
+
+def softmax(logits: Doubles | Floats) -> Doubles:
+    weights = np.exp(logits.astype(np.float64) - logits.max())
+    shares: Doubles = weights / weights.sum()
+    return shares
+
+
 @dataclass(frozen=True)
 class Sampler:
     temperature: float

@@ -8,23 +8,31 @@ from typing import Any
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief
-from headlong.core.options import FIELDS
+from headlong.core.options import FIELDS, Options
+from headlong.parts.registry import parse_guides, parse_search
 from headlong.server.errors import ApiError, blaming
 from headlong.server.settings import MOST_CHOICES, MOST_MESSAGES, MOST_TOP_LOGPROBS, Settings
 from headlong.text.chat import checked_messages
 
 # These mean what the options of the same names do. None of them can name a model or a file.
 _OPTIONS = (
+    "document",
+    "early_stopping",
     "frequency_penalty",
+    "glossary",
     "grammar",
+    "length_penalty",
     "min_new_tokens",
     "min_p",
     "no_repeat_ngram_size",
+    "num_beams",
     "prediction",
     "presence_penalty",
     "regex",
     "repetition_penalty",
+    "required_words",
     "seed",
+    "sketch",
     "source_language",
     "stop",
     "target_language",
@@ -107,9 +115,11 @@ def read_order(
 ) -> Order:
     fields = _Fields(body)
     check_model(fields.take("model", checks.text), settings)
-    options = {name: fields.take(name, FIELDS[name].metadata["check"]) for name in _OPTIONS}
+    options = {name: fields.take(name, _option) for name in _OPTIONS}
     options |= {
         "draft": fields.take("draft", _draft),
+        "guides": fields.take("guides", _methods),
+        "search": fields.take("search", _methods),
         "json_schema": fields.take("response_format", _response_format),
         "logit_bias": fields.take("logit_bias", _biases),
         "max_new_tokens": _token_limit(fields, chat, settings),
@@ -163,6 +173,19 @@ def _chat_logprobs(fields: _Fields) -> int | None:
 def _mapping(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise checks.refuse(name, "an object", value)
+    return value
+
+
+def _option(name: str, value: object) -> object:
+    FIELDS[name].metadata["check"](name, value)
+    return value
+
+
+def _methods(name: str, value: object) -> object:
+    options = Options().updated({name: value})
+    for method in (parse_search(options), *parse_guides(options)):
+        if method and method.named_models:
+            raise HeadlongError(f"Only the server's owner may name a model for {method.name}.")
     return value
 
 

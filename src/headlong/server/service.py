@@ -9,11 +9,12 @@ from typing import Any
 from headlong.core.errors import HeadlongError, TooLongError
 from headlong.generator.model import Model
 from headlong.generator.runner import Task
+from headlong.parts.registry import parse_guides, parse_search
 from headlong.server.engine import Engine
 from headlong.server.errors import ApiError, as_api_error
 from headlong.server.fields import Order
 from headlong.server.metrics import Metrics
-from headlong.server.settings import Settings
+from headlong.server.settings import MOST_PATHS, Settings
 
 # On a CPU a pass of this many rows of a prompt is as efficient as a longer one, for which the other
 # requests would wait. The first figure is for a request that is alone.
@@ -29,7 +30,8 @@ class Service:
         self.tokenizer = runner.builder.prompts.tokenizer
         # This finds bad defaults and loads a drafting model before any request comes.
         trial: dict[str, Any] = {**settings.options, "min_new_tokens": 0, "max_new_tokens": 1}
-        model.generate([0], **trial)
+        trial |= {"required_words": None, "glossary": None}
+        model.generate([0], **self._without_idle_reward(trial))
         options = runner.builder.options(settings.options)
         if (options.max_new_tokens or 0) > settings.token_limit:
             if "max_new_tokens" in settings.options:
@@ -71,6 +73,20 @@ class Service:
         finally:
             self._taken -= count
 
+    def _without_idle_reward(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The server's reward is there for the requests that ask for a method which reads it."""
+        options = self._builder.options(given)
+        methods = [parse_search(options), *parse_guides(options)]
+        used = any(method and "reward" in method.uses for method in methods)
+        return given if used else given | {"reward": None}
+
+    def _within_limits(self, given: dict[str, Any]) -> dict[str, Any]:
+        options = self._builder.options(given)
+        if (search := parse_search(options)) and (width := search.width(options)) > MOST_PATHS:
+            message = f"The search would follow {width} paths, and the limit is {MOST_PATHS}."
+            raise ApiError(400, message, "search" if options.search else "num_beams")
+        return self._without_idle_reward(given)
+
     def note_latency(self, seconds: float) -> None:
         self.metrics.latency.observe(seconds)
         self._usual_seconds += (seconds - self._usual_seconds) * _LATENCY_RATE
@@ -84,9 +100,11 @@ class Service:
                 for choice in range(order.n // self.copies(order)):
                     seeded = {"seed": (seed + choice) % 2**64} if isinstance(seed, int) else {}
                     options = {"max_new_tokens": self._usual_limit, **order.options, **seeded}
-                    task = runner.prepare(prompt, options)
+                    task = runner.prepare(prompt, options := self._within_limits(options))
                     # Without a limit of its own, an answer may fill what the cache has left.
-                    left = self._slots - task.answer.stats.prompt_tokens
+                    left = (
+                        self._slots // task.readings - task.answer.stats.prompt_tokens
+                    ) // task.paths
                     if task.job.slots > self._slots:
                         if left < 1 or "max_new_tokens" in order.options:
                             raise TooLongError(

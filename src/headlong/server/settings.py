@@ -13,6 +13,8 @@ MOST_MESSAGES = 1024
 # Of one request: n times its prompts.
 MOST_CHOICES = 16
 MOST_TOP_LOGPROBS = 20
+# Of one search: its beams or its samples.
+MOST_PATHS = 16
 # A client that sends or reads nothing for so long gives up its place.
 PATIENCE_SECONDS = 60
 _MOST_KEYS = 64

@@ -1,6 +1,7 @@
 """A copy of the decoder in fewer bits, made from the weights that are already packed."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -142,9 +143,13 @@ class _JudgedScores:
         return logits
 
     def log_sum_exp(self, row: int) -> float:
-        logits = self.logits(row)
-        peak = logits.max()
-        return float(peak + np.log(np.exp(logits - peak).sum()))
+        """The rough total, with the judged logits in place of their rough ones."""
+        rough, total = self.rough.top(row, _JUDGED_LOGITS), self.rough.log_sum_exp(row)
+        rest = max(0.0, 1 - sum(math.exp(logit - total) for _, logit in rough))
+        judged = [logit for _, logit in self.top(row, _JUDGED_LOGITS)]
+        peak = max(total, judged[0])
+        masses = [rest * math.exp(total - peak), *(math.exp(logit - peak) for logit in judged)]
+        return peak + math.log(sum(masses) or 1.0)
 
     def state(self, row: int) -> Floats:
         return self.rough.state(row)

@@ -1,9 +1,11 @@
 """The cheaper forms of a native decoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
+
+import numpy as np
 
 from headlong.backends.native.layerwise import LayerwiseStack
 from headlong.backends.native.low_bit import NativeCopy
@@ -11,6 +13,7 @@ from headlong.backends.native.stack import Decoder, NativeScores, NativeStack
 from headlong.core.precision import Precision
 from headlong.core.rows import Backend, Floats, Scores
 from headlong.core.shelf import Shelf
+from headlong.models.operations import Embed
 
 _BITS: dict[Precision, int] = {"int8": 8, "int4": 4}
 # A stack without some blocks shares the weights, but has buffers of its own.
@@ -44,6 +47,12 @@ class NativeVariants:
 
     def hidden_state(self, scores: Scores, row: int) -> Floats:
         return cast("NativeScores", scores).state(row).copy()
+
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        step = next(s for s in self.decoder.plan.steps if isinstance(s.operation, Embed))
+        assert step.layer is not None
+        assert isinstance(step.operation, Embed)
+        return step.layer.matrix.read(tokens) * np.float32(step.operation.scale)
 
     def low_bit(self, bits: int) -> NativeCopy | None:
         return self._copies.get(bits)

@@ -48,7 +48,8 @@ class Layout:
         row = source = 0
         for rows in batch:
             first, source_end = len(key_positions), source + len(rows.source)
-            key_positions += range(len(rows.table) - len(rows.slots))
+            key_positions += range(len(rows.table) - len(rows.slots) - len(rows.side_positions))
+            key_positions += rows.side_positions
             key_positions += rows.positions
             for prefix, entries in zip(rows.prefixes, rows.extras, strict=True):
                 spans += (first, first + prefix, source, source_end)

@@ -3,7 +3,7 @@
 import re
 
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, unknown_name
+from headlong.core.errors import HeadlongError, brief, unknown_name
 from headlong.core.request import Request
 from headlong.core.variants import LowBitCopy, Variant
 from headlong.parts.draft_models.assistants import Assistants, find_trained, names_checkpoint
@@ -50,6 +50,16 @@ def open_model(name: str, request: Request, target: Target) -> DraftModel:
     if decoder := _trained_decoder(name, target):
         return Shortened(decoder, target)
     return SecondModel(target.supplies.of(Assistants).get(name), request, target)
+
+
+def sharing_cache(name: str, target: Target) -> str:
+    """Refuses a model that could not follow the many paths of a search."""
+    if name in _COPY_BITS or _SHORTENED.fullmatch(name) or _trained_decoder(name, target):
+        return name
+    raise HeadlongError(
+        f"{brief(name)} follows a single answer, and a search has many. Draft with auto, int4, "
+        "int8, exit-N or skip-N, or set num_beams to 1 if you did not ask for a search."
+    )
 
 
 def names_trained(name: str, target: Target) -> Trained | None:

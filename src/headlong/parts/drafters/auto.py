@@ -11,9 +11,15 @@ from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.request import Request
 from headlong.core.rows import Scores, Steps
 from headlong.parts.constraining import Constrained
-from headlong.parts.draft_models.choice import find_copy, names_trained, open_model, prepare_model
+from headlong.parts.draft_models.choice import (
+    find_copy,
+    names_trained,
+    open_model,
+    prepare_model,
+    sharing_cache,
+)
 from headlong.parts.draft_models.interface import DraftModel
-from headlong.parts.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.parts.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room, Sources
 from headlong.parts.drafters.recalling.combined import cheap_sources
 from headlong.parts.drafters.trained import foresee
 from headlong.parts.growing import Grower
@@ -46,6 +52,13 @@ class Auto(Drafter):
     def prepare(self, request: Request, target: Target) -> None:
         if self.model not in (_OWN_COPY, _NO_MODEL) and self._trained(target) is None:
             prepare_model(self.model, request, target)
+
+    def sources(self, request: Request, target: Target) -> Sources:
+        cheap = partial(cheap_sources, request, target)
+        if self.model in (_OWN_COPY, _NO_MODEL):
+            has_copy = self.model == _OWN_COPY and find_copy("int4", target)
+            return Sources(cheap, "int4" if has_copy else None)
+        return Sources(cheap, sharing_cache(self.model, target))
 
     def start(self, request: Request, target: Target) -> Drafting:
         name, records = self.model, target.experience.of(Records)

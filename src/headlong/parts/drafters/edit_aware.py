@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from headlong.core.request import Request
 from headlong.parts.copying.aligner import Aligner
 from headlong.parts.copying.odds import Odds
-from headlong.parts.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting
+from headlong.parts.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Sources
 from headlong.parts.guesses import Likeliest
 from headlong.parts.method import count_option
 from headlong.parts.target import Target
@@ -20,6 +20,10 @@ class Copy(Drafter):
     )
 
     length: int = count_option(11, 1, MOST_DRAFT_TOKENS, "The tokens in a draft.")
+
+    def sources(self, request: Request, target: Target) -> Sources:
+        odds = target.experience.of(Odds)
+        return Sources(lambda: Aligner(request, odds), depth=self.length)
 
     def start(self, request: Request, target: Target) -> Drafting:
         return Likeliest(Aligner(request, target.experience.of(Odds)), self.length)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.request import Request
-from headlong.parts.drafter import Drafter, Drafting, Room
+from headlong.parts.drafter import Drafter, Drafting, Room, Sources
 from headlong.parts.target import Target
 
 
@@ -13,6 +13,9 @@ from headlong.parts.target import Target
 class Plain(Drafter):
     name = "none"
     summary = "Plain decoding: one token a pass."
+
+    def sources(self, request: Request, target: Target) -> Sources:
+        return Sources()
 
     def start(self, request: Request, target: Target) -> Drafting:
         return _Silent()

@@ -7,9 +7,9 @@ from headlong.core.draft import NO_DRAFT, ROOT, Distribution, Draft, Drawing, Or
 from headlong.core.request import Request
 from headlong.core.rows import Rows, Scores, Steps
 from headlong.parts.choosing import Chooser
-from headlong.parts.draft_models.choice import open_model, prepare_model
+from headlong.parts.draft_models.choice import open_model, prepare_model, sharing_cache
 from headlong.parts.draft_models.interface import DraftModel, Footing
-from headlong.parts.drafter import Drafter, Drafting, Room
+from headlong.parts.drafter import Drafter, Drafting, Room, Sources
 from headlong.parts.drafters.modelling.rounds import Rounds
 from headlong.parts.drawing import Dice, Thrower, distribution_of
 from headlong.parts.merging import merged
@@ -32,6 +32,9 @@ class FixedShape(Drafter):
 
     def prepare(self, request: Request, target: Target) -> None:
         prepare_model(self.model, request, target)
+
+    def sources(self, request: Request, target: Target) -> Sources:
+        return Sources(model=sharing_cache(self.model, target), depth=self.length)
 
     def start(self, request: Request, target: Target) -> Drafting:
         width = self.width if target.backend.drafts is Shape.TREE else 1

@@ -1,0 +1,56 @@
+"""A glossary as people keep it: a table of two columns, or a JSON object."""
+
+import csv
+import io
+import json
+import re
+from pathlib import Path
+
+from headlong.core.errors import HeadlongError
+from headlong.files.encoding import STANDARD_INPUT, open_text
+
+_MOST_CHARACTERS = 2**22
+_DELIMITERS = "\t;,|"
+_HEADER = re.compile(
+    r"(source|src|original)( \w+)?|terms?|(en|de|fr|es|pt|nl|ro|ru|zh|ja|ko)([-_]\w+)?|english"
+    r"|german|french|spanish|italian|portuguese|dutch|romanian|russian|chinese|japanese|korean",
+    re.IGNORECASE,
+)
+
+
+def read_glossary(path: str) -> object:
+    """A first row that names a language, or what its column is for, is a header."""
+    if path == STANDARD_INPUT:
+        raise HeadlongError("The glossary must be a file, and not standard input.")
+    with open_text(path, remedy="save the glossary as UTF-8") as file:
+        text = file.read(_MOST_CHARACTERS + 1)
+    if len(text) > _MOST_CHARACTERS:
+        raise HeadlongError(f"{path} has more than {_MOST_CHARACTERS} characters.")
+    try:
+        if Path(path).suffix.lower() == ".json":
+            return json.loads(text)
+        tables = [_rows(text, delimiter) for delimiter in _DELIMITERS]
+    except (ValueError, RecursionError, csv.Error) as error:
+        raise HeadlongError(f"Cannot read the glossary {path}: {error}.") from None
+    rows = max(tables, key=lambda rows: sum(len(cells) == 2 for cells in rows.values()))
+    if rows and _HEADER.fullmatch(rows[min(rows)][0]):
+        del rows[min(rows)]
+    glossary: dict[str, str] = {}
+    for line, cells in rows.items():
+        if len(cells) != 2 or not cells[0]:
+            raise HeadlongError(f"Line {line} of {path} must have a term and its translation.")
+        if glossary.setdefault(*cells) != cells[1]:
+            raise HeadlongError(f"Line {line} of {path} translates {cells[0]!r} a second time.")
+    return glossary
+
+
+def _rows(text: str, delimiter: str) -> dict[int, list[str]]:
+    """By their lines, without empty rows and without the empty cells at a row's end."""
+    reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), {}
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not (reader.line_num == 1 and cells[0].lower().startswith("sep=")):
+            rows[reader.line_num] = cells
+    return rows

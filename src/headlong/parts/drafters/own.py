@@ -1,0 +1,53 @@
+"""A user's own drafter."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from headlong.core import checks, custom
+from headlong.core.draft import Origin
+from headlong.core.request import Request
+from headlong.parts.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Sources
+from headlong.parts.guesses import Guess, Guesser, Likeliest
+from headlong.parts.kit import Kit
+from headlong.parts.target import Target
+
+# Only a search asks how likely a guess is.
+_BELIEF = 0.9
+
+
+@dataclass(frozen=True)
+class Own(Drafter):
+    name = "own"
+
+    drafter: custom.Drafter
+    kit: Kit
+
+    def sources(self, request: Request, target: Target) -> Sources:
+        return Sources(lambda: _Asking(self))
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return Likeliest(_Asking(self), MOST_DRAFT_TOKENS)
+
+
+class _Asking(Guesser):
+    def __init__(self, own: Own) -> None:
+        self._own = own
+        self._path: tuple[int, ...] = ()
+
+    def guesses(self, depth: int) -> Iterator[Guess]:
+        kit = self._own.kit
+        guess: str | Sequence[int] = self._own.drafter.guess(kit.context(self._path))
+        tokens = kit.desk.encode(guess) if isinstance(guess, str) else list(guess or ())
+        for node, token in enumerate(checks.token_ids("a drafter's guess", tokens[:depth])):
+            yield Guess(token, node - 1, Origin.PREDICTION, _BELIEF, _BELIEF ** (node + 1))
+
+    def advance(self, token: int) -> None:
+        self._path = (*self._path, token)
+
+    def fork(self) -> Self:
+        return copy.copy(self)
+
+    def imagine(self) -> Self:
+        return self.fork()

@@ -1,0 +1,1 @@
+"""What every search stands on: scores for any path, and drafts that save passes."""

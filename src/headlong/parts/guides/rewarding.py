@@ -1,0 +1,34 @@
+"""Asks a reward about each of the likeliest next tokens."""
+
+from dataclasses import dataclass
+
+from headlong.core.rows import Floats
+from headlong.core.tree import Path
+from headlong.parts.guide import Adjust, Guide
+from headlong.parts.guides.shaping import best_allowed, only
+from headlong.parts.kit import Kit
+from headlong.parts.method import count_option, number_option
+
+
+@dataclass(frozen=True)
+class Rewarding(Guide):
+    name = "args"
+    summary = (
+        "Adds to the logit of each of the k likeliest tokens the weighted reward of the text that "
+        "would end with it, and bans the rest. Several rewards are summed."
+    )
+    paper = "Khanov et al. (2024), ARGS: Alignment as Reward-Guided Search"
+    uses = ("reward",)
+
+    k: int = count_option(10, 1, 256, "The candidates.")
+    weight: float = number_option(1.5, -1e6, 1e6, "The weight of the reward.")
+
+    def start(self, kit: Kit) -> Adjust:
+        rewards = kit.rewards(self.name)
+
+        def adjust(logits: Floats, path: Path) -> Floats:
+            tokens = best_allowed(logits, self.k)
+            gains = rewards([(*path, int(token)) for token in tokens]).sum(axis=1)
+            return only(tokens, logits[tokens] + self.weight * gains, len(logits))
+
+        return adjust
