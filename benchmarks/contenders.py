@@ -21,9 +21,10 @@ Contender: TypeAlias = Callable[[Sequence[str], int], list[Output]]
 
 def ours(name: str, threads: int, options: dict[str, Any], **loading: Any) -> Contender:
     model = headlong.load(name, threads=threads, **loading)
+    settings: dict[str, Any] = {"num_beams": 1} | options
 
     def generate(prompts: Sequence[str], limit: int) -> list[Output]:
-        results = model.generate_batch(prompts, max_new_tokens=limit, num_beams=1, **options)
+        results = model.generate_batch(prompts, max_new_tokens=limit, **settings)
         return [Output(result.text, result.token_ids, result.stats.passes) for result in results]
 
     return generate

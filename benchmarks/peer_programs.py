@@ -40,6 +40,7 @@ def ctranslate2(
             target_prefix=[tokenizer.convert_ids_to_tokens(forced)] * len(prompts),
             max_batch_size=DEFAULT_BATCH_SIZE,
             beam_size=beams,
+            length_penalty=defaults.length_penalty or 1,
             max_decoding_length=limit,
             min_decoding_length=min(limit, max(0, (defaults.min_length or 0) - 1)),
             no_repeat_ngram_size=defaults.no_repeat_ngram_size or 0,
