@@ -188,6 +188,20 @@ def test_every_answer_has_the_required_words_however_small_the_beam(llama, beams
     assert all(word in one.text for word in words for one in result.sequences)
 
 
+def test_a_required_word_may_follow_a_sign_and_outlasts_a_stop_string(chat, llama):
+    options = {"required_words": "Rome", "json_schema": {"enum": ["Paris", "Rome"]}}
+    assert chat.generate("What is the capital of France?", **options).text == '"Rome"'
+    options = {"required_words": "nine", "max_new_tokens": 10, "stop": ["e", "\0"]}
+    with pytest.raises(HeadlongError, match="found no answer"):
+        llama.generate(PROMPT, **options)
+
+
+def test_only_a_header_is_left_out_of_a_glossary(tmp_path):
+    for first, size in (("Source;Target", 1), ("en-GB;de", 1), ("source code;Quellcode", 2)):
+        (tmp_path / "terms.csv").write_text(f"{first}\ndoor;Pforte\n")
+        assert len(read_glossary(str(tmp_path / "terms.csv"))) == size
+
+
 def test_a_glossary_holds_for_the_terms_that_each_row_has(t5, tmp_path):
     glossary = {"door": "Pforte", "front door": "Portal", "cat": "Mieze", "he": "Bube"}
     ask = "translate English to German: {}".format

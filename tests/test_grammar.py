@@ -72,7 +72,7 @@ def test_both_notations(chat, flan, grammar):
 
 
 def test_what_the_vocabulary_cannot_write_is_an_error(flan):
-    with pytest.raises(HeadlongError, match="constraint cannot be met"):
+    with pytest.raises(HeadlongError, match="cannot be"):
         flan.generate("Give JSON.", json_schema=SCHEMA)
 
 
@@ -87,6 +87,7 @@ def test_an_answer_that_is_cut_off_says_so(llama):
     [
         {"regex": "(a"},
         {"regex": "(" * 20_000 + "a" + ")" * 20_000},
+        {"regex": "(ab{1000}){100000}"},
         {"grammar": ""},
         {"grammar": "start: missing"},
         {"grammar": "start: " + "(" * 20_000 + '"a"' + ")" * 20_000},
@@ -96,7 +97,7 @@ def test_an_answer_that_is_cut_off_says_so(llama):
         {"json_schema": {"$ref": "other.json"}},
         {"json_schema": '{"items":' * 900 + "{}" + "}" * 900},
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_constraint_is_refused_by_name(llama, options):
     with pytest.raises(HeadlongError, match=next(iter(options))):

@@ -1,6 +1,5 @@
 """Batches, prefix reuse, threads, forks and interruptions."""
 
-import dataclasses
 import multiprocessing
 import os
 import subprocess
@@ -58,8 +57,7 @@ def test_each_prompt_can_have_its_own_prediction(t5):
 
 
 def test_requests_wait_for_memory(llama, alone, monkeypatch):
-    scheduler = scheduler_of(llama)
-    scheduler.backend = dataclasses.replace(scheduler.backend, slot_budget=70)
+    scheduler_of(llama).slot_budget = 70
     passes = spy_on_passes(llama, monkeypatch)
     results = llama.generate_batch(PROMPTS, **OPTIONS)
     assert [answer_of(result) for result in results] == [alone(prompt) for prompt in PROMPTS]

@@ -111,6 +111,17 @@ def test_smc_draws_from_its_target(llama, checkpoint, resampling):
     )
 
 
+def test_smc_keeps_a_bias(llama):
+    options = {"logit_bias": {50: 12}, "temperature": 1, "max_new_tokens": 1, "seed": 0}
+    assert ids(llama.generate(PROMPT, search="smc:alpha=1,n=64", **options)) == (50,)
+
+
+def test_paths_through_merges_keep_the_bans(llama):
+    options = {"no_repeat_ngram_size": 1, "num_return_sequences": 200, "max_new_tokens": 12}
+    result = llama.generate(PROMPT, search="lattice:suffix=1,budget=200", **options)
+    assert all(len(set(ids(one))) == len(ids(one)) for one in result.sequences)
+
+
 def test_clusters_part_unlike_texts():
     texts = ["the sum is ten", "so the sum is ten", "ten is the sum", "a green door"]
     assert list(_cluster_shares(texts)) == [0.75, 0.75, 0.75, 0.25]

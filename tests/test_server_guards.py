@@ -12,6 +12,7 @@ import pytest
 from drafters import invoke, sentences
 from ray_cluster import descendants, outside_addresses
 from servers import serving, user
+from tiny import END
 
 from headlong import HeadlongError
 from headlong.server.settings import LARGEST_BODY
@@ -73,6 +74,8 @@ def refusal(server, path, body, headers=None):
         ({"search": "lookahead-reasoning:judge=some/model"}, "search"),
         ({"search": "first-finish:n=17"}, "search"),
         ({"num_beams": 17}, "num_beams"),
+        ({"search": "first-finish:n=9", "n": 2, "temperature": 1}, "search"),
+        ({"search": "cfic", "document": "A cat.", "truncate": True}, None),
     ],
 )
 def test_a_bad_field_is_refused_by_name(server, fields, param):
@@ -169,7 +172,9 @@ def test_answers_among_others_and_failures_equal_those_alone(server, llama):
         served = list(pool.map(ask, prompts))
     endless.close()
     alone = [llama.generate(one, max_new_tokens=16, draft="none", **options) for one in prompts]
-    assert served == [(one.text, [entry.logprob for entry in one.logprobs]) for one in alone]
+    assert served == [
+        (one.text, [e.logprob for e in one.logprobs if e.token_id != END]) for one in alone
+    ]
     *_, failure, done, _ = server.ask(COMPLETE, json.dumps(doomed | {"stream": True}))[2].split(
         "\n\n"
     )
@@ -190,6 +195,8 @@ def test_a_server_without_a_key_is_for_this_machine_and_ends_gently(checkpoint):
         # The cache has room for only one of the two, so the other still waits at the signal.
         clients = [server.begin(COMPLETE, json.dumps(asked | {"max_tokens": 1500})) for _ in "ab"]
         server.await_metric("queue_length", 1)
+        assert server.ask(COMPLETE, '{"prompt": "a small one goes ahead"}')[0] == 200
+        assert server.metric("queue_length") == 1
         server.process.terminate()
         for client in clients:
             assert json.load(client.getresponse())["usage"]["completion_tokens"] == 1500

@@ -54,7 +54,11 @@ def test_a_chat_completion_is_the_librarys_answer(server, chat):
     assert [
         (entry.token, entry.logprob, [top.logprob for top in entry.top_logprobs])
         for entry in choice.logprobs.content
-    ] == [(one.token, one.logprob, [top.logprob for top in one.top]) for one in plain.logprobs]
+    ] == [
+        (one.token, one.logprob, [top.logprob for top in one.top])
+        for one in plain.logprobs
+        if one.token != "<|im_end|>"
+    ]
     read, written = plain.stats.prompt_tokens, len(plain.token_ids)
     usage = reply.usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (read, written)
@@ -158,6 +162,14 @@ def test_a_prediction_changes_only_the_counters(create, chat):
         assert (counts.accepted_prediction_tokens, counts.rejected_prediction_tokens) == expected
 
 
+def test_a_repetitive_prediction_is_counted(create):
+    text = "1, 2, 3, 4, " * 22 + "5"
+    prediction = {"type": "content", "content": f"Here:\n{text}"}
+    usage = create(max_tokens=400, prediction=prediction, extra_body={"regex": text}).usage
+    counts = usage.completion_tokens_details
+    assert (counts.accepted_prediction_tokens, counts.rejected_prediction_tokens) == (265, 3)
+
+
 def test_a_schema_holds_against_a_prediction_in_a_batch(create, chat):
     schema = {
         "type": "object",
@@ -198,7 +210,8 @@ def test_a_model_behind_an_encoder_is_served(t5):
     asked = "translate English to German: The door is green."
     with serving(T5) as server, server.client() as client:
         talked = client.chat.completions.create(model="m", messages=user(asked))
-        completed = client.completions.create(model="m", prompt=asked)
+        completed = client.completions.create(model="m", prompt=asked, logprobs=0)
+    assert "".join(completed.choices[0].logprobs.tokens) == completed.choices[0].text
     assert talked.choices[0].message.content == completed.choices[0].text == t5.generate(asked).text
 
 

@@ -21,6 +21,8 @@ from headlong.parts.target import Experience, Target
 
 # A pass takes no further request beyond this many rows.
 _PASS_ROWS = 1024
+# So many smaller requests may go ahead of one that waits for room in the cache.
+_MOST_OVERTAKES = 64
 _KEPT_PREFIX_BYTES = 256 * 2**20
 
 
@@ -34,6 +36,7 @@ class Job:
     error: Exception | None = None
     # May be set from any thread, and by a finaliser. It takes effect before the next pass.
     cancelled: bool = False
+    overtaken: int = 0
     thread: int = field(default_factory=threading.get_ident)
 
 
@@ -153,13 +156,18 @@ class Scheduler:
         if not self._waiting:
             return
         free = self.slot_budget - sum(job.slots for job in self._running)
-        while self._waiting and (self._waiting[0].slots <= free or not self._running):
-            job = self._waiting[0]
-            # It leaves the queue last, so that an interrupt can neither lose nor double it.
-            if job not in self._running:
-                self._running.append(job)
-            self._waiting.popleft()
-            free -= job.slots
+        blocked: Job | None = None
+        for job in list(self._waiting):
+            if job.slots > free and self._running and not job.cancelled:
+                blocked = blocked or job
+            elif blocked is None or blocked.overtaken < _MOST_OVERTAKES:
+                # It leaves the queue last, so that an interrupt can neither lose nor double it.
+                if job not in self._running:
+                    self._running.append(job)
+                self._waiting.remove(job)
+                free -= job.slots
+                if blocked:
+                    blocked.overtaken += 1
 
     def _next_batch(self) -> list[tuple[Job, Rows]]:
         """Encoders and drafting models go first, so that all requests meet in the decoder."""

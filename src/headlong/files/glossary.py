@@ -12,14 +12,16 @@ from headlong.files.encoding import STANDARD_INPUT, open_text
 _MOST_CHARACTERS = 2**22
 _DELIMITERS = "\t;,|"
 _HEADER = re.compile(
-    r"(source|src|original)( \w+)?|terms?|(en|de|fr|es|pt|nl|ro|ru|zh|ja|ko)([-_]\w+)?|english"
-    r"|german|french|spanish|italian|portuguese|dutch|romanian|russian|chinese|japanese|korean",
+    r"(source|target)( (term|text|language))?|terms?|translations?|english"
+    r"|(en|de|fr|es|it|pt|nl|ro|ru|zh|ja|ko)([-_][a-z]{2})?"
+    r"|german|french|spanish|italian|portuguese|dutch|romanian|russian|chinese|japanese|korean"
+    r"|deutsch|englisch|français|español",
     re.IGNORECASE,
 )
 
 
 def read_glossary(path: str) -> object:
-    """A first row that names a language, or what its column is for, is a header."""
+    """A first row whose cells each name a language, or what their column is for, is a header."""
     if path == STANDARD_INPUT:
         raise HeadlongError("The glossary must be a file, and not standard input.")
     with open_text(path, remedy="save the glossary as UTF-8") as file:
@@ -33,7 +35,7 @@ def read_glossary(path: str) -> object:
     except (ValueError, RecursionError, csv.Error) as error:
         raise HeadlongError(f"Cannot read the glossary {path}: {error}.") from None
     rows = max(tables, key=lambda rows: sum(len(cells) == 2 for cells in rows.values()))
-    if rows and _HEADER.fullmatch(rows[min(rows)][0]):
+    if rows and all(map(_HEADER.fullmatch, rows[min(rows)])):
         del rows[min(rows)]
     glossary: dict[str, str] = {}
     for line, cells in rows.items():

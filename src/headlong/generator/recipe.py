@@ -9,7 +9,7 @@ from headlong.core.options import FIELDS, Options
 from headlong.core.rows import Backend
 from headlong.parts import registry
 from headlong.parts.guide import Guide
-from headlong.parts.method import Method
+from headlong.parts.method import Guarantee, Method
 from headlong.parts.search import Search
 from headlong.parts.verifier import Verifier
 
@@ -30,6 +30,11 @@ class Recipe:
         verifier = registry.parse_verifier(options.verifier)
         recipe = Recipe(verifier, registry.parse_search(options), registry.parse_guides(options))
         recipe._check_use(options, given)
+        for guide in recipe.guides:
+            if guide.comes_last and verifier.guarantee is Guarantee.CHANGES_OUTPUT:
+                raise HeadlongError(
+                    f"The verifier {verifier.name} would break what {guide.name} promises."
+                )
         if recipe.search:
             recipe._check_search(recipe.search, options, backend)
         elif options.num_return_sequences > 1:

@@ -66,7 +66,9 @@ class Exchange(Response):
         with service.place(len(order.prompts) * order.n // copies):
             tasks = await asyncio.to_thread(service.prepare, order, scope[TENANT])
             ticket = Ticket(tasks, order.n // copies, order.stream)
-            reply = Reply(order, service.settings.name, service.tokenizer, copies)
+            reply = Reply(
+                order, service.settings.name, service.tokenizer, copies, service.end_tokens
+            )
             watcher = asyncio.create_task(_watch(receive, ticket))
             try:
                 service.engine.submit(ticket)

@@ -177,8 +177,9 @@ def _mapping(name: str, value: object) -> dict[str, Any]:
 
 
 def _option(name: str, value: object) -> object:
-    FIELDS[name].metadata["check"](name, value)
-    return value
+    """It will be checked once more, and a glossary's checked form is no mapping."""
+    checked = FIELDS[name].metadata["check"](name, value)
+    return value if name == "glossary" else checked
 
 
 def _methods(name: str, value: object) -> object:

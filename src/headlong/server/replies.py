@@ -2,9 +2,9 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from difflib import SequenceMatcher
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from headlong.core.result import Chunk, Logprob, Result
@@ -16,9 +16,12 @@ _IMPOSSIBLE = -9999.0
 
 
 class Reply:
-    def __init__(self, order: Order, model: str, tokenizer: Tokenizer, copies: int) -> None:
+    def __init__(
+        self, order: Order, model: str, tokenizer: Tokenizer, copies: int, ends: Sequence[int]
+    ) -> None:
         """Each task stands for `copies` choices in a row."""
         self._order, self._tokenizer, self._copies = order, tokenizer, copies
+        self._ends = ends
         prefix = "chatcmpl" if order.chat else "cmpl"
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
@@ -95,6 +98,7 @@ class Reply:
     ) -> list[dict[str, Any]]:
         start = self._offsets.setdefault(number, 0)
         shaped: dict[str, Any] | None = None
+        logprobs = logprobs and [entry for entry in logprobs if entry.token_id not in self._ends]
         if logprobs is not None and self._order.chat:
             content = [
                 self._token(entry) | {"top_logprobs": [self._token(top) for top in entry.top]}
@@ -103,6 +107,9 @@ class Reply:
             shaped = {"content": content, "refusal": None}
         elif logprobs is not None:
             tokens = [self._token(entry) for entry in logprobs]
+            if tokens and not start and not said["text"].startswith(" "):
+                # Some vocabularies write a space before the first word, which the text lacks.
+                tokens[0]["token"] = tokens[0]["token"].removeprefix(" ")
             offsets = list(accumulate((len(token["token"]) for token in tokens), initial=start))
             self._offsets[number] = offsets.pop()
             shaped = {
@@ -131,7 +138,11 @@ class Reply:
 def _shared_tokens(prediction: Sequence[int], answer: Sequence[int]) -> int:
     """The tokens of the prediction that appear in the answer, whether or not they were drafted.
 
-    One that matches all by itself, within the two texts, is chance.
+    One that matches without either of its neighbours is chance, unless it starts both texts.
     """
-    runs = SequenceMatcher(None, prediction, answer).get_matching_blocks()
-    return sum(run.size for run in runs if run.size > 1 or run.a == run.b == 0)
+    left, shared = Counter(pairwise([None, *answer])), set()
+    for at, pair in enumerate(pairwise([None, *prediction])):
+        if left[pair] > 0:
+            left[pair] -= 1
+            shared |= {max(0, at - 1), at}
+    return min(len(shared), len(answer))

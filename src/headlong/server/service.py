@@ -20,6 +20,8 @@ from headlong.server.settings import MOST_PATHS, Settings
 # requests would wait. The first figure is for a request that is alone.
 _PREFILL_ROWS = 256, 64
 _LATENCY_RATE = 0.1
+# For each token that an answer may have. More of a prediction would only take memory.
+_PREDICTED_CHARACTERS = 8
 _LONGEST_RETRY_SECONDS = 60
 
 
@@ -37,7 +39,7 @@ class Service:
             if "max_new_tokens" in settings.options:
                 raise HeadlongError("--max-new-tokens is above --token-limit.")
             options = replace(options, max_new_tokens=settings.token_limit)
-        defaults = runner.builder.defaults
+        self.end_tokens, defaults = options.eos_token_id, runner.builder.defaults
         usual = defaults.max_length and min(defaults.max_length, settings.token_limit)
         # Behind an encoder, the checkpoint's own limit on the answer holds.
         own = usual - 1 if usual and runner.builder.prompts.has_encoder else settings.token_limit
@@ -80,12 +82,15 @@ class Service:
         used = any(method and "reward" in method.uses for method in methods)
         return given if used else given | {"reward": None}
 
-    def _within_limits(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _within_limits(self, given: dict[str, Any], choices: int) -> dict[str, Any]:
         options = self._builder.options(given)
-        if (search := parse_search(options)) and (width := search.width(options)) > MOST_PATHS:
-            message = f"The search would follow {width} paths, and the limit is {MOST_PATHS}."
+        if (search := parse_search(options)) and (
+            width := choices * search.width(options)
+        ) > MOST_PATHS:
+            message = f"The request would follow {width} paths, and the limit is {MOST_PATHS}."
             raise ApiError(400, message, "search" if options.search else "num_beams")
-        return self._without_idle_reward(given)
+        useful = options.prediction[: _PREDICTED_CHARACTERS * self.settings.token_limit]
+        return self._without_idle_reward(given | {"prediction": useful})
 
     def note_latency(self, seconds: float) -> None:
         self.metrics.latency.observe(seconds)
@@ -94,13 +99,13 @@ class Service:
     def prepare(self, order: Order, tenant: int) -> list[Task]:
         """Choice i of a prompt is sampled with the seed plus i."""
         runner, seed = self._runners[tenant], order.options.get("seed")
-        tasks = []
+        tasks, count = [], len(order.prompts) * order.n // self.copies(order)
         try:
             for prompt in order.prompts:
                 for choice in range(order.n // self.copies(order)):
                     seeded = {"seed": (seed + choice) % 2**64} if isinstance(seed, int) else {}
                     options = {"max_new_tokens": self._usual_limit, **order.options, **seeded}
-                    task = runner.prepare(prompt, options := self._within_limits(options))
+                    task = runner.prepare(prompt, options := self._within_limits(options, count))
                     # Without a limit of its own, an answer may fill what the cache has left.
                     left = (
                         self._slots // task.readings - task.answer.stats.prompt_tokens

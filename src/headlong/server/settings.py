@@ -13,7 +13,7 @@ MOST_MESSAGES = 1024
 # Of one request: n times its prompts.
 MOST_CHOICES = 16
 MOST_TOP_LOGPROBS = 20
-# Of one search: its beams or its samples.
+# Of one request: its choices times the beams or the samples of its search.
 MOST_PATHS = 16
 # A client that sends or reads nothing for so long gives up its place.
 PATIENCE_SECONDS = 60

@@ -91,8 +91,13 @@ class Grammars:
         start = _on_a_deep_stack(
             lambda: llguidance.LLMatcher(vocabulary, definition, log_level=0, limits=_LIMITS)
         )
-        if start.is_error():
-            raise HeadlongError(f"{name} cannot be used: {_cause(start.get_error())}")
+        # Some grammars show their cost only at the first token. Others must not wait for it.
+        trial = start.deep_copy()
+        if not trial.is_error():
+            trial.compute_ff_tokens()
+            trial.compute_bitmask()
+        if trial.is_error():
+            raise HeadlongError(f"{name} cannot be used: {_cause(trial.get_error())}")
         return Matcher(start, self._vocabulary_size, skipped)
 
     def _vocabulary(self, ends: Sequence[int]) -> llguidance.LLTokenizer:

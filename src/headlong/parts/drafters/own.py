@@ -1,9 +1,11 @@
 """A user's own drafter."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
+
+import numpy as np
 
 from headlong.core import checks, custom
 from headlong.core.draft import Origin
@@ -38,9 +40,15 @@ class _Asking(Guesser):
 
     def guesses(self, depth: int) -> Iterator[Guess]:
         kit = self._own.kit
-        guess: str | Sequence[int] = self._own.drafter.guess(kit.context(self._path))
-        tokens = kit.desk.encode(guess) if isinstance(guess, str) else list(guess or ())
-        for node, token in enumerate(checks.token_ids("a drafter's guess", tokens[:depth])):
+        guess: object = self._own.drafter.guess(kit.context(self._path))
+        name = f"{type(self._own.drafter).__name__}'s guess"
+        if isinstance(guess, str):
+            guess = kit.desk.encode(checks.text(name, guess))
+        elif isinstance(guess, np.ndarray | range):
+            guess = np.asarray(guess).tolist()
+        for node, token in enumerate(
+            checks.token_ids(name, () if guess is None else guess)[:depth]
+        ):
             yield Guess(token, node - 1, Origin.PREDICTION, _BELIEF, _BELIEF ** (node + 1))
 
     def advance(self, token: int) -> None:

@@ -59,7 +59,8 @@ def roll(
     weighed: bool = False,
     ended: Callable[[Rollout], None] = lambda rollout: None,
 ) -> Steps[list[Rollout]]:
-    """`samples` numbers each one's noise; None is greedy. `weighed` also fills in `drawn`.
+    """`samples` numbers each one's noise; None is greedy. `weighed` fills in `drawn`, and
+    takes `logprobs` after the penalties and guides.
 
     Drafts let some run ahead of others, so they end in no fixed order.
     """
@@ -90,8 +91,10 @@ def _extend(explorer: Explorer, rollout: Rollout, sampler: Sampler | None, weigh
     path, (scores, row) = rollout.path, explorer.tree.row(rollout.path)
     logits = explorer.chooser.usable(scores, row, path)
     token = sampler.sample(logits, len(path)) if sampler else int(logits.argmax())
+    logprob = float(scores.logits(row)[token]) - scores.log_sum_exp(row)
     if weighed and sampler:
+        logprob = float(explorer.chooser.logprobs(scores, row, path)[token])
         tokens, scaled = sampler.candidates(logits)
         rollout.drawn.append(float(log_softmax(scaled)[np.flatnonzero(tokens == token)[0]]))
-    rollout.logprobs.append(float(scores.logits(row)[token]) - scores.log_sum_exp(row))
+    rollout.logprobs.append(logprob)
     rollout.path = (*path, token)

@@ -29,7 +29,10 @@ class Banning(Guide):
         "all bans leave. That changes the scores that a search adds up, and no single choice. A "
         "character that is written byte by byte is not seen."
     )
-    paper = "Lee (2025), (G)I-DLE: Generative Inference via Distribution-preserving Logit Exclusion"
+    paper = (
+        "Lee (2025), (G)I-DLE: Generative Inference via Distribution-preserving Logit Exclusion "
+        "with KL Divergence Minimization for Constrained Decoding"
+    )
 
     characters: str = text_option("", "The characters to ban, with ranges as in 0-9.")
 
@@ -50,6 +53,11 @@ class Banning(Guide):
         if not (spans := re.findall("(.)(?:-(.))?", self.characters, re.DOTALL)):
             return np.zeros(0, np.intp)
         ranges = ("-".join(map(re.escape, sorted([a, b or a]))) for a, b in spans)
-        pattern, decode = re.compile(f"[{''.join(ranges)}]"), kit.request.vocabulary.decode
+        pattern, vocabulary = re.compile(f"[{''.join(ranges)}]"), kit.request.vocabulary
+
+        def text(token: int) -> str:
+            """Decoded alone, a word of some vocabularies loses the space before it."""
+            return " " * vocabulary.spell(token).startswith(" ") + vocabulary.decode([token])
+
         tokens = range(kit.target.backend.vocabulary_size)
-        return np.flatnonzero([bool(pattern.search(decode([token]))) for token in tokens])
+        return np.flatnonzero([bool(pattern.search(text(token))) for token in tokens])

@@ -20,7 +20,10 @@ class ConfidentLayer(Guide):
         "Puts the head on the last layers, and goes down from the top while the entropy falls. "
         "Penalties and earlier guides carry over to that layer. It runs the model a second time."
     )
-    paper = "Confident Decoding (2026)"
+    paper = (
+        "Zhang et al. (2026), Deeper is Not Always Better: Mitigating the Alignment Tax via "
+        "Confident Layer Decoding"
+    )
 
     window: int = count_option(10, 1, 256, "How many of the last layers may be chosen.")
 

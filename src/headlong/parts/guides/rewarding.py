@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from headlong.core.rows import Floats
 from headlong.core.tree import Path
 from headlong.parts.guide import Adjust, Guide
@@ -29,6 +31,7 @@ class Rewarding(Guide):
         def adjust(logits: Floats, path: Path) -> Floats:
             tokens = best_allowed(logits, self.k)
             gains = rewards([(*path, int(token)) for token in tokens]).sum(axis=1)
-            return only(tokens, logits[tokens] + self.weight * gains, len(logits))
+            scores = logits[tokens] + self.weight * np.clip(gains, -1e30, 1e30)
+            return only(tokens, scores - scores.max(), len(logits))
 
         return adjust

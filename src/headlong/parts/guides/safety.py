@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headlong.core.errors import HeadlongError
 from headlong.core.rows import Floats, Tokens
 from headlong.core.tree import Path
 from headlong.parts.guide import Adjust, Guide
@@ -36,6 +37,8 @@ class SelfChecking(Guide):
     tokens: int = count_option(30, 1, 2**20, "For how many of the first tokens it acts.")
 
     def start(self, kit: Kit) -> Adjust:
+        if kit.target.backend.encoder:
+            raise HeadlongError("aed needs a decoder-only model: an encoder must have an input.")
         unprompted, nucleus = kit.own(self.name, ""), Sampler(1.0, 0, self.p, 0.0, 0)
 
         def adjust(logits: Floats, path: Path) -> Floats:

@@ -1,5 +1,6 @@
 """Beam search, as transformers does it, and the points at which its relatives differ."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -55,9 +56,13 @@ class Rule:
         """They come sorted, and leave so."""
         return list(islice(candidates, self.width))
 
-    def rank(self, beam: Beam) -> tuple[float, ...]:
-        """Of a finished beam: the higher the better. Its score comes last."""
-        return (normalised(-beam.cost, len(beam.path), self.options),)
+    def score(self, beam: Beam) -> float:
+        """Of a finished beam."""
+        return normalised(-beam.cost, len(beam.path), self.options)
+
+    def ceiling(self, finished: Sequence[Beam]) -> float:
+        """No beam that costs more goes on, or finishes."""
+        return math.inf
 
     def is_over(self, best: Beam, finished: Sequence[Beam]) -> bool:
         """`finished` is ranked."""
@@ -66,7 +71,7 @@ class Rule:
         options = self.options
         to_the_limit = options.early_stopping == "never" and options.length_penalty > 0
         hope = normalised(-best.cost, self.limit if to_the_limit else len(best.path), options)
-        return options.early_stopping is True or hope <= self.rank(finished[self.width - 1])[-1]
+        return options.early_stopping is True or hope <= self.score(finished[self.width - 1])
 
 
 @dataclass(frozen=True)
@@ -118,16 +123,17 @@ class _Run:
         explorer, rule = self._explorer, self._rule
         beams, finished = [rule.first], list[Beam]()
         while beams:
-            candidates = yield from self._expand(beams)
+            candidates, ceiling = (yield from self._expand(beams)), rule.ceiling(finished)
+            candidates = [beam for beam in candidates if beam.cost <= ceiling]
             if done := [beam for beam in rule.select(candidates) if explorer.ended(beam.path)]:
-                finished = sorted([*finished, *done], key=rule.rank, reverse=True)
+                finished = sorted([*finished, *done], key=rule.score, reverse=True)
             beams = self._going_on(candidates, rule.select)
             if not beams or rule.is_over(beams[0], finished):
                 break
             paths = [beam.path for beam in beams]
             possible = sorted(paths + [beam.path for beam in finished[: rule.width]])
             explorer.keep(paths, possible[0][: shared_length(possible[0], possible[-1])])
-        return [Found(beam.path, rule.rank(beam)[-1]) for beam in finished]
+        return [Found(beam.path, rule.score(beam)) for beam in finished]
 
     def _expand(self, beams: list[Beam]) -> Steps[list[Beam]]:
         explorer, width = self._explorer, self._rule.width

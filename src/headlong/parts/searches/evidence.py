@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
@@ -53,10 +54,16 @@ class Evidence(Search):
         options = kit.request.options
         if not (options.document.strip() and options.eos_token_id):
             raise HeadlongError("cfic needs a document, and an end token.")
+        if options.truncate:
+            raise HeadlongError(
+                "cfic quotes only from a document that it reads whole. Leave out truncate."
+            )
         spans, openings = _sentences(options.document), dict[Path, _Opening]()
         for first, (start, _) in enumerate(spans):
-            texts = [options.document[start:end] for _, end in spans[first:][: self.sentences]]
-            passages = [path for text in texts if (path := _written(kit, text))]
+            texts = (
+                options.document[start:end] for _, end in spans[first : first + self.sentences]
+            )
+            passages = list(takewhile(bool, (_written(kit, text) for text in texts)))
             if passages:
                 openings.setdefault(passages[0], _Opening(passages))
         if not openings:
@@ -113,10 +120,12 @@ def _sentences(text: str) -> list[tuple[int, int]]:
     return spans
 
 
-def _written(kit: Kit, text: str) -> Path | None:
-    """Some tokenizers cannot keep line ends and runs of spaces. Any other change rules it out."""
+def _written(kit: Kit, text: str) -> Path:
+    """Some tokenizers cannot keep line ends and runs of spaces. After any other change, it is empty."""
     request, desk = kit.request, kit.desk
     spaced = request.continues_prompt and not request.vocabulary.starts_with_space
-    path = (*desk.encode(" " * spaced + text), request.options.eos_token_id[0])
+    first = request.options.forced_bos_token_id
+    opening = [first] if first is not None and len(request.prompt) == 1 else []
+    path = (*opening, *desk.encode(" " * spaced + text), request.options.eos_token_id[0])
     fits = len(path) <= request.max_new_tokens and max(path) < kit.target.backend.vocabulary_size
-    return path if fits and desk.text(path).split() == text.split() else None
+    return path if fits and desk.text(path).split() == text.split() else ()

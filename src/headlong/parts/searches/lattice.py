@@ -1,6 +1,7 @@
 """Best-first search whose paths merge, so that few rows give very many answers."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -129,6 +130,15 @@ def _likeliest(root: _Node) -> Iterator[Found]:
 
 
 def _is_whole(path: Path, explorer: Explorer) -> bool:
+    """A path through a merge may have become too long, or may break a ban."""
     request = explorer.request
     short = path[-1] in request.options.eos_token_id and len(path) <= request.min_new_tokens
-    return len(path) <= request.max_new_tokens and explorer.ended(path) and not short
+    if short or len(path) > request.max_new_tokens or not explorer.ended(path):
+        return False
+    text, size = (*request.prompt, *path), request.options.no_repeat_ngram_size
+    runs = Counter(text[at : at + size] for at in range(len(text) - size + 1) if size)
+    return not any(
+        runs[text[max(0, end - size) : end]] > 1
+        or any(text[:end][-len(run) :] == run for run in request.options.bad_words_ids)
+        for end in range(len(request.prompt) + 1, len(text) + 1)
+    )

@@ -28,8 +28,8 @@ class Particles(Sampling):
         "the paper's variant without lookahead; the defaults are ours."
     )
     paper = (
-        "Sampling for Quality: Training-Free Reward-Guided LLM Decoding via Sequential Monte Carlo "
-        "(2026)"
+        "Markovic-Voronov et al. (2026), Sampling for Quality: Training-Free Reward-Guided LLM "
+        "Decoding via Sequential Monte Carlo"
     )
     uses = ("reward",)
 

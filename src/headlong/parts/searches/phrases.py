@@ -1,8 +1,9 @@
 """Beam search for an answer that has certain words and phrases."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from headlong.core.options import MOST_PHRASES, Options
 from headlong.core.tree import Path
 from headlong.parts.choosing import Top
 from headlong.parts.kit import Kit
+from headlong.parts.method import number_option
 from headlong.parts.searches.beam import Beam, BeamSearch, Rule
 
 # Scripts from here on put no space between words.
@@ -31,16 +33,24 @@ class Allocating(BeamSearch):
     )
     uses = (*BeamSearch.uses, "required_words", "glossary")
 
+    margin: float = number_option(
+        2.0,
+        0,
+        1e6,
+        "Drops the paths whose log-probability is so far below a finished answer's. Otherwise one "
+        "that may not end can go on with nonsense. The paper has 20.",
+    )
+
     def rule(self, kit: Kit) -> Rule:
         options = kit.request.options
         texts = dict.fromkeys([*options.required_words, *translations(kit.desk.prompt, options)])
         checks.integer("The number of required phrases", len(texts), high=MOST_PHRASES)
         # A phrase within another comes with that one.
         texts = dict.fromkeys(t for t in texts if sum(f" {t} " in f" {u} " for u in texts) == 1)
-        phrases = [_tokens(kit, text) for text in texts]
-        if (needed := sum(map(len, phrases))) > kit.request.max_new_tokens:
+        phrases = [_phrase(kit, text) for text in texts]
+        if (needed := sum(len(one.tokens) for one in phrases)) > kit.request.max_new_tokens:
             raise HeadlongError(f"The required words take {needed} tokens. Raise max_new_tokens.")
-        return _Banks(kit, phrases) if phrases else Rule(kit)
+        return _Banks(kit, phrases, self.margin) if phrases else Rule(kit)
 
 
 def translations(prompt: str, options: Options) -> Iterator[str]:
@@ -53,19 +63,26 @@ def translations(prompt: str, options: Options) -> Iterator[str]:
             yield from [translation][:count]
 
 
-def _tokens(kit: Kit, text: str) -> Path:
+class _Phrase(NamedTuple):
+    text: str
+    # As it stands after a space, and as it stands at the start or after a sign.
+    tokens: Path
+    bare: Path
+
+
+def _phrase(kit: Kit, text: str) -> _Phrase:
     vocabulary, size = kit.request.vocabulary, kit.target.backend.vocabulary_size
     spaced = not vocabulary.starts_with_space and text[0] < _UNSPACED
-    tokens = tuple(kit.desk.encode(" " * spaced + text))
-    if vocabulary.decode(tokens).strip() != text or max(tokens) >= size:
+    tokens, bare = (tuple(kit.desk.encode(space + text)) for space in (" " * spaced, ""))
+    if vocabulary.decode(tokens).strip() != text or max(*tokens, *bare) >= size:
         raise HeadlongError(f"This model's tokenizer cannot write {brief(text)}.")
-    return tokens
+    return _Phrase(text, tokens, bare)
 
 
 class _Progress(NamedTuple):
     # The required tokens that the path has, with those of a phrase that it is in the middle of.
     met: int
-    missing: tuple[Path, ...]
+    missing: tuple[_Phrase, ...]
     # Whether it is the best child of its parent, or takes up a required token.
     offered: bool = True
 
@@ -73,27 +90,29 @@ class _Progress(NamedTuple):
 class _Banks(Rule):
     by_cost_alone = False
 
-    def __init__(self, kit: Kit, phrases: list[Path]) -> None:
+    def __init__(self, kit: Kit, phrases: list[_Phrase], margin: float) -> None:
         super().__init__(kit)
-        self.also = list(dict.fromkeys(token for phrase in phrases for token in phrase))
+        self.also = list(dict.fromkeys(t for one in phrases for t in (*one.tokens, *one.bare)))
         self.first = Beam(0.0, (), _Progress(0, tuple(phrases)))
-        self._needed, self._stops = sum(map(len, phrases)), kit.desk.stops
+        self._kit, self._phrases, self._margin = kit, phrases, margin
+        self._needed = sum(len(phrase.tokens) for phrase in phrases)
         self._last = self.limit - bool(self.options.forced_eos_token_id)
 
     def children(self, beam: Beam, top: Top) -> list[Beam]:
         children: list[Beam] = []
         for token, logprob in top:
             path = (*beam.path, token)
-            missing = tuple(one for one in beam.state.missing if path[-len(one) :] != one)
-            begun = max((_begun(path, phrase) for phrase in missing), default=0)
-            met = self._needed - sum(map(len, missing)) + begun
-            ends = token in self.options.eos_token_id or (self.options.stop and self._stops(path))
+            reached = {phrase: self._reached(path, phrase) for phrase in beam.state.missing}
+            missing = tuple(one for one, count in reached.items() if count < len(one.tokens))
+            begun = max((reached[phrase] for phrase in missing), default=0)
+            met = self._needed - sum(len(phrase.tokens) for phrase in missing) + begun
             # It must still have room for all that it lacks.
-            if not (missing and ends) and self._needed - met <= self._last - len(path):
-                offered = (
-                    not children or met > beam.state.met or (begun == 1 and met >= beam.state.met)
-                )
-                children.append(Beam(beam.cost - logprob, path, _Progress(met, missing, offered)))
+            if self._needed - met <= max(0, self._last - len(path)) and not self._fails(
+                path, missing
+            ):
+                offered = not children or met > beam.state.met or (begun and met == beam.state.met)
+                state = _Progress(met, missing, bool(offered))
+                children.append(Beam(beam.cost - logprob, path, state))
         return children
 
     def select(self, candidates: Iterable[Beam]) -> list[Beam]:
@@ -112,6 +131,27 @@ class _Banks(Rule):
             chosen += [beam] * (room[beam.state.met] >= 0)
         return chosen
 
+    def ceiling(self, finished: Sequence[Beam]) -> float:
+        costs = sorted(beam.cost for beam in finished)[self.options.num_return_sequences - 1 :]
+        return costs[0] + self._margin if costs else math.inf
 
-def _begun(path: Path, phrase: Path) -> int:
-    return max(size for size in range(len(phrase)) if not size or path[-size:] == phrase[:size])
+    def _reached(self, path: Path, phrase: _Phrase) -> int:
+        """How many of its tokens the end of the path stands for."""
+        whole, bare = len(phrase.tokens), len(phrase.bare)
+        counts = [n for n in range(1, whole + 1) if path[-n:] == phrase.tokens[:n]]
+        for n in range(1, bare + 1):
+            if path[-n:] == phrase.bare[:n] and self._opens_word(path[:-n]):
+                counts.append(max(0, whole - (bare - n)))
+        return max(counts, default=0)
+
+    def _opens_word(self, path: Path) -> bool:
+        request = self._kit.request
+        before = path[-1:] or (request.prompt[-1:] if request.continues_prompt else ())
+        return not request.vocabulary.decode(before)[-1:].isalnum()
+
+    def _fails(self, path: Path, missing: tuple[_Phrase, ...]) -> bool:
+        """Whether it ends without a phrase. A stop string may also cut one off again."""
+        desk = self._kit.desk
+        if self.options.stop and desk.stops(path):
+            return bool(missing) or not all(one.text in desk.text(path) for one in self._phrases)
+        return bool(missing) and path[-1] in self.options.eos_token_id

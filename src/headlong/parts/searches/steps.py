@@ -32,9 +32,13 @@ class _Stepping(Search):
     def most_answers(self, options: Options) -> int:
         return 1
 
-    def _after(self, writer: Explorer, starts: Sequence[Path]) -> Steps[list[Path]]:
+    def _after(
+        self, writer: Explorer, starts: Sequence[Path], sample: int = 0
+    ) -> Steps[list[Path]]:
         until = to_mark(writer, _MARKS[self.step], self.tokens)
-        return [one.path for one in (yield from roll(writer, starts, until, [0] * len(starts)))]
+        return [
+            one.path for one in (yield from roll(writer, starts, until, [sample] * len(starts)))
+        ]
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,8 @@ class RewardedSteps(_Stepping):
         while not target.ended(path):
             small.keep([path])
             target.keep([path], path)
-            (drafted,) = yield from self._after(small, [path])
+            # With the same noise, the target would lean towards the step that was rejected.
+            (drafted,) = yield from self._after(small, [path], sample=1)
             stood.append(rewards([drafted]).sum() >= self.threshold)
             (path,) = [drafted] if stood[-1] else (yield from self._after(target, [path]))
         return [Found(path, sum(stood) / len(stood))]
