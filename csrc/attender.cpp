@@ -25,6 +25,14 @@ std::vector<Sight> source_sights(const Pass& pass) {
   return sights;
 }
 
+std::vector<Sight> sights_up_to(const Pass& pass, int ahead) {
+  std::vector<Sight> sights = pass.sights();
+  for (Sight& sight : sights) {
+    if (sight.extra_count == 0) sight.prefix = std::min(sight.prefix, sight.position + ahead + 1);
+  }
+  return sights;
+}
+
 int reach_of(const Sight& sight) {
   return sight.extra_count > 0 ? sight.extras[sight.extra_count - 1] + 1 : sight.prefix;
 }
@@ -52,6 +60,7 @@ void Attender::check(const Cache& cache) const {
   within(plane, 0, cache.planes() - 1, "the plane");
   within(heads, 1, 1 << 12, "the head count");
   within(window, 1, kLargest, "the window");
+  within(ahead, 0, cross ? 0 : window - 1, "the keys ahead");
   require(heads % cache.heads() == 0, "the key heads must divide the query heads");
   const int biases = size_of(distance_bias);
   require(biases == 0 || (biases % heads == 0 && biases / heads % 2 == 1),
@@ -61,8 +70,9 @@ void Attender::check(const Cache& cache) const {
 void Attender::apply(Engine& engine, const Cache& cache, const Pass& pass, Strided queries,
                      Strided out) const {
   const int group = heads / cache.heads();
-  const std::vector<Sight> of_source = cross ? source_sights(pass) : std::vector<Sight>();
-  const std::vector<Sight>& sights = cross ? of_source : pass.sights();
+  std::vector<Sight> own;
+  if (cross || ahead > 0) own = cross ? source_sights(pass) : sights_up_to(pass, ahead);
+  const std::vector<Sight>& sights = cross || ahead > 0 ? own : pass.sights();
   const std::vector<Band> bands = cut_bands(pass, sights, cross, divide_up(kBandQueries, group));
   for (const Band& band : bands) {
     const std::size_t floats =
@@ -101,6 +111,7 @@ void Attender::apply(Engine& engine, const Cache& cache, const Pass& pass, Strid
          .value_offset = cache.value_offset(),
          .scale = scale,
          .window = window,
+         .ahead = ahead,
          .distance_bias = bias_width > 0 ? &distance_bias[first_head * bias_width] : nullptr,
          .bias_reach = bias_width / 2,
          .scratch = workspace.floats.data()});

@@ -15,6 +15,8 @@ struct Attender {
   int window;  // The most keys that a row attends to: the latest.
   bool cross;  // Rows see all of their source, instead of a part of their own table.
   std::vector<float> distance_bias;  // [heads][2 * reach + 1], or empty.
+  // If not 0, the window ends so many keys after the row's own position.
+  int ahead = 0;
 
   void check(const Cache& cache) const;
   void apply(Engine& engine, const Cache& cache, const Pass& pass, Strided queries,

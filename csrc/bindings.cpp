@@ -162,8 +162,8 @@ void bind_program(nb::module_& module) {
       });
   nb::class_<Attender>(module, "Attender")
       .def("__init__", [](Attender* self, int plane, int heads, float scale, int window, bool cross,
-                          const Floats& bias) {
-        new (self) Attender{plane, heads, scale, window, cross, to_vector(bias)};
+                          const Floats& bias, int ahead) {
+        new (self) Attender{plane, heads, scale, window, cross, to_vector(bias), ahead};
       });
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Cache>>())

@@ -72,7 +72,8 @@ struct AttentionTask {
   int key_count;
   std::ptrdiff_t value_offset;  // From a key to its value.
   float scale;
-  int window;                  // A row attends to no more than the last `window` keys that it sees.
+  int window;  // A row attends to no more than the last `window` keys that it sees.
+  int ahead;   // If not 0, those are counted back from so many after its position instead.
   const float* distance_bias;  // [heads][2 * bias_reach + 1], or null.
   int bias_reach;
   float* scratch;

@@ -59,7 +59,10 @@ class Attention {
 
   // Of the keys that a row sees, in their logical order, it attends to those from begin to end.
   static int end(const Sight& seen) { return seen.prefix + seen.extra_count; }
-  [[nodiscard]] int begin(const Sight& seen) const { return most(0, end(seen) - task_.window); }
+  [[nodiscard]] int begin(const Sight& seen) const {
+    const int window_end = task_.ahead > 0 ? seen.position + task_.ahead + 1 : end(seen);
+    return most(0, least(window_end - task_.window, end(seen) - 1));
+  }
 
   [[nodiscard]] float* head_of(Strided rows, int query) const {
     const std::ptrdiff_t head = query % task_.heads;

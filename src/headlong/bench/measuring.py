@@ -11,11 +11,13 @@ from headlong.bench.passes import time_passes
 from headlong.bench.probes import Perfect, Tally, Watched
 from headlong.bench.report import CEILING, EXACT, PLAIN, MethodReport, Report, Speed
 from headlong.core.errors import HeadlongError, HeadlongWarning, missing_extra
+from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.core.result import Result
 from headlong.generator.runner import Runner
 from headlong.parts.drafter import Drafter
-from headlong.parts.registry import parse_drafter, parse_verifier
+from headlong.parts.method import Guarantee
+from headlong.parts.registry import parse_drafter, parse_unmasking, parse_verifier
 
 # Deeper guesses are too rare for their rates to mean much.
 _POSITIONS = 16
@@ -39,9 +41,19 @@ class _Timed(NamedTuple):
 class _Pairing(NamedTuple):
     drafter: str
     verifier: str = EXACT
+    # For a diffusion model.
+    rules: str | None = None
+
+    @property
+    def guarantee(self) -> Guarantee:
+        parts = parse_unmasking(Options().updated({"unmask": self.rules}))
+        changes = any(part.guarantee is Guarantee.CHANGES_OUTPUT for part in parts)
+        return Guarantee.CHANGES_OUTPUT if changes else parse_verifier(self.verifier).guarantee
 
     @property
     def name(self) -> str:
+        if self.rules:
+            return self.rules
         return self.drafter if self.verifier == EXACT else f"{self.drafter} + {self.verifier}"
 
 
@@ -69,17 +81,21 @@ def measure(
     with warnings.catch_warnings(action="ignore", category=HeadlongWarning):
         builder = runner.builder
         requests = [builder.build(s.prompt, builder.options(s.options)) for s in samples]
-    pairings = _pairings(requests[0], methods, verifiers)
+    if runner.scheduler.backend.masking:
+        ceilings = list[_Pairing]()
+        pairings = [_BASELINE, *(_Pairing(PLAIN, rules=one) for one in dict.fromkeys(methods))]
+    else:
+        ceilings, pairings = [_PERFECT], _pairings(requests[0], methods, verifiers)
     drafters = {pairing: parse_drafter(pairing.drafter) for pairing in pairings}
-    contenders = {pairing: _Contender(runner.afresh()) for pairing in (*pairings, _PERFECT)}
+    contenders = {pairing: _Contender(runner.afresh()) for pairing in (*pairings, *ceilings)}
     plain = contenders[_BASELINE]
     pass_seconds = time_passes(runner.scheduler)  # First, so that it also pays for page faults.
     for number, sample in enumerate(samples):
-        for pairing in [*_in_turn(pairings, number), _PERFECT]:
+        for pairing in [*_in_turn(pairings, number), *ceilings]:
             contender = contenders[pairing]
             drafter = drafters.get(pairing) or Perfect(plain.alone[-1].results[0].token_ids)
             watched = Watched(drafter, contender.tally)
-            contender.alone.append(_run(contender.runner, [sample], watched, pairing.verifier, 1))
+            contender.alone.append(_run(contender.runner, [sample], watched, pairing, 1))
         on_turn()
     for concurrency in concurrencies:
         runners = {pairing: runner.afresh() for pairing in pairings}
@@ -87,9 +103,7 @@ def measure(
         for number, first in enumerate(range(0, len(samples), size)):
             batch = samples[first : first + size]
             for pairing in _in_turn(pairings, number):
-                timed = _run(
-                    runners[pairing], batch, drafters[pairing], pairing.verifier, concurrency
-                )
+                timed = _run(runners[pairing], batch, drafters[pairing], pairing, concurrency)
                 contenders[pairing].together.setdefault(concurrency, []).append(timed)
         on_turn()
     # With exact alone, all answers are the same.
@@ -125,12 +139,12 @@ def _in_turn(pairings: list[_Pairing], number: int) -> list[_Pairing]:
 
 
 def _run(
-    runner: Runner, samples: Sequence[Sample], drafter: Drafter, verifier: str, concurrency: int
+    runner: Runner, samples: Sequence[Sample], drafter: Drafter, pairing: _Pairing, concurrency: int
 ) -> _Timed:
     started = time.perf_counter()
+    own = {"verifier": pairing.verifier, "unmask": pairing.rules, "draft": PLAIN}
     tasks = (
-        runner.prepare(sample.prompt, {**sample.options, "verifier": verifier}, drafter)
-        for sample in samples
+        runner.prepare(sample.prompt, {**sample.options, **own}, drafter) for sample in samples
     )
     results = []
     # Whoever made the samples has seen their warnings.
@@ -161,7 +175,7 @@ def _summarise(
         name=pairing.name,
         drafter=pairing.drafter,
         verifier=pairing.verifier,
-        guarantee=str(parse_verifier(pairing.verifier).guarantee),
+        guarantee=str(pairing.guarantee),
         speed=_speed(ours.alone, plain.alone),
         drafting_share=tally.drafting_seconds / sum(timed.seconds for timed in ours.alone),
         acceptance_by_position=[

@@ -25,6 +25,9 @@ class Weights:
         read, paths = fetch_weights(files)
         return Weights(files.name, {tensor.name: tensor for path in paths for tensor in read(path)})
 
+    def renamed(self, rename: Callable[[str], str]) -> "Weights":
+        return Weights(self._name, {rename(name): one for name, one in self._tensors.items()})
+
     def has(self, name: str) -> bool:
         return self._find(name) is not None
 

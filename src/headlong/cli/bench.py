@@ -81,6 +81,10 @@ def bench(
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
         runner = headlong.load(model, **loading)._runner
         runner.builder.options(options)
+        if runner.scheduler.backend.masking:
+            if draft or verifier:
+                raise HeadlongError("A diffusion model has rules to compare: see --unmask.")
+            methods = options.pop("unmask", ["ssd", "threshold"])
         samples = _samples(inputs, rows, runner, options)
     with progress_bar(len(samples) + len(batches)) as advance:
         found = measuring.measure(model, runner, samples, methods, batches, advance, verifiers)

@@ -27,15 +27,18 @@ _UNUSED += ["backend", "corpus", "remember", "reuse_prefixes", "trust_remote_cod
 def train(
     model: ModelName,
     source: Source,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The drafter's folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to make.")],
     kind: Annotated[
         str,
         typer.Option(
             help="block, heads, mlp, hybrid, adapter, prompt, small or lengths, with any options, "
-            "as in block:span=6,loss=reach."
+            "as in block:span=6,loss=reach. Or diffusion, or a filter for a diffusion model."
         ),
     ] = "block",
     template: PromptTemplate = "{input}",
+    answer: Annotated[
+        str | None, typer.Option(help="For diffusion: a template for the answer, such as {text}.")
+    ] = None,
     minutes: Annotated[float, typer.Option(help="For the whole run, resumed or not.")] = 30,
     steps: Annotated[int | None, typer.Option(help="Stop after so many, if time allows.")] = None,
     device: Annotated[str, typer.Option(help="For the steps: auto, cpu, cuda or mps.")] = "auto",
@@ -65,6 +68,16 @@ def train(
     from headlong.training.kinds import parse_kind
     from headlong.training.teacher import load_teacher
 
+    budget = Budget(60 * minutes, steps, started)
+    if (answer is None) == (name := kind.partition(":")[0].strip()).startswith("diffusion"):
+        raise HeadlongError("--answer goes with --kind diffusion, which needs it.")
+    if name in ("diffusion", "filter"):
+        from headlong.cli.train_diffusion import Order, train_for_diffusion
+
+        order = Order(model, output, budget, device, overwrite, keep_state, loading, options)
+        with open_inputs(source, file_format, encoding, template, answer) as inputs:
+            train_for_diffusion(kind, order, [row[1:] for row in _read(inputs)])
+        return
     chosen, folder = parse_kind(kind), Folder(output)
     folder.check(overwrite)
     with open_inputs(source, file_format, encoding, template) as inputs:
@@ -72,7 +85,8 @@ def train(
     teacher = load_teacher(model, loading)
     options = without_search(options, "A drafter learns from single answers")
     teacher.model._runner.builder.options(options)
-    budget = Budget(60 * minutes, steps, started)
+    if teacher.model._runner.scheduler.backend.masking:
+        raise HeadlongError("A diffusion model drafts for itself. Only --kind filter is for one.")
     accelerator = start_accelerator(device, loading.get("threads"), budget)
     course = Course(chosen, teacher, folder, budget, accelerator, report)
     progress = course.run(rows, options, overwrite, keep_state)
@@ -97,12 +111,18 @@ def _outcome(progress: "Progress | None", output: Path) -> str:
 def _rows(inputs: Inputs) -> list["Row"]:
     from headlong.training.recording import Row
 
+    return [Row(line, prompt) for line, prompt, _ in _read(inputs)]
+
+
+def _read(inputs: Inputs) -> list[tuple[int, object, str]]:
+    """Each row's line, its prompt, and any answer."""
     if inputs.total > _MOST_ROWS:
         raise HeadlongError(f"The input has more than {_MOST_ROWS:,} rows. Give a sample of it.")
     rows = []
     for record in inputs.records():
         try:
-            rows.append(Row(record.line, inputs.request(record, {})[0]))
+            prompt, given = inputs.request(record, {})
+            rows.append((record.line, prompt, checks.text("The answer", given["prediction"] or "")))
         except HeadlongError as error:
             report(f"Line {record.line} is left out: {error}")
     return rows

@@ -124,6 +124,11 @@ def _guides(name: str, value: object) -> tuple[str | Guide, ...]:
     return tuple(one if isinstance(one, Guide) else _method(name, one) for one in given)
 
 
+def _rules(name: str, value: object) -> tuple[str, ...]:
+    specs = (_method(name, one) for one in _several(name, value))
+    return tuple(rule for spec in specs for rule in ([spec] if '"' in spec else spec.split(" + ")))
+
+
 def _rewards(name: str, value: object) -> tuple[str | RewardFunction, ...]:
     for reward in (given := _several(name, value)):
         if not (callable(reward) or isinstance(reward, str | os.PathLike)):
@@ -227,6 +232,10 @@ class Options:
     required_words: tuple[str, ...] = _option((), _phrases, "A word or phrase that must appear.")
     glossary: tuple[tuple[str, str], ...] = _option(
         (), _glossary, "Where the input has one of its terms, the answer must have the translation."
+    )
+    unmask: tuple[str, ...] = _option((), _rules, "A rule by which a diffusion model fills masks.")
+    block_length: int | None = _option(
+        None, _positive, "A diffusion model fills so many positions before it goes on to the next."
     )
     document: str = _option("", checks.text, "The text that the search cfic quotes from.")
     sketch: str = _option("", checks.text, "Another model's answer, for the guide sgcd to rewrite.")

@@ -67,6 +67,8 @@ class Request:
     # The option, or else a random one. Drafters share it, to guess with the target's own noise.
     seed: int = 0
     constraint: Constraint | None = None
+    # Whether an answer of the full length is whole, as a text is whose gaps have been filled.
+    ends_at_limit: bool = False
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

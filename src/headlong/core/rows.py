@@ -70,11 +70,32 @@ class Rows:
     # An entry of the table that is not new has its own number as its position, except that the
     # last of them may be the earlier nodes of a tree. These are their positions.
     side_positions: Sequence[int] = ()
+    # On the native engine: more rows of the same pass, each with a table of its own. Their scores
+    # follow.
+    siblings: Sequence["Rows"] = ()
+
+    @property
+    def parts(self) -> Sequence["Rows"]:
+        return (self, *self.siblings)
 
 
 Value = TypeVar("Value")
 # Work that needs a model: it yields rows, is sent their scores, and returns a value.
 Steps: TypeAlias = Generator[Rows, Scores, Value]
+
+
+@dataclass(frozen=True)
+class Masking:
+    """How a model that sees both ways is asked about a position."""
+
+    # The token that stands there. None until the tokenizer has named it.
+    token: int | None
+    # The row that speaks of a position stands this many before it.
+    shift: int = 0
+    # If given, a row sees only the prompt, the earlier blocks of this size, and its own block.
+    block: int | None = None
+    # Whether it fills the gaps of a text, and does not answer it.
+    fills_gaps: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,3 +120,4 @@ class Backend:
     # How many rows a pass carries for free, where the bytes of the weights do not tell.
     free_rows: float | None = None
     variants: "Variants | None" = None
+    masking: Masking | None = None

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from headlong.core.draft import NO_DRAFT, Draft
@@ -24,6 +24,8 @@ class Pass:
     start: int
     end: int
     seconds: dict[Phase, float]
+    # Of a diffusion model: the token that it put at each position of the answer.
+    filled: dict[int, int] = field(default_factory=dict)
 
 
 class Trace:
@@ -40,6 +42,9 @@ class Trace:
 
     def extend_pass(self, length: int) -> None:
         """What has happened since the last pass still belongs to it."""
+
+    def note_filled(self, index: int, token: int) -> None:
+        """On the strength of the last pass."""
 
 
 class KeptTrace(Trace):
@@ -66,3 +71,7 @@ class KeptTrace(Trace):
         for phase, seconds in last.seconds.items():
             self._seconds[phase] += seconds
         self.end_pass(last.draft, last.accepted, length)
+        self.passes[-1].filled.update(last.filled)
+
+    def note_filled(self, index: int, token: int) -> None:
+        self.passes[-1].filled[index] = token

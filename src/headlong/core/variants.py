@@ -52,6 +52,13 @@ class Variants(Protocol):
     def layerwise(self) -> Stack:
         """The decoder with the head on every layer. Of n rows, score l * n + i is row i's at l."""
 
+    @property
+    def attending(self) -> Stack:
+        """The decoder, with scores that also tell `attention`."""
+
+    def attention(self, scores: Scores) -> Floats:
+        """The last layer's, from each output of the first rows to each entry of their table."""
+
     def skipping(self, blocks: frozenset[int]) -> Variant:
         """The decoder without these blocks."""
 

@@ -79,18 +79,21 @@ class Answer:
         if from_draft != self._from_draft:
             self._stream()
             self._from_draft = from_draft
-        if (alternatives := self._request.options.logprobs) is not None:
-            self._logprobs.append(self._chooser.logprob(scores, row, token, alternatives))
-        self.add(token)
+        wanted = self._request.options.logprobs
+        self.add(
+            token, None if wanted is None else self._chooser.logprob(scores, row, token, wanted)
+        )
 
-    def add(self, token: int) -> None:
-        """Without its log-probability."""
+    def add(self, token: int, logprob: Logprob | None = None) -> None:
+        if logprob:
+            self._logprobs.append(logprob)
         self.tokens.append(token)
         ended = token in self._request.options.eos_token_id
         text = "" if ended else self._transcript.push(token)
         if ended or self._transcript.stopped or len(self.tokens) >= self._request.max_new_tokens:
             text += self._transcript.finish()
-            self._finish_reason = "stop" if ended or self._transcript.stopped else "length"
+            whole = ended or self._transcript.stopped or self._request.ends_at_limit
+            self._finish_reason = "stop" if whole else "length"
         self._texts.append(text)
 
     def hypothesis(self, score: float) -> Hypothesis:

@@ -179,7 +179,7 @@ class Scheduler:
                 self._resume(job, None)
             if job.rows is not None and rows < _PASS_ROWS:
                 batches.setdefault(job.rows.stack, []).append((job, job.rows))
-                rows += len(job.rows.tokens)
+                rows += sum(len(part.tokens) for part in job.rows.parts)
         decoding = batches.pop(self.backend.decoder, [])
         return next(iter(batches.values()), decoding)
 
@@ -202,8 +202,9 @@ class Scheduler:
         for (job, _), scores in zip(batch, all_scores, strict=True):
             self._resume(job, scores)
         if curve:
-            scored = sum(rows.outputs for rows in all_rows)
-            unscored = sum(len(rows.tokens) for rows in all_rows) - scored
+            parts = [part for rows in all_rows for part in rows.parts]
+            scored = sum(part.outputs for part in parts)
+            unscored = sum(len(part.tokens) for part in parts) - scored
             curve.observe(scored, unscored, time.perf_counter() - started)
 
     def _end_those_that_fail(self, batch: list[tuple[Job, Rows]]) -> bool:

@@ -54,6 +54,7 @@ _NEUTRAL = {
 _INERT = {
     "bos_token_id",
     "low_memory",
+    "mask_token_id",
     "pad_token_id",
     "remove_invalid_values",
     "return_dict_in_generate",

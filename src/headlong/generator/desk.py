@@ -11,7 +11,9 @@ from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.core.rows import Floats
 from headlong.core.sequence import CachedSequence
+from headlong.core.shelf import Shelf
 from headlong.decoding.scheduler import Scheduler, Tenant
+from headlong.files.filters import read_filter
 from headlong.generator.requests import RequestBuilder
 from headlong.parts.kit import Reward
 from headlong.parts.method import Method
@@ -20,6 +22,11 @@ from headlong.text.transcript import Transcript
 
 # Enough tokens before a stop string to tell its spacing and its characters.
 _STOP_CONTEXT = 8
+
+
+class _Filters(Shelf[Sequence[Floats]]):
+    def __init__(self) -> None:
+        super().__init__(4)
 
 
 @dataclass
@@ -106,6 +113,13 @@ class RequestDesk:
         from headlong.backends.pytorch.judges import embedder
 
         return embedder(name)
+
+    def filter(self, name: str) -> Sequence[Floats]:
+        return self.scheduler.target.supplies.of(_Filters).get(name, lambda: read_filter(name))
+
+    @property
+    def requests(self) -> int:
+        return max(1, self.scheduler.requests)
 
     def new_sequence(self) -> CachedSequence:
         return self.scheduler.new_sequence(self.tenant)

@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Never
 
 from headlong.checkpoint.config import LARGEST_SIZE, Config
@@ -135,6 +136,11 @@ def _from_object(model: object, tokenizer: Tokenizer, wishes: Wishes) -> Model:
 
 def _assemble(placed: Placed, tokenizer: Tokenizer, defaults: Defaults, wishes: Wishes) -> Model:
     backend, positions, context_length = placed.backend, placed.positions, placed.context_length
+    if masking := backend.masking:
+        mask = tokenizer.mask_token if masking.token is None else masking.token
+        if mask is None or mask >= backend.vocabulary_size:
+            raise HeadlongError("This model fills masks, and has no token for a mask.")
+        backend = replace(backend, masking=replace(masking, token=mask))
     if wishes.context_length:
         checks.integer(
             "This model's context_length", context_length, high=positions or LARGEST_SIZE

@@ -15,7 +15,7 @@ from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, NotNativeError, missing_extra
 from headlong.core.rows import Backend
 from headlong.generator.wishes import Wishes
-from headlong.models import find_architecture
+from headlong.models import NATIVE_ONLY, find_architecture
 from headlong.models.operations import Architecture
 
 
@@ -45,6 +45,11 @@ def place_checkpoint(
     files: Files, config: Config, wishes: Wishes, engine: Engine | None = None
 ) -> Placed:
     with _memory_for(files.name):
+        if config.text("model_type") in NATIVE_ONLY and not config.values.get("is_decoder"):
+            if wishes.backend == "torch" or wishes.names_a_gpu:
+                raise HeadlongError(f"{files.name} runs only on the native back end, on the CPU.")
+            architecture = find_architecture(config)(config, Weights.read(files))
+            return _on_native(architecture, wishes, engine)
         reason = _wanted_gpu(wishes)
         if wishes.backend != "torch" and reason is None:
             try:
@@ -134,6 +139,8 @@ def _standing_in(model: Any, wishes: Wishes) -> Placed:
 
     config = objects.config_of(model)
     describe = find_architecture(config)
+    if describe in NATIVE_ONLY.values() and not config.values.get("is_decoder"):
+        raise HeadlongError("A model that fills masks is loaded by its name or its folder.")
     objects.require_stock(model)
     try:
         architecture = describe(config, objects.weights_of(model))

@@ -27,6 +27,8 @@ class Recipe:
 
     @staticmethod
     def of(options: Options, given: Mapping[str, object], backend: Backend) -> "Recipe":
+        if options.unmask or options.block_length:
+            raise HeadlongError("unmask and block_length are for diffusion models. Leave them out.")
         verifier = registry.parse_verifier(options.verifier)
         recipe = Recipe(verifier, registry.parse_search(options), registry.parse_guides(options))
         recipe._check_use(options, given)

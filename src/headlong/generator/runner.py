@@ -3,24 +3,30 @@
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headlong.core import custom
 from headlong.core.errors import HeadlongError
+from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.core.result import Chunk, Result
 from headlong.decoding.answer import Answer
 from headlong.decoding.scheduler import Job, Scheduler, Tenant
 from headlong.decoding.search import search
 from headlong.decoding.speculate import speculate
+from headlong.decoding.unmask import unmask
 from headlong.generator.desk import RequestDesk
 from headlong.generator.recipe import Recipe
 from headlong.generator.requests import RequestBuilder
+from headlong.generator.unmasking import for_masks, rules_for
 from headlong.parts import registry
 from headlong.parts.drafter import Drafter
 from headlong.parts.drafters.own import Own
+from headlong.parts.drafters.plain import Plain
 from headlong.parts.guide import Guidance
 from headlong.parts.kit import Kit
+from headlong.parts.unmasking.board import Rules
+from headlong.parts.unmasking.part import Commit
 
 # Results leave in order. Behind a slow request, this many batches may finish and wait for it.
 _WAITING_BATCHES = 8
@@ -62,10 +68,38 @@ class Runner:
         return Runner(self.builder, self.scheduler.afresh())
 
     def prepare(
-        self, prompt: object, given: Mapping[str, object], drafter: Drafter | None = None
+        self,
+        prompt: object,
+        given: Mapping[str, object],
+        drafter: Drafter | None = None,
+        commit: Commit | None = None,
     ) -> Task:
+        """A `drafter` or a `commit` rule takes the place of that which the options name."""
         started = time.perf_counter()
         options = self.builder.options(given)
+        if masking := self.scheduler.backend.masking:
+            rules = rules_for(options, given, masking)
+            task = self._unmasking(prompt, options, replace(rules, commit=commit or rules.commit))
+        else:
+            task = self._writing(prompt, options, given, drafter)
+        task.answer.stats.seconds = time.perf_counter() - started
+        return task
+
+    def _unmasking(self, prompt: object, options: Options, rules: Rules) -> Task:
+        scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
+        desk = RequestDesk.open(self.builder, prompt, options, (), scheduler, tenant)
+        request = desk.request = for_masks(desk.request, self.builder, scheduler.backend)
+        answer = Answer(request, desk.transcript())
+        loop = unmask(scheduler, Kit(request, tenant.target, desk), rules, answer)
+        if self.watch:
+            self.watch(request, Plain(), answer)
+        readings = 1 + rules.commit.states()
+        slots = readings * (len(request.prompt) + request.max_new_tokens)
+        return Task(Job(loop, slots), answer, readings)
+
+    def _writing(
+        self, prompt: object, options: Options, given: Mapping[str, object], drafter: Drafter | None
+    ) -> Task:
         own = draft if isinstance(draft := given.get("draft"), custom.Drafter) else None
         recipe = Recipe.of(options, given, self.scheduler.backend)
         scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
@@ -83,7 +117,6 @@ class Runner:
             loop = speculate(scheduler, request, drafter, recipe.verifier, answer, tenant, guidance)
         if self.watch:
             self.watch(request, drafter, answer)
-        answer.stats.seconds = time.perf_counter() - started
         readings, paths = 1 + kit.own_sides, recipe.search.width(options) if recipe.search else 1
         slots = readings * (len(request.input) + paths * request.max_new_tokens)
         return Task(Job(loop, slots), answer, readings, paths)

@@ -6,12 +6,32 @@ from typing import TypeAlias
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import NotNativeError, brief
-from headlong.models import bart, gemma3_text, gpt2, llama, mistral, qwen, t5
+from headlong.models import (
+    bart,
+    diffusion,
+    gemma3_text,
+    gpt2,
+    llama,
+    mistral,
+    modernbert,
+    qwen,
+    roberta,
+    t5,
+)
 from headlong.models.operations import Architecture
 
 Describe: TypeAlias = Callable[[Config, Weights], Architecture]
 
-ARCHITECTURES: dict[str, Describe] = {
+# The torch back end runs only models that write from left to right.
+NATIVE_ONLY: dict[str, Describe] = {
+    "Dream": diffusion.describe_dream,
+    "llada": diffusion.describe_llada,
+    diffusion.OWN_TYPE: diffusion.describe_own,
+    "modernbert": modernbert.describe,
+    "roberta": roberta.describe,
+    "xlm-roberta": roberta.describe,
+}
+ARCHITECTURES: dict[str, Describe] = NATIVE_ONLY | {
     "bart": bart.BART.describe,
     "gemma3_text": gemma3_text.Gemma3.describe,
     "gpt2": gpt2.describe,

@@ -106,6 +106,7 @@ class Layers:
         angles: op.Buffer | None = None,
         distance_bias: Floats | None = None,
         window: int | None = None,
+        radius: int | None = None,
         head_norms: tuple[op.Norm, op.Norm] | None = None,
         output_norm: op.Norm | None = None,
         last: bool = False,
@@ -125,7 +126,15 @@ class Layers:
             # The other rows of a prompt were needed only for their keys and values.
             self._operations.append(op.KeepOutputs((self._hidden, projected)))
         attend = op.Attend(
-            projected, self._mixed, plane, heads.queries, scale, False, distance_bias, window
+            projected,
+            self._mixed,
+            plane,
+            heads.queries,
+            scale,
+            False,
+            distance_bias,
+            window,
+            radius,
         )
         self._operations += [attend, *self._residual(output, self._mixed, output_norm)]
         self._end_block(first)
@@ -148,6 +157,11 @@ class Layers:
         self._operations += self._residual(down, projected, output_norm)
         self._end_block(first)
         self._layer += 1
+
+    def transform(self, layer: op.Projection) -> None:
+        """Ends a stack with one more layer, whose result takes the place of the hidden state."""
+        self._operations.append(op.Linear(layer, self._hidden, self._branch))
+        self._hidden = self._branch
 
     def offer_to_decoder(self, keys_values: Sequence[op.Projection]) -> None:
         """Ends an encoder, by caching what each decoder layer's cross-attention will read."""

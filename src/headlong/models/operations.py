@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from headlong.checkpoint.tensors import Tensor
-from headlong.core.rows import Floats
+from headlong.core.rows import Floats, Masking
 
 Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 
@@ -123,6 +123,8 @@ class Attend:
     distance_bias: Floats | None = None
     # A row attends only to this many of the latest keys, its own included.
     window: int | None = None
+    # Or only to the keys within this distance of its own, on either side.
+    radius: int | None = None
 
 
 @dataclass(frozen=True)
@@ -188,3 +190,4 @@ class Architecture:
     context_length: int
     # The positions that a table of embeddings holds, if the model has one.
     positions: int | None = None
+    masking: Masking | None = None

@@ -1,8 +1,8 @@
 """From one row's scores to the next token."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from headlong.parts.sampling import Sampler, gumbel_noise, likeliest, log_softma
 
 # A guess at a sampled token looks no further down. The rest seldom hold a twentieth of the mass.
 _SAMPLED_CANDIDATES = 48
+_FEW_BANS = 32
 
 
 # Tokens with their log-probabilities.
@@ -23,6 +24,13 @@ Top: TypeAlias = list[tuple[int, float]]
 
 class Guiding(Protocol):
     def apply(self, logits: Floats, path: tuple[int, ...]) -> Floats: ...
+
+
+class _Bans(set[int]):
+    """Stands in for the logits, and notes which of them a processor bans."""
+
+    def __setitem__(self, tokens: int | Sequence[int], value: float) -> None:
+        self.update(np.ravel(tokens).tolist())
 
 
 class Chooser:
@@ -42,7 +50,7 @@ class Chooser:
             )
 
     def choose(self, scores: Scores, row: int, answer: Sequence[int]) -> int:
-        if self.sampler is None and not self._processes(answer):
+        if self.sampler is None and not self.processes(answer):
             return scores.best(row)
         logits = self.usable(scores, row, answer)
         return self.sampler.sample(logits, len(answer)) if self.sampler else int(logits.argmax())
@@ -81,9 +89,12 @@ class Chooser:
         self, scores: Scores, row: int, answer: Sequence[int], count: int, also: Sequence[int] = ()
     ) -> Top:
         """The best of those, then any of `also` that are not among them; none that is banned."""
-        if not (also or self._processes(answer)):
-            total = scores.log_sum_exp(row)
-            return [(token, min(0.0, logit - total)) for token, logit in scores.top(row, count)]
+        if not also and (banned := self._mere_bans(answer)) is not None:
+            best, total = scores.top(row, count + len(banned)), scores.log_sum_exp(row)
+            allowed = (
+                [entry for entry in best if entry[0] not in banned][:count] if banned else best
+            )
+            return [(token, logit - total if logit < total else 0.0) for token, logit in allowed]
         logprobs = self.logprobs(scores, row, answer)
         tokens = list(dict.fromkeys([*likeliest(logprobs, count).tolist(), *also]))
         pairs = zip(tokens, logprobs[tokens].tolist(), strict=True)
@@ -96,6 +107,19 @@ class Chooser:
         gains = [-options.presence_penalty, -options.frequency_penalty]
         raised = max(gains + [bias for _, bias in options.logit_bias]) > 0
         return bool(self._guidance or options.renormalize_logits or not raised)
+
+    def _mere_bans(self, answer: Sequence[int]) -> Collection[int] | None:
+        """The banned tokens, if they are few and nothing else changes the log-probabilities."""
+        if self._constraint or self._guidance:
+            return None
+        if not (acting := [one for one in self._processors if len(answer) in one.during]):
+            return ()
+        if self._request.options.renormalize_logits or not all(one.only_bans for one in acting):
+            return None
+        bans, history = _Bans(), np.array([*self._request.prompt, *answer])
+        for processor in acting:
+            processor.apply(cast("Floats", bans), history)
+        return bans if len(bans) <= _FEW_BANS else None
 
     def _process(self, logits: Floats, answer: Sequence[int]) -> Floats:
         if any(len(answer) in processor.during for processor in self._processors):
@@ -117,7 +141,7 @@ class Chooser:
         """
         sampler = self.sampler
         wanted = count if sampler is None else max(count, _SAMPLED_CANDIDATES)
-        if self._processes(answer):
+        if self.processes(answer):
             logits = self.processed(scores, row, answer)
             top = [(int(token), float(logits[token])) for token in likeliest(logits, wanted)]
             top = [(token, logit) for token, logit in top if logit > -np.inf]
@@ -140,6 +164,8 @@ class Chooser:
         top = tuple(entry(*best) for best in scores.top(row, alternatives))
         return entry(token, float(scores.logits(row)[token]), top)
 
-    def _processes(self, answer: Sequence[int]) -> bool:
-        acting = (len(answer) in processor.during for processor in self._processors)
-        return bool(self._constraint or self._guidance) or any(acting)
+    def processes(self, answer: Sequence[int]) -> bool:
+        """Whether anything changes the logits after so many tokens."""
+        if self._constraint or self._guidance:
+            return True
+        return any(len(answer) in processor.during for processor in self._processors)

@@ -6,9 +6,9 @@ from enum import IntEnum
 import numpy as np
 
 from headlong.core.draft import Distribution
-from headlong.core.rows import Scores
+from headlong.core.rows import Floats, Scores
 from headlong.parts.choosing import Chooser
-from headlong.parts.sampling import Doubles
+from headlong.parts.sampling import Doubles, Sampler
 
 
 class Thrower(IntEnum):
@@ -50,12 +50,13 @@ def distribution_of(
 ) -> Distribution | None:
     """After penalties, temperature and filters. None if every token is banned."""
     logits = chooser.processed(scores, row, answer)
-    best = int(logits.argmax())
-    if logits[best] == -np.inf:
-        return None
-    if chooser.sampler is None:
-        return point_mass(best, len(logits))
-    tokens, scaled = chooser.sampler.candidates(logits)
+    return None if logits.max() == -np.inf else distribution_from(chooser.sampler, logits)
+
+
+def distribution_from(sampler: Sampler | None, logits: Floats) -> Distribution:
+    if sampler is None:
+        return point_mass(int(logits.argmax()), len(logits))
+    tokens, scaled = sampler.candidates(logits)
     weights = np.exp(scaled)
     distribution = np.zeros(len(logits))
     distribution[tokens] = weights / weights.sum()

@@ -47,6 +47,13 @@ class Desk(Protocol):
     def embedder(self, name: str) -> Callable[[Sequence[str]], Floats]:
         """It gives a vector of length 1 for each text."""
 
+    def filter(self, name: str) -> Sequence[Floats]:
+        """The weights and biases of its two layers."""
+
+    @property
+    def requests(self) -> int:
+        """How many share the passes at present."""
+
     def new_sequence(self) -> CachedSequence: ...
 
 

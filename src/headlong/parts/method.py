@@ -22,6 +22,10 @@ class Role(StrEnum):
     VERIFIER = "verifier"
     SEARCH = "search"
     GUIDE = "guide"
+    COMMIT = "commit rule"
+    SCORE = "score"
+    CACHE = "cache policy"
+    STOP = "stop rule"
 
 
 class Guarantee(StrEnum):

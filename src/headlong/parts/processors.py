@@ -19,6 +19,8 @@ class Processor:
     apply: Callable[[Floats, Tokens], None]
     # The lengths of the answer at which it acts.
     during: range
+    # Whether all that it does is to ban a few tokens.
+    only_bans: bool
 
 
 def processors_for(request: Request) -> list[Processor]:
@@ -30,7 +32,7 @@ def processors_for(request: Request) -> list[Processor]:
         wanted: object, change: Callable[..., None], *settings: object, during: range = range(limit)
     ) -> None:
         if wanted:
-            chain.append(Processor(partial(change, *settings), during))
+            chain.append(Processor(partial(change, *settings), during, change in _BANS))
 
     add(options.logit_bias, _bias, options.logit_bias)
     add(options.repetition_penalty != 1, _penalise_repetition, options.repetition_penalty)
@@ -89,3 +91,6 @@ def _ban(tokens: Sequence[int], logits: Floats, history: Tokens) -> None:
 def _force(tokens: Sequence[int], logits: Floats, history: Tokens) -> None:
     logits[:] = -np.inf
     logits[list(tokens)] = 0
+
+
+_BANS = (_ban, _ban_runs, _ban_repeated_ngrams)

@@ -4,12 +4,13 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from headlong.core.options import Options
-from headlong.parts import guides, searches, verifiers
+from headlong.parts import guides, searches, unmasking, verifiers
 from headlong.parts.draft_models.assistants import names_checkpoint
 from headlong.parts.drafter import Drafter
 from headlong.parts.drafters import iterating, modelling, recalling
 from headlong.parts.drafters.amateur import Amateur
 from headlong.parts.drafters.auto import Auto
+from headlong.parts.drafters.diffusing import Diffusing
 from headlong.parts.drafters.edit_aware import Copy
 from headlong.parts.drafters.plain import Plain
 from headlong.parts.drafters.trained import Learned
@@ -30,9 +31,11 @@ METHODS: list[type[Method]] = [
     *iterating.METHODS,
     Learned,
     Amateur,
+    Diffusing,
     *verifiers.METHODS,
     *searches.METHODS,
     *guides.METHODS,
+    *unmasking.METHODS,
 ]
 
 Part = TypeVar("Part", bound=Method)
@@ -67,6 +70,11 @@ def parse_guides(options: Options) -> list[Guide]:
         parse(guide, Guide) if isinstance(guide, str) else Own(guide)  # type: ignore[type-abstract]
         for guide in options.guides
     ]
+
+
+def parse_unmasking(options: Options) -> list[Method]:
+    methods = {method.name: method for method in unmasking.METHODS}
+    return [parse_choice(spec, methods, "rule for unmasking") for spec in options.unmask]
 
 
 def describe(method: type[Method]) -> dict[str, Any]:

@@ -9,13 +9,14 @@ from typing import Any
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.options import FIELDS, Options
-from headlong.parts.registry import parse_guides, parse_search
+from headlong.parts.registry import parse_guides, parse_search, parse_unmasking
 from headlong.server.errors import ApiError, blaming
 from headlong.server.settings import MOST_CHOICES, MOST_MESSAGES, MOST_TOP_LOGPROBS, Settings
 from headlong.text.chat import checked_messages
 
 # These mean what the options of the same names do. None of them can name a model or a file.
 _OPTIONS = (
+    "block_length",
     "document",
     "early_stopping",
     "frequency_penalty",
@@ -120,6 +121,7 @@ def read_order(
         "draft": fields.take("draft", _draft),
         "guides": fields.take("guides", _methods),
         "search": fields.take("search", _methods),
+        "unmask": fields.take("unmask", _methods),
         "json_schema": fields.take("response_format", _response_format),
         "logit_bias": fields.take("logit_bias", _biases),
         "max_new_tokens": _token_limit(fields, chat, settings),
@@ -184,7 +186,7 @@ def _option(name: str, value: object) -> object:
 
 def _methods(name: str, value: object) -> object:
     options = Options().updated({name: value})
-    for method in (parse_search(options), *parse_guides(options)):
+    for method in (parse_search(options), *parse_guides(options), *parse_unmasking(options)):
         if method and method.named_models:
             raise HeadlongError(f"Only the server's owner may name a model for {method.name}.")
     return value

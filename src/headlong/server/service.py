@@ -9,6 +9,7 @@ from typing import Any
 from headlong.core.errors import HeadlongError, TooLongError
 from headlong.generator.model import Model
 from headlong.generator.runner import Task
+from headlong.generator.unmasking import USUAL_MASKS
 from headlong.parts.registry import parse_guides, parse_search
 from headlong.server.engine import Engine
 from headlong.server.errors import ApiError, as_api_error
@@ -32,8 +33,9 @@ class Service:
         self.tokenizer = runner.builder.prompts.tokenizer
         # This finds bad defaults and loads a drafting model before any request comes.
         trial: dict[str, Any] = {**settings.options, "min_new_tokens": 0, "max_new_tokens": 1}
-        trial |= {"required_words": None, "glossary": None}
-        model.generate([0], **self._without_idle_reward(trial))
+        trial |= {"required_words": None, "glossary": None, "unmask": None}
+        masking = scheduler.backend.masking
+        model.generate([masking.token or 0 if masking else 0], **self._without_idle_reward(trial))
         options = runner.builder.options(settings.options)
         if (options.max_new_tokens or 0) > settings.token_limit:
             if "max_new_tokens" in settings.options:
@@ -43,6 +45,7 @@ class Service:
         usual = defaults.max_length and min(defaults.max_length, settings.token_limit)
         # Behind an encoder, the checkpoint's own limit on the answer holds.
         own = usual - 1 if usual and runner.builder.prompts.has_encoder else settings.token_limit
+        own = min(own, USUAL_MASKS) if masking else own
         self._usual_limit = options.max_new_tokens or max(1, own)
 
         if model.device == "cpu":

@@ -41,6 +41,7 @@ def export(tokenizer: Any) -> dict[str, Any]:
         },
         "special_ids": special_ids,
         "unknown_token": None if doubles_as_marker else tokenizer.unk_token_id,
+        "mask_token": tokenizer.mask_token_id,
         "languages": _languages(tokenizer),
         "tidies_spaces": _tidies_spaces(tokenizer),
     }

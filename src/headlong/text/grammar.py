@@ -92,12 +92,10 @@ class Grammars:
             lambda: llguidance.LLMatcher(vocabulary, definition, log_level=0, limits=_LIMITS)
         )
         # Some grammars show their cost only at the first token. Others must not wait for it.
-        trial = start.deep_copy()
-        if not trial.is_error():
-            trial.compute_ff_tokens()
-            trial.compute_bitmask()
-        if trial.is_error():
-            raise HeadlongError(f"{name} cannot be used: {_cause(trial.get_error())}")
+        trial = Matcher(start, self._vocabulary_size, 0)
+        trial.fresh().forced([])
+        if not (trial := trial.fresh()).allowed([]).any() and trial.failure:
+            raise HeadlongError(f"{name} cannot be used: {trial.failure}")
         return Matcher(start, self._vocabulary_size, skipped)
 
     def _vocabulary(self, ends: Sequence[int]) -> llguidance.LLTokenizer:

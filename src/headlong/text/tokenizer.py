@@ -25,6 +25,7 @@ class Tokenizer(ABC):
     def __init__(self, exported: Mapping[str, Any]) -> None:
         self.tidies_spaces: bool = exported["tidies_spaces"]
         self.unknown_token: int | None = exported["unknown_token"]
+        self.mask_token: int | None = exported["mask_token"]
         self.special_tokens: set[int] = set(exported["special_ids"])
         # A multilingual model's tokens for its languages, by their codes.
         self.languages: dict[str, int] = exported["languages"]

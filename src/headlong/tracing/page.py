@@ -12,7 +12,7 @@ from headlong.core.request import Request
 from headlong.core.result import Result
 from headlong.core.trace import Pass, Phase
 from headlong.tracing.dependencies import dependencies
-from headlong.tracing.trees import lay_out
+from headlong.tracing.trees import OWN, Cell, lay_out
 
 _PHASES = {
     Phase.READING: "reading the input",
@@ -59,6 +59,8 @@ def _describe(decoded: Decoded) -> dict[str, Any]:
     vocabulary = request.vocabulary
     trees = [lay_out(step, tokens) for step in passes]
     written = [cell for tree in trees for cell in tree if cell.accepted]
+    if any(step.filled for step in passes):
+        written = [Cell(token, 1, at, 0, OWN, True) for at, token in enumerate(tokens, 1)]
 
     def label(token: int) -> str:
         text = vocabulary.decode([token], special=True)

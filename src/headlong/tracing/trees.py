@@ -26,6 +26,8 @@ class Cell:
 
 def lay_out(step: Pass, answer: Sequence[int]) -> list[Cell]:
     """The first row is what the pass added to the answer."""
+    if step.filled:
+        return [Cell(token, 1, at + 1, 0, OWN, True) for at, token in sorted(step.filled.items())]
     draft, depths = step.draft, step.draft.depths()
 
     def cell(node: int, row: int, drop: int) -> Cell:

@@ -21,8 +21,11 @@ _SHARDS = "answers-*.safetensors"
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(
+        self, path: Path, kind: str = design_files.FORMAT, weights: str = design_files.WEIGHTS
+    ) -> None:
+        """`kind` is the format of what is made here, and `weights` the name of its file."""
+        self.path, self._format, self._weights = path, kind, weights
         self._state = path / _STATE
         self.checkpoint = self._state / _CHECKPOINT
 
@@ -32,15 +35,15 @@ class Folder:
         if not path.exists():
             return
         if not path.is_dir():
-            raise HeadlongError(f"{path} is a file. Name a folder for the drafter.")
+            raise HeadlongError(f"{path} is a file. Name a folder.")
         config, run = _format_of(path / design_files.CONFIG), _format_of(self._state / _RUN)
-        ours = config in (None, design_files.FORMAT) and run in (None, STATE_FORMAT)
+        ours = config in (None, self._format) and run in (None, STATE_FORMAT)
         others = (p for p in path.rglob("*") if p != self._state and p.suffix != UNFINISHED)
         if not ours or not (config or run or next(others, None) is None):
             raise HeadlongError(f"{path} holds other files. Name a new or an empty folder.")
         if config and not run and not overwrite:
             raise HeadlongError(
-                f"{path} holds a finished drafter. Name another folder, or pass --overwrite."
+                f"{path} holds finished work. Name another folder, or pass --overwrite."
             )
 
     @contextmanager
@@ -101,8 +104,11 @@ class Folder:
     def save_checkpoint(self, content: bytes) -> None:
         _write(self.checkpoint, content)
 
+    def save(self, name: str, content: bytes) -> None:
+        _write(self.path / name, content)
+
     def save_drafter(self, weights: bytes, config: str) -> None:
-        _write(self.path / design_files.WEIGHTS, weights)
+        _write(self.path / self._weights, weights)
         _write(self.path / design_files.CONFIG, config.encode())
 
     def drop_state(self) -> None:

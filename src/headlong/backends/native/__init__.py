@@ -12,7 +12,7 @@ from headlong.backends.native.variants import NativeVariants
 from headlong.core import checks
 from headlong.core.errors import unknown_name
 from headlong.core.precision import Precision
-from headlong.core.rows import Backend
+from headlong.core.rows import Backend, Masking
 from headlong.models.operations import Architecture
 
 KERNELS_VARIABLE = "HEADLONG_KERNELS"
@@ -36,7 +36,9 @@ def build_backend(
     decoder = assembler.plan(architecture.decoder)
     encoder = assembler.plan(architecture.encoder) if architecture.encoder else None
     spare_bytes = max(0, usable_memory() - assembler.packed_bytes())
-    return _Packed(engine, shape, encoder, decoder, head, precision, spare_bytes).backend()
+    return _Packed(
+        engine, shape, encoder, decoder, head, precision, spare_bytes, architecture.masking
+    ).backend()
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class _Packed:
     head: Layer
     precision: Precision
     spare_bytes: int
+    masking: Masking | None
 
     def backend(self) -> Backend:
         cache, head = _engine.Cache(self.engine, *self.cache_shape), self.head.matrix
@@ -65,4 +68,5 @@ class _Packed:
             row_products=stack.row_products,
             head_share=head.rows * head.inputs / stack.row_products,
             variants=NativeVariants(decoder, self.precision, self.backend),
+            masking=self.masking,
         )

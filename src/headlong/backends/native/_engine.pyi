@@ -75,6 +75,7 @@ class Attender:
         window: int,
         cross: bool,
         distance_bias: _Floats,
+        ahead: int,
         /,
     ) -> None: ...
 

@@ -123,14 +123,20 @@ class _JudgedScores:
     rough: NativeScores
     tokens: Sequence[int]
     stack: CopyStack
+    # The row that was last judged, with those tokens' rough and judged logits.
+    judged_row: int = -1
+    pairs: Sequence[tuple[float, float]] = ()
 
     def best(self, row: int) -> int:
         return self.top(row, 1)[0][0]
 
     def top(self, row: int, count: int) -> list[tuple[int, float]]:
         rough, listed = self.rough, self.tokens
-        tokens = [listed[place] for place, _ in rough.top(row, count + _SPARE_CANDIDATES)]
+        top = rough.top(row, count + _SPARE_CANDIDATES)
+        tokens = [listed[place] for place, _ in top]
         logits = self.stack.judge.logits_of(rough.hidden, rough.rows[row], tokens)
+        self.judged_row = row
+        self.pairs = [(old, new) for (_, old), new in zip(top, logits, strict=True)]
         return sorted(zip(tokens, logits, strict=True), key=itemgetter(1), reverse=True)[:count]
 
     def logits(self, row: int) -> Floats:
@@ -143,13 +149,13 @@ class _JudgedScores:
         return logits
 
     def log_sum_exp(self, row: int) -> float:
-        """The rough total, with the judged logits in place of their rough ones."""
-        rough, total = self.rough.top(row, _JUDGED_LOGITS), self.rough.log_sum_exp(row)
-        rest = max(0.0, 1 - sum(math.exp(logit - total) for _, logit in rough))
-        judged = [logit for _, logit in self.top(row, _JUDGED_LOGITS)]
-        peak = max(total, judged[0])
-        masses = [rest * math.exp(total - peak), *(math.exp(logit - peak) for logit in judged)]
-        return peak + math.log(sum(masses) or 1.0)
+        """The rough total, with the logits that were last judged in place of their rough ones."""
+        if self.judged_row != row:
+            self.top(row, _JUDGED_LOGITS)
+        total = self.rough.log_sum_exp(row)
+        peak = max(total, *(judged for _, judged in self.pairs))
+        change = sum([math.exp(new - peak) - math.exp(old - peak) for old, new in self.pairs])
+        return peak + math.log(max(math.exp(total - peak) + change, 1e-30))
 
     def state(self, row: int) -> Floats:
         return self.rough.state(row)

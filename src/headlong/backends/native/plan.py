@@ -97,10 +97,12 @@ class Plan:
                     program.add_rotate(number(buffer), heads, number(angles))
                 case op.Store(buffer, offset, plane):
                     program.add_store(number(buffer), offset, plane)
-                case op.Attend(queries, out, plane, heads, scale, cross, bias, window):
+                case op.Attend(queries, out, plane, heads, scale, cross, bias, window, radius):
                     biases = _NO_BIAS if bias is None else bias
-                    reach = window or _engine.LARGEST
-                    attender = _engine.Attender(plane, heads, scale, reach, cross, biases)
+                    reach = 2 * radius + 1 if radius is not None else window or _engine.LARGEST
+                    attender = _engine.Attender(
+                        plane, heads, scale, reach, cross, biases, radius or 0
+                    )
                     program.add_attend(attender, number(queries), number(out))
                 case op.KeepOutputs(kept):
                     program.add_keep_outputs([number(buffer) for buffer in kept])

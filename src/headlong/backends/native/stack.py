@@ -66,6 +66,10 @@ class NativeScores:
         return self.head.project(self.hidden, self.rows[row])
 
 
+def segment_of(r: Rows) -> "_engine._Segment":
+    return r.tokens, r.positions, r.slots, r.table, r.prefixes, r.extras, r.source, r.outputs
+
+
 class NativeStack:
     def __init__(
         self,
@@ -86,18 +90,16 @@ class NativeStack:
         return self.score(batch, self.head)
 
     def score(self, batch: Sequence[Rows], head: Head) -> list[NativeScores]:
-        segments = [
-            (r.tokens, r.positions, r.slots, r.table, r.prefixes, r.extras, r.source, r.outputs)
-            for r in batch
-        ]
+        segments = [segment_of(part) for rows in batch for part in rows.parts]
         given = [rows.vectors for rows in batch if rows.vectors is not None]
         vectors = np.concatenate(given) if given else None
         hidden = self.program.run(segments, self._hidden_buffer, vectors)
         scores = []
         first = 0
         for rows in batch:
-            scores.append(NativeScores(head, hidden, range(first, first + rows.outputs)))
-            first += rows.outputs
+            outputs = sum(part.outputs for part in rows.parts) if rows.siblings else rows.outputs
+            scores.append(NativeScores(head, hidden, range(first, first + outputs)))
+            first += outputs
         return scores
 
 

@@ -7,6 +7,7 @@ from typing import cast
 
 import numpy as np
 
+from headlong.backends.native.attending import AttendingScores, AttendingStack
 from headlong.backends.native.layerwise import LayerwiseStack
 from headlong.backends.native.low_bit import NativeCopy
 from headlong.backends.native.stack import Decoder, NativeScores, NativeStack
@@ -32,6 +33,13 @@ class NativeVariants:
     @cached_property
     def layerwise(self) -> LayerwiseStack:
         return LayerwiseStack(self.decoder)
+
+    @cached_property
+    def attending(self) -> AttendingStack:
+        return AttendingStack(self.decoder)
+
+    def attention(self, scores: Scores) -> Floats:
+        return cast("AttendingScores", scores).attention
 
     def skipping(self, blocks: frozenset[int]) -> NativeStack:
         whole = self.decoder

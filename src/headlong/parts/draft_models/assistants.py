@@ -52,6 +52,11 @@ class Assistants:
                 f"{brief(name)} is a trained drafter of the kind {found.kind}, which this method "
                 "cannot run. Give it as the draft by itself, or as the model of auto or trained."
             )
+        if found.backend.masking:
+            raise HeadlongError(
+                f"{brief(name)} fills masks, which this method cannot use. To draft with a "
+                "diffusion model, give it as the model of specdiff."
+            )
         return found
 
 

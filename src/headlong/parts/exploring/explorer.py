@@ -5,8 +5,10 @@ save a search passes, and can never change what it finds.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Protocol, TypeAlias, TypeVar
 
+from headlong.core.errors import NotFiniteError
 from headlong.core.result import Stats
 from headlong.core.rows import Steps
 from headlong.core.sequence import CachedSequence
@@ -92,6 +94,10 @@ class Explorer:
             guesses = yield from self._scout.beams(self.tree, beams, read, step, count)
             yield from self._pass(needed, [*needed, *guesses])
             self._scout.observe(self.tree.row(needed[0])[0], needed)
+            # Later, the back end would have to compute their logits again. Guides may be dearer.
+            with suppress(NotFiniteError):
+                for path in () if self._guidance else (*needed, *guesses):
+                    read(path)
 
     def sequence(self) -> Steps[CachedSequence]:
         """For a search that makes its own rows: all of the input but the prompt's last token."""

@@ -55,3 +55,5 @@ class Prospects:
 
 class AllProspects(dict[tuple[str, int], Prospects]):
     """By the source and the width of the search."""
+
+    requests = 0

@@ -21,10 +21,11 @@ from headlong.parts.guesses import worth_their_rows
 from headlong.parts.kit import Kit
 
 _CHEAP = ""
-_USUAL_RATES = {False: 0.85, True: 0.7}
+_USUAL_RATES = {False: 0.9, True: 0.65}
 # Below this, a cheap source's guess is no ground for running a search ahead.
 _CONFIDENT = 0.5
 _LONGEST_CHAIN = 48
+_CURIOUS_ONE_IN = 8
 
 
 class Holder(Protocol):
@@ -47,6 +48,9 @@ class Scout:
         self._model = model if isinstance(model, CacheSharing) else None
         self._chooser = Chooser(request)
         self._all = target.experience.of(AllProspects)
+        # Once they are woken, the cheap sources take time for the rest of the request.
+        self._all.requests += 1
+        self._curious = bool(request.predictions) or self._all.requests % _CURIOUS_ONE_IN == 0
         # The last round: its source, its depth, and the length of its beams.
         self._round: tuple[Prospects, int, int] | None = None
 
@@ -155,11 +159,15 @@ class Scout:
             prospects = self._prospects(name, width)
             drafting = model.costs.seconds(requests * width) if model and name != _CHEAP else 0.0
             pace, depth = prospects.plan(self._costs, drafting, rows, width, requests)
-            bids.append((pace / prospects.record.optimism(), name, min(depth, room)))
+            hope = prospects.record.optimism() if name != _CHEAP or self._curious else 1.0
+            bids.append((pace / hope, name, min(depth, room)))
         chosen = None
         for pace, name, depth in sorted(bids):
-            if chosen is None and pace < plain and self._ready(name, beams[0].path, plain - pace):
+            asked = chosen is None and pace < plain
+            if asked and self._ready(name, beams[0].path, plain - pace):
                 chosen = name, depth
+            elif asked and name == _CHEAP:
+                self._prospects(name, width).learn(1, 0)
             self._prospects(name, width).record.count(chosen == (name, depth))
         return chosen
 

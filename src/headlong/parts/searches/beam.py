@@ -52,6 +52,16 @@ class Rule:
     def children(self, beam: Beam, top: Top) -> list[Beam]:
         return [Beam(beam.cost - logprob, (*beam.path, token)) for token, logprob in top]
 
+    def candidates(self, beams: Sequence[Beam], tops: Sequence[Top]) -> list[Beam]:
+        """All children that may matter, sorted."""
+        pairs = list(zip(beams, tops, strict=True))
+        if self.by_cost_alone and not self.options.stop:
+            # To make a path takes longer than to see that it is not needed.
+            costs = sorted([beam.cost - logprob for beam, top in pairs for _, logprob in top])
+            most = costs[: self.count][-1] if costs else 0.0
+            pairs = [(b, [one for one in top if b.cost - one[1] <= most]) for b, top in pairs]
+        return sorted([child for beam, top in pairs for child in self.children(beam, top)])
+
     def select(self, candidates: Iterable[Beam]) -> list[Beam]:
         """They come sorted, and leave so."""
         return list(islice(candidates, self.width))
@@ -138,21 +148,17 @@ class _Run:
     def _expand(self, beams: list[Beam]) -> Steps[list[Beam]]:
         explorer, width = self._explorer, self._rule.width
         known = [beam for beam in beams if explorer.knows(beam.path)]
-        candidates = self._children(known, [self._read(beam.path) for beam in known])
+        candidates = self._rule.candidates(known, [self._read(beam.path) for beam in known])
         if len(known) == len(beams):
             return candidates
         # A beam that already costs more than enough candidates do can have no child that stays.
         if self._prunes and len(full := self._going_on(candidates, self._rule.select)) == width:
             beams = [beam for beam in beams if beam in known or beam.cost <= full[-1].cost]
-        yield from explorer.score_beams(beams, self._read, self._foresee, self._rule.count)
-        return self._children(beams, [self._read(beam.path) for beam in beams])
+        yield from explorer.score_beams(beams, self._read, self._foresee, width)
+        return self._rule.candidates(beams, [self._read(beam.path) for beam in beams])
 
     def _read(self, path: Path) -> Top:
         return self._explorer.top(path, self._rule.count, self._rule.also)
-
-    def _children(self, beams: Sequence[Beam], tops: Sequence[Top]) -> list[Beam]:
-        pairs = zip(beams, tops, strict=True)
-        return sorted(child for beam, top in pairs for child in self._rule.children(beam, top))
 
     def _going_on(
         self, candidates: list[Beam], select: Callable[[Iterable[Beam]], list[Beam]]
@@ -160,7 +166,7 @@ class _Run:
         return select(beam for beam in candidates if not self._explorer.ended(beam.path))
 
     def _foresee(self, beams: Sequence[Beam], tops: Sequence[Top]) -> list[Beam]:
-        rule, candidates = self._rule, self._children(beams, tops)
+        rule, candidates = self._rule, self._rule.candidates(beams, tops)
         if not rule.by_cost_alone:
             return self._going_on(candidates, rule.select)
         ahead = self._going_on(

@@ -121,7 +121,7 @@ def _sentences(text: str) -> list[tuple[int, int]]:
 
 
 def _written(kit: Kit, text: str) -> Path:
-    """Some tokenizers cannot keep line ends and runs of spaces. After any other change, it is empty."""
+    """Some tokenizers cannot keep line ends and runs of spaces. Any other change gives ()."""
     request, desk = kit.request, kit.desk
     spaced = request.continues_prompt and not request.vocabulary.starts_with_space
     first = request.options.forced_bos_token_id

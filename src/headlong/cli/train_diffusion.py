@@ -1,0 +1,73 @@
+"""`headlong train` with the kinds diffusion and filter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import headlong
+from headlong.cli.terminal import report
+from headlong.core.errors import HeadlongError
+from headlong.files import filters
+from headlong.models import diffusion
+from headlong.parts.method import parse_choice
+from headlong.training.budget import Budget
+from headlong.training.course import start_accelerator
+from headlong.training.diffusion.corpus import build_corpus
+from headlong.training.diffusion.filtering import fit_filter
+from headlong.training.diffusion.fitting import fit
+from headlong.training.diffusion.kinds import KINDS, Diffusion, Filter
+from headlong.training.folder import Folder
+
+_WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Order:
+    model: str
+    output: Path
+    budget: Budget
+    device: str
+    overwrite: bool
+    keep_state: bool
+    loading: dict[str, Any]
+    options: dict[str, Any]
+
+
+def train_for_diffusion(spec: str, order: Order, rows: Sequence[tuple[object, str]]) -> None:
+    if not rows:
+        raise HeadlongError("None of the rows can be used.")
+    kind = parse_choice(spec, KINDS, "kind")
+    if isinstance(kind, Diffusion):
+        _train_model(kind, order, rows)
+    elif isinstance(kind, Filter):
+        _train_filter(kind, order, [prompt for prompt, _ in rows])
+
+
+def _train_model(kind: Diffusion, order: Order, rows: Sequence[tuple[object, str]]) -> None:
+    for name in (order.options.keys() | order.loading.keys()) - {"raw", "threads"}:
+        raise HeadlongError(f"No model answers in this training, so leave out {name}.")
+    folder = Folder(order.output, diffusion.FORMAT, _WEIGHTS)
+    folder.check(order.overwrite)
+    corpus = build_corpus(order.model, rows, bool(order.options.get("raw")))
+    accelerator = start_accelerator(order.device, order.loading.get("threads"), order.budget)
+    if accelerator.num_processes > 1:
+        raise HeadlongError("A diffusion model trains in one process.")
+    settings = order.budget, accelerator.device, order.overwrite, order.keep_state
+    if (loss := fit(kind, corpus, folder, *settings, report)) is None:
+        report("Stopped. Repeat the command to resume.")
+        raise typer.Exit(128 + order.budget.signal)
+    report(f"Its loss on held-out rows is {loss:.3f}. Load it as {order.output}")
+
+
+def _train_filter(kind: Filter, order: Order, prompts: Sequence[object]) -> None:
+    folder = Folder(order.output, filters.FORMAT, _WEIGHTS)
+    folder.check(order.overwrite)
+    runner = headlong.load(order.model, **order.loading)._runner
+    right = fit_filter(kind, runner, prompts, order.options, folder, order.budget, report)
+    report(
+        f"It is right about {right:.1%} of the proposals that it learned from. Use it with "
+        f"--unmask learn2pd:filter={order.output}"
+    )

@@ -1,0 +1,98 @@
+"""ModernBERT, with the head that fills gaps."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from headlong.checkpoint.config import Config
+from headlong.checkpoint.weights import Weights
+from headlong.core import checks
+from headlong.core.rows import Masking
+from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, equal_heads, projection
+from headlong.models.operations import Architecture, Norm, Projection
+from headlong.models.rotary import rotary_frequencies
+
+
+def describe(config: Config, weights: Weights) -> Architecture:
+    width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
+    depth, inner = (
+        config.size("num_hidden_layers", high=MOST_OF_A_KIND),
+        config.size("intermediate_size"),
+    )
+    heads = equal_heads(config, "num_attention_heads", width)
+
+    def norm(name: str) -> Norm:
+        biased = config.flag("norm_bias", False)
+        bias = weights.floats(f"{name}.bias", width) if biased else np.zeros(width, np.float32)
+        return Norm(weights.floats(f"{name}.weight", width), config.number("norm_eps", 1e-5), bias)
+
+    def linear(
+        name: str, inputs: int, outputs: int, bias: str, before: Norm | None = None
+    ) -> Projection:
+        return projection(
+            weights, inputs, {name: outputs}, norm=before, bias=config.flag(bias, False)
+        )
+
+    table = weights.tensor("model.embeddings.tok_embeddings.weight", vocabulary, width)
+    layers = Layers(table, heads)
+    layers.normalise(norm("model.embeddings.norm"))
+    angles = {
+        local: layers.rotary_angles(rotary_frequencies(*_rope(config, local, heads.size)))
+        for local in (False, True)
+    }
+    for index, local in enumerate(_local_layers(config, depth)):
+        layer = f"model.layers.{index}"
+        before = norm(f"{layer}.attn_norm") if index else None
+        layers.self_attention(
+            index,
+            linear(f"{layer}.attn.Wqkv", width, 3 * width, "attention_bias", before),
+            linear(f"{layer}.attn.Wo", width, width, "attention_bias"),
+            scale=heads.size**-0.5,
+            angles=angles[local],
+            radius=max(1, config.size("local_attention", 128) // 2) if local else None,
+            last=index == depth - 1,
+        )
+        up = linear(f"{layer}.mlp.Wi", width, 2 * inner, "mlp_bias", norm(f"{layer}.mlp_norm"))
+        halves = tuple(
+            replace(up.weights[0], stored=half) for half in np.split(up.weights[0].stored, 2)
+        )
+        activation = activation_named(config.text("hidden_activation", "gelu"), config)
+        layers.feed_forward(
+            replace(up, weights=halves, activation=activation, gated=True),
+            linear(f"{layer}.mlp.Wo", inner, width, "mlp_bias"),
+        )
+    dense = linear("head.dense", width, width, "classifier_bias", norm("model.final_norm"))
+    activation = activation_named(config.text("classifier_activation", "gelu"), config)
+    layers.transform(replace(dense, activation=activation))
+    decoder = weights.tensor(weights.first_of("decoder.weight", table.name), vocabulary, width)
+    bias = weights.floats("decoder.bias", vocabulary) if config.flag("decoder_bias", True) else None
+    return Architecture(
+        decoder=layers.program(),
+        head=Projection((decoder,), norm("head.norm"), bias),
+        heads=heads,
+        planes=depth,
+        vocabulary_size=vocabulary,
+        context_length=config.size("max_position_embeddings", 8192),
+        masking=Masking(None, fills_gaps=True),
+    )
+
+
+def _local_layers(config: Config, depth: int) -> list[bool]:
+    every = config.size("global_attn_every_n_layers", 3)
+    if not config.has("layer_types"):
+        return [index % every > 0 for index in range(depth)]
+    kinds = checks.items("layer_types", config.values["layer_types"], "a list")
+    checks.integer(f"The number of layer_types in {config.where}", len(kinds), depth, depth)
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def _rope(config: Config, local: bool, head_size: int) -> tuple[Config, int, float]:
+    """transformers 5 has a section for each type of layer, where earlier versions had a number."""
+    kind = "sliding_attention" if local else "full_attention"
+    section = config.section("rope_parameters").section(kind)
+    base = (
+        config.number("local_rope_theta", 1e4)
+        if local
+        else config.number("global_rope_theta", 16e4)
+    )
+    return Config({"rope_parameters": section.values}, config.where), head_size, base

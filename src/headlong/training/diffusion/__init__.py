@@ -1,0 +1,1 @@
+"""Training a small diffusion model, and the filter that says which of its proposals are final."""

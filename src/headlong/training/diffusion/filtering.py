@@ -1,0 +1,100 @@
+"""Trains the filter of learn2pd: from a block's confidences to which proposals are final."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from headlong.core.errors import HeadlongError
+from headlong.core.rows import Floats, Steps
+from headlong.files.filters import filter_files
+from headlong.generator.runner import Runner
+from headlong.parts.kit import Kit
+from headlong.parts.unmasking.board import Board
+from headlong.parts.unmasking.filtering import confidences
+from headlong.parts.unmasking.part import Commit, Filling
+from headlong.training.budget import Budget
+from headlong.training.diffusion.kinds import Filter
+from headlong.training.folder import Folder
+
+_USUAL_STEPS, _ROWS, _RATE = 4000, 256, 0.01
+_ANSWERING_SHARE = 0.8
+# The label of a position that has no proposal, or that lies past the answer's end.
+_IDLE = -1
+
+
+@dataclass(frozen=True)
+class _Oracle(Commit):
+    """Fills every proposal that stepwise decoding ends up with, and notes which those were."""
+
+    answer: Sequence[int]
+    examples: list[tuple[Floats, Floats]] = field(default_factory=list)
+
+    def start(self, kit: Kit) -> Filling:
+        return self._fill
+
+    def _fill(self, board: Board) -> Steps[None]:
+        # Past its end, an answer is padded with its last token.
+        final = [*self.answer, *[self.answer[-1]] * (board.end - board.start)]
+        while not board.done:
+            (reading,) = yield from board.look()
+            proposals, width = board.ranked(reading), board.block_length
+            labels = np.full(width, _IDLE, np.float32)
+            right = [one for one in proposals if one.token == final[one.position - board.start]]
+            for one in proposals:
+                labels[one.position - board.block.start] = one in right
+            self.examples.append((confidences(board, proposals, width), labels))
+            due = proposals[0]._replace(token=final[proposals[0].position - board.start])
+            board.fill(right or [due], reading)
+
+
+def fit_filter(
+    kind: Filter,
+    runner: Runner,
+    prompts: Sequence[object],
+    options: Mapping[str, object],
+    folder: Folder,
+    budget: Budget,
+    report: Callable[[str], None],
+) -> float:
+    """Returns the share of proposals that it judges rightly, on the examples that it learned."""
+    masking = runner.scheduler.backend.masking
+    if masking is None or (masking.fills_gaps and not options.get("block_length")):
+        raise HeadlongError(
+            "A filter needs a diffusion model; one that fills gaps, a block_length too."
+        )
+    examples: list[tuple[Floats, Floats]] = []
+    for prompt in prompts:
+        if examples and budget.spent > _ANSWERING_SHARE * budget.seconds:
+            break
+        (plain,) = runner.in_order([runner.prepare(prompt, options)], 1)
+        if isinstance(plain, HeadlongError):
+            raise plain
+        oracle = _Oracle(plain.token_ids, examples)
+        list(runner.in_order([runner.prepare(prompt, options, commit=oracle)], 1))
+    report(f"{budget}: {len(examples)} passes to learn from")
+    inputs, labels = (torch.tensor(np.array(column)) for column in zip(*examples, strict=True))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        width, linear = inputs.shape[1], torch.nn.Linear
+        network = torch.nn.Sequential(
+            linear(width, kind.hidden), torch.nn.ReLU(), linear(kind.hidden, width)
+        )
+        optimizer, steps = (
+            torch.optim.AdamW(network.parameters(), _RATE),
+            budget.steps or _USUAL_STEPS,
+        )
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = _RATE * (1 - step / steps)
+            rows = torch.randint(len(inputs), (_ROWS,))
+            asked = labels[rows] != _IDLE
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(
+                network(inputs[rows])[asked], labels[rows][asked]
+            )
+            optimizer.zero_grad()
+            loss.backward()  # type: ignore[no-untyped-call]
+            optimizer.step()
+    folder.path.mkdir(parents=True, exist_ok=True)
+    folder.save_drafter(*filter_files([tensor.detach().numpy() for tensor in network.parameters()]))
+    return float(((network(inputs) > 0) == labels)[labels != _IDLE].float().mean())
