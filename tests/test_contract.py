@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, is_dataclass
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from masked import save_masked
 from support import answer_of, finished, open_sequence, request_for, run_rows, scheduler_of
 from tiny import VOCABULARY
 
@@ -57,11 +58,17 @@ def model(model_folder):
 
 
 @pytest.fixture(scope="module")
-def spec_of(model_folder, drafter_for):
+def spec_of(model_folder, drafter_for, tmp_path_factory):
+    diffusing = save_masked(tmp_path_factory.mktemp("block"), "block")
+
     def spec(drafter):
         """A drafter that must be told a second model is given the target's own checkpoint."""
         if drafter.name == "trained":
             return f"trained:model={drafter_for(model_folder)},shape=chain"
+        if drafter.name == "specdiff":
+            if json.loads((model_folder / "config.json").read_text()).get("is_encoder_decoder"):
+                pytest.skip("No diffusion model reads a source.")
+            return f"specdiff:model={diffusing}"
         needs_model = any(o.name == "model" and not o.default for o in fields(drafter))
         return drafter.name + f":model={model_folder}" * needs_model
 

@@ -241,7 +241,7 @@ def test_mistakes_say_what_to_change(checkpoint, tmp_path, monkeypatch):
         ("staged:small=skip-0", "at least 1"),
         ("slem", "needs a second model"),
         ("a\0/b", "There is no folder"),
-        (7, "a string, a path or a model"),
+        (7, "a string, a path, .* or a loaded model"),
         (tmp_path, "has no config.json"),
         (tmp_path / "absent", "There is no folder"),
         (checkpoint("t5"), "Choose a decoder-only model"),

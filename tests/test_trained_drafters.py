@@ -361,7 +361,7 @@ def test_version_1_names_these_parts():
         "Angles": "frequencies out",
         "Rotate": "buffer heads angles",
         "Store": "buffer offset plane",
-        "Attend": "queries out plane heads scale cross distance_bias window",
+        "Attend": "queries out plane heads scale cross distance_bias window radius",
         "KeepOutputs": "buffers",
     }
 

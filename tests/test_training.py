@@ -273,7 +273,7 @@ def test_no_other_file_is_replaced(checkpoint, folder, out):
         with pytest.raises(HeadlongError, match=cause):
             Folder(taken).check(overwrite=True)
     (train(checkpoint(), out) / "README.md").write_text("Mine.")
-    with pytest.raises(HeadlongError, match="finished drafter"):
+    with pytest.raises(HeadlongError, match="finished work"):
         train(checkpoint(), out)
     train(checkpoint(), out, "heads", 1, 24, "--overwrite")
     assert (out / "README.md").read_text() == "Mine."
