@@ -2,8 +2,6 @@
 
 import argparse
 import random
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -37,39 +35,39 @@ class Figures:
         return speed, 100 * fmean(self.right[task] for task in tasks)
 
 
-def measure(folder: Path, rows: list[dict[str, str]], rule: str, **options: Any) -> Figures:
-    """Each shuffle is sampled, since it has many right answers."""
-    model, started = headlong.load(folder), time.perf_counter()
-    results = [
-        model.generate(
-            row["input"], temperature=int(row["category"] == "shuffle"), seed=seed, **options
-        )
-        for seed, row in enumerate(rows)
-    ]
-    seconds, right, speeds = time.perf_counter() - started, {}, {}
+def measure(folder: Path, rows: list[dict[str, str]], ways: dict[str, Any]) -> list[Figures]:
+    """The ways take turns on each row. Each shuffle is sampled, since it has many right answers."""
+    models = {name: headlong.load(folder) for name in ways}
+    results: dict[str, list[headlong.Result]] = {name: [] for name in ways}
+    for seed, row in enumerate(rows):
+        sampling = {"temperature": int(row["category"] == "shuffle"), "seed": seed}
+        for name, options in ways.items():
+            results[name].append(models[name].generate(row["input"], **sampling | options))
+    return [_figures(name, rows, results[name]) for name in ways]
+
+
+def _figures(rule: str, rows: list[dict[str, str]], results: list[headlong.Result]) -> Figures:
+    right, speeds = {}, {}
     for task in TASKS:
         own = [(row, r) for row, r in zip(rows, results, strict=True) if row["category"] == task]
         right[task] = fmean(is_right(row, result.text) for row, result in own)
         speeds[task] = sum(len(r.token_ids) for _, r in own) / sum(r.stats.passes for _, r in own)
-    passes = sum(result.stats.passes for result in results)
+    passes, seconds = sum(r.stats.passes for r in results), sum(r.stats.seconds for r in results)
     return Figures(rule, right, speeds, passes, seconds, [r.token_ids for r in results])
 
 
-def contenders(given: argparse.Namespace, rows: list[dict[str, str]]) -> Iterator[Figures]:
+def contenders(given: argparse.Namespace) -> dict[str, Any]:
     if given.drafting_for:
-        yield measure(given.drafting_for, rows, "causal", draft="none")
-        for draft in (f"specdiff:model={given.model},steps={steps}" for steps in (1, 4)):
-            yield measure(
-                given.drafting_for, rows, draft.replace(f"model={given.model},", ""), draft=draft
-            )
-        return
+        return {"none": {"draft": "none"}} | {
+            f"specdiff:steps={steps}": {"draft": f"specdiff:model={given.model},steps={steps}"}
+            for steps in (1, 4)
+        }
     masking = headlong.load(given.model)._runner.scheduler.backend.masking
     rules = {rule: rule for rule in ["stepwise", *_FOR_BOTH]}
     rules |= {rule: rule for rule in (["s2d2"] if masking and masking.block else _FOR_FULL)}
     rules |= {"learn2pd": f"learn2pd:filter={given.filter}"} if given.filter else {}
     rules |= {"apd": f"apd:model={given.judge}"} if given.judge else {}
-    for name, rule in rules.items():
-        yield measure(given.model, rows, name, unmask=rule, block_length=16)
+    return {name: {"unmask": rule, "block_length": 16} for name, rule in rules.items()}
 
 
 def plot(found: list[Figures], path: Path) -> None:
@@ -104,9 +102,8 @@ def main() -> None:
     given = parser.parse_args()
     dice = random.Random(_SEED)
     rows = [example(TASKS[number % len(TASKS)], dice) for number in range(given.rows)]
-    found: list[Figures] = []
-    for one in contenders(given, rows):
-        found.append(one)
+    found = measure(given.drafting_for or given.model, rows, contenders(given))
+    for one in found:
         same = sum(map(list.__eq__, one.answers, found[0].answers))
         cells = [f"{100 * one.right[task]:.1f}, {one.tokens_a_pass[task]:.1f}" for task in TASKS]
         cells += [f"{found[0].passes / one.passes:.2f}x", f"{1e3 * one.seconds / len(rows):.1f}"]

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -104,6 +106,12 @@ class Board:
 
     def look(self, states: Sequence[State] = (), span: range | None = None) -> Steps[list[Reading]]:
         """One pass, with proposals for the masks in the span. By default: its state and block."""
+        return [read() for read in (yield from self.glance(states, span))]
+
+    def glance(
+        self, states: Sequence[State] = (), span: range | None = None
+    ) -> Steps[list[Callable[[], Reading]]]:
+        """As `look`, but a state's scores are read only if they are wanted before the next pass."""
         states, span = states or [self.state], span or self.block
         view, shift = self.view(span), self.sheet.masking.shift
         if self._reads_ahead:
@@ -118,12 +126,10 @@ class Board:
             for state in states
         ]
         scores = yield from self.run(self.sheet.rows(states, asked, view))
-        readings: list[Reading] = []
-        first = 0
-        for state, positions in zip(states, asked, strict=True):
-            readings.append(self.read(scores, first, positions, state))
-            first += len(positions)
-        return readings
+        firsts = accumulate(map(len, asked), initial=0)
+        return [
+            partial(self.read, scores, *one) for one in zip(firsts, asked, states, strict=False)
+        ]
 
     def run(self, rows: Rows) -> Steps[Scores]:
         self.witness.begin_pass()

@@ -1,9 +1,10 @@
 """Stepwise decoding, with the states that it will probably reach scored ahead in one pass."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import TypeAlias
 
 from headlong.core.rows import Steps
 from headlong.core.sheet import State
@@ -16,12 +17,18 @@ _MOST_STATES = 32
 # The chances that a step fills the mask that the last pass ranked first, second and third.
 _USUAL_CHANCES = (0.7, 0.15, 0.05)
 _MEMORY = 200.0
+# Passes of one size teach nothing of what another state would cost, so some get one too many.
+_PASSES_A_TRIAL = 16
+
+# The chance of reaching a state, and the ranks of the guesses that make it.
+_Set: TypeAlias = tuple[float, tuple[int, ...]]
 
 
 @dataclass
 class _Habits:
     chances: list[float] = field(default_factory=lambda: list(_USUAL_CHANCES))
     trials: float = 8.0
+    passes: int = 0
 
     def learn(self, rank: int | None) -> None:
         self.trials = min(self.trials + 1, _MEMORY)
@@ -50,7 +57,7 @@ class SelfSpeculation(Commit):
 
     def _fill(self, board: Board) -> Steps[None]:
         habits = board.kit.target.experience.of(_Habits)
-        known: dict[State, Reading] = {}
+        known: dict[State, Callable[[], Reading]] = {}
         # The proposals that the last step left, and those that the states at hand were made of.
         left: list[Proposal] = []
         guessed: list[tuple[int, int]] = []
@@ -61,9 +68,9 @@ class SelfSpeculation(Commit):
             else:
                 states = [board.state, *self._ahead(board, left, habits)]
                 board.witness.note_guesses(len(states) - 1, 0)
-                known = dict(zip(states, (yield from board.look(states)), strict=True))
+                known = dict(zip(states, (yield from board.glance(states)), strict=True))
                 guessed = [one[:2] for one in left]
-            reading = known[board.state]
+            reading = known[board.state]()
             best, *left = board.ranked(reading)
             if len(guessed) > 1:
                 habits.learn(guessed.index(best[:2]) if best[:2] in guessed else None)
@@ -73,22 +80,29 @@ class SelfSpeculation(Commit):
                 known, left = {}, []
 
     def _ahead(self, board: Board, left: Sequence[Proposal], habits: _Habits) -> list[State]:
-        sets = list(islice(_likeliest_sets(len(left), habits.chances), self.states() - 1))
-        if not self.guesses:
-            costs, steps, paces = board.kit.target.curves[board.sheet.stack], 1.0, []
-            scored = len(left) * board.kit.desk.requests
-            others = max(0, board.rows_a_state * board.kit.desk.requests - scored)
-            for count, (chance, _) in enumerate([(0.0, ()), *sets], 1):
-                steps += chance
-                paces.append(costs.smooth_seconds(count * scored, count * others) / steps)
-            del sets[paces.index(min(paces)) :]
-        return [board.plus(left[rank] for rank in ranks) for _, ranks in sets]
+        sets = islice(_likeliest_sets(len(left), habits.chances), self.states() - 1)
+        chosen = sets if self.guesses else _those_that_pay(sets, board, len(left), habits)
+        return [board.plus(left[rank] for rank in ranks) for _, ranks in chosen]
 
 
-def _likeliest_sets(
-    count: int, chances: Sequence[float]
-) -> Iterator[tuple[float, tuple[int, ...]]]:
-    """Sets of ranks, with the chance of reaching each. The set of all needs no pass."""
+def _those_that_pay(
+    sets: Iterator[_Set], board: Board, masks: int, habits: _Habits
+) -> Iterator[_Set]:
+    costs, requests = board.kit.target.curves[board.sheet.stack], board.kit.desk.requests
+    scored, others = masks * requests, max(0, board.rows_a_state - masks) * requests
+    pace, steps = costs.smooth_seconds(scored, others), 1.0
+    habits.passes += 1
+    for count, (chance, ranks) in enumerate(sets, 2):
+        steps += chance
+        before, pace = pace, costs.smooth_seconds(count * scored, count * others) / steps
+        if pace < before or habits.passes % _PASSES_A_TRIAL == 0:
+            yield chance, ranks
+        if pace >= before:
+            return
+
+
+def _likeliest_sets(count: int, chances: Sequence[float]) -> Iterator[_Set]:
+    """The set of all needs no pass."""
     reached = {tuple[int, ...](): 1.0}
     queue, taken = [(-1.0, tuple[int, ...]())], set()
     while queue:
