@@ -46,7 +46,7 @@ def test_tiny_models_agree_with_transformers(tmp_path, kind, settings):
     )
     with torch.no_grad():
         for tensor in theirs.parameters():
-            tensor += 0.2 * torch.randn_like(tensor)
+            tensor.add_(0.2 * torch.randn_like(tensor))
     tokenizer.add_special_tokens({"mask_token": "<mask>"})
     theirs.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
