@@ -1,5 +1,6 @@
 """Tensors in files, mapped rather than read so that loading needs no second copy."""
 
+import errno
 import json
 import math
 import mmap
@@ -57,6 +58,8 @@ def read_safetensors(path: Path) -> list[Tensor]:
         header.pop("__metadata__", None)
         return [_mapped(name, entry, mapping, body) for name, entry in header.items()]
     except (SafetensorError, OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise MemoryError from None
         raise _unreadable(path, first_line(error)) from None
 
 
