@@ -67,6 +67,8 @@ def _check_fit(design: Design, width: int, has_encoder: bool) -> None:
         for one in network.operations:
             if isinstance(one, op.Load):
                 fits &= one.out.width == taken * width
+            elif isinstance(one, op.Embed):
+                fits &= one.table.name == f"{SHARED}tokens"
             elif isinstance(one, op.Attend):
                 fits &= has_encoder or not one.cross
             elif isinstance(one, op.AddPositions) and not one.table.name.startswith(SHARED):
@@ -78,5 +80,7 @@ def _check_fit(design: Design, width: int, has_encoder: bool) -> None:
         masks is None or masks.shape != (span - 1, width) or masks.dtype != np.float32
     ):
         raise ValueError("its masks do not fit the model")
+    if design.shortlist.dtype != np.int32:
+        raise ValueError("its shortlist is not of tokens")
     if ngrams.dtype != np.int32 or (ngrams[:, 3] < 1).any():
         raise ValueError("its n-grams are not counts")

@@ -106,6 +106,8 @@ def read_design(path: Path, shared: Callable[[str], Tensor]) -> Design:
         with safe_open(path, framework="numpy") as file:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             description = json.loads(file.metadata()["design"])
+        if empty := [name for name, one in arrays.items() if not one.size and name != "ngrams"]:
+            raise ValueError(f"{empty[0]} is empty")
         design = _decode(description, arrays, shared)
         if not isinstance(design, Design):
             raise TypeError("it describes no drafter")
@@ -129,15 +131,19 @@ def _decode(description: object, arrays: Arrays, shared: Callable[[str], Tensor]
             case {"type": "Buffer", "number": int(number), "width": int(width)}:
                 return buffers.setdefault(number, op.Buffer(width))
             case {"type": "Matrix", "name": str(name)}:
-                return (
-                    shared(name) if name.startswith(SHARED) else Tensor(name, "F32", arrays[name])
-                )
+                if name.startswith(SHARED):
+                    return shared(name)
+                if arrays[name].dtype != np.float32:
+                    raise ValueError(f"{name} is not in float32")
+                return Tensor(name, "F32", arrays[name])
             case {"type": "Array", "name": str(name)}:
                 return arrays[name]
             case {"type": str(kind), "fields": dict(members)}:
                 return _TYPES[kind](**decode(members))
             case dict():
                 return {key: decode(item) for key, item in value.items()}
+            case []:
+                raise ValueError("one of its lists is empty")
             case list():
                 return tuple(map(decode, value))
         return value

@@ -114,7 +114,8 @@ def choice_option(choices: Sequence[str], description: str) -> str:
             raise unknown_name(f"value of {name}:", text, choices)
         return text
 
-    return _option(choices[0], read, description)
+    metadata = {"read": read, "description": description, "choices": tuple(choices)}
+    return field(default=choices[0], metadata=metadata)
 
 
 def text_option(default: str, description: str) -> str:

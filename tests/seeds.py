@@ -1,0 +1,9 @@
+"""The seeds of the tests that draw their cases. HEADLONG_EFFORT=50 runs fifty times as many."""
+
+import os
+
+import pytest
+
+
+def over_seeds(count):
+    return pytest.mark.parametrize("seed", range(count * int(os.environ.get("HEADLONG_EFFORT", 1))))

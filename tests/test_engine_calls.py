@@ -1,0 +1,152 @@
+"""Random calls of the engine, some of them wrong. `make test-sanitized` watches its memory."""
+
+import random
+from contextlib import suppress
+
+import numpy as np
+from seeds import over_seeds
+
+from headlong.backends.native import _engine
+
+SIZES = [1, 2, 3, 7, 16, 17, 31, 32, 33, 64, 65, 100, 129, 260]
+# None is large and yet allowed, which would only take memory.
+WILD = [-(2**31), -2, -1, 0, 1, 2, 63, 64, 500, _engine.LARGEST + 1, 2**31 - 1, 2**40]
+REFUSALS = ValueError, TypeError
+
+
+class Caller:
+    """Two callers with one seed make the same calls, and keep all that they were given."""
+
+    def __init__(self, seed, threads):
+        self.rng, self.noise = random.Random(seed), np.random.default_rng(seed)
+        self.engine = _engine.Engine(self.rng.choice(_engine.kernel_sets()), threads)
+        self.outputs = []
+
+    def off(self, right):
+        """Usually the right number."""
+        if self.rng.random() > 0.02:
+            return right
+        return self.rng.choice([*WILD, right - 1, right + 1])
+
+    def floats(self, *shape):
+        sizes = [self.rng.choice(SIZES) if self.rng.random() < 0.02 else size for size in shape]
+        values = self.noise.standard_normal(sizes, np.float32)
+        if values.size and self.rng.random() < 0.02:
+            values.flat[self.rng.randrange(values.size)] = self.rng.choice([np.nan, np.inf, 3e38])
+        return values
+
+    def ids(self, count, limit):
+        ids = [self.rng.randrange(max(limit, 1)) for _ in range(count)]
+        return [*ids[:-1], *map(self.off, ids[-1:])]
+
+    def keep(self, call, *arguments):
+        with suppress(*REFUSALS):
+            self.outputs.append(np.array(call(*arguments), np.float32).tobytes())
+
+    def matrix(self, outputs, inputs, exact=False):
+        rng, gated = self.rng, self.rng.random() < (0.02 if exact else 0.3)
+        kind = rng.choice([np.float32, np.float16, np.uint16])
+        parts = [self.floats(outputs, inputs) for _ in range(1 + gated)]
+        with np.errstate(over="ignore"):
+            parts = [
+                (part.view(np.uint32) >> 16 if kind is np.uint16 else part).astype(kind)
+                for part in parts
+            ]
+        precisions = list(_engine.Precision)
+        precision = precisions[0] if exact and rng.random() < 0.95 else rng.choice(precisions)
+        matrix = self.engine.pack(parts, gated, precision)
+        if not exact and rng.random() < 0.3:
+            matrix = self.engine.round(matrix, rng.choice(precisions[2:]), self.floats(inputs))
+        self.keep(matrix.read, self.ids(3, matrix.rows))
+        return matrix
+
+    def norm(self, size):
+        return _engine.Norm(self.floats(size), self.floats(self.rng.choice([0, size])), 1e-6)
+
+    def projection(self, matrix):
+        norm = self.norm(matrix.inputs) if self.rng.random() < 0.5 else None
+        bias = self.floats(matrix.rows) if self.rng.random() < 0.5 else None
+        return _engine.Projection(matrix, norm, bias, self.rng.choice(list(_engine.Activation)))
+
+    def use_a_head(self):
+        rng, (outputs, inputs) = self.rng, self.rng.choices(SIZES, k=2)
+        matrix = whole = self.matrix(outputs, inputs)
+        with suppress(*REFUSALS):
+            earlier = None
+            for _ in range(rng.randint(0, 4)):
+                matrix = whole.select(self.ids(rng.randint(0, outputs // 2), outputs), earlier)
+                earlier = rng.choice([matrix, matrix, earlier, whole])
+        head = _engine.Head(self.engine, self.projection(matrix))
+        for rows in rng.choices([0, 1, 2, 5, 13, 40, 200], k=2):
+            self.keep(head.project, hidden := self.floats(rows, inputs))
+            for row in self.ids(2, rows):
+                self.keep(head.logits, row)
+                self.keep(head.log_sum_exp, row)
+                self.keep(head.top, row, self.off(5))
+                self.keep(head.logits_of, hidden, row, self.ids(4, matrix.rows))
+
+    def use_a_program(self):
+        rng, off = self.rng, self.off
+        width, size, key_heads = rng.choice(SIZES), rng.choice(SIZES[1:-2]), rng.randint(1, 3)
+        heads = key_heads * rng.choice([1, 1, 2, 5])
+        cache = _engine.Cache(self.engine, 2, key_heads, size)
+        program, widths = _engine.Program(cache), [width, (heads + 2 * key_heads) * size]
+        hidden, qkv, mixed, angles = (
+            program.add_buffer(off(one)) for one in (*widths, heads * size, size - size % 2)
+        )
+        window, plane = rng.choice([1, 5, 40, _engine.LARGEST]), rng.randint(0, 1)
+        bias = self.floats(heads * rng.choice([0, 0, 1, 7, 201]))
+        cross, ahead = rng.random() < 0.2, min(rng.choice([0, 0, 0, 3, 99]), window - 1)
+        sight = off(plane), off(heads), 0.3, off(window), cross, bias, off(ahead * (not cross))
+        steps = [
+            (program.add_embed, lambda: self.matrix(50, width, exact=True), 1.0, hidden),
+            (program.add_positions, lambda: self.matrix(400, width, exact=True), 2, hidden),
+            (program.add_linear, lambda: self.linear(widths[1], width), hidden, qkv, False),
+            (program.add_normalise, lambda: self.norm(size), qkv, qkv, size, heads, cross),
+            (program.add_angles, lambda: self.floats(size // 2).tolist(), angles),
+            (program.add_rotate, qkv, heads + key_heads, angles),
+            (program.add_store, qkv, heads * size, plane),
+            (program.add_keep_outputs, lambda: [off(hidden), off(qkv)]),
+            (program.add_attend, lambda: _engine.Attender(*sight), qkv, mixed),
+            (program.add_linear, lambda: self.linear(width, heads * size), mixed, hidden, True),
+        ]
+        for add, *arguments in [*steps, *rng.choices(steps, k=rng.randint(0, 3))]:
+            with suppress(*REFUSALS):
+                add(*(a() if callable(a) else off(a) if type(a) is int else a for a in arguments))
+        for _ in range(4):
+            free = rng.sample(range(400), 400)
+            segments = [self.segment(free) for _ in range(rng.randint(0, 3))]
+            self.keep(program.run, segments, off(hidden), self.floats(rng.choice([0, 9]), width))
+            self.keep(cache.read, off(plane), self.ids(3, 64))
+
+    def linear(self, outputs, inputs):
+        return self.projection(self.matrix(outputs, inputs))
+
+    def segment(self, free):
+        """Two rows that wrote one slot would race, so each takes its own from `free`."""
+        rng, count = self.rng, self.rng.choice([0, 1, 1, 2, 5, 20, 100])
+        slots = [free.pop() for _ in range(count)]
+        table = self.ids(rng.choice([1, 15, 16, 70, 300]), max(slots, default=1))
+        prefixes = [rng.randint(1, len(table)) for _ in range(count)]
+        extras = [
+            sorted(rng.sample(range(prefix, len(table)), min(rng.randint(0, 2) ** 4, room)))
+            for prefix in prefixes
+            for room in [len(table) - prefix]
+        ]
+        if count:
+            prefixes[0], extras[-1] = self.off(prefixes[0]), list(map(self.off, extras[-1]))
+        tokens = [token - 1 for token in self.ids(count, 51)]
+        source, outputs = table[: self.off(40)], self.off(rng.randint(0, count))
+        return tokens, self.ids(count, 398), slots, table, prefixes, extras, source, outputs
+
+
+@over_seeds(10)
+def test_calls_are_refused_or_give_the_same_bits_on_any_thread_count(seed):
+    one, three = Caller(seed, 1), Caller(seed, 3)
+    for caller in (one, three):
+        for _ in range(30):
+            for use in (caller.use_a_head, caller.use_a_program):
+                with suppress(*REFUSALS):
+                    use()
+    assert len(one.outputs) > 300
+    assert one.outputs == three.outputs
