@@ -14,11 +14,18 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 option(HEADLONG_KERNEL_CHECK "Build the kernels' own test program instead of the extension" OFF)
+set(HEADLONG_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 find_package(Threads REQUIRED)
 
 # Results are bit-identical only if the compiler rounds exactly where the source says.
 set(HEADLONG_FLAGS -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+if(HEADLONG_SANITIZE)
+  list(APPEND HEADLONG_FLAGS
+    -fsanitize=${HEADLONG_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${HEADLONG_SANITIZE})
+endif()
 
 if(HEADLONG_KERNEL_CHECK)
   add_executable(_engine tests/kernel_check.cpp)

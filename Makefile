@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/*)
+SANITIZE ?= address,undefined
+SANITIZED := build/$(if $(filter thread,$(SANITIZE)),tsan,asan)
+SANITIZED_TESTS ?= tests/test_engine_calls.py tests/test_engine.py tests/test_any_setting.py
+# Python is built without the sanitizer, whose library must then be loaded first.
+RUNTIME = $(shell $(CXX) -print-file-name=lib$(notdir $(SANITIZED)).so)
 
-.PHONY: demo test test-arm lint format
+.PHONY: demo test test-arm test-sanitized lint format
 
 demo: .venv/.built
 	$(BIN)/python examples/proofread.py
@@ -19,17 +24,28 @@ test-arm: .venv/.tools
 	$(BIN)/cmake --build build/arm
 	qemu-aarch64 build/arm/kernel_check neon portable
 
+test-sanitized: .venv/.built .venv/.dev
+	$(BIN)/cmake -S . -B $(SANITIZED) -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
+		-DHEADLONG_SANITIZE=$(SANITIZE) -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	$(BIN)/cmake --build $(SANITIZED)
+	LD_PRELOAD="$(RUNTIME) $(shell $(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 HEADLONG_SANITIZED=$(SANITIZED) \
+		$(BIN)/pytest -p sanitized --capture=sys $(SANITIZED_TESTS)
+
 lint: .venv/.built .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python tools/methods_table.py --check
+	$(BIN)/python tools/surface.py --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP) benchmarks/*.cpp tests/*.cpp
 	ls csrc/kernels/*.cpp csrc/*.cpp | xargs -n 1 -P 4 $(BIN)/clang-tidy --quiet -p build
 
 format: .venv/.built .venv/.dev
 	$(BIN)/python tools/methods_table.py
+	$(BIN)/python tools/surface.py
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP) benchmarks/*.cpp tests/*.cpp

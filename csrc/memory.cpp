@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 #include <new>
 
 #include "kernels/api.h"
@@ -13,9 +14,23 @@ namespace {
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kSlabBytes = std::size_t{128} << 20;
 
+// The address sanitizer knows the bounds only of what comes from the heap, piece by piece.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kExactPieces = true;
+#else
+constexpr bool kExactPieces = false;
+#endif
+
+Memory from_heap(std::size_t bytes) {
+  constexpr std::align_val_t kAlignment{kLineBytes};
+  void* piece = std::memset(operator new(bytes, kAlignment), 0, bytes);
+  return {static_cast<std::byte*>(piece), [](std::byte* old) { operator delete(old, kAlignment); }};
+}
+
 }  // namespace
 
 Memory allocate(std::size_t bytes) {
+  if (kExactPieces) return from_heap(bytes);
   const bool huge = bytes >= kHugePage / 4;
   const std::size_t alignment = huge ? kHugePage : kLineBytes;
   const std::size_t rounded = (bytes + alignment - 1) / alignment * alignment;
@@ -32,6 +47,7 @@ Memory allocate(std::size_t bytes) {
 }
 
 Memory Arena::take(std::size_t bytes) {
+  if (kExactPieces) return from_heap(bytes);
   bytes = (bytes + kLineBytes - 1) / kLineBytes * kLineBytes;
   if (bytes > capacity_ - used_) {
     const std::size_t capacity = std::max(bytes, kSlabBytes);
@@ -46,7 +62,7 @@ Memory Arena::take(std::size_t bytes) {
 
 void Scratch::grow(std::size_t bytes) {
   if (bytes <= capacity_) return;
-  const std::size_t capacity = std::max(bytes, 2 * capacity_);
+  const std::size_t capacity = kExactPieces ? bytes : std::max(bytes, 2 * capacity_);
   memory_ = allocate(capacity);
   capacity_ = capacity;
 }

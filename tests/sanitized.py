@@ -1,0 +1,19 @@
+"""A plugin that puts the engine which `make test-sanitized` built in place of the installed one."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+NAME = "headlong.backends.native._engine"
+
+(_library,) = Path(os.environ["HEADLONG_SANITIZED"]).glob("_engine.*.so")
+_spec = importlib.util.spec_from_file_location(NAME, _library)
+sys.modules[NAME] = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(sys.modules[NAME])
+
+
+def pytest_sessionstart():
+    from headlong.backends.native import _engine
+
+    assert Path(_engine.__file__).samefile(_library)

@@ -1,0 +1,67 @@
+"""Adds all that is public to tools/surface.json. With --check, only compares.
+
+Nothing is ever taken out of that file, so whatever a release had and the code lacks is an error.
+"""
+
+import inspect
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import headlong
+from headlong.cli import app
+from headlong.core.options import FIELDS
+from headlong.parts import registry
+
+RECORD = Path(__file__).with_name("surface.json")
+
+
+def arguments_of(function: Any) -> list[str]:
+    """An argument that may be given by its place has that place in its name."""
+    return [
+        f"{place}:{one.name}" if one.kind is one.POSITIONAL_OR_KEYWORD else one.name
+        for place, one in enumerate(inspect.signature(function).parameters.values())
+        if one.kind is not one.VAR_KEYWORD
+    ]
+
+
+def surface() -> Iterator[tuple[str, list[str]]]:
+    yield "options", list(FIELDS)
+    for name in headlong.__all__:
+        if not inspect.isclass(public := getattr(headlong, name)):
+            yield name, arguments_of(public)
+            continue
+        members = {key: one for key, one in vars(public).items() if not key.startswith("_")}
+        yield name, [*members, *(f.name for f in (fields(public) if is_dataclass(public) else ()))]
+        for key, member in members.items():
+            if inspect.isfunction(member):
+                yield f"{name}.{key}", arguments_of(member)
+    group: Any = typer.main.get_command(app)
+    for name, command in group.commands.items():
+        flags = [flag for one in command.params for flag in (*one.opts, *one.secondary_opts)]
+        yield f"headlong {name}", flags
+    for method in registry.METHODS:
+        yield f"method {method.name}", [option.name for option in fields(method)]
+
+
+def main() -> None:
+    recorded = {key: set(names.split()) for key, names in json.loads(RECORD.read_bytes()).items()}
+    current = {key: set(names) for key, names in surface()}
+    for key, names in recorded.items():
+        if key not in current or names - current[key]:
+            lost = " ".join([key, *sorted(names - current.get(key, names))])
+            sys.exit(f"This is public and must keep working: {lost}")
+    if "--check" not in sys.argv:
+        lines = {key: " ".join(sorted(names)) for key, names in current.items()}
+        RECORD.write_text(json.dumps(lines, indent=0, sort_keys=True) + "\n", encoding="utf-8")
+    elif current != recorded:
+        sys.exit(f"{RECORD} lacks something that is public. Run `make format`.")
+
+
+if __name__ == "__main__":
+    main()
