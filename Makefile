@@ -30,7 +30,8 @@ test-sanitized: .venv/.built .venv/.dev
 		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	$(BIN)/cmake --build $(SANITIZED)
 	LD_PRELOAD="$(RUNTIME) $(shell $(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 HEADLONG_SANITIZED=$(SANITIZED) \
+		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 TOKENIZERS_PARALLELISM=false \
+		HEADLONG_SANITIZED=$(SANITIZED) \
 		$(BIN)/pytest -p sanitized --capture=sys $(SANITIZED_TESTS)
 
 lint: .venv/.built .venv/.dev
