@@ -1,23 +1,146 @@
+"""The manual is complete, its links lead somewhere, and its examples run as they stand."""
+
 import inspect
+import json
+import os
 import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
+
+import pytest
+import torch
+from servers import serving
+from support import CHAT, FLAN
 
 import headlong
 from headlong.core.options import FIELDS
 
-PAGE = (Path(__file__).parent.parent / "docs" / "options.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    path.stem: path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+# Smaller models and shorter runs, and a value for each placeholder.
+STAND_INS = {
+    r"HuggingFaceTB/SmolLM2-(360M|1\.7B)-Instruct|\bMODEL\b": CHAT,
+    "google/flan-t5-base": FLAN,
+    r"\bINPUT\b": "rows.jsonl",
+    r"headlong train (google-t5/t5-small|HuggingFaceTB/\S+)": r"\g<0> --steps 2 --max-new-tokens 8",
+    "--steps 4000": "--steps 2",
+    "--kind filter": "--kind filter --minutes 0.2",
+    r"headlong bench": "headlong bench --rows 1 --concurrency 2 --max-new-tokens 8",
+    r"headlong (generate|run) (?!lists)": r"\g<0>--max-new-tokens 8 ",
+}
+# These need a network, a cluster or data sets.
+NOT_RUN = re.compile(r"make |pip |\.venv/|.*(--ray auto|DATA)")
+LINES = (ROOT / "examples" / "sample.txt").read_text(encoding="utf-8").splitlines()
+ROWS = "".join(
+    json.dumps({"input": " ".join(line.split()[:n])}) + "\n" for line in LINES for n in (6, 9)
+)
+USERS_FILES = {
+    **dict.fromkeys(["sentences.txt", "captions.txt", "more.txt"], "\n".join(LINES)),
+    **dict.fromkeys(["rows.jsonl", "earlier-translations.jsonl"], ROWS),
+    **dict.fromkeys(["letter.txt", "docs/notes.md"], LINES[1]),
+    "parser.py": "\n" * 39 + "def add(a, b):\n    return a + b\n" + "\n" * 40,
+    "rows.csv": "text\nThe door is green.\n",
+    "terms.csv": "door,Pforte\n",
+}
+
+
+def examples(page):
+    """Each block of Python or of data, and each command."""
+    for language, code in re.findall(
+        r"^```(\w+)\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE
+    ):
+        for pattern, stand_in in STAND_INS.items():
+            code = re.sub(pattern, stand_in, code)  # noqa: PLW2901
+        if language == "sh":
+            commands = code.replace("\\\n", "").splitlines()
+            yield from ((language, one) for one in commands if not NOT_RUN.match(one))
+        else:
+            yield language, code
+
+
+def run_page(page, folder):
+    """Follows the page from top to bottom, and returns what its Python has defined."""
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    (folder / "docs").mkdir()
+    for name, text in USERS_FILES.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment, scope, port = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}, {}, 8000
+    with ExitStack() as servers:
+        for language, code in examples(page):
+            if language == "python":
+                exec(code.replace(":8000/", f":{port}/"), scope)
+            elif language == "json":
+                (folder / "examples.jsonl").write_text(code, encoding="utf-8")
+            elif code.startswith("headlong serve"):
+                port = servers.enter_context(serving(*shlex.split(code, comments=True)[2:])).port
+            else:
+                done = subprocess.run(
+                    ["bash", "-c", code], env=environment, capture_output=True, check=False
+                )
+                assert done.returncode == 0, (code, done.stderr.decode())
+    return scope
+
+
+def check_options(scope):
+    assert scope["chunk"].result.text == scope["result"].text
+    assert len(scope["results"]) == 2
+
+
+def check_search(scope):
+    assert "," not in scope["counted"].text
+    assert scope["counted"].stats.accepted > 0
+
+
+def check_serving(scope):
+    assert scope["reply"].usage.completion_tokens_details.accepted_prediction_tokens > 0
+
+
+def check_torch(scope):
+    model, inputs, output = scope["model"], scope["inputs"], scope["output"]
+    assert torch.equal(output, model.generate(**inputs, max_new_tokens=40))
+    assert scope["result"].token_ids == output[0, 1:].tolist()
+    ours = {"prediction": scope["result"].text, "custom_generate": headlong.custom_generate}
+    assert torch.equal(model.generate(**inputs, **ours, max_new_tokens=40), output)
+
+
+CHECKS = {
+    "options": check_options,
+    "search": check_search,
+    "serving": check_serving,
+    "torch": check_torch,
+}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = run_page(page, tmp_path)
+    if page in CHECKS:
+        CHECKS[page](scope)
 
 
 def test_every_option_and_field_is_documented():
     names = [*FIELDS, *inspect.getfullargspec(headlong.load).kwonlyargs]
     for kind in (headlong.Result, headlong.Stats, headlong.Chunk, headlong.Logprob):
         names += [field.name for field in fields(kind)]
-    assert [name for name in names if f"`{name}`" not in PAGE] == []
+    assert [name for name in names if f"`{name}`" not in PAGES["options"]] == []
 
 
-def test_the_example_runs():
-    scope = {}
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], scope)
-    assert scope["chunk"].result.text == scope["result"].text
-    assert len(scope["results"]) == 2
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    folder = ROOT if page == "README" else ROOT / "docs"
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        assert (folder / name).exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", PAGES[Path(name).stem or page], re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+            assert anchor in anchors, (name, anchor)

@@ -2,10 +2,8 @@
 
 import functools
 import gc
-import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -255,14 +253,3 @@ def test_mistakes(options, message):
     model = shared_model("llama")
     with pytest.raises(HeadlongError, match=message):
         sped_up(model, **inputs_for(model) | options)
-
-
-def test_the_example_in_the_docs():
-    page = (Path(__file__).parent.parent / "docs" / "torch.md").read_text(encoding="utf-8")
-    scope = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope)
-    model, inputs = scope["model"], scope["inputs"]
-    assert torch.equal(scope["output"], model.generate(**inputs, max_new_tokens=40))
-    assert scope["result"].token_ids == scope["output"][0, 1:].tolist()
-    ours = {"prediction": scope["result"].text, "max_new_tokens": 40}
-    assert torch.equal(sped_up(model, **inputs, **ours), scope["output"])

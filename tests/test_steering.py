@@ -1,7 +1,6 @@
 """What holds for every search and every guide, and for users' own."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -166,12 +165,3 @@ def test_a_guide_cannot_lift_a_ban(llama):
 def test_a_search_has_a_trace(llama, tmp_path):
     result = llama.generate(PROMPT, num_beams=2, max_new_tokens=9, trace=tmp_path / "a.html")
     assert f"{len(result.token_ids)} tokens in" in (tmp_path / "a.html").read_text()
-
-
-def test_the_examples_in_the_docs_run():
-    page = (Path(__file__).parent.parent / "docs" / "search.md").read_text(encoding="utf-8")
-    scope = {}
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(code, scope)
-    assert "," not in scope["counted"].text
-    assert scope["counted"].stats.accepted > 0
