@@ -200,6 +200,28 @@ def test_only_a_header_is_left_out_of_a_glossary(tmp_path):
     for first, size in (("Source;Target", 1), ("en-GB;de", 1), ("source code;Quellcode", 2)):
         (tmp_path / "terms.csv").write_text(f"{first}\ndoor;Pforte\n")
         assert len(read_glossary(str(tmp_path / "terms.csv"))) == size
+        (tmp_path / "terms.csv").write_text(first)
+        assert len(read_glossary(str(tmp_path / "terms.csv"))) == size - 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Target,Source\nPforte,door\n",
+        "Our terms\n\nen,de\ndoor,Pforte\n",
+        "id;term;;translation;note\n1;door;;Pforte;old, formal\n",
+    ],
+)
+def test_a_header_tells_where_the_terms_are(tmp_path, content):
+    (tmp_path / "terms.csv").write_text(content)
+    assert read_glossary(str(tmp_path / "terms.csv")) == {"door": "Pforte"}
+
+
+def test_accents_that_are_saved_apart_make_no_difference(t5):
+    prompt = "translate English to German: The café is open."
+    composed = t5.generate(prompt, glossary={"café": "Büfett"})
+    assert "Büfett" in composed.text
+    assert t5.generate(prompt, glossary={"cafe\u0301": "Bu\u0308fett"}).text == composed.text
 
 
 def test_a_glossary_holds_for_the_terms_that_each_row_has(t5, tmp_path):

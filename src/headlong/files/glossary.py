@@ -4,15 +4,22 @@ import csv
 import io
 import json
 import re
+from itertools import islice
 from pathlib import Path
+from typing import TypeAlias
 
 from headlong.core.errors import HeadlongError
 from headlong.files.encoding import STANDARD_INPUT, open_text
 
+Rows: TypeAlias = dict[int, list[str]]
+
 _MOST_CHARACTERS = 2**22
 _DELIMITERS = "\t;,|"
+_MOST_TITLE_ROWS = 30
+_FROM = re.compile(r"source( (term|text|language))?|terms?", re.IGNORECASE)
+_TO = re.compile(r"target( (term|text|language))?|translations?", re.IGNORECASE)
 _HEADER = re.compile(
-    r"(source|target)( (term|text|language))?|terms?|translations?|english"
+    rf"{_FROM.pattern}|{_TO.pattern}|english"
     r"|(en|de|fr|es|it|pt|nl|ro|ru|zh|ja|ko)([-_][a-z]{2})?"
     r"|german|french|spanish|italian|portuguese|dutch|romanian|russian|chinese|japanese|korean"
     r"|deutsch|englisch|français|español",
@@ -21,7 +28,7 @@ _HEADER = re.compile(
 
 
 def read_glossary(path: str) -> object:
-    """A first row whose cells each name a language, or what their column is for, is a header."""
+    """A row whose cells each name a language, or what their column is for, is a header."""
     if path == STANDARD_INPUT:
         raise HeadlongError("The glossary must be a file, and not standard input.")
     with open_text(path, remedy="save the glossary as UTF-8") as file:
@@ -34,19 +41,34 @@ def read_glossary(path: str) -> object:
         tables = [_rows(text, delimiter) for delimiter in _DELIMITERS]
     except (ValueError, RecursionError, csv.Error) as error:
         raise HeadlongError(f"Cannot read the glossary {path}: {error}.") from None
-    rows = max(tables, key=lambda rows: sum(len(cells) == 2 for cells in rows.values()))
-    if rows and all(map(_HEADER.fullmatch, rows[min(rows)])):
-        del rows[min(rows)]
+    rows = min(map(_below_header, tables), key=lambda rows: sum(len(r) != 2 for r in rows.values()))
     glossary: dict[str, str] = {}
     for line, cells in rows.items():
         if len(cells) != 2 or not cells[0]:
-            raise HeadlongError(f"Line {line} of {path} must have a term and its translation.")
+            raise HeadlongError(
+                f"Line {line} of {path} must have a term and its translation. Any further column "
+                "needs a header that names those two `source` and `target`."
+            )
         if glossary.setdefault(*cells) != cells[1]:
             raise HeadlongError(f"Line {line} of {path} translates {cells[0]!r} a second time.")
     return glossary
 
 
-def _rows(text: str, delimiter: str) -> dict[int, list[str]]:
+def _below_header(rows: Rows) -> Rows:
+    """A title may stand above a header, and only one that names the columns' roles orders them."""
+    for line, cells in islice(rows.items(), _MOST_TITLE_ROWS):
+        below = {later: row for later, row in rows.items() if later > line}
+        roles = [
+            [at for at, cell in enumerate(cells) if role.fullmatch(cell)] for role in (_FROM, _TO)
+        ]
+        if all(len(places) == 1 for places in roles):
+            return {n: [row[at] for (at,) in roles if at < len(row)] for n, row in below.items()}
+        if len(cells) == 2:
+            return below if all(map(_HEADER.fullmatch, cells)) else rows
+    return rows
+
+
+def _rows(text: str, delimiter: str) -> Rows:
     """By their lines, without empty rows and without the empty cells at a row's end."""
     reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), {}
     for row in reader:

@@ -57,10 +57,13 @@ class _Packed:
     def backend(self) -> Backend:
         cache, head = _engine.Cache(self.engine, *self.cache_shape), self.head.matrix
         decoder = Decoder(self.engine, cache, self.decoder, self.head)
-        stack = decoder.stack()
+        stack, encoder = decoder.stack(), None
+        if self.encoder:
+            matrices = [layer.matrix for layer in self.encoder.linear_layers()]
+            encoder = NativeStack(*self.encoder.program(cache), stack.head, matrices)
         return Backend(
             decoder=stack,
-            encoder=NativeStack(*self.encoder.program(cache), stack.head) if self.encoder else None,
+            encoder=encoder,
             vocabulary_size=head.rows,
             slot_bytes=cache.slot_bytes,
             slot_budget=self.spare_bytes // 2 // cache.slot_bytes,

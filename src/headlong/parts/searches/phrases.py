@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,8 @@ class Allocating(BeamSearch):
 
     def rule(self, kit: Kit) -> Rule:
         options = kit.request.options
-        texts = dict.fromkeys([*options.required_words, *translations(kit.desk.prompt, options)])
+        required = map(_composed, options.required_words)
+        texts = dict.fromkeys([*required, *translations(kit.desk.prompt, options)])
         checks.integer("The number of required phrases", len(texts), high=MOST_PHRASES)
         # A phrase within another comes with that one.
         texts = dict.fromkeys(t for t in texts if sum(f" {t} " in f" {u} " for u in texts) == 1)
@@ -55,12 +57,17 @@ class Allocating(BeamSearch):
 
 def translations(prompt: str, options: Options) -> Iterator[str]:
     """Of the terms that the prompt has as whole words, in any case. A longer term goes first."""
-    rest = " ".join(prompt.casefold().split())
+    rest = " ".join(_composed(prompt).casefold().split())
     for term, translation in sorted(options.glossary, key=lambda pair: -len(pair[0])):
-        if (term := term.casefold()) in rest:
+        if (term := _composed(term).casefold()) in rest:
             edges = (r"(?<!\w)", r"(?!\w)") if max(term) < _UNSPACED else ("", "")
             rest, count = re.subn(re.escape(term).join(edges), "\0", rest)
-            yield from [translation][:count]
+            yield from [_composed(translation)][:count]
+
+
+def _composed(text: str) -> str:
+    """Some programs save a letter and its accent apart, which looks the same."""
+    return unicodedata.normalize("NFC", text)
 
 
 class _Phrase(NamedTuple):
