@@ -116,6 +116,13 @@ def test_plain_text_keeps_its_layout(either):
     assert done.text == mend(text).replace("it barks\n```", "it bark\n```")
 
 
+def test_accents_that_are_saved_apart_stay_so_and_are_read_together(either):
+    model = scripted(either, mend)
+    done = model.edit("Zoe\u0308 have a cafe\u0301 and a `e\u0301`.")
+    assert done.text == "Zoe\u0308 has a cafe\u0301 and a `e\u0301`."
+    assert "café" in model.asked[0]
+
+
 def test_pieces_are_sentences_or_paragraphs(chat, flan):
     text = "Dr. Lee came at 3.30 today. She\nleft `a. B` there.\n\nWe stayed."
     models = [scripted(model, str) for model in (chat, flan)]

@@ -74,7 +74,7 @@ def _differences(
 
 
 def _keys(words: Sequence[Word]) -> list[str]:
-    return [f"\0{word.start}" if word.fixed else straightened(word.text) for word in words]
+    return [f"\0{word.start}" if word.fixed else straightened(word.shown) for word in words]
 
 
 def _keeps_gap(before: Word, word: Word) -> bool:
@@ -99,7 +99,7 @@ def _with_fixed_words(old: Sequence[Word], new: list[Word]) -> list[Word]:
     """Puts each fixed word where the answer has its stand-in."""
     owners, parts = [], []
     for index, word in enumerate(old):
-        for part in WORD.findall(word.shown) if word.fixed else [word.text]:
+        for part in WORD.findall(word.shown) if word.fixed else [word.shown]:
             owners.append(index)
             parts.append(straightened(part))
     # For each new word, the old one of which it is an unchanged part.

@@ -49,7 +49,7 @@ class StandIns:
 
     def _best_likeness(self, word: Word) -> Word:
         """The stand-in is empty where only a made-up name will do."""
-        if not word.fixed and self.can_write(word.text):
+        if not word.fixed and self.can_write(word.shown):
             return word
         plain = " ".join(word.shown.split())
         # Backticks tell a model to leave the code alone.

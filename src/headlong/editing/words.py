@@ -3,11 +3,15 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from unicodedata import normalize
 
 # These scripts have no spaces, so each character counts as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_LETTERS = rf"[^\W{_UNSPACED}]{{1,40}}"
-WORD = re.compile(rf"\d{{1,40}}(?:[.,:]\d{{1,40}}){{1,9}}|{_LETTERS}(?:['\u2019]{_LETTERS})?|\S")
+# Some programs save a letter and its accents apart.
+_ACCENTS = "[\u0300-\u036f\u3099\u309a]{0,4}"
+_LETTERS = rf"(?:[^\W{_UNSPACED}]{_ACCENTS}){{1,40}}"
+_NUMBER = r"\d{1,40}(?:[.,:]\d{1,40}){1,9}"
+WORD = re.compile(rf"{_NUMBER}|{_LETTERS}(?:['\u2019]{_LETTERS})?|\S{_ACCENTS}")
 LINE_END = re.compile(r"\r\n|\r|\n")
 
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
@@ -34,7 +38,7 @@ class Word:
 
     @property
     def shown(self) -> str:
-        return self.text if self.stand_in is None else self.stand_in
+        return normalize("NFC", self.text) if self.stand_in is None else self.stand_in
 
     @property
     def marked(self) -> str:
