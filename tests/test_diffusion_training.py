@@ -72,6 +72,15 @@ def test_the_other_forms_learn_too(rows, tmp_path, trained, attention):
         assert (texts, passes) == (list(PAIRS.values()), [1, 1, 1])
 
 
+def test_training_goes_on_from_a_model_of_its_own(rows, tmp_path, trained):
+    fewer = tmp_path / "fewer.jsonl"
+    fewer.write_text('{"input": "say c", "to": "ten"}\n' * 4)
+    train(fewer, tmp_path / "model", model=str(trained), steps=1)
+    assert answers(tmp_path / "model", max_new_tokens=8)[0] == list(PAIRS.values())
+    with pytest.raises(HeadlongError, match="give width=64,layers=2"):
+        train(rows, tmp_path / "wide", "--kind", "diffusion", model=str(trained))
+
+
 def test_a_checkpoints_tokenizer_and_template(rows, tmp_path):
     train(rows, tmp_path / "model", model=CHAT)
     assert answers(tmp_path / "model")[0] == list(PAIRS.values())

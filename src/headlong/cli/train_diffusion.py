@@ -56,7 +56,7 @@ def _train_model(kind: Diffusion, order: Order, rows: Sequence[tuple[object, str
     if accelerator.num_processes > 1:
         raise HeadlongError("A diffusion model trains in one process.")
     settings = order.budget, accelerator.device, order.overwrite, order.keep_state
-    if (loss := fit(kind, corpus, folder, *settings, report)) is None:
+    if (loss := fit(kind, order.model, corpus, folder, *settings, report)) is None:
         report("Stopped. Repeat the command to resume.")
         raise typer.Exit(128 + order.budget.signal)
     report(f"Its loss on held-out rows is {loss:.3f}. Load it as {order.output}")

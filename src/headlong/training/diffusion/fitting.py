@@ -14,7 +14,7 @@ from headlong.core.errors import HeadlongError
 from headlong.training.budget import Budget
 from headlong.training.diffusion.corpus import Corpus
 from headlong.training.diffusion.kinds import Diffusion
-from headlong.training.diffusion.network import Network
+from headlong.training.diffusion.network import Network, earlier_weights
 from headlong.training.folder import Folder
 
 _WARM_UP_STEPS = 60
@@ -26,6 +26,7 @@ _SORTED_STEPS = 8
 
 def fit(
     kind: Diffusion,
+    model: str,
     corpus: Corpus,
     folder: Folder,
     budget: Budget,
@@ -40,11 +41,12 @@ def fit(
     held = min(_MOST_HELD_OUT, -(-len(corpus.pairs) // 20))
     run = {
         "kind": asdict(kind),
+        "model": model,
         "input": hashlib.sha256(json.dumps(corpus.pairs).encode()).hexdigest(),
     }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        network = Network(kind, corpus).to(device)
+        network = Network(kind, corpus, earlier_weights(model, kind)).to(device)
     optimizer = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.98), fused=True)
 
     def held_out() -> float:

@@ -8,22 +8,43 @@ import torch
 import transformers
 from safetensors.torch import save
 
+from headlong.checkpoint.config import Config
+from headlong.checkpoint.files import locate
+from headlong.checkpoint.weights import Weights
+from headlong.core.errors import HeadlongError
 from headlong.models import diffusion
-from headlong.training.diffusion.corpus import LONGEST_TEXT, Corpus
+from headlong.training.diffusion.corpus import LONGEST_TEXT, WORDS, Corpus
 from headlong.training.diffusion.kinds import Diffusion
 
 _HEAD_SIZE = 32
+_BY_TOKEN = ("model.embed_tokens.weight", "lm_head.weight", "lm_head.bias")
 # The logit of a token that no example has.
 _UNSEEN = -1e4
 # In this share of the examples the blocks have one token, so that it can also read from the left.
 _SINGLE_BLOCKS = 0.15
 
 
+def earlier_weights(model: str, kind: Diffusion) -> Weights | None:
+    """Training goes on from a model that it has made itself."""
+    files = None if model == WORDS else locate(model, None)
+    if not files or not (path := files.find("config.json")):
+        return None
+    if (config := Config.read(path)).values.get("format") != diffusion.FORMAT:
+        return None
+    width, layers = config.size("hidden_size"), config.size("num_hidden_layers")
+    if (width, layers) != (kind.width - kind.width % _HEAD_SIZE, kind.layers):
+        raise HeadlongError(f"To go on from {model}, give width={width},layers={layers}.")
+    return Weights.read(files)
+
+
 class Network(torch.nn.Module):
-    def __init__(self, kind: Diffusion, corpus: Corpus) -> None:
+    def __init__(self, kind: Diffusion, corpus: Corpus, start: Weights | None = None) -> None:
         super().__init__()
         self.kind, self.corpus = kind, corpus
         seen = {token for pair in corpus.pairs for text in pair for token in text}
+        if start:
+            known = torch.from_numpy(start.floats("lm_head.bias", corpus.mask + 1)) > _UNSEEN
+            seen.update(known.nonzero().flatten().tolist())
         self._tokens = torch.tensor(sorted(seen | {corpus.mask}))
         self._places = torch.zeros(corpus.mask + 1, dtype=torch.long)
         self._places[self._tokens] = torch.arange(len(self._tokens))
@@ -46,6 +67,17 @@ class Network(torch.nn.Module):
         )
         self.lm_head = torch.nn.Linear(width, len(self._tokens))
         self.longest = self._padded(max(len(answer) for _, answer in corpus.pairs))
+        if start:
+            self._go_on_from(start, known)
+
+    def _go_on_from(self, start: Weights, known: torch.Tensor) -> None:
+        """Tokens that the earlier model never met keep their random weights."""
+        for name, own in self.state_dict().items():
+            if name in _BY_TOKEN:
+                whole = torch.from_numpy(start.floats(name, len(known), *own.shape[1:]))
+                own[known[self._tokens]] = whole[known]
+            else:
+                own.copy_(torch.from_numpy(start.floats(name, *own.shape)))
 
     def loss(
         self, pairs: Sequence[tuple[list[int], list[int]]], dice: torch.Generator
@@ -106,7 +138,7 @@ class Network(torch.nn.Module):
     def files(self) -> tuple[bytes, str]:
         """The weights over the tokenizer's whole vocabulary, and the config."""
         tensors = {name: tensor.detach().cpu() for name, tensor in self.state_dict().items()}
-        for name in ("model.embed_tokens.weight", "lm_head.weight", "lm_head.bias"):
+        for name in _BY_TOKEN:
             filler = _UNSEEN if name.endswith("bias") else 0.0
             whole = torch.full((len(self._places), *tensors[name].shape[1:]), filler)
             tensors[name] = whole.index_copy(0, self._tokens, tensors[name])
