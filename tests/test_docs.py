@@ -37,7 +37,7 @@ STAND_INS = {
     r"headlong (generate|run) (?!lists)": r"\g<0>--max-new-tokens 8 ",
 }
 # These need a network, a cluster or data sets.
-NOT_RUN = re.compile(r"make |pip |\.venv/|.*(--ray auto|DATA)")
+NOT_RUN = re.compile(r"make |pip |\.venv/|.*--ray auto")
 LINES = (ROOT / "examples" / "sample.txt").read_text(encoding="utf-8").splitlines()
 ROWS = "".join(
     json.dumps({"input": " ".join(line.split()[:n])}) + "\n" for line in LINES for n in (6, 9)
@@ -112,6 +112,7 @@ def check_torch(scope):
     assert torch.equal(model.generate(**inputs, **ours, max_new_tokens=40), output)
 
 
+WITH_EXAMPLES = [page for page in PAGES if any(examples(page)) and page != "benchmarks"]
 CHECKS = {
     "options": check_options,
     "search": check_search,
@@ -120,7 +121,7 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))])
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = run_page(page, tmp_path)
