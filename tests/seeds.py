@@ -6,4 +6,6 @@ import pytest
 
 
 def over_seeds(count):
-    return pytest.mark.parametrize("seed", range(count * int(os.environ.get("HEADLONG_EFFORT", 1))))
+    return pytest.mark.parametrize(
+        "seed", range(count * int(os.environ.get("HEADLONG_EFFORT", "1")))
+    )

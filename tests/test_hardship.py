@@ -69,7 +69,7 @@ def test_each_file_of_a_checkpoint_may_be_cut_off(checkpoint, tmp_path):
     for whole in checkpoint().iterdir():
         folder = shutil.copytree(checkpoint(), tmp_path / whole.name)
         (folder / whole.name).write_bytes(whole.read_bytes()[: whole.stat().st_size // 2 + 1])
-        with pytest.raises(headlong.HeadlongError, match="download|chat template"):
+        with pytest.raises(headlong.HeadlongError, match=r"download|chat template"):
             headlong.load(folder).generate("the", max_new_tokens=1)
 
 
