@@ -138,7 +138,7 @@ class Stale:
                 *(torch.stack([self.kept[layer, at][n] for at in old], 2) for n in (0, 1)), layer
             )
         sees = torch.ones(len(computed), len(visible), dtype=torch.bool)
-        output = plainly.run([text[at] for at in computed], sees, computed, past_key_values=cache)
+        output = plainly.run([text[at] for at in computed], sees, computed, cache=cache)
         for layer, stored in enumerate(cache.layers):
             for entry, at in enumerate(computed, len(old)):
                 self.kept[layer, at] = stored.keys[:, :, entry], stored.values[:, :, entry]
@@ -290,9 +290,7 @@ def test_cover(ids):
         for number in range(len(old)):
             sees[len(computed) + number, [number, 29 + number]] = torch.tensor([False, True])
         tokens = [*(text[at] for at in computed), *[MASK] * len(old)]
-        output = plainly.run(
-            tokens, sees, computed + old, past_key_values=cache, output_attentions=True
-        )
+        output = plainly.run(tokens, sees, computed + old, cache=cache, output_attentions=True)
         for layer, stored in enumerate(cache.layers):
             for entry, at in enumerate(computed, len(old)):
                 stale.kept[layer, at] = stored.keys[:, :, entry], stored.values[:, :, entry]
