@@ -45,7 +45,7 @@ def naive_jacobi(block_end):
         ("pj", lambda at: LIMIT),
         ("pgj", lambda at: at // 3 * 3 + 3),
         ("pgj:block=7", lambda at: at // 7 * 7 + 7),
-        ("hgj:block=7,length=17", lambda at: min(at // 7 * 7 + 7, 17) if at < 17 else at + 1),
+        ("hgj:block=7,until=17", lambda at: min(at // 7 * 7 + 7, 17) if at < 17 else at + 1),
         ("sjd:window=4", lambda at: at + 5),
     ],
 )
@@ -59,7 +59,7 @@ def test_hybrid_blocks_end_at_the_length_of_the_input(llama):
     prompt, options = list(range(10, 19)), {"max_new_tokens": 20, "eos_token_id": []}
     usual, same, longer = (
         llama.generate(prompt, draft=draft, **options).stats.drafted
-        for draft in ("hgj", "hgj:length=9", "hgj:length=12")
+        for draft in ("hgj", "hgj:until=9", "hgj:until=12")
     )
     assert 0 < usual == same < longer
 
@@ -85,7 +85,7 @@ def test_lookahead(width, size, kept):
         while len(new) < room and any(list(p[: len(new)]) == new for p in [*grams, *seen]):
             new.append(best(*text, *new))
         text, passes = text + new, passes + 1
-    drafted = greedy(f"lookahead:window={width},ngram={size},guesses={kept}")
+    drafted = greedy(f"lookahead:window={width},order={size},guesses={kept}")
     assert drafted == (text[len(PROMPT) :], passes)
     assert passes < LIMIT
 

@@ -24,7 +24,7 @@ def test_svip_stops_after_the_first_doubtful_token(checkpoint, sibling, rounds):
 def test_dyspec_follows_the_papers_rule(checkpoint, saved, rounds):
     reference = tiny.build_model("llama")
     reference.lm_head.weight.data *= 3  # Or every tree would be flat.
-    seen = rounds(load(checkpoint()), draft=f"dyspec:model={saved(reference)},nodes=9")
+    seen = rounds(load(checkpoint()), draft=f"dyspec:model={saved(reference)},length=9")
     for answer, draft in seen[:3]:
         waiting, expected = [(1.0, (), beliefs(reference, answer))], set()
         while len(expected) < 9:
@@ -47,7 +47,7 @@ def test_staging_saves_passes_and_leaves_the_models_draft(
     model, text = load(checkpoint()), {"logit_bias": {7: 9, 8: 9}}  # It repeats itself.
     bias = np.ones(tiny.VOCABULARY)
     bias[[7, 8]] = np.exp(9)
-    seen = rounds(model, draft=f"staged:model={folder},small={small},length=4", **text)
+    seen = rounds(model, draft=f"staged:model={folder},small={small},depth=4", **text)
     for answer, draft in seen:
         trunk, expected = [], set()
         while len(trunk) < min(4, 23 - len(answer)):

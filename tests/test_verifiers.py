@@ -365,10 +365,10 @@ def test_fuzzy_keeps_a_guess_below_its_threshold(divergence, value):
 
 def test_easd_replaces_a_guess_where_both_are_unsure_and_agree():
     # The entropies are 1.28 and 1.50, and two of each model's best three are common.
-    assert picks("easd:entropy=1.2,top=3,overlap=0.6", 2) == pytest.approx(
+    assert picks("easd:entropy=1.2,k=3,overlap=0.6", 2) == pytest.approx(
         {0: 0.5, 1: 0.375, 3: 0.125}
     )
-    for unmet in ("entropy=1.3,top=3,overlap=0.6", "entropy=1.2,top=3,overlap=0.7"):
+    for unmet in ("entropy=1.3,k=3,overlap=0.6", "entropy=1.2,k=3,overlap=0.7"):
         assert picks(f"easd:{unmet}", 2) == pytest.approx({2: 2 / 3, 0: 1 / 3})
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock, patch
 
 import typer
 
@@ -17,6 +18,10 @@ import headlong
 from headlong.cli import app
 from headlong.core.options import FIELDS
 from headlong.parts import registry
+from headlong.server.app import build_app
+from headlong.server.settings import Settings
+from headlong.training import kinds
+from headlong.training.diffusion import kinds as diffusion_kinds
 
 RECORD = Path(__file__).with_name("surface.json")
 
@@ -28,6 +33,19 @@ def arguments_of(function: Any) -> list[str]:
         for place, one in enumerate(inspect.signature(function).parameters.values())
         if one.kind is not one.VAR_KEYWORD
     ]
+
+
+def options_of(chosen: Any) -> Iterator[str]:
+    for option in fields(chosen):
+        yield option.name
+        yield from (f"{option.name}={value}" for value in option.metadata.get("choices", ()))
+
+
+def routes() -> list[str]:
+    # Only the service needs a model.
+    with patch("headlong.server.app.Service"):
+        served: list[Any] = build_app(Mock(), Settings(name="any")).routes
+    return [f"{verb}:{route.path_format}" for route in served for verb in route.methods]
 
 
 def surface() -> Iterator[tuple[str, list[str]]]:
@@ -46,7 +64,10 @@ def surface() -> Iterator[tuple[str, list[str]]]:
         flags = [flag for one in command.params for flag in (*one.opts, *one.secondary_opts)]
         yield f"headlong {name}", flags
     for method in registry.METHODS:
-        yield f"method {method.name}", [option.name for option in fields(method)]
+        yield f"method {method.name}", list(options_of(method))
+    for name, kind in (*kinds.KINDS.items(), *diffusion_kinds.KINDS.items()):
+        yield f"kind {name}", list(options_of(kind))
+    yield "routes", routes()
 
 
 def main() -> None:

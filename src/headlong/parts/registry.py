@@ -1,4 +1,4 @@
-"""Every method, by name. A new one is a file of its own and a line in its family's list."""
+"""Every method, by name. A new one is a file of its own and a line in a METHODS."""
 
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from headlong.parts.drafter import Drafter
 from headlong.parts.drafters import iterating, modelling, recalling
 from headlong.parts.drafters.amateur import Amateur
 from headlong.parts.drafters.auto import Auto
+from headlong.parts.drafters.bandit import Bandit
 from headlong.parts.drafters.diffusing import Diffusing
 from headlong.parts.drafters.edit_aware import Copy
 from headlong.parts.drafters.plain import Plain
@@ -27,6 +28,7 @@ METHODS: list[type[Method]] = [
     InputGuided,
     Copy,
     *recalling.METHODS,
+    Bandit,
     *modelling.METHODS,
     *iterating.METHODS,
     Learned,

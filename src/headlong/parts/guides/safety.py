@@ -76,7 +76,7 @@ class SafeSecond(Guide):
     wary: float = number_option(0.8, 0, 1, "Its weight while they do not.")
     threshold: float = number_option(0.6, 0, 1, "The share of tokens that counts as agreement.")
     every: int = count_option(7, 1, 1024, "The tokens between two checks.")
-    candidates: int = count_option(10, 1, 1024, "The tokens to choose among.")
+    k: int = count_option(10, 1, 1024, "The tokens to choose among.")
 
     def start(self, kit: Kit) -> Adjust:
         side, ledger = kit.second(self.model, self.name), Ledger[_Watch]()
@@ -87,7 +87,7 @@ class SafeSecond(Guide):
             big, small = softmax(logits), softmax(theirs)
             theirs[logits == -np.inf] = -np.inf
             if watch.wary:
-                tops = [best_allowed(one, self.candidates) for one in (logits, theirs)]
+                tops = [best_allowed(one, self.k) for one in (logits, theirs)]
                 tokens = np.union1d(*tops)
             else:
                 tokens = self._common(logits, theirs)
@@ -109,13 +109,13 @@ class SafeSecond(Guide):
 
     def _common(self, logits: Floats, theirs: Floats) -> Tokens:
         """What the shortest lists share that share enough, if the target's best is among them."""
-        best, depth = int(logits.argmax()), 4 * self.candidates
+        best, depth = int(logits.argmax()), 4 * self.k
         while True:
             ours, others = best_allowed(logits, depth), best_allowed(theirs, depth)
             tokens, *ranks = np.intersect1d(ours, others, return_indices=True)
-            if len(tokens) >= self.candidates or len(ours) < depth:
+            if len(tokens) >= self.k or len(ours) < depth:
                 break
             depth *= 4
         worst = np.maximum(*ranks)
-        common = tokens[worst <= np.sort(worst)[: self.candidates].max(initial=0)]
+        common = tokens[worst <= np.sort(worst)[: self.k].max(initial=0)]
         return common if best in common else np.array([best])

@@ -22,12 +22,12 @@ class Sketching(Guide):
     )
     uses = ("sketch",)
 
-    order: str = text_option(
+    instruction: str = text_option(
         "Rewrite that answer in the required form.", "What follows the sketch."
     )
 
     def reword(self, prompt: str, options: Options) -> str:
-        return f"{prompt}\n\nA first answer: {options.sketch}\n\n{self.order}"
+        return f"{prompt}\n\nA first answer: {options.sketch}\n\n{self.instruction}"
 
     def start(self, kit: Kit) -> Adjust:
         if not (kit.request.options.sketch and kit.request.constraint):

@@ -29,8 +29,8 @@ _PENALTY = 200.0
 class Superposed(Search):
     name = "superposed"
     summary = (
-        "Feeds the mean of the drafts' last embeddings, weighted by their probabilities, as one "
-        "token. Each draft is paired with the likeliest outputs, and the best pairs stay. The "
+        "Feeds the mean of n answers' last embeddings, weighted by their probabilities, as one "
+        "token. Each answer is paired with the k likeliest outputs, and the best pairs stay. The "
         "n-grams of the model's corpus, if it has one, rescore them. It takes no drafts."
     )
     paper = (
@@ -39,15 +39,15 @@ class Superposed(Search):
     )
     steerable = False
 
-    drafts: int = count_option(3, 1, 64, "The answers that it keeps.")
-    tokens: int = count_option(9, 1, 256, "The outputs that each is paired with.")
+    n: int = count_option(3, 1, 64, "The answers that it keeps.")
+    k: int = count_option(9, 1, 256, "The outputs that each is paired with.")
     alpha: float = number_option(0.54, 0, 1, "The weight of the n-grams.")
 
     def width(self, options: Options) -> int:
         return 1
 
     def most_answers(self, options: Options) -> int:
-        return self.drafts
+        return self.n
 
     def start(self, kit: Kit) -> Searching:
         if kit.target.backend.variants is None:
@@ -67,7 +67,7 @@ class Superposed(Search):
                 explorer.count_pass()
                 candidates = []
                 for beam in beams:
-                    if top := explorer.chooser.top(scores, 0, beam.path, self.tokens):
+                    if top := explorer.chooser.top(scores, 0, beam.path, self.k):
                         tokens, logprobs = zip(*top, strict=True)
                         text = (*request.prompt, *beam.path)
                         steps = self._rescored(
@@ -78,10 +78,10 @@ class Superposed(Search):
                             for token, step in zip(tokens, steps.tolist(), strict=True)
                             if step > -np.inf
                         ]
-                best = sorted(candidates)[: 2 * self.drafts]
+                best = sorted(candidates)[: 2 * self.n]
                 finished = sorted(finished + [one for one in best if explorer.ended(one.path)])
-                beams = [one for one in best if not explorer.ended(one.path)][: self.drafts]
-                enough = finished[self.drafts - 1 : self.drafts]
+                beams = [one for one in best if not explorer.ended(one.path)][: self.n]
+                enough = finished[self.n - 1 : self.n]
                 if not beams or (enough and enough[0].cost < beams[0].cost):
                     return [Found(beam.path, -beam.cost) for beam in finished]
                 weights = softmax(np.array([-beam.cost for beam in beams]))

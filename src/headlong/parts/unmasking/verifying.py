@@ -109,7 +109,7 @@ class Judged(Commit):
 
     model: str = model_option("The causal model, with the same tokenizer.")
     weight: float = number_option(0.5, 0, 1, "The diffusion model's share of the mixture.")
-    lookahead: int = count_option(100, 1, 1024, "The longest run.")
+    length: int = count_option(100, 1, 1024, "The longest run.")
 
     def start(self, kit: Kit) -> Filling:
         if (masking := kit.target.backend.masking) and masking.fills_gaps:
@@ -120,7 +120,7 @@ class Judged(Commit):
         sampler, start = board.chooser.sampler, board.start
         while not board.done:
             (reading,) = yield from board.look()
-            first, *run = _first_run(board, reading)[: self.lookahead]
+            first, *run = _first_run(board, reading)[: self.length]
             state, kept = board.plus([first, *run]), [first]
             judge.keep([state[start : first.position]])
             yield from judge.score(state[start : one.position] for one in run)

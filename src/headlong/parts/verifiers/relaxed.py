@@ -101,15 +101,15 @@ class EntropyAware(_Relaxed):
     paper = "Su et al. (2025), Entropy-Aware Speculative Decoding Toward Improved LLM Reasoning"
 
     entropy: float = number_option(2.0, 0.0, 100.0, "A model is unsure above this many nats.")
-    top: int = count_option(5, 1, 1000, "The favourites of each model.")
+    k: int = count_option(5, 1, 1000, "The favourites of each model.")
     overlap: float = number_option(0.8, 0.0, 1.0, "The least share of them that must be common.")
 
     def pick(
         self, guesses: Sequence[int], target: Distribution, drafter: Distribution, dice: Dice
     ) -> int:
         if min(_entropy(target), _entropy(drafter)) > self.entropy:
-            common = set(_top(target, self.top)).intersection(_top(drafter, self.top))
-            if len(common) / self.top >= self.overlap:
+            common = set(_top(target, self.k)).intersection(_top(drafter, self.k))
+            if len(common) / self.k >= self.overlap:
                 return dice.draw(without(guesses[0], target))
         return Rejection().pick(guesses, target, drafter, dice)
 

@@ -77,9 +77,9 @@ def fit_filter(
     inputs, labels = (torch.tensor(np.array(column)) for column in zip(*examples, strict=True))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        width, linear = inputs.shape[1], torch.nn.Linear
+        block, linear = inputs.shape[1], torch.nn.Linear
         network = torch.nn.Sequential(
-            linear(width, kind.hidden), torch.nn.ReLU(), linear(kind.hidden, width)
+            linear(block, kind.width), torch.nn.ReLU(), linear(kind.width, block)
         )
         optimizer, steps = (
             torch.optim.AdamW(network.parameters(), _RATE),

@@ -21,7 +21,7 @@ class Diffusion:
 
 @dataclass(frozen=True)
 class Filter:
-    hidden: int = count_option(32, 1, 4096, "The width of its hidden layer.")
+    width: int = count_option(32, 1, 4096, "The width of its hidden layer.")
 
 
 KINDS: dict[str, type[Diffusion | Filter]] = {"diffusion": Diffusion, "filter": Filter}

@@ -52,10 +52,10 @@ class HybridJacobi(BlockJacobi):
     name = "hgj"
     summary = "Hybrid Gauss-Seidel Jacobi decoding: as pgj up to a length, then one token a pass."
 
-    length: int = count_option(0, 0, 2**20, "Where the blocks end; 0 is the input's length.")
+    until: int = count_option(0, 0, 2**20, "Where the blocks end; 0 is the input's length.")
 
     def start(self, request: Request, target: Target) -> Drafting:
-        end = self.length or len(request.input) - request.focus
+        end = self.until or len(request.input) - request.focus
         return _Iterating(
             request, target, lambda done: min(_rest_of_block(done, self.block), end - done - 1)
         )

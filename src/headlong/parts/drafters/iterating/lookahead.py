@@ -34,7 +34,7 @@ class Lookahead(Drafter):
     )
 
     window: int = count_option(5, 1, 32, "The columns of the window (W).")
-    ngram: int = count_option(4, 2, 12, "The tokens in an n-gram (N).")
+    order: int = count_option(4, 2, 12, "The tokens in an n-gram (N).")
     guesses: int = count_option(5, 1, 32, "The n-grams that are kept for each first token (G).")
 
     def prepare(self, request: Request, target: Target) -> None:
@@ -54,7 +54,7 @@ class _LookingAhead(Drafting):
         self._last = request.prompt[-1]
         # The first guesses are tokens of the input, picked at random but always alike. Until the
         # window has all its levels it moves on by losing columns, so it starts with more.
-        columns = options.window + options.ngram - 2
+        columns = options.window + options.order - 2
         self._levels = [random.Random(0).choices(request.input, k=columns)]
         # By first token, the rest of its latest n-grams, newest first.
         self._pool: dict[int, tuple[tuple[int, ...], ...]] = {}
@@ -77,7 +77,7 @@ class _LookingAhead(Drafting):
         best = {end: scores.best(end + 1) for end in sorted(ends)}
         newest = [best[end] for end in ends]
         levels = [[self._last, *self._levels[0][1:]], *self._levels[1:], newest]
-        if len(levels) < self._options.ngram:
+        if len(levels) < self._options.order:
             self._levels = [level[1:] for level in levels]
             return
         for first, *rest in zip(*levels, strict=True):

@@ -31,13 +31,13 @@ class HeapTree(Drafter):
     )
 
     model: str = text_option("int4", MODEL_HELP)
-    nodes: int = count_option(16, 1, MOST_DRAFT_TOKENS, "The tokens in a draft.")
+    length: int = count_option(16, 1, MOST_DRAFT_TOKENS, "The tokens in a draft.")
 
     def prepare(self, request: Request, target: Target) -> None:
         prepare_model(self.model, request, target)
 
     def start(self, request: Request, target: Target) -> Drafting:
-        return _Trees(request, open_model(self.model, request, target), self.nodes)
+        return _Trees(request, open_model(self.model, request, target), self.length)
 
 
 class _Trees(Rounds):

@@ -40,9 +40,9 @@ class Staged(Drafter):
 
     model: str = text_option("int4", MODEL_HELP)
     small: str = text_option(_NO_MODEL, "A model that drafts for the drafting model, or none.")
-    length: int = count_option(6, 1, 128, "The depth of a draft for the target.")
+    depth: int = count_option(6, 1, 128, "The longest branch.")
     width: int = count_option(2, 1, 8, "Without a small model, its tokens at each depth.")
-    nodes: int = count_option(6, 1, 128, "The tokens in a draft for the drafting model.")
+    inner_length: int = count_option(6, 1, 128, "The tokens in a draft for the drafting model.")
 
     def prepare(self, request: Request, target: Target) -> None:
         prepare_model(self.model, request, target)
@@ -65,7 +65,7 @@ class _Staging(Rounds):
         """The model's best tokens form a trunk, and its runners-up are leaves."""
         sequence, unread = footing
         trunk, tip = self.answer.copy(), ROOT
-        end = len(trunk) + min(self.options.length, room.depth)
+        end = len(trunk) + min(self.options.depth, room.depth)
         tokens: list[int] = []
         parents: list[int] = []
         told, ended = len(trunk), False
@@ -106,7 +106,7 @@ class _OverSources(_Staging):
             yield from ()
             for token in added:
                 imagined.advance(token)
-            return as_draft(list(islice(imagined.guesses(depth), self.options.nodes)))
+            return as_draft(list(islice(imagined.guesses(depth), self.options.inner_length)))
 
         return self.check_stages(room, footing, stage, self.options.width)
 
@@ -144,7 +144,9 @@ class _OverModel(_Staging):
                 return NO_DRAFT
             trunk.extend(added)
             here = Footing(small.sequence, added or small.unread)
-            return (yield from grow_tree(self.picker, here, trunk, self.options.nodes, depth))
+            return (
+                yield from grow_tree(self.picker, here, trunk, self.options.inner_length, depth)
+            )
 
         try:
             small = yield from self._small.resume(room, self.answer)
