@@ -35,6 +35,8 @@ def draft_text(name: str, value: object) -> str:
     """A path is made absolute, so that it cannot be taken for a method or for a hub name."""
     if isinstance(value, Drafter):
         return type(value).__name__
+    if isinstance(value, Mapping):
+        return _method(name, value)
     if isinstance(value, os.PathLike):
         value = str(Path(os.path.expanduser(os.fsdecode(value))).absolute())  # noqa: PTH111
     if not isinstance(value, str):
@@ -108,7 +110,7 @@ def _method(name: str, value: object) -> str:
         if isinstance(one, bool) or not isinstance(one, str | int | float | os.PathLike):
             raise checks.refuse(f"{key} in {name}", "a string or a number", one)
     written = ",".join(f"{key}={json.dumps(str(one))}" for key, one in settings.items())
-    return f"{method}:{written}"
+    return f"{method}:{written}" if written else method
 
 
 def _several(name: str, value: object) -> list[Any]:
@@ -180,7 +182,7 @@ class Options:
         "How to guess ahead: auto, none, a method such as iad:length=12, or a second model.",
     )
     verifier: str = _option(
-        "exact", checks.text, "How to check guesses. Only exact gives the tokens of plain decoding."
+        "exact", _method, "How to check guesses. Only exact gives the tokens of plain decoding."
     )
     prediction: str = _option("", _prediction, "A text that the answer will probably resemble.")
     raw: bool = _option(False, checks.flag, "Do not apply the model's chat template.")
