@@ -44,7 +44,7 @@ def test_batches_share_passes_and_give_back_their_slots(checkpoint, sibling, kin
     prompts, options = [PROMPT, PROMPT[3:], [9]], {"max_new_tokens": 10, "seed": 1}
     options |= {"temperature": 0.7, "top_k": 20, "repetition_penalty": 1.2}
     plain = model.generate_batch(prompts, draft="none", **options)
-    for draft in (f"dyspec:nodes=4,model={folder}", f"staged:model={folder},small={folder}"):
+    for draft in (f"dyspec:length=4,model={folder}", f"staged:model={folder},small={folder}"):
         drafted = model.generate_batch(prompts, draft=draft, **options)
         assert list(map(answer_of, drafted)) == list(map(answer_of, plain))
         assert sum(result.stats.accepted for result in drafted)
@@ -52,6 +52,23 @@ def test_batches_share_passes_and_give_back_their_slots(checkpoint, sibling, kin
     assistant = target.supplies.of(Assistants).get(str(folder))
     assert list(target.curves) == [target.backend.decoder]
     assert assistant.slots.in_use == 0
+
+
+def test_a_second_models_cache_counts_against_the_memory(checkpoint):
+    model = load(checkpoint())
+    scheduler = scheduler_of(model)
+    alone = scheduler.slot_budget
+    model.generate(PROMPT, draft="model:model=int8", max_new_tokens=2)
+    assert scheduler.slot_budget == alone
+    model.generate(PROMPT, draft={"name": "svip", "model": checkpoint()}, max_new_tokens=2)
+    assert scheduler.slot_budget == alone // 2
+
+
+def test_a_folder_with_a_comma_can_be_named(checkpoint, tmp_path):
+    model, folder = load(checkpoint()), shutil.copytree(checkpoint(), tmp_path / "a,b")
+    for draft in (f'model:model="{folder}"', {"name": "model", "model": folder}):
+        stats = model.generate(PROMPT, draft=draft, verifier={"name": "exact"}, **ENDLESS).stats
+        assert stats.accepted == stats.drafted > 0
 
 
 def test_the_targets_own_noise_makes_a_copy_of_it_always_right(checkpoint):

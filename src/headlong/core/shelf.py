@@ -31,6 +31,10 @@ class Shelf(Generic[Kept]):
         last_use[0] = next(self._clock)
         return kept
 
+    def contents(self) -> list[Kept]:
+        # The copy is made in one step, since another thread may be adding to the shelf.
+        return [kept for kept, _ in self._kept.copy().values()]
+
 
 _SHELVES: WeakSet[Shelf] = WeakSet()  # type: ignore[type-arg]
 

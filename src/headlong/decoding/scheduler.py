@@ -17,6 +17,7 @@ from headlong.core.errors import HeadlongError, OutOfMemoryError
 from headlong.core.rows import Backend, Rows, Scores, Steps
 from headlong.core.sequence import PREFILL_ROWS, CachedSequence
 from headlong.core.slots import Prefixes, Slots
+from headlong.parts.draft_models.assistants import Assistants
 from headlong.parts.target import Experience, Target
 
 # A pass takes no further request beyond this many rows.
@@ -65,8 +66,7 @@ class Scheduler:
         )
         self.slots = slots or Slots()
         self._reuses_prefixes = reuse_prefixes
-        # The most slots that running requests may hold together.
-        self.slot_budget = backend.slot_budget
+        self._fixed_budget: int | None = None
         # How much of a prompt one pass reads, for a request that is alone and for one among others.
         self.prefill_rows = PREFILL_ROWS, PREFILL_ROWS
         self.tenant = Tenant(self.target, self._new_prefixes(1))
@@ -80,6 +80,22 @@ class Scheduler:
     @property
     def requests(self) -> int:
         return len(self._running)
+
+    @property
+    def slot_budget(self) -> int:
+        """The most slots that running requests may hold together.
+
+        A second model holds the same tokens in a cache of its own, out of the same memory. No
+        cache shrinks, so each counts for as long as it is loaded, whichever requests use it.
+        """
+        if self._fixed_budget is not None:
+            return self._fixed_budget
+        own, others = self.backend.slot_bytes, self.target.supplies.of(Assistants).slot_bytes
+        return self.backend.slot_budget * own // (own + others)
+
+    @slot_budget.setter
+    def slot_budget(self, slots: int) -> None:
+        self._fixed_budget = slots
 
     def afresh(self) -> "Scheduler":
         """One that shares only the cache's memory, and what the user supplied, with this one."""

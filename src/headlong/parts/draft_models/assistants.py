@@ -43,6 +43,12 @@ class Assistants:
         self._load = load
         self._loaded = Shelf[Assistant | Trained](_MOST_LOADED)
 
+    @property
+    def slot_bytes(self) -> int:
+        """What one token takes in the caches of all second models together."""
+        loaded = self._loaded.contents()
+        return sum(one.backend.slot_bytes for one in loaded if isinstance(one, Assistant))
+
     def find(self, name: str) -> Assistant | Trained:
         return self._loaded.get(name, lambda: self._load(name))
 
