@@ -33,6 +33,7 @@ def filled_stepwise(model, tokenizer, ids):
     ("kind", "settings"),
     [
         ("roberta", {}),
+        ("xlm-roberta", {}),
         ("modernbert", _TOKENS | {"local_attention": 6}),
         ("modernbert", _TOKENS | dict.fromkeys(["norm_bias", "mlp_bias", "attention_bias"], True)),
     ],
