@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from difflib import SequenceMatcher
 from typing import TextIO
 
 import typer
 
 from headlong.cli.terminal import harmless
 from headlong.editing.words import LINE_END, WORD
+from headlong.files.matching import Matcher
 
 _WORD_OR_SPACE = re.compile(rf"{WORD.pattern}|\s+")
 
@@ -23,7 +23,7 @@ def word_diff(name: str, old: str, new: str, stream: TextIO, coloured: bool) -> 
         return typer.style(text, **style) if coloured and style else text.join(marks)  # type: ignore[arg-type]
 
     old_lines, new_lines = LINE_END.split(old), LINE_END.split(new)
-    for tag, start, end, begin, stop in SequenceMatcher(None, old_lines, new_lines).get_opcodes():
+    for tag, start, end, begin, stop in Matcher(old_lines, new_lines).get_opcodes():
         if tag == "equal":
             continue
         was, now = old_lines[start:end], new_lines[begin:stop]
@@ -32,7 +32,7 @@ def word_diff(name: str, old: str, new: str, stream: TextIO, coloured: bool) -> 
         for pair in pairs:
             gone, come = map(_WORD_OR_SPACE.findall, pair)
             parts = []
-            for change, i, j, k, m in SequenceMatcher(None, gone, come).get_opcodes():
+            for change, i, j, k, m in Matcher(gone, come).get_opcodes():
                 if change == "equal":
                     parts.append(show("".join(gone[i:j])))
                 else:
