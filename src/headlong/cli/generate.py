@@ -15,6 +15,7 @@ from headlong.files.encoding import STANDARD_INPUT, read_text
 from headlong.files.outputs import trace_path
 from headlong.files.results import json_line
 from headlong.files.template import Template
+from headlong.text.terms import with_terms_of
 
 
 @with_shared_flags
@@ -58,6 +59,7 @@ def generate(
                 "Standard input is empty. Pipe a prompt in, or give it as an argument."
             )
     filled = Template(template, ["input"], "--template").fill({"input": prompt})
+    options = with_terms_of([prompt], options)
 
     for chunk in headlong.load(model, **loading).stream(filled, trace=trace, **options):
         if not as_json:

@@ -15,6 +15,7 @@ from headlong.files.encoding import display_name
 from headlong.files.formats import FORMATS, Reader, open_rows
 from headlong.files.records import Record
 from headlong.files.template import Template, braced_names
+from headlong.text.terms import with_terms_of
 
 Source = Annotated[
     str,
@@ -64,7 +65,10 @@ class Inputs:
         if record.problem is not None:
             raise HeadlongError(record.problem)
         prediction = self._prediction and self._prediction.fill(record.columns)
-        return self._prompt.fill(record.columns), {**options, "prediction": prediction}
+        prompt = self._prompt.fill(record.columns)
+        if isinstance(prompt, str):
+            options = with_terms_of(self._prompt.values(record.columns), options)
+        return prompt, {**options, "prediction": prediction}
 
 
 @contextmanager

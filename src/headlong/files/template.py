@@ -49,6 +49,10 @@ class Template:
             self._text,
         )
 
+    def values(self, row: Mapping[str, Any]) -> list[str]:
+        """What `fill` takes from the row."""
+        return [_as_text(_value(row, name)) for name in sorted(self._names)]
+
 
 def _value(row: Mapping[str, Any], name: str) -> Any:
     columns = [name] if name in row else [key for key in row if column_key(key) == column_key(name)]

@@ -23,6 +23,7 @@ from headlong.files.document import Document
 from headlong.files.encoding import display_name
 from headlong.files.patch import unified_diff
 from headlong.generator.runner import Runner, Task
+from headlong.text.terms import with_terms_of
 
 # A checkpoint's own defaults are for writing, and would keep it from copying.
 _FAITHFUL = {
@@ -151,7 +152,7 @@ class Editor:
         limit = 2 * self._tokens(piece) + _SPARE_TOKENS * (1 + 4 * ("\n" in piece.shown))
         options = {"max_new_tokens": limit, **self._options, "prediction": piece.shown}
         try:
-            return self._runner.prepare(piece.prompt, options)
+            return self._runner.prepare(piece.prompt, with_terms_of([piece.shown], options))
         except HeadlongError as error:
             return error
 
