@@ -107,6 +107,42 @@ def test_only_the_prose_of_markdown_changes(either, line_end):
     assert not re.search(r"title|fence|indented|block|\*\*|png|\r|\n", " ".join(model.asked))
 
 
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("Term\n:   One\n: Two\n  more\n", ["Term", "One", "Two more"]),
+        ("a. One\nb) Two\n", ["One", "Two"]),
+        ("[^1]: One more\n[^b]: Two more\n", ["One more", "Two more"]),
+        ("> [!NOTE]- Title\n", ["Title"]),
+        ("One\n{: .note }\n", ["One"]),
+        ("+---+\n| a |\n+===+\n", []),
+        ("\\[\nx = y\n\\]\nOne\n", ["One"]),
+        ('[TOC]\n\n=== "Tab"\n\n(label)=\n*[API]: An interface\n% Note\nkey:: value\n', []),
+        ("<Tabs values={[{label: 'Mac'}]}>\n", []),
+    ],
+)
+def test_the_marks_of_other_dialects_are_never_shown(chat, text, shown):
+    model = scripted(chat, str.upper)
+    done = model.edit(text, "Shout.")
+    assert model.asked == shown
+    assert done.text.lower() == text.lower()
+
+
+@pytest.mark.parametrize(
+    "markup",
+    [r"\(x + y\)", r"C:\Users\me", "==a b==", "++ctrl+c++", "[a][b]", "a=b", "a::b", "x^n^", "^id"],
+)
+def test_the_inline_marks_of_other_dialects_stay(chat, markup):
+    done = scripted(chat, str.upper).edit(f"See {markup} here.", "Shout.")
+    assert done.text == f"SEE {markup} HERE."
+
+
+@pytest.mark.parametrize("end", ["", ".", ":"])
+def test_the_colon_before_a_block_stays(chat, end):
+    model = scripted(chat, lambda text: mend(text)[:-1] + end)
+    assert model.edit("It have `a`:\n\n    b\n").text == "It has `a`:\n\n    b\n"
+
+
 def test_plain_text_keeps_its_layout(either):
     text = (
         "\n\tShe  have\ta dog, and this long line wraps before it\n\tbark.\n\n\n"

@@ -8,7 +8,7 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
-from headlong.editing.directives import are_directives
+from headlong.editing.directives import are_directives, marker_length
 from headlong.editing.words import split_lines
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -56,7 +56,7 @@ def markdown_blocks(text: str) -> Iterator[Block]:
         if token.type != "inline" or token.map is None:
             continue
         in_cell = parent.tag in ("th", "td")
-        spans = []
+        spans: list[tuple[int, int]] = []
         for number, content in enumerate(token.content.split("\n"), token.map[0]):
             prose, line = content.strip(), lines[number]
             if in_cell:
@@ -64,7 +64,12 @@ def markdown_blocks(text: str) -> Iterator[Block]:
                 at = line.find(prose, column if row == number else 0)
                 row, column = number, at + len(prose)
             else:
+                marked = marker_length(prose)
+                prose = prose[marked:]
                 at = line.rfind(prose)
+                if marked and spans:
+                    yield Block(spans, True, environment)
+                    spans = []
             if at >= 0 and prose and not directives[number]:
                 spans.append((starts[number] + at, starts[number] + at + len(prose)))
             elif spans:

@@ -12,12 +12,29 @@ _RUNS = [
     (re.compile(start), re.compile(end))
     for start, end in [
         (r"[\s>]*\$\$(?!.*\$\$)", r".*\$\$"),
+        (r"[\s>]*\\\[\s*$", r".*\\\]"),
         (r"\s*\\begin\{", r".*\\end\{"),
         (r"\s*\{%-? *(?:highlight|raw|code\w*)\b(?!.*\{%-? *end)", r".*\{%-? *end"),
         (r"\s*\{\{[<%] *(?:highlight|code\w*|mermaid)\b(?!.*/)", r".*\{\{[<%] */"),
         (r"::: +\w+\.\w|(?:import|export) .*[{=\"']|\s*>>> ", _BLANK.pattern),
     ]
 ]
+
+# What the dialects of Markdown put on a line that CommonMark takes for a paragraph's.
+_MARKER = re.compile(
+    r"""
+    (?: [:~] | [a-z][.)] | \(@[\w-]*\) | \[\^[^\]]+\]: | \[!\w+\][+-]? )[ \t]+
+    # These take the whole line.
+    | (?: [|%] | \+[-=:] | ===[!+]*\ " | \*\[[^\]]+\]: | \{: | </?[A-Z][\w.]*\s.*=\{ | \w+::\  ).*
+    | (?: \[TOC\] | \([\w.-]+\)= )$
+    """,
+    re.VERBOSE,
+)
+
+
+def marker_length(line: str) -> int:
+    """Of the mark of a definition, a footnote or the like, which starts a block of its own."""
+    return found.end() if (found := _MARKER.match(line)) else 0
 
 
 def are_directives(lines: Sequence[str]) -> Iterator[bool]:

@@ -26,8 +26,15 @@ _NO_PROSE = re.compile(
     | (?<![\w.])[A-Za-z][\w.]{0,80}\(\)
     | (?<![\w./-])[\w./-]{1,80}\.(?:py|js|ts|md|txt|json|ya?ml|toml|html|css|sh|com|org|io)\b
     | (?<![^\s(]):[a-z_]{2,40}:
+    | ==[^\s=][^=\n]{0,200}== | \+\+\w[\w+-]{0,40}\+\+ | %%.{1,2000}?%%
+    | \[[^\[\]\n]{1,200}\]\[[^\[\]\n]{0,80}\]
+    | (?<!\w)(?:\w{1,80}(?:::|[=~^])|\^)\w[\w:=~^-]{0,200}(?<![:-])
     """,
     re.VERBOSE | re.DOTALL,
+)
+# Formulas and paths, whose backslashes Markdown takes for escapes.
+_BACKSLASHED = re.compile(
+    r"\\\(.{1,400}?\\\)|\\\[.{1,400}?\\\]|\b[A-Za-z]:\\[\w.\\-]{0,200}\w", re.DOTALL
 )
 _BLOB = re.compile(r"[!-~]{60,}")
 _LIKE_ITS_START = dict.fromkeys("`!<&\\${", "(x)") | {"[": "[x](y)"}
@@ -44,6 +51,7 @@ class Span(NamedTuple):
 def special_spans(content: str, environment: dict[str, Any] | None) -> list[Span]:
     """In order, and apart from each other."""
     spans = [] if environment is None else list(_markdown_spans(content, environment))
+    spans += [Span(*found.span(), found[0]) for found in _BACKSLASHED.finditer(content)]
     for pattern in (_NO_PROSE, _BLOB):
         rest = list(content)
         for start, end, plain in spans:

@@ -22,6 +22,7 @@ from headlong.text.tokenizer import Tokenizer
 # Small models start to drop sentences from a longer text.
 _MOST_TOKENS = 192
 _CLAUSE_ENDS = frozenset(",;:")
+_ENDS = tuple(".,;:!?\u3002\uff1a")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class ProseCutter:
         text = chatter.prose_of(answer, shown, self.brief)
         if open_ended and text.endswith(".") and not shown.endswith(".") and len(text) > 1:
             text = text[:-1] + shown[-1] * (shown[-1] in _CLAUSE_ENDS)
+        # A colon leads to the code or the list that the model does not see.
+        if shown.endswith(":") and not text.endswith(_ENDS):
+            text += ":"
         if text == shown:
             return as_written(old)
         new = merge(old, text)
