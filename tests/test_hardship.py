@@ -46,6 +46,42 @@ def test_ctrl_c_ends_a_command_quietly(command, chat, tmp_path):
     assert (tmp_path / "text.txt").read_text() == text
 
 
+@pytest.mark.parametrize("module", ["typer", "headlong.parts.registry"])
+@pytest.mark.parametrize("way", ["press", "disguise", "Finalised"])
+def test_ctrl_c_during_an_import_ends_a_command_quietly(module, way):
+    program = f"""if True:
+        import signal, sys, time
+
+        def press():
+            signal.raise_signal(signal.SIGINT)
+
+        def disguise():
+            try:
+                press()
+            except KeyboardInterrupt:
+                raise ImportError from None
+
+        class Finalised:
+            def __del__(self):
+                press()
+
+        class Finder:
+            def find_spec(name, *_):
+                if name == {module!r}:
+                    {way}()
+                    for _ in range(1000):
+                        time.sleep(0.01)
+
+        sys.meta_path.insert(0, Finder)
+        from headlong.__main__ import main
+
+        main()
+    """
+    command = [sys.executable, "-c", program, "methods"]
+    done = subprocess.run(command, capture_output=True, preexec_fn=heeding_ctrl_c, check=False)
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
 def test_a_cap_on_memory_is_named_or_changes_nothing(chat):
     program = """if True:
         import resource, sys, psutil, headlong, headlong.generator.loading
