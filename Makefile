@@ -7,7 +7,7 @@ SANITIZED_TESTS ?= tests/test_engine_calls.py tests/test_engine.py tests/test_an
 # Python is built without the sanitizer, whose library must then be loaded first.
 RUNTIME = $(shell $(CXX) -print-file-name=lib$(notdir $(SANITIZED)).so)
 
-.PHONY: demo test test-arm test-sanitized lint format
+.PHONY: demo test test-arm test-gpu test-sanitized lint format
 
 demo: .venv/.built
 	$(BIN)/python examples/proofread.py
@@ -23,6 +23,10 @@ test-arm: .venv/.tools
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
 	$(BIN)/cmake --build build/arm
 	qemu-aarch64 build/arm/kernel_check neon portable
+
+# Needs a PyTorch that is built for CUDA.
+test-gpu: .venv/.built .venv/.dev
+	HEADLONG_TEST_GPU=1 $(BIN)/pytest tests/test_graphs.py tests/test_gpu.py
 
 test-sanitized: .venv/.built .venv/.dev
 	$(BIN)/cmake -S . -B $(SANITIZED) -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \

@@ -49,7 +49,9 @@ def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     return list(encoded["input_ids"])
 
 
-def hugging_face(name: str, threads: int, **options: int) -> Contender:
+def hugging_face(
+    name: str, threads: int, device: str = "cpu", dtype: str = "float32", **options: Any
+) -> Contender:
     import torch
     import transformers
 
@@ -57,14 +59,17 @@ def hugging_face(name: str, threads: int, **options: int) -> Contender:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     has_encoder = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    model: Any = kind.from_pretrained(name, dtype=torch.float32)
+    model: Any = kind.from_pretrained(name, dtype=dtype).to(device)
     passes: list[None] = []
-    model.get_output_embeddings().register_forward_hook(lambda *_: passes.append(None))
+    # A static cache turns compiling on, which a hook would hinder. Each pass then gives one token.
+    compiles = options.get("cache_implementation") == "static"
+    if not compiles:
+        model.get_output_embeddings().register_forward_hook(lambda *_: passes.append(None))
 
     def generate(prompts: Sequence[str], limit: int) -> list[Output]:
         (prompt,) = prompts
         passes.clear()
-        given = torch.tensor([prompt_ids(tokenizer, prompt)])
+        given = torch.tensor([prompt_ids(tokenizer, prompt)], device=device)
         with torch.inference_mode():
             ids = model.generate(
                 given,
@@ -75,6 +80,7 @@ def hugging_face(name: str, threads: int, **options: int) -> Contender:
                 **options,
             )
         new = ids[0, 1 if has_encoder else given.shape[1] :].tolist()
-        return [Output(tokenizer.decode(new, skip_special_tokens=True), new, len(passes))]
+        text = tokenizer.decode(new, skip_special_tokens=True)
+        return [Output(text, new, len(new if compiles else passes))]
 
     return generate

@@ -11,16 +11,22 @@ from benchmarks.workloads import WORKLOADS, add_row_arguments
 from headlong.backends.machine import usable_cores
 
 PLAIN = "none"
+_TRANSFORMERS: dict[str, dict[str, Any]] = {
+    "transformers": {},
+    "transformers-lookup": {"prompt_lookup_num_tokens": 10},
+    "transformers-compiled": {"cache_implementation": "static"},
+}
 
 
 def make_contender(name: str, model: str, arguments: argparse.Namespace) -> Contender:
-    """`name` is transformers, transformers-lookup, or any value of Headlong's `draft`."""
-    if name == "transformers":
-        return hugging_face(model, arguments.threads)
-    if name == "transformers-lookup":
-        return hugging_face(model, arguments.threads, prompt_lookup_num_tokens=10)
+    """`name` is a way of running transformers, or any value of Headlong's `draft`."""
+    if name in _TRANSFORMERS:
+        dtype = "bfloat16" if arguments.precision == "bfloat16" else "float32"
+        return hugging_face(
+            model, arguments.threads, arguments.device, dtype, **_TRANSFORMERS[name]
+        )
     options: dict[str, Any] = {"draft": name, "temperature": arguments.temperature, "seed": 0}
-    loading = {"precision": arguments.precision, "backend": arguments.backend}
+    loading = {name: getattr(arguments, name) for name in ("precision", "backend", "device")}
     return ours(model, arguments.threads, options, **loading)
 
 
@@ -56,6 +62,7 @@ def main() -> None:
     parser.add_argument("--model", help="in place of each workload's own")
     parser.add_argument("--precision", default="full")
     parser.add_argument("--backend", default="native")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--temperature", type=float, default=0.0, help="for Headlong alone")
     parser.add_argument("--batch-size", type=int, default=1, help="for Headlong alone")
     parser.add_argument("--threads", type=int, default=usable_cores())

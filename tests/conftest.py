@@ -14,6 +14,10 @@ import headlong
 
 pytest_plugins = ["browser", "draft_models"]
 
+# With a GPU in sight, `load` would leave the native engine, which most tests are about.
+if not os.environ.get("HEADLONG_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 # PyTorch's threads crawl when anything else uses a core.
 torch.set_num_threads(1)
 
