@@ -151,3 +151,10 @@ def test_no_cell_becomes_a_formula(tmp_path, text, guarded):
         ],
         ["[1]", cell, "", cell, "stop", "", "4", "1"],
     ]
+
+
+def test_a_row_with_only_empty_cells_for_the_template_gets_no_answer(checkpoint, tmp_path):
+    (source := tmp_path / "in.csv").write_text("id,a,b\n1,,dog\n2,, \n")
+    outcome = invoke("run", str(checkpoint()), str(source), "--template", "the {a} {b}")
+    errors = [json.loads(line).get("error") for line in outcome.stdout.splitlines()]
+    assert (outcome.exit_code, errors) == (1, [None, "The row has no text for the template."])

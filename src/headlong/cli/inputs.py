@@ -67,7 +67,11 @@ class Inputs:
         prediction = self._prediction and self._prediction.fill(record.columns)
         prompt = self._prompt.fill(record.columns)
         if isinstance(prompt, str):
-            options = with_terms_of(self._prompt.values(record.columns), options)
+            values = self._prompt.values(record.columns)
+            # Given the template alone, a model makes an answer up.
+            if not any(map(str.strip, values)):
+                raise HeadlongError("The row has no text for the template.")
+            options = with_terms_of(values, options)
         return prompt, {**options, "prediction": prediction}
 
 
