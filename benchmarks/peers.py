@@ -54,17 +54,19 @@ _TRANSLATE = Match("translate", "CTranslate2", "float32", draft="none")
 _TRANSLATE_INT8 = replace(_TRANSLATE, peer_precision="int8", precision="int8")
 MATCHES = [
     Match("near-copy", "CTranslate2", "float32"),
+    Match("near-copy", "CTranslate2", "int8", "int8"),
     Match("near-copy", "transformers", "float32", backend="torch"),
     replace(_TRANSLATE, draft="auto"),
+    replace(_TRANSLATE_INT8, draft="auto"),
     _TRANSLATE,
     _TRANSLATE_INT8,
     replace(_TRANSLATE, batched=True),
     replace(_TRANSLATE_INT8, batched=True),
     Match("summarise", "CTranslate2", "float32"),
-    Match("chat", "llama.cpp", "bf16"),
+    Match("summarise", "CTranslate2", "int8", "int8"),
     *(
         Match(workload, "llama.cpp", theirs, precision, "none" if workload == "prefill" else "auto")
-        for workload in ("proofread", "code-edit", "prefill")
+        for workload in ("chat", "proofread", "code-edit", "prefill")
         for theirs, precision in (("bf16", "bfloat16"), ("q8_0", "int8"))
     ),
 ]

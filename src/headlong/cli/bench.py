@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import headlong
-from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags, without_search
+from headlong.cli.flags import SEARCH_ONLY, Encoding, ModelName, split_flags, with_flags_but
 from headlong.cli.inputs import (
     FileFormat,
     Inputs,
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _PICTURES = [".png", ".svg", ".pdf"]
 
 
-@with_shared_flags
+@with_flags_but(SEARCH_ONLY)
 def bench(
     model: ModelName,
     source: Source,
@@ -67,7 +67,7 @@ def bench(
     from headlong.parts.registry import parse_drafter, parse_verifier
 
     loading, options = split_flags(flags)
-    options = without_search(options, "bench compares drafters on single answers")
+    options["num_beams"] = 1  # Whatever the checkpoint asks for.
     options.setdefault("seed", 0)  # Or sampled answers could not be compared.
     methods = draft or ["auto", "iad", "copy"]
     for method in methods:

@@ -35,6 +35,9 @@ _LOADING: dict[str, tuple[Any, str]] = {
     "corpus": (str, "A text or JSON Lines file of texts that answers may resemble."),
     "trust_remote_code": (bool, "Let the checkpoint run Python code of its own."),
 }
+# For the commands that take no search.
+SEARCH_ONLY = ["search", "num_beams", "length_penalty", "early_stopping", "renormalize_logits"]
+SEARCH_ONLY += ["num_return_sequences", "required_words", "glossary", "document"]
 _ON_BY_DEFAULT = {"reuse_prefixes", "remember"}
 _JSON_EXAMPLES = {"logit_bias": '{"198": -5}', "bad_words_ids": "[[12, 7], [99]]"}
 _FLAG_TYPES: dict[Any, Any] = {
@@ -88,15 +91,6 @@ def split_flags(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     parse_guides(options)
     parse_unmasking(options)
     return loading, given
-
-
-def without_search(options: dict[str, Any], reason: str) -> dict[str, Any]:
-    """The checkpoint's own beams are turned off too."""
-    from headlong.parts.registry import parse_search
-
-    if search := parse_search(Options().updated(options)):
-        raise HeadlongError(f"{reason}, so it cannot use the search {search.name}.")
-    return options | {"num_beams": 1}
 
 
 def _describe(name: str) -> tuple[Any, str]:

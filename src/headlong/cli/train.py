@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from headlong.cli.flags import Encoding, ModelName, split_flags, with_flags_but, without_search
+from headlong.cli.flags import SEARCH_ONLY, Encoding, ModelName, split_flags, with_flags_but
 from headlong.cli.inputs import FileFormat, Inputs, PromptTemplate, Source, open_inputs
 from headlong.cli.terminal import report
 from headlong.core import checks
@@ -23,7 +23,7 @@ _UNUSED = ["draft", "verifier", "prediction", "logprobs"]
 _UNUSED += ["backend", "corpus", "remember", "reuse_prefixes", "trust_remote_code"]
 
 
-@with_flags_but(_UNUSED)
+@with_flags_but([*_UNUSED, *SEARCH_ONLY])
 def train(
     model: ModelName,
     source: Source,
@@ -83,7 +83,7 @@ def train(
     with open_inputs(source, file_format, encoding, template) as inputs:
         rows = _rows(inputs)
     teacher = load_teacher(model, loading)
-    options = without_search(options, "A drafter learns from single answers")
+    options["num_beams"] = 1  # Whatever the checkpoint asks for.
     teacher.model._runner.builder.options(options)
     if teacher.model._runner.scheduler.backend.masking:
         raise HeadlongError("A diffusion model drafts for itself. Only --kind filter is for one.")

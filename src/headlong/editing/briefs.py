@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, unknown_name
 
-UNUSED_OPTIONS = ("prediction", "raw", "truncate", "logprobs", "stop")
+UNUSED_OPTIONS = ("prediction", "raw", "truncate", "logprobs", "stop", "num_return_sequences")
 
 _TRANSLATING = re.compile("translat|übersetz|tradu", re.IGNORECASE)
 

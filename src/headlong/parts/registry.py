@@ -3,6 +3,7 @@
 from dataclasses import fields
 from typing import Any, TypeVar
 
+from headlong.core.errors import unknown_name
 from headlong.core.options import Options
 from headlong.parts import guides, searches, unmasking, verifiers
 from headlong.parts.draft_models.assistants import names_checkpoint
@@ -51,8 +52,11 @@ def parse(spec: str, kind: type[Part]) -> Part:
 def parse_drafter(spec: str) -> Drafter:
     """A second model by itself, whatever characters its name holds, stands for `auto` with it."""
     name = spec.partition(":")[0].strip()
-    if all(method.name != name for method in METHODS) and names_checkpoint(spec):
-        return Auto(model=spec)
+    if all(method.name != name for method in METHODS):
+        if names_checkpoint(spec):
+            return Auto(model=spec)
+        drafters = (method.name for method in METHODS if issubclass(method, Drafter))
+        raise unknown_name("drafter", name, [*drafters, "a model", "a trained drafter's folder"])
     return parse(spec, Drafter)  # type: ignore[type-abstract]
 
 
