@@ -26,7 +26,7 @@ test-arm: .venv/.tools
 
 # Needs a PyTorch that is built for CUDA.
 test-gpu: .venv/.built .venv/.dev
-	HEADLONG_TEST_GPU=1 $(BIN)/pytest tests/test_graphs.py tests/test_gpu.py
+	HEADLONG_TEST_GPU=1 $(BIN)/pytest tests/test_gpu.py
 
 test-sanitized: .venv/.built .venv/.dev
 	$(BIN)/cmake -S . -B $(SANITIZED) -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \

@@ -61,10 +61,7 @@ def hugging_face(
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     model: Any = kind.from_pretrained(name, dtype=dtype).to(device)
     passes: list[None] = []
-    # A static cache turns compiling on, which a hook would hinder. Each pass then gives one token.
-    compiles = options.get("cache_implementation") == "static"
-    if not compiles:
-        model.get_output_embeddings().register_forward_hook(lambda *_: passes.append(None))
+    model.get_output_embeddings().register_forward_hook(lambda *_: passes.append(None))
 
     def generate(prompts: Sequence[str], limit: int) -> list[Output]:
         (prompt,) = prompts
@@ -80,7 +77,6 @@ def hugging_face(
                 **options,
             )
         new = ids[0, 1 if has_encoder else given.shape[1] :].tolist()
-        text = tokenizer.decode(new, skip_special_tokens=True)
-        return [Output(text, new, len(new if compiles else passes))]
+        return [Output(tokenizer.decode(new, skip_special_tokens=True), new, len(passes))]
 
     return generate

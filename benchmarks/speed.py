@@ -14,7 +14,6 @@ PLAIN = "none"
 _TRANSFORMERS: dict[str, dict[str, Any]] = {
     "transformers": {},
     "transformers-lookup": {"prompt_lookup_num_tokens": 10},
-    "transformers-compiled": {"cache_implementation": "static"},
 }
 
 

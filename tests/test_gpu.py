@@ -8,7 +8,6 @@ import pytest
 import torch
 from support import scheduler_of
 from test_dropin import half_right, inputs_for, sped_up, usual
-from test_graphs import graphs_of, ids_of
 from test_torch_backend import CHAINS, PLAIN, PROMPTS, TREES, on_torch, with_half_wrong_drafts
 from tiny import build_model
 
@@ -19,25 +18,29 @@ from headlong.core.draft import Shape
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a GPU")
 
 
+def ids_of(model, prompt, count):
+    given = torch.tensor([prompt], device=model.device)
+    ids = model.generate(given, max_new_tokens=count, do_sample=False)
+    return ids[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+
+
 @pytest.mark.parametrize("kind", [*TREES, *CHAINS, *PLAIN])
 @pytest.mark.filterwarnings("ignore:.*decoded plainly")
-def test_every_way_of_running_without_graphs(kind, tokenizer, monkeypatch):
-    monkeypatch.setenv("HEADLONG_CUDA_GRAPHS", "0")
+def test_every_way_of_running_gives_the_ids_of_transformers(kind, tokenizer):
     reference = build_model(kind).cuda()
     expected = [ids_of(reference, prompt, 20) for prompt in PROMPTS]
     model = on_torch(reference, tokenizer)
     shape = Shape.TREE if kind in TREES else Shape.CHAIN if kind in CHAINS else Shape.NONE
     assert scheduler_of(model).backend.drafts is shape
-    assert kind not in TREES or graphs_of(model) is None
     assert [r.token_ids for r in with_half_wrong_drafts(model, expected, 20)] == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bart", "qwen3", "gemma3"])
-def test_16_bits_take_trees_and_graphs(kind, dtype, tokenizer):
+def test_16_bits_take_trees(kind, dtype, tokenizer):
     model = on_torch(build_model(kind).to("cuda", dtype), tokenizer)
     assert model.generate(PROMPTS[0], max_new_tokens=8).token_ids
-    assert len(graphs_of(model))
+    assert scheduler_of(model).backend.drafts is Shape.TREE
 
 
 def test_auto_takes_the_gpu_and_options_act_as_on_the_cpu(checkpoint, weaker):
@@ -66,8 +69,7 @@ def test_the_drop_in_returns_what_generate_returns(kind, options):
     inputs = {k: v.cuda() if torch.is_tensor(v) else v for k, v in inputs_for(model).items()}
     expected = usual(model, **inputs, **options)
     ours = {"backend": "torch", "prediction": half_right(expected, inputs)}
-    for _ in range(2):  # Recording must not use up random numbers.
-        assert torch.equal(sped_up(model, **inputs, **options, **ours), expected)
+    assert torch.equal(sped_up(model, **inputs, **options, **ours), expected)
 
 
 def test_threads_on_two_models(tokenizer):

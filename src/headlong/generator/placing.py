@@ -65,7 +65,7 @@ def place_checkpoint(
 
         device = find_device(wishes.device)
         model = load_pretrained(files, config, wishes.precision, device, wishes.trust_remote_code)
-        return _on_torch(model, wishes, reason, is_borrowed=False)
+        return _on_torch(model, wishes, reason, wishes.reuse_prefixes)
 
 
 def place_object(model: Any, wishes: Wishes) -> Placed:
@@ -87,7 +87,8 @@ def place_object(model: Any, wishes: Wishes) -> Placed:
                 f"The model object is in {model.dtype}, and the torch back end runs it as it is. "
                 "Convert it with .to() first, or leave precision out."
             )
-        return _on_torch(model, wishes, reason, is_borrowed=True)
+        # Its owner may train it or switch its adapter at any time, and kept keys would go stale.
+        return _on_torch(model, wishes, reason, reuse_prefixes=False)
 
 
 def require_torch(purpose: str) -> None:
@@ -157,12 +158,10 @@ def _standing_in(model: Any, wishes: Wishes) -> Placed:
     return _on_native(architecture, wishes)
 
 
-def _on_torch(model: Any, wishes: Wishes, reason: str | None, is_borrowed: bool) -> Placed:
+def _on_torch(model: Any, wishes: Wishes, reason: str | None, reuse_prefixes: bool) -> Placed:
     from headlong.backends.pytorch import Network, build_backend, limits
 
-    network = Network(model, wishes.threads, is_borrowed)
-    # An owner may train its model or switch its adapter at any time, and kept keys would go stale.
-    reuse_prefixes = wishes.reuse_prefixes and not is_borrowed
+    network = Network(model, wishes.threads)
     context_length = wishes.context_length or limits.context_length(model.config)
     backend, why_plain = build_backend(network, context_length, reuse_prefixes)
     if reason:

@@ -11,8 +11,6 @@ from transformers.cache_utils import Cache
 Selection: TypeAlias = slice | torch.Tensor
 
 _FIRST_CAPACITY = 1024
-# The last slot belongs to no sequence. Rows of padding write there.
-SPARE_SLOT = -1
 
 
 def as_run(slots: Sequence[int]) -> slice | None:
@@ -38,24 +36,20 @@ class Planes:
     def slot_bytes(self) -> int:
         return sum(plane[0].nbytes for plane in self._planes.values())
 
-    def must_grow_for(self, slots: int) -> bool:
-        return slots >= self._capacity
-
-    def grow_for(self, slots: int) -> None:
-        capacity = 1 << slots.bit_length()
+    def reserve(self, slots: int) -> None:
+        while self._capacity < slots:
+            self._capacity *= 2
         for key, plane in self._planes.items():
-            if len(plane) < capacity:
-                grown = _allocate(plane, capacity)
+            if len(plane) < slots:
+                grown = self._allocate(plane)
                 grown[: len(plane)] = plane
                 self._planes[key] = grown
-        # Only now, since memory may have run out on the way.
-        self._capacity = capacity
 
     def write(self, name: tuple[int, int, bool], slots: Selection, states: torch.Tensor) -> None:
         rows = states[0].transpose(0, 1)
         key = self._keys[name] = (*name[:2], rows.shape[1:], rows.dtype)
         if key not in self._planes:
-            self._planes[key] = _allocate(rows, self._capacity)
+            self._planes[key] = self._allocate(rows)
         self._planes[key][slots] = rows
 
     def read(self, name: tuple[int, int, bool], slots: Selection) -> torch.Tensor:
@@ -64,11 +58,10 @@ class Planes:
             return plane[slots].transpose(0, 1)[None]
         return plane.index_select(0, slots.to(plane.device)).transpose(0, 1)[None]
 
-
-def _allocate(like: torch.Tensor, slots: int) -> torch.Tensor:
-    # A tensor from a caller's inference mode could not be written outside of it.
-    with torch.inference_mode(False):
-        return like.new_empty((slots, *like.shape[1:]))
+    def _allocate(self, like: torch.Tensor) -> torch.Tensor:
+        # A tensor from a caller's inference mode could not be written outside of it.
+        with torch.inference_mode(False):
+            return like.new_empty((self._capacity, *like.shape[1:]))
 
 
 @dataclass(frozen=True, slots=True)

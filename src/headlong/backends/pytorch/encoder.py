@@ -7,32 +7,23 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from headlong.backends.pytorch import limits
 from headlong.backends.pytorch.devices import upload
-from headlong.backends.pytorch.graphs import Graphs
-from headlong.backends.pytorch.indices import round_up
-from headlong.backends.pytorch.layout import additive
 from headlong.backends.pytorch.network import Network
 from headlong.backends.pytorch.scores import TorchScores
 from headlong.core.rows import Rows, Scores
 
 _NO_SCORES = TorchScores(torch.empty(0), [])
-_FEWEST_TOKENS = 32
 
 
 class Encoder:
     def __init__(self, network: Network) -> None:
         # By the owner of the rows: [tokens, width].
         self.states: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
-        self.graphs: Graphs | None = None
         self._network = network
-        self._positions = limits.context_length(network.model.config)
         self._known: dict[tuple[int, ...], torch.Tensor] = {}
         self._output_type: Any = None
 
     def run(self, batch: Sequence[Rows]) -> list[Scores]:
-        if self.graphs is not None:
-            self.graphs.notice_changes()
         unknown = []
         for rows in batch:
             if (states := self._known.get(tuple(rows.tokens))) is None:
@@ -41,8 +32,7 @@ class Encoder:
                 self.states[rows.owner] = states
         with self._network.running():
             for group in self._of_like_length(unknown):
-                if len(group) > 1 or not self._replay(*group):
-                    self._encode(group)
+                self._encode(group)
         return [_NO_SCORES] * len(batch)
 
     @contextmanager
@@ -71,25 +61,6 @@ class Encoder:
                 padding = 0
             groups[-1].append(rows)
         return groups
-
-    def _replay(self, rows: Rows) -> bool:
-        network, count = self._network, len(rows.tokens)
-        size = round_up(count, _FEWEST_TOKENS)
-        if self.graphs is None or size > self._positions:
-            return False
-
-        def forward(joined: torch.Tensor) -> torch.Tensor:
-            seen = torch.arange(size, device=network.device) < joined[-1]
-            mask = additive(seen.repeat(size, 1), network.dtype)
-            states: torch.Tensor = network.model.get_encoder()(
-                input_ids=joined[None, :-1], attention_mask=mask, return_dict=True
-            ).last_hidden_state[0]
-            return states
-
-        joined = torch.tensor([*rows.tokens, *[network.pad_token or 0] * (size - count), count])
-        if (states := self.graphs.replay("encoder", forward, joined)) is not None:
-            self.states[rows.owner] = states[:count].clone()
-        return states is not None
 
     def _encode(self, group: list[Rows]) -> None:
         network, lengths = self._network, [len(rows.tokens) for rows in group]

@@ -24,11 +24,9 @@ _FREE_ROWS_ELSEWHERE = 64.0
 
 
 class Network:
-    def __init__(self, model: Any, threads: int | None = None, is_borrowed: bool = True) -> None:
+    def __init__(self, model: Any, threads: int | None = None) -> None:
         _refuse_overflow(model)
         self.model = model
-        # Whether its owner may change it between requests.
-        self.is_borrowed = is_borrowed
         self.name: str = model.__class__.__name__
         self.has_encoder: bool = model.config.is_encoder_decoder
         self.device: torch.device = model.device

@@ -60,16 +60,13 @@ def weights_of(model: Any) -> Weights:
 
 def require_stock(model: Any) -> None:
     """Raises if the model may do more than its config and its weights tell."""
-    change = "under autocast" if torch.is_autocast_enabled("cpu") else _first_change(model, "cpu")
-    if change:
+    if change := _first_change(model):
         raise NotNativeError(f"The native engine cannot stand in for a model {change}.")
 
 
-def is_stock(model: Any) -> bool:
-    return _first_change(model, str(model.device)) is None
-
-
-def _first_change(model: Any, device: str) -> str | None:
+def _first_change(model: Any) -> str | None:
+    if torch.is_autocast_enabled("cpu"):
+        return "under autocast"
     for name, module in model.named_modules():
         kind, where = type(module), f"in {name}" if name else "at its top"
         if not kind.__module__.startswith(_STOCK_MODULES):
@@ -83,7 +80,7 @@ def _first_change(model: Any, device: str) -> str | None:
         ):
             return f"with a hook {where}"
         for weight in module.parameters(recurse=False):
-            if str(weight.device) != device:
+            if weight.device.type != "cpu":
                 return f"on {weight.device}"
             if type(weight) is not torch.nn.Parameter or weight.dtype.itemsize not in (2, 4):
                 return f"with weights of another type {where}"
@@ -103,14 +100,9 @@ def fingerprint(model: Any, with_values: bool) -> Hashable:
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is None:
                 continue
-            marks.append((tensor.device, tensor.dtype, tensor.shape, _address(tensor)))
+            marks.append((tensor.device, tensor.dtype, tensor.shape))
             if with_values:
                 version = 0 if tensor.is_inference() else tensor._version
                 values = tensor.detach().flatten()[:: tensor.numel() // _SAMPLED_VALUES + 1]
-                marks.append((version, *values.tolist()))
+                marks.append((tensor.data_ptr(), version, *values.tolist()))
     return tuple(marks)
-
-
-def _address(tensor: torch.Tensor) -> int:
-    # Quantised and sharded tensors may have no memory of their own.
-    return tensor.data_ptr() if type(tensor) in (torch.Tensor, torch.nn.Parameter) else 0

@@ -10,13 +10,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from headlong.backends.pytorch import limits
-from headlong.backends.pytorch.devices import free_memory
 from headlong.backends.pytorch.encoder import Encoder
 from headlong.backends.pytorch.flat import FlatDecoder
-from headlong.backends.pytorch.graphs import Graphs, can_record
 from headlong.backends.pytorch.layout import Counting
 from headlong.backends.pytorch.network import Network
-from headlong.backends.pytorch.objects import is_stock
 from headlong.backends.pytorch.rounding import agree, tolerance
 from headlong.backends.pytorch.serial import SerialDecoder
 from headlong.core.draft import Shape
@@ -31,7 +28,6 @@ _MASKED_KERNELS = {"eager", "sdpa"}
 # window, a bias or a table of its own.
 _DECOY_KEYS = 4200
 _PROMPT = 3
-_FIRST_CACHE_BYTES = 256 * 2**20
 
 Decoder = TypeVar("Decoder", bound=Stack)
 
@@ -81,7 +77,6 @@ def choose_decoder(network: Network, encoder: Encoder | None, context_length: in
     if not (obstacle := _unseen_obstacle(network, context_length)):
         for flat in _flat_candidates(network, encoder):
             if _passes(probe.takes_trees, flat):
-                _try_graphs(probe, network, flat, encoder)
                 return Choice(flat, Shape.TREE)
         if _passes(probe.takes_chains, serial := SerialDecoder(network, encoder, crops=True)):
             return Choice(serial, Shape.CHAIN)
@@ -94,29 +89,6 @@ def stands_in(backend: Backend, network: Network) -> bool:
     if network.has_encoder != (backend.encoder is not None):
         return False
     return _Probe(network, Encoder(network) if network.has_encoder else None).matches(backend)
-
-
-def _try_graphs(
-    probe: "_Probe", network: Network, decoder: FlatDecoder, encoder: Encoder | None
-) -> None:
-    # A length that the model takes as a number would be recorded as a constant.
-    if (
-        not can_record(network)
-        or decoder.counting is Counting.NOT_AT_ALL
-        or not is_stock(network.model)
-    ):
-        return
-    # The cache moves when it grows, and its graphs must then be recorded again.
-    room = min(_FIRST_CACHE_BYTES, free_memory(network.device, network.weight_bytes()) // 32)
-    decoder.reserve(room // decoder.slot_bytes)
-    stacks: list[FlatDecoder | Encoder] = [decoder, encoder] if encoder else [decoder]
-    graphs = Graphs(network)
-    for stack in stacks:
-        stack.graphs = graphs
-    if not _passes(probe.takes_trees, decoder):
-        for stack in stacks:
-            stack.graphs = None
-    graphs.on_trial = False
 
 
 def _unseen_obstacle(network: Network, context_length: int) -> str | None:
