@@ -28,8 +28,10 @@ _VARIANTS = {
     "model": ["model", "model:model=int8", "model:model={same}"],
     "slem": ["slem:model={other}"],
     "tli": ["tli:model={other}"],
-    # It needs a folder, and has a table of its own.
+    # They need a folder, a guide or a diffusion model, and are measured with those.
     "trained": [],
+    "scd": [],
+    "specdiff": [],
 }
 _WIDE_VERIFIERS = ("recursive", "gbv")
 
@@ -48,7 +50,7 @@ def entries() -> list[Entry]:
             greedy += [Entry(draft) for draft in _VARIANTS.get(method.name, [method.name])]
         elif method.name == "gad++":
             greedy.append(Entry("model", method.name))
-        else:
+        elif method.role is Role.VERIFIER:
             draft = "model:width=2" if method.name in _WIDE_VERIFIERS else "model"
             sampled.append(Entry(draft, method.name, _TEMPERATURE))
     return [*greedy, *sampled]

@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import pytest
+from rich.console import Console
 
 from headlong import HeadlongError, HeadlongWarning
 from headlong.bench import measuring
@@ -26,6 +29,17 @@ def test_the_counts_of_a_report(llama):
     )
     assert [speed.rows for speed in iad.by_category.values()] == [1, 1]
     assert iad.quality == {}
+
+
+def test_a_long_name_cuts_off_no_figure(llama):
+    report = measure("tiny", llama._runner, [Sample([5], {"max_new_tokens": 8}, "a")], ["iad"], [2])
+    report.methods[1] = replace(report.methods[1], name="trained:model=" + "folder/" * 9)
+    console = Console(width=80, record=True)
+    for table in tables(report, str):
+        console.print(table)
+    shown = console.export_text()
+    assert "\N{HORIZONTAL ELLIPSIS}" not in shown
+    assert all(f" {method.speed.tokens_per_second:.1f} " in shown for method in report.methods)
 
 
 def test_no_contender_gains_from_another(llama):

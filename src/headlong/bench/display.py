@@ -95,10 +95,11 @@ def _gain(speed: Speed) -> str:
 
 
 def _table(title: str, first: str, *figures: str) -> Table:
-    table = Table(first, title=title, title_justify="left", min_width=len(title), box=None)
-    table.columns[0].no_wrap = True
+    """In a narrow terminal the widest cells go on in the next line, and nothing is cut off."""
+    table = Table(title=title, title_justify="left", min_width=len(title), box=None)
+    table.add_column(first, overflow="fold")
     for name in figures:
-        table.add_column(name, justify="right")
+        table.add_column(name, justify="right", overflow="fold")
     return table
 
 
