@@ -97,6 +97,54 @@ def test_templates_render_as_in_transformers(folder):
         model.generate([{"role": "bad", "content": ""}])
 
 
+THINKING = (
+    "{% for m in messages %}{{ m.content }}{% endfor %}{{ tone }}{{ bos_token }}"
+    "{% if enable_thinking is defined and enable_thinking is false %}<think></think>{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    "variables", [{}, {"enable_thinking": False}, {"tone": ["é", 1], "bos_token": "B", "idle": 1}]
+)
+def test_a_template_is_given_its_variables(folder, variables):
+    plain = headlong.load(folder)
+    assert request_for(plain, "a", chat_template_kwargs=variables).input == (
+        request_for(plain, "a").input
+    )
+    (folder / "chat_template.jinja").write_text(THINKING)
+    model, messages = headlong.load(folder), [{"role": "user", "content": "a"}]
+    expected = reference(folder).apply_chat_template(messages, **variables)["input_ids"]
+    for form in (variables, json.dumps(variables)):
+        assert request_for(model, "a", chat_template_kwargs=form).input == expected
+
+
+@pytest.mark.parametrize("variables", ["no", [], {1: 2}, {"a": print}, {"messages": []}])
+def test_bad_template_variables_are_refused(llama, variables):
+    with pytest.raises(headlong.HeadlongError, match="chat_template_kwargs"):
+        llama.generate("a", chat_template_kwargs=variables)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "dropped"),
+    [
+        (T5, "She has {name} in 東京, 東京.", "{}東京"),
+        (T5, "5 m² \x01 of soft\u200bware", "²\x01\u200b"),
+        (T5, "a < b</s>", "<"),
+        (CHAT, [{"role": "system", "content": "a\x04"}, {"role": "user", "content": "b"}], "\x04"),
+    ],
+)
+def test_a_task_names_the_characters_that_its_tokenizer_drops(real, name, prompt, dropped):
+    with pytest.warns(headlong.HeadlongWarning, match="cannot represent"):
+        assert real(name)._runner.prepare(prompt, {}).dropped == dropped
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt"), [(T5, "Cafe\u0301\tGrüße\n\xa0!"), (CHAT, "{東京} m² <|im_end|> e\u0301")]
+)
+def test_other_spacing_and_composed_accents_are_no_loss(real, name, prompt):
+    assert real(name)._runner.prepare(prompt, {}).dropped == ""
+
+
 def test_raw_skips_the_template(chat):
     assert request_for(chat, "Hello", raw=True).input == reference(CHAT).encode("Hello")
 

@@ -20,6 +20,9 @@ LONGEST_CONSTRAINT = 2**16
 MOST_BEAMS = 256
 MOST_GUIDES = 16
 MOST_PHRASES, LONGEST_PHRASE, MOST_TERMS = 64, 256, 10_000
+MAX_TEMPLATE_KWARGS_LENGTH = 2**16
+# In transformers these choose what is rendered, and are no plain variables of a template.
+_NOT_TEMPLATE_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
 CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 Value = TypeVar("Value")
@@ -98,6 +101,23 @@ def _schema(name: str, value: object) -> str:
     except (TypeError, ValueError, RecursionError):
         pass
     raise checks.refuse(name, "a JSON schema: a dict, its JSON, or a Pydantic model", value)
+
+
+def _template_kwargs(name: str, value: object) -> str:
+    """Kept as JSON, so that a template is handed plain data and never an object with methods."""
+    wanted = 'a dict of JSON values, or its JSON, such as {"enable_thinking": false}'
+    try:
+        given = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise checks.refuse(name, wanted, value)
+        text = json.dumps(dict(given), ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        raise checks.refuse(name, wanted, value) from None
+    checks.integer(f"The length of {name}", len(text), high=MAX_TEMPLATE_KWARGS_LENGTH)
+    for key in _NOT_TEMPLATE_VARIABLES:
+        if key in given:
+            raise HeadlongError(f"{name} cannot set {key}. Leave it out.")
+    return checks.text(name, text)
 
 
 def _method(name: str, value: object) -> str:
@@ -186,6 +206,11 @@ class Options:
     )
     prediction: str = _option("", _prediction, "A text that the answer will probably resemble.")
     raw: bool = _option(False, checks.flag, "Do not apply the model's chat template.")
+    chat_template_kwargs: str | None = _option(
+        None,
+        _template_kwargs,
+        'Variables for the chat template, as JSON: {"enable_thinking": false}',
+    )
     truncate: bool = _option(False, checks.flag, "Cut an overlong input instead of refusing it.")
     source_language: str | None = _option(
         None, checks.text, "The input's language code, for a multilingual translation model."

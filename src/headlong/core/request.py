@@ -56,6 +56,8 @@ class Request:
     input: Sequence[int]
     # Where in `input` the last chat message starts.
     focus: int = 0
+    # The prompt's characters that the tokenizer drops or replaces, each once.
+    dropped: str = ""
     # The prediction, then the same with other line ends.
     predictions: Sequence[Sequence[int]] = ()
     # What the decoder reads before its first token: the prompt, or the start token.

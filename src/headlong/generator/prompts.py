@@ -1,5 +1,6 @@
 """From a prompt to the tokens that the model reads, within its limit."""
 
+import json
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,8 @@ class Encoded(NamedTuple):
     focus: int
     # Whether the answer goes on with this text, rather than replying to it.
     continued: bool
+    # The prompt's characters that the tokenizer drops or replaces, each once.
+    dropped: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class PromptEncoder:
         if isinstance(prompt, str):
             text = checks.text("The prompt", prompt)
             if template is None:
-                return self._fit(text, None, options)
+                return self._fit(text, None, options, "")
             prompt = [{"role": "user", "content": text}]
         items = checks.items(
             "The prompt", prompt, "a string, or a list of chat messages or token ids"
@@ -66,10 +69,12 @@ class PromptEncoder:
         if template is None:
             cause = "raw=True turns off the" if options.raw else "This model has no"
             raise HeadlongError(f"{cause} chat template, so the prompt must be a string.")
+        variables = json.loads(options.chat_template_kwargs or "{}")
         return self._fit(
             last["content"],
-            lambda text: template.render([*earlier, last | {"content": text}]),
+            lambda text: template.render([*earlier, last | {"content": text}], variables),
             options,
+            " ".join(message["content"] for message in earlier),
         )
 
     def predictions(self, text: str) -> list[list[int]]:
@@ -78,7 +83,9 @@ class PromptEncoder:
         encoded = (self.tokenizer.encode_answer(spelling) for spelling in spellings)
         return [tokens for tokens in encoded if tokens]
 
-    def _fit(self, text: str, frame: Callable[[str], str] | None, options: Options) -> Encoded:
+    def _fit(
+        self, text: str, frame: Callable[[str], str] | None, options: Options, earlier: str
+    ) -> Encoded:
         """Cuts the text, not the tokens, to keep what the template and the tokenizer add."""
 
         def framed(part: str) -> str:
@@ -98,13 +105,13 @@ class PromptEncoder:
                 raise self._too_long(f"{len(tokens)} tokens", ["set truncate to cut it"])
             text = self._cut(text, lambda length: len(tokens_of(text[:length])), options)
             tokens = tokens_of(text)
-        if self.tokenizer.unknown_token in tokens:
-            self._warn_of_unknown(text)
+        if dropped := self.tokenizer.dropped(f"{earlier} {text}", tokens):
+            _warn_of_dropped(dropped)
         if frame is None:
-            return Encoded(self._in_language(tokens, options), 0, not self.has_encoder)
+            return Encoded(self._in_language(tokens, options), 0, not self.has_encoder, dropped)
         whole = framed(text)
         before = self.tokenizer.encode(whole[: max(0, whole.rfind(text.strip()))], special=False)
-        return Encoded(tokens, shared_length(before, tokens), False)
+        return Encoded(tokens, shared_length(before, tokens), False, dropped)
 
     def _cut(self, text: str, tokens_up_to: Callable[[int], int], options: Options) -> str:
         """A cut prompt leaves room for its answer."""
@@ -143,13 +150,11 @@ class PromptEncoder:
             f"{', or '.join(advice)}."
         )
 
-    def _warn_of_unknown(self, text: str) -> None:
-        unknown, encode = self.tokenizer.unknown_token, self.tokenizer.encode
-        lost = "".join(c for c in dict.fromkeys(text) if unknown in encode(c, special=False))
-        what = brief(lost) if lost else "all of the input"
-        warnings.warn(
-            f"This model's tokenizer cannot represent {what}. The model does not see those "
-            "characters, so its answer will lack them.",
-            HeadlongWarning,
-            stacklevel=2,
-        )
+
+def _warn_of_dropped(characters: str) -> None:
+    warnings.warn(
+        f"This model's tokenizer cannot represent {brief(characters)}. The model does not see "
+        "those characters, so its answer will lack them.",
+        HeadlongWarning,
+        stacklevel=2,
+    )

@@ -45,7 +45,7 @@ class RequestBuilder:
         return options
 
     def build(self, prompt: object, options: Options) -> Request:
-        tokens, focus, continued = self.prompts.encode(prompt, options)
+        tokens, focus, continued, dropped = self.prompts.encode(prompt, options)
         if not tokens:
             raise HeadlongError("The prompt is empty, so the model has nothing to go on from.")
         checks.in_vocabulary("The prompt", tokens, self.vocabulary_size)
@@ -74,6 +74,7 @@ class RequestBuilder:
             vocabulary=self.prompts.tokenizer,
             input=tokens,
             focus=focus,
+            dropped=dropped,
             predictions=self.prompts.predictions(options.prediction),
             prompt=decoder_prompt,
             continues_prompt=continued,

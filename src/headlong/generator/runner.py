@@ -41,6 +41,8 @@ class Task:
     # How many times the cache holds its input, and for each of those how many answers.
     readings: int = 1
     paths: int = 1
+    # The prompt's characters that the tokenizer drops or replaces, each once.
+    dropped: str = ""
 
     def outcome(self) -> Result | HeadlongError:
         if self.answer.result is not None:
@@ -95,7 +97,7 @@ class Runner:
             self.watch(request, Plain(), answer)
         readings = 1 + rules.commit.states()
         slots = readings * (len(request.prompt) + request.max_new_tokens)
-        return Task(Job(loop, slots), answer, readings)
+        return Task(Job(loop, slots), answer, readings, dropped=request.dropped)
 
     def _writing(
         self, prompt: object, options: Options, given: Mapping[str, object], drafter: Drafter | None
@@ -119,7 +121,7 @@ class Runner:
             self.watch(request, drafter, answer)
         readings, paths = 1 + kit.own_sides, recipe.search.width(options) if recipe.search else 1
         slots = readings * (len(request.input) + paths * request.max_new_tokens)
-        return Task(Job(loop, slots), answer, readings, paths)
+        return Task(Job(loop, slots), answer, readings, paths, request.dropped)
 
     def stream(self, task: Task) -> Generator[Chunk, None, None]:
         task.answer.chunks = chunks = deque[Chunk]()

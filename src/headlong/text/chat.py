@@ -63,14 +63,11 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
         return environment.from_string(self._source)
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, object]) -> str:
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             rendered = self._template.render(
-                self._special_tokens,
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
+                {**self._special_tokens, **usual, **variables}, messages=messages
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise HeadlongError(

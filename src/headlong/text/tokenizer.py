@@ -1,6 +1,7 @@
 """A model's tokenizer, which also serves drafters as their vocabulary."""
 
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -52,6 +53,26 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str: ...
+
+    def dropped(self, text: str, tokens: Sequence[int]) -> str:
+        """The characters of a text that do not come back from its tokens, each once.
+
+        A tokenizer may make them unknown, leave them out, or normalise them, as "²" to "2".
+        Another case, another kind of white space and another composition of accents are no loss.
+        """
+        absent = self._absent(unicodedata.normalize("NFC", text), tokens)
+        # A template may leave out text, and special tokens are not printed. So try these alone.
+        alone = " ".join(absent)
+        return absent and self._absent(absent, self.encode(alone, special=False))
+
+    def _absent(self, text: str, tokens: Sequence[int]) -> str:
+        known = [token for token in tokens if token != self.unknown_token]
+        seen = set(unicodedata.normalize("NFC", self.decode(known)))
+        return "".join(
+            character
+            for character in dict.fromkeys(text)
+            if not (character in seen or character.isspace() or seen.issuperset(character.lower()))
+        )
 
     def spell(self, token: int) -> str:
         spelling = self._spellings.get(token)
