@@ -14,7 +14,7 @@ import headlong
 
 pytest_plugins = ["browser", "draft_models"]
 
-# With a GPU in sight, `load` would leave the native engine, which most tests are about.
+# The torch back end and training would take a GPU, and most tests compare them with the CPU.
 if not os.environ.get("HEADLONG_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -43,11 +43,12 @@ def test_16_bits_take_trees(kind, dtype, tokenizer):
     assert scheduler_of(model).backend.drafts is Shape.TREE
 
 
-def test_auto_takes_the_gpu_and_options_act_as_on_the_cpu(checkpoint, weaker):
-    with pytest.warns(HeadlongWarning, match="has a GPU"):
-        model = headlong.load(checkpoint())
+def test_the_gpu_is_taken_on_request_and_options_act_as_on_the_cpu(checkpoint, weaker):
+    with pytest.warns(HeadlongWarning, match="cannot run on cuda"):
+        model = headlong.load(checkpoint(), device="cuda")
     assert (model.backend, model.device) == ("torch", "cuda:0")
-    native = headlong.load(checkpoint(), device="cpu")
+    native = headlong.load(checkpoint())
+    assert (native.backend, native.device) == ("native", "cpu")
     for options in (
         {"temperature": 0.8, "seed": 3, "repetition_penalty": 1.2, "logprobs": 3},
         {"num_beams": 3},

@@ -26,7 +26,7 @@ from typer.testing import CliRunner
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
-from headlong.backends import gpus
+from headlong.backends.pytorch import pretrained
 from headlong.backends.pytorch.flat import FlatDecoder
 from headlong.backends.pytorch.layout import Counting
 from headlong.backends.pytorch.network import Network
@@ -34,7 +34,6 @@ from headlong.bench.passes import time_passes
 from headlong.cli import app
 from headlong.core.draft import ROOT, Draft, Origin, Shape
 from headlong.core.rows import Rows
-from headlong.generator import placing
 from headlong.parts.drafter import Drafter, Drafting
 
 TREES = [
@@ -255,37 +254,54 @@ def test_auto_says_why_it_takes_torch(kind, reason, checkpoint):
         headlong.load(checkpoint(kind), precision="int8")
 
 
-def test_auto_takes_a_gpu_unless_the_options_rule_it_out(checkpoint, monkeypatch):
-    monkeypatch.setattr(placing, "may_have_cuda", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("headlong.backends.pytorch.devices.has_cuda", lambda: False)
-    with pytest.warns(HeadlongWarning, match="has a GPU"):
-        assert headlong.load(checkpoint()).backend == "torch"
-    for options in ({"device": "cpu"}, {"backend": "native"}, {"precision": "int8"}):
-        assert headlong.load(checkpoint(), **options).backend == "native"
+@pytest.fixture(params=["cuda", "mps"])
+def gpu(request, monkeypatch):
+    """PyTorch sees one. Whatever is loaded for it goes on this list, and stays on the CPU."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: request.param == "cuda")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: request.param == "mps")
+    loads, load_pretrained = [], pretrained.load_pretrained
+
+    def load(files, config, precision, device, trusted):
+        loads.append(device.type)
+        return load_pretrained(files, config, precision, torch.device("cpu"), trusted)
+
+    monkeypatch.setattr(pretrained, "load_pretrained", load)
+    return request.param, loads
 
 
-@pytest.mark.parametrize(
-    ("build", "driver", "visible", "expected"),
-    [
-        ("cuda: Optional[str] = '12.8'", True, "0", True),
-        ("cuda = None\nhip = '6.2'", True, "0", True),
-        ("cuda: Optional[str] = None", True, "0", False),
-        ("cuda = '12.8'", False, "0", False),
-        ("cuda = '12.8'", True, "", False),
-    ],
-)
-def test_the_evidence_for_a_gpu(build, driver, visible, expected, tmp_path, monkeypatch):
-    for folder in ("torch", "dev"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "torch/__init__.py").write_text("raise AssertionError('imported')")
-    (tmp_path / "torch/version.py").write_text(build)
-    if driver:
-        (tmp_path / "dev/nvidiactl").touch()
-    monkeypatch.delitem(sys.modules, "torch")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert gpus.may_have_cuda(tmp_path) is expected
+def test_a_gpu_that_is_merely_there_is_not_taken(gpu, checkpoint, weaker, tokenizer):
+    for model in (
+        headlong.load(checkpoint()),
+        headlong.load(checkpoint("llama", "bfloat16"), precision="bfloat16"),
+        headlong.load(build_model("llama"), tokenizer),
+    ):
+        assert (model.backend, model.device) == ("native", "cpu")
+        model.generate("the", max_new_tokens=3, guides=f"contrastive:model={weaker}")
+    CliRunner().invoke(app, ["generate", str(checkpoint("t5")), "the"], catch_exceptions=False)
+    assert gpu[1] == []
+
+
+def test_a_gpu_is_taken_on_request_or_where_there_is_no_guarantee_to_keep(gpu, checkpoint):
+    device, loads = gpu
+    headlong.load(checkpoint(), backend="torch")
+    with pytest.warns(HeadlongWarning, match=f"cannot run on {device}.*near tie"):
+        headlong.load(checkpoint(), device=device)
+    with pytest.warns(HeadlongWarning, match="lacks the architecture.*near tie"):
+        headlong.load(checkpoint("gpt_neox"))
+    assert loads == [device] * 3
+
+
+@pytest.mark.parametrize("guide", ["contrastive", "anchored"])
+def test_a_second_model_on_torch_drafts_but_steers_only_on_request(guide, checkpoint, llama):
+    second, options = checkpoint("gpt_neox"), {"max_new_tokens": 6, "temperature": 1, "seed": 0}
+    drafted = llama.generate("the", draft=f"model:model={second}", **options)
+    assert drafted.stats.drafted > 0
+    options["guides"] = f"{guide}:model={second}"
+    with pytest.raises(HeadlongError, match=f"{guide} has a say in the answer.*backend to 'torch'"):
+        llama.generate("the", **options)
+    assert headlong.load(checkpoint(), backend="torch").generate("the", **options).token_ids
 
 
 def test_what_is_missing_is_named(checkpoint, monkeypatch):

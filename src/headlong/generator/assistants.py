@@ -73,7 +73,7 @@ class _Loader:
         builder, prompts = loan.builder, loan.builder.prompts
         lengths = prompts.context_length, builder.longest_answer
         start = builder.defaults.start_token
-        return self._fit(loan.placement.twin(), prompts.tokenizer, *lengths, start)
+        return self._fit(loan.placement.twin(), loan.placement, prompts.tokenizer, *lengths, start)
 
     def _read(self, name: str) -> Assistant | Trained:
         files = locate(name, None)
@@ -90,7 +90,7 @@ class _Loader:
             start = read_defaults(config, generation, placed.backend).start_token
         tokenizer = load_tokenizer(files, self.wishes.trust_remote_code)
         lengths = placed.context_length, placed.positions or LONGEST_ANSWER
-        return self._fit(placed.backend, tokenizer, *lengths, start)
+        return self._fit(placed.backend, placed.placement, tokenizer, *lengths, start)
 
     def _wishes_for(self, config: Config) -> Wishes:
         precision: Precision = self.wishes.precision
@@ -109,6 +109,7 @@ class _Loader:
     def _fit(
         self,
         backend: Backend,
+        placement: Placement,
         tokenizer: Tokenizer,
         context_length: int,
         longest_answer: int,
@@ -133,4 +134,5 @@ class _Loader:
             longest_text=longest_answer if backend.encoder else context_length,
             start_token=start_token,
             reuses_prefixes=self.wishes.reuse_prefixes and backend.shares_slots,
+            lacks_guarantee=(self.placement.backend, placement.backend) == ("native", "torch"),
         )

@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from headlong.backends import native
-from headlong.backends.gpus import may_have_cuda
 from headlong.backends.native._engine import Engine
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files
@@ -50,8 +49,11 @@ def place_checkpoint(
                 raise HeadlongError(f"{files.name} runs only on the native back end, on the CPU.")
             architecture = find_architecture(config)(config, Weights.read(files))
             return _on_native(architecture, wishes, engine)
-        reason = _wanted_gpu(wishes)
-        if wishes.backend != "torch" and reason is None:
+        reason = None
+        # Only the native engine has the guarantee, so a GPU that is merely there is not taken.
+        if wishes.backend == "auto" and wishes.names_a_gpu:
+            reason = f"The native engine cannot run on {wishes.device}."
+        elif wishes.backend != "torch":
             try:
                 if wishes.trust_remote_code and config.has("auto_map"):
                     raise NotNativeError("The native engine cannot run a checkpoint's own code.")
@@ -97,17 +99,6 @@ def require_torch(purpose: str) -> None:
         import_module("headlong.backends.pytorch")
     except ImportError as error:  # PyTorch is absent, or transformers is too old.
         raise missing_extra("torch", purpose) from error
-
-
-def _wanted_gpu(wishes: Wishes) -> str | None:
-    """The reason for `auto` to leave the CPU, if there is one."""
-    if wishes.backend != "auto" or wishes.quantised:
-        return None
-    if wishes.names_a_gpu:
-        return f"The native engine cannot run on {wishes.device}."
-    if wishes.device == "auto" and may_have_cuda() and import_module("torch").cuda.is_available():
-        return "This machine has a GPU."
-    return None
 
 
 def _may_fall_back(error: NotNativeError, wishes: Wishes) -> str:

@@ -131,6 +131,13 @@ class Kit:
         size = assistant.backend.vocabulary_size
         if not assistant.mapped.tokens.same_ids or max(*request.input, *request.prompt) >= size:
             raise HeadlongError(f"The second model of {method} must have the target's tokenizer.")
+        # The rules for masks that take a second model promise nothing, and have no other back end.
+        if assistant.lacks_guarantee and not self.target.backend.masking:
+            raise HeadlongError(
+                f"The second model of {method} has a say in the answer, and runs only on the torch "
+                "back end, where a draft or a batch may turn a near tie between two tokens. Choose "
+                "an architecture of the native engine, or set backend to 'torch' to accept that."
+            )
         longest = len(request.prompt) + request.max_new_tokens
         if len(request.input) > assistant.longest_input or longest > assistant.longest_text:
             raise HeadlongError(

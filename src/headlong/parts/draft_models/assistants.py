@@ -31,6 +31,8 @@ class Assistant:
     start_token: int | None
     # Whether recent prompts may stay in its cache.
     reuses_prefixes: bool
+    # Whether its logits depend on the other rows of a pass, while the target's do not.
+    lacks_guarantee: bool = False
     slots: Slots = field(default_factory=Slots)
 
 
