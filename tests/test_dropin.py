@@ -2,17 +2,20 @@
 
 import functools
 import gc
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
-from tiny import build_model
+from support import CHAT
+from tiny import KINDS, VOCABULARY, build_model, build_tokenizer, model_class
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
-from headlong.dropin import engines
+from headlong.dropin import arguments, engines, speeding
 
 PROMPTS = [list(range(40, 52)), [9, 8, 7], [*range(60, 66), 9, 8]]
 shared_model = functools.cache(build_model)
@@ -133,6 +136,159 @@ def test_a_right_prediction_takes_one_pass_and_no_second_encoding(kind, sampling
     assert calls == ["encoder"] * (kind == "t5") + ["decoder"]
 
 
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}], ids=["greedy", "sampling"])
+def test_stop_strings(setting, options, tokenizer):
+    model, ours = setting
+    # Half of the tokenizer's tokens are bytes that spell nothing by themselves.
+    bytes_alone = [t for t in range(VOCABULARY) if not tokenizer.decode(t).strip("\ufffd \n")]
+    inputs = inputs_for(model) | options | {"suppress_tokens": bytes_alone}
+    whole = usual(model, **inputs)
+    stop = tokenizer.decode(whole[0, -12:-10])
+    inputs |= {"stop_strings": [stop, "never said"], "tokenizer": tokenizer}
+    expected = usual(model, **inputs)
+    assert not torch.equal(expected, whole)
+    found = sped_up(model, **inputs, **ours, prediction=half_right(whole, inputs))
+    assert torch.equal(found, expected)
+
+
+def test_stop_strings_of_the_model_through_a_partial(tokenizer):
+    model = build_model("llama")
+    inputs = inputs_for(model, PROMPTS[:1])
+    whole = usual(model, **inputs)
+    model.generation_config.stop_strings = ["e", "t", "o"]
+    expected = usual(model, **inputs, tokenizer=tokenizer)
+    assert expected.numel() < whole.numel()
+    loop = functools.partial(headlong.custom_generate, draft="copy")
+    assert torch.equal(usual(model, **inputs, tokenizer=tokenizer, custom_generate=loop), expected)
+
+
+def test_token_healing():
+    model, tokenizer = shared_model("llama"), build_tokenizer()
+    tokenizer.pad_token = tokenizer.bos_token
+    inputs = dict(tokenizer("the cat sat on the mat t ", return_tensors="pt"), max_new_tokens=8)
+    unhealed = usual(model, **inputs)
+    inputs |= {"token_healing": True, "tokenizer": tokenizer}
+    expected = usual(model, **inputs)
+    assert not torch.equal(expected, unhealed)
+    assert torch.equal(sped_up(model, **inputs), expected)
+
+
+def test_an_assistant_with_another_tokenizer(tokenizer):
+    model = shared_model("llama")
+    inputs = dict(tokenizer("the cat sat on", return_tensors="pt"), max_new_tokens=6)
+    inputs |= {"tokenizer": tokenizer, "assistant_tokenizer": tokenizer}
+    inputs["assistant_model"] = build_model("gpt2", {"vocab_size": len(tokenizer)})
+    with pytest.warns(HeadlongWarning, match="assisted generation"):
+        assert torch.equal(sped_up(model, **inputs), usual(model, **inputs))
+
+
+def test_the_tokenizer_of_the_call_reads_a_prediction(tokenizer, monkeypatch):
+    model, predictions, run_apart = shared_model("llama"), [], speeding.run_apart
+
+    def spy(call, scheduler, requests, drafter):
+        predictions.extend(request.predictions for request in requests)
+        return run_apart(call, scheduler, requests, drafter)
+
+    monkeypatch.setattr(speeding, "run_apart", spy)
+    sped_up(model, **inputs_for(model, PROMPTS[:1]), prediction="the cat", tokenizer=tokenizer)
+    assert predictions == [[tokenizer.encode("the cat")]]
+
+
+def test_generate_refuses_with_the_drop_in_what_it_refuses_without():
+    model = shared_model("llama")
+    for options, message in [
+        ({"num_beams": 2, "streamer": Recorder()}, "cannot be used with beam search"),
+        ({"assistant_model": build_model("gpt2", {"vocab_size": 99})}, "different tokenizers"),
+        ({"stop_strings": ["e"]}, "could not locate a tokenizer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            sped_up(model, **inputs_for(model), **options)
+
+
+def test_another_custom_loop_gets_what_it_always_got(tokenizer):
+    def loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **others):
+        return others
+
+    model = shared_model("llama")
+    inputs = inputs_for(model) | {"tokenizer": tokenizer, "streamer": Recorder()}
+    assert not {"tokenizer", "streamer"} & usual(model, **inputs, custom_generate=loop).keys()
+
+
+@pytest.mark.parametrize("change", ["renamed", "other parameters"])
+def test_a_transformers_that_cannot_be_patched_is_refused(change, monkeypatch):
+    mixin, name = transformers.GenerationMixin, "_extract_generation_mode_kwargs"
+    original = getattr(mixin, name).__wrapped__
+
+    def with_other_parameters(self, loop, *others):
+        return original(self, loop, *others)
+
+    monkeypatch.delattr(mixin, name)
+    model = build_model("llama")
+    if change == "renamed":
+        setattr(model, name, functools.partial(original, model))
+    else:
+        monkeypatch.setattr(mixin, name, with_other_parameters, raising=False)
+    before = dict(vars(mixin))
+    arguments.keep_arguments_for(headlong.custom_generate)
+    assert dict(vars(mixin)) == before
+    with pytest.raises(
+        HeadlongError, match=f"not work with transformers {transformers.__version__}"
+    ):
+        sped_up(model, **inputs_for(model), streamer=Recorder())
+
+
+def test_the_name_can_be_imported_without_pytorch():
+    program = "import sys; sys.modules['torch'] = None; from headlong import *; "
+    program += "custom_generate(*[None] * 5)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    assert b"custom_generate needs the extra 'torch'" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_16_bits_give_the_float32_answer_alone_and_in_a_batch(kind, dtype, checkpoint):
+    folder = checkpoint(kind, dtype)
+    auto = model_class(transformers.AutoConfig.from_pretrained(folder))
+    model, wide = auto.from_pretrained(folder), auto.from_pretrained(folder, dtype=torch.float32)
+    assert model.dtype is getattr(torch, dtype)
+    options = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 5}
+    options |= {"eos_token_id": None}
+    expected = usual(wide, **inputs_for(model) | options)
+    batch = sped_up(model, **inputs_for(model) | options)
+    assert torch.equal(batch.sequences, expected.sequences)
+    # Arithmetic in 16 bits would miss this by far, even where it found the same tokens.
+    torch.testing.assert_close(batch.logits, expected.logits, atol=2e-4, rtol=0)
+    alone = sped_up(model, **inputs_for(model, PROMPTS[1:2]) | options)
+    assert torch.equal(torch.cat(alone.logits), torch.stack(batch.logits)[:, 1])
+
+
+@pytest.mark.parametrize("name", ["guidance_scale", "token_healing", "num_beams"])
+def test_no_answer_is_partly_in_16_bits(name):
+    model, tokenizer = build_model("llama").bfloat16(), build_tokenizer()
+    tokenizer.pad_token = tokenizer.bos_token
+    inputs = dict(tokenizer("the cat sat on t", return_tensors="pt"), max_new_tokens=8)
+    inputs |= {name: True if name == "token_healing" else 2, "tokenizer": tokenizer}
+    with pytest.warns(HeadlongWarning, match=r"That loop computes in torch\.bfloat16"):
+        assert torch.equal(sped_up(model, **inputs), usual(model, **inputs))
+
+
+def test_a_pipeline_in_its_default_16_bits():
+    pipe = transformers.pipeline("text-generation", CHAT, device="cpu")
+    wide = transformers.pipeline("text-generation", CHAT, device="cpu", dtype=torch.float32)
+    assert pipe.model.dtype is torch.bfloat16
+    texts = ["Bread is made by", "The history of the city began when a", "Once upon a time"]
+    options = {"do_sample": False, "max_new_tokens": 16, "return_full_text": False}
+    ours = options | {"custom_generate": headlong.custom_generate}
+    expected = wide(texts, batch_size=3, **options)
+    assert pipe(texts, **ours) == pipe(texts, batch_size=3, **ours) == expected
+
+    whole = expected[0][0]["generated_text"]
+    word = whole.split()[3]
+    stopped = [{"generated_text": whole[: whole.index(word) + len(word)]}]
+    assert pipe(texts[0], stop_sequence=word, **ours) == stopped
+    assert pipe(texts[0], stop_strings=[word], tokenizer=pipe.tokenizer, **ours) == stopped
+
+
 def test_a_multimodal_model_that_is_given_only_text():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = transformers.Gemma3Config(
@@ -244,8 +400,7 @@ def test_threads_share_an_engine(setting):
         ({"prediction": [[5], [6]]}, "3 prompts but 2 predictions"),
         ({"prediction": 1.5}, "prediction must be"),
         ({"input_ids": torch.full((3, 12), 999)}, "holds token 999"),
-        ({"num_beams": 2, "streamer": Recorder()}, "cannot stream"),
-        ({"assistant_model": build_model("gpt2", {"vocab_size": 99})}, "another tokenizer"),
+        ({"penalty_alpha": 0.6, "top_k": 4}, "fetches contrastive search"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*own loop")

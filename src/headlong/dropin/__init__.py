@@ -2,9 +2,10 @@
 
 import os
 import warnings
+from contextlib import suppress
 from typing import Any
 
-from headlong.core.errors import HeadlongWarning
+from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.options import draft_text
 from headlong.generator.model import Model, with_named_draft
 from headlong.generator.placing import require_torch
@@ -34,14 +35,17 @@ def custom_generate(
         backend: "auto", "native" or "torch".
         remember: Whether anything of a call's text may stay in memory, to speed up later ones.
 
+    On the native engine a model in 16 bits gives the float32 answer of the same weights.
     What Headlong cannot do goes to transformers' own loop, with a warning.
     """
     require_torch("headlong.custom_generate")
-    from headlong.dropin.call import Call, UnfitError, withheld_arguments
+    from headlong.dropin.arguments import take_withheld
+    from headlong.dropin.call import Call, UnfitError
     from headlong.dropin.speeding import speed_up
 
     drafter = parse_drafter(draft_text("draft", with_named_draft({"draft": draft})["draft"]))
     wishes = Wishes(backend=backend, remember=remember).checked()
+    withheld = take_withheld(model_kwargs)
     call = Call(
         model,
         input_ids,
@@ -50,11 +54,26 @@ def custom_generate(
         stopping_criteria,
         generation_config,
         model_kwargs,
-        withheld_arguments(),
+        withheld,
     )
     try:
         return speed_up(call, prediction, drafter, wishes)
     except UnfitError as error:
         message = f"Headlong leaves this call to transformers' own loop. {error}"
+    if call.has_16_bits:
+        message += f" That loop computes in {model.dtype}."
     warnings.warn(message, HeadlongWarning, stacklevel=2)
     return call.hand_over()
+
+
+def _patch_generate() -> None:
+    """At import, since `generate` needs it before it calls the loop."""
+    require_torch("headlong.custom_generate")
+    from headlong.dropin.arguments import keep_arguments_for
+
+    keep_arguments_for(custom_generate)
+
+
+# `from headlong import *` needs no PyTorch. A call will say what is missing.
+with suppress(HeadlongError):
+    _patch_generate()

@@ -10,8 +10,8 @@ from transformers.generation.configuration_utils import GenerationMode
 from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerationMixin
 
 from headlong.core.errors import HeadlongError
+from headlong.dropin.arguments import Withheld
 
-_GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
 # What `generate` makes by itself, and a caller might also give it, with another meaning.
 _MADE_BY_GENERATE = {"cache", "encoder_outputs", "position_ids"}
 _HARMLESS = {"attention_mask", "logits_to_keep", "use_cache"}
@@ -19,36 +19,6 @@ _HARMLESS = {"attention_mask", "logits_to_keep", "use_cache"}
 
 class UnfitError(Exception):
     """Says why a call must go to transformers' own loop."""
-
-
-@dataclass(frozen=True)
-class Withheld:
-    """The arguments of `generate` that it does not pass to a custom loop."""
-
-    streamer: Any = None
-    assistant_model: Any = None
-    synced_gpus: bool = False
-    # The keywords that came from its caller.
-    given: frozenset[str] = frozenset()
-
-
-def withheld_arguments() -> Withheld:
-    """Reads them from the frame of `generate`, which is the only place that has them.
-
-    `generate` gives a streamer the prompt and then drops it. Whoever read from it would wait for
-    ever.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not _GENERATE:
-        frame = frame.f_back
-    if frame is None:
-        raise HeadlongError(
-            "Do not call custom_generate: pass it, as in "
-            "model.generate(**inputs, custom_generate=headlong.custom_generate)."
-        )
-    names = frame.f_locals
-    given = frozenset(name for name, value in names["kwargs"].items() if value is not None)
-    return Withheld(names["streamer"], names["assistant_model"], bool(names["synced_gpus"]), given)
 
 
 @dataclass(frozen=True)
@@ -69,6 +39,10 @@ class Call:
         return bool(self.model.config.is_encoder_decoder)
 
     @property
+    def has_16_bits(self) -> bool:
+        return bool(self.model.dtype.itemsize == 2)
+
+    @property
     def max_new_tokens(self) -> int:
         return int(self.criteria.max_length) - self.input_ids.shape[1]
 
@@ -84,7 +58,7 @@ class Call:
             raise UnfitError("The model has a decoding loop of its own.")
         if self.wants("attentions") or self.wants("hidden_states"):
             raise UnfitError("It asks for attentions or hidden states.")
-        if self.withheld.synced_gpus or _is_sharded(self.model):
+        if self.withheld.arguments.get("synced_gpus") or _is_sharded(self.model):
             raise UnfitError("The model runs in step with other processes.")
         if any(module.training for module in self.model.modules()):
             raise UnfitError("The model is in training mode: call model.eval() first.")
@@ -98,6 +72,15 @@ class Call:
             raise UnfitError(f"It asks for a cache that is {self.config.cache_implementation}.")
         if self.criteria.max_length is None or self.max_new_tokens < 1:
             raise UnfitError("It leaves no room for new tokens, or sets no limit on them.")
+
+    def require_float32(self) -> None:
+        """For the native engine. An answer that is half in 16 bits would be nobody's."""
+        if not self.has_16_bits:
+            return
+        if self.config.guidance_scale not in (None, 1):
+            raise UnfitError("Its guidance_scale runs the model itself.")
+        if self.config.token_healing:
+            raise UnfitError("Its token_healing runs the model itself.")
 
     def unpadded_inputs(self) -> list[list[int]]:
         """For each sequence to return: its source, or else its prompt."""
@@ -133,21 +116,8 @@ class Call:
                 f"transformers fetches {mode.value.replace('_', ' ')} from the hub, and only "
                 "without custom_generate: leave that out."
             )
-        assistant = self.withheld.assistant_model
-        if assistant is not None and _vocabulary_size(assistant) != _vocabulary_size(self.model):
-            raise HeadlongError(
-                "An assistant with another tokenizer cannot go with custom_generate, since "
-                "transformers then drops the tokenizers. Leave out one of the two."
-            )
-        withheld = {
-            "streamer": self.withheld.streamer,
-            "assistant_model": assistant,
-            "synced_gpus": self.withheld.synced_gpus or _is_sharded(self.model),
-            "inputs_tensor": self.inputs_tensor,
-        }
+        withheld = self.withheld.arguments | {"inputs_tensor": self.inputs_tensor}
         taken = inspect.signature(loop).parameters
-        if self.withheld.streamer is not None and "streamer" not in taken:
-            raise HeadlongError("Beam search cannot stream: leave out streamer or num_beams.")
         return loop(
             self.model,
             self.input_ids,
@@ -159,17 +129,14 @@ class Call:
         )
 
     def _mode(self) -> GenerationMode:
-        mode: GenerationMode = self.config.get_generation_mode(self.withheld.assistant_model)
+        assistant = self.withheld.arguments.get("assistant_model")
+        mode: GenerationMode = self.config.get_generation_mode(assistant)
         return mode
 
 
 def _is_empty(value: object) -> bool:
     """A multimodal model's features come as a dict, even when it was given only text."""
     return all(map(_is_empty, value.values())) if type(value) is dict else value is None
-
-
-def _vocabulary_size(model: Any) -> int:
-    return int(model.config.get_text_config().vocab_size)
 
 
 def _is_sharded(model: Any) -> bool:

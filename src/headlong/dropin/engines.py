@@ -84,7 +84,7 @@ def _build(model: Any, wishes: Wishes) -> _Entry:
 
 
 def _find_tokenizer(model: Any) -> Tokenizer | None:
-    """`generate` passes on no tokenizer, so this is the one beside the model's files."""
+    """The one beside the model's files, since few calls of `generate` are given one."""
     folder = already_here(model.name_or_path)
     try:
         return load_tokenizer(folder) if folder else None

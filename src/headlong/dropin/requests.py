@@ -43,7 +43,7 @@ def requests_for(call: Call, engine: Engine, prediction: object) -> list[Request
         checks.token_ids("input_ids", min(tokens))
         checks.in_vocabulary("input_ids", tokens, size)
     predictions = [
-        _spellings(one, engine) for one in _for_each(prediction, len(call.inputs_tensor))
+        _spellings(one, call, engine) for one in _for_each(prediction, len(call.inputs_tensor))
     ]
     ends = [c.eos_token_id.flatten().tolist() for c in call.criteria if type(c) is EosTokenCriteria]
     options = Options(eos_token_id=tuple(token for tokens in ends for token in tokens))
@@ -84,11 +84,14 @@ def _for_each(prediction: object, prompts: int) -> list[object]:
     return list(prediction)
 
 
-def _spellings(prediction: object, engine: Engine) -> list[list[int]]:
+def _spellings(prediction: object, call: Call, engine: Engine) -> list[list[int]]:
     if isinstance(prediction, torch.Tensor):
         prediction = prediction.tolist()
     if prediction is None or prediction == "":
         return []
+    if isinstance(prediction, str) and engine.tokenizer is None and call.withheld.tokenizer:
+        text = checks.text("prediction", prediction)
+        prediction = call.withheld.tokenizer.encode(text, add_special_tokens=False)
     if not isinstance(prediction, str):
         given = checks.items("prediction", prediction, "a string or a list of token ids")
         size = engine.placed.backend.vocabulary_size
@@ -97,7 +100,7 @@ def _spellings(prediction: object, engine: Engine) -> list[list[int]]:
     if engine.tokenizer is None:
         raise HeadlongError(
             "There is no tokenizer beside this model's files to read the prediction with. Give it "
-            "as token ids."
+            "as token ids, or give generate the tokenizer."
         )
     encoder = PromptEncoder(engine.tokenizer, engine.placed.context_length, has_encoder=False)
     return encoder.predictions(checks.text("prediction", prediction))

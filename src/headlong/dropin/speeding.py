@@ -21,6 +21,8 @@ def speed_up(call: Call, prediction: object, drafter: Drafter, wishes: Wishes) -
     """Raises UnfitError only before anything has been generated."""
     call.require_fit()
     engine = engine_for(call.model, wishes)
+    if engine.placed.placement.backend == "native":
+        call.require_float32()
     requests = requests_for(call, engine, prediction)
     if len(requests) > 1 and engine.placed.backend.drafts is not Shape.TREE:
         raise UnfitError("Headlong could run this model only one sequence at a time.")
