@@ -1,37 +1,110 @@
-"""Replaces a file so that, whatever happens, it has either its old content or its new one."""
+"""Replaces a file so that, whatever happens, its old content or its new one is kept whole."""
 
 import os
-import secrets
-import shutil
-from contextlib import suppress
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 UNFINISHED = ".part"
 
 
 def replace_file(path: Path, content: bytes) -> None:
     """For files of our own. The next try takes over what a killed one left."""
-    _replace(path, path.with_name(path.name + UNFINISHED), content)
+    unfinished = path.with_name(path.name + UNFINISHED)
+    with _removed_on_failure(unfinished):
+        with unfinished.open("wb") as file:
+            _store(file, content)
+        unfinished.replace(path)
 
 
 def rewrite_file(path: Path, content: bytes) -> None:
-    """For a user's file: links to it and its permissions stay, and no neighbour is touched."""
+    """For a user's file: its links, owner, permissions, ACL and extended attributes stay."""
     real = path.resolve()
-    unfinished = real.with_name(f".headlong-{secrets.token_hex(8)}{UNFINISHED}")
-    _replace(real, unfinished, content, like=real if real.exists() else None)
+    if not real.exists():
+        with real.open("xb") as file, _removed_on_failure(real):
+            _store(file, content)
+    elif real.stat().st_nlink > 1 or not _renamed_over(real, content):
+        _write_in_place(real, content)
 
 
-def _replace(path: Path, unfinished: Path, content: bytes, like: Path | None = None) -> None:
+def _renamed_over(path: Path, content: bytes) -> bool:
+    """Returns False if no new file can be made that is like the old one in all but its content."""
+    # Elsewhere Python can read neither ACLs nor extended attributes.
+    if sys.platform != "linux":
+        return False
+    new = _private_copy(path, content, UNFINISHED)
     try:
-        with unfinished.open("wb") as file:
-            if like is not None:
-                with suppress(PermissionError):
-                    os.fchown(file.fileno(), like.stat().st_uid, like.stat().st_gid)
-                shutil.copymode(like, unfinished)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
+        _copy_access(path, new)
+        new.replace(path)
+    except OSError:
+        # The owner is somebody else, or the file is a mount point, as in a container.
+        return False
+    finally:
+        new.unlink(missing_ok=True)
+    return True
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """The mode comes last: its group bits would open the file to another group or ACL."""
+    status, names = old.stat(), os.listxattr(old)
+    os.chown(new, status.st_uid, status.st_gid)
+    # A new file inherits its folder's default ACL.
+    for name in set(os.listxattr(new)).difference(names):
+        os.removexattr(new, name)
+    # shutil.copystat would pass over an attribute that it cannot set.
+    for name in names:
+        os.setxattr(new, name, os.getxattr(old, name))
+    new.chmod(stat.S_IMODE(status.st_mode))
+
+
+def _write_in_place(path: Path, content: bytes) -> None:
+    """A backup lies beside the file for as long as that may be part old and part new."""
+    with path.open("r+b", buffering=0) as file:
+        old = file.readall()
+        backup = _private_copy(path, old, ".backup")
+        try:
+            _overwrite(file.fileno(), content)
+        except BaseException:
+            try:
+                _overwrite(file.fileno(), old)
+            except OSError as error:
+                cause = f"{error.strerror}. Its old content is in {backup}"
+                raise OSError(error.errno, cause) from None
+            backup.unlink()
+            raise
+    backup.unlink()
+
+
+def _overwrite(descriptor: int, content: bytes) -> None:
+    done, view = 0, memoryview(content)
+    while done < len(content):
+        done += os.pwrite(descriptor, view[done:], done)
+    os.ftruncate(descriptor, done)
+    os.fsync(descriptor)
+
+
+def _private_copy(path: Path, content: bytes, suffix: str) -> Path:
+    """A new file beside `path`, which from its first moment only this user can open."""
+    descriptor, name = tempfile.mkstemp(suffix, f".{path.name[:40]}.", path.parent)
+    with _removed_on_failure(Path(name)), os.fdopen(descriptor, "wb") as file:
+        _store(file, content)
+    return Path(name)
+
+
+def _store(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextmanager
+def _removed_on_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
     except BaseException:
-        unfinished.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
         raise
