@@ -48,8 +48,11 @@ def test_only_line_ends_end_a_line(tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("é\n".encode() + "é".encode("cp1252"), {}, "partly UTF-8, but line 2"),
-        (b"PK\x03\x04\x00\x00" + b"x" * 99, {}, "not a text file"),
+        ("é\n".encode() + "é".encode("cp1252"), {}, "Line 2 .* not text in utf-8"),
+        ("Köln\n".encode() * 9 + b"Gr\xfc\xdfe\n", {}, "partly UTF-8, but the line 'Gr"),
+        (b"PK\x03\x04\x00\x00" + b"x" * 99, {}, "zip archive"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", {}, "not a text file"),
+        (b"a line\n" * 9 + b"a\0\n", {}, "line 10 has a NUL"),
         (b"\xe9", {"encoding": "utf-8"}, "not text in utf-8"),
         (b"a", {"encoding": "klingon"}, "no text encoding"),
         (b'{\n"rows": [\n]\n}', {"name": "piped"}, "line 1 .* must be an array of rows"),
@@ -58,7 +61,7 @@ def test_only_line_ends_end_a_line(tmp_path):
         (b'["a"', {"name": "a.json"}, "closing bracket is missing"),
         (b'["a"]\n["b"]', {"name": "a.json"}, "line 2 .* more after the array"),
         (b"[" * 10**5, {"name": "a.json"}, "nested"),
-        (b"a,b\n1,2\n", {"name": "table.csv"}, "no header .* starts with 'a,b'"),
+        (b"a,b\n1,2\n", {"name": "table.csv"}, "no header .* Line 1 has: a, b"),
         (b"Input\nid,input\n1,a\n", {"name": "table.csv"}, "Line 1 or line 2"),
         (b"input,Input\na,b\n", {"name": "table.csv"}, "two columns named 'input'"),
         (b"PK", {"name": "table.xlsx"}, "Save it as CSV"),
@@ -91,11 +94,18 @@ def test_braces_stay_text():
     assert template.fill({"input": "{n} \\1", "n": 3}) == '{"key": {n} \\1} 3 {0.__class__} {}'
 
 
+def test_double_braces_make_a_name_text():
+    text = r"Keep {{name}}, {{{user}}} and {{ city }} in \emph{{input}}"
+    filled = Template(text, ["input"], "--template").fill({"input": "it"})
+    assert filled == r"Keep {name}, {{user}} and {{ city }} in \emph{it}"
+
+
 def test_templates_that_do_not_fit():
     with pytest.raises(HeadlongError, match=r"names none of the input's columns.*: text"):
         Template("{input}", ["text"], "--template")
-    with pytest.warns(HeadlongWarning, match="no column 'lnag'"):
-        Template("{lnag}: {text}", ["text", "lang"], "--template")
+    for name in ("lnag", "target language", " langs", "text!r", "first nmae (EN)"):
+        with pytest.raises(HeadlongError, match="columns are: text, lang, first name"):
+            Template(f"{{{name}}}: {{text}}", ["text", "lang", "first name (EN)"], "--template")
     with pytest.raises(HeadlongError, match=r"no value for \{lang\}"):
         Template("{lang}: {text}", ["text", "lang"], "--template").fill({"text": "a"})
     with pytest.raises(HeadlongError, match="could mean"):

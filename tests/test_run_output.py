@@ -5,19 +5,26 @@ import fcntl
 import io
 import json
 import resource
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from drafters import invoke, sentences
+from test_sources import CODECS
 
 from headlong import HeadlongError, Result, Stats
 from headlong.files import resuming
 from headlong.files.records import Record
-from headlong.files.results import writer_for
+from headlong.files.results import Layout
 
 ROWS = 40
+FORMULAS = ["=1+1", " \t@SUM(A1)", "\r=1", "\uff1d1", "-LOG10 (5)", "+1+T.DIST.2T(1,1)"]
+FORMULAS += ["-2+3+cmd|' /C calc'!A0", "\uff0bSUM\uff08A1\uff09", "+'file:///a.ods'#$b.A1"]
+FORMULAS += ["+Sheet2!A1", "-1+\nGRÖSSE(A1)"]
+SIGNED = ["+49 30 1234", "+1 (555) 123-4567", "-", "- Great!", "@ann", "-5 °C", "-2+3"]
 
 
 @pytest.fixture
@@ -45,6 +52,23 @@ def stopped(command, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(resuming.Output, "write", interrupted)
             assert invoke(*command(name, *flags)).exit_code == 130
+
+    return run
+
+
+@pytest.fixture
+def meanwhile(command, monkeypatch):
+    def run(name, action, rows=10):
+        write = resuming.Output.write
+
+        def disturbed(output, *given):
+            write(output, *given)
+            if output.tally.rows == rows:
+                action()
+
+        with monkeypatch.context() as patch:
+            patch.setattr(resuming.Output, "write", disturbed)
+            return invoke(*command(name))
 
     return run
 
@@ -92,6 +116,111 @@ def test_a_killed_run_resumes(command, tmp_path):
     assert [row["line"] for row in rows] == list(range(1, ROWS + 2))
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.csv.gz"])
+def test_a_run_that_version_1_left_resumes(checkpoint, tmp_path, monkeypatch, name):
+    shutil.copytree(Path(__file__).with_name("stored") / "run-1", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model").symlink_to(checkpoint())
+    monkeypatch.chdir(tmp_path)
+    before, flags = Path(name).read_bytes(), ["--max-new-tokens", "2", "--min-new-tokens", "2"]
+    said = invoke("run", "model", "in.csv", "-o", name, *flags).output
+    assert "Resuming after 2 rows, of which 1 failed" in said
+    assert "3 of the answers were cut off" in said
+    assert Path(name).read_bytes().startswith(before)
+    with Path(name).open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file) if name == "out.csv" else map(json.loads, file))
+    assert [int(row["line"]) for row in rows] == [2, 4, 5, 6]
+    assert (rows[2]["phone"], rows[2]["input"]) == ("+49 30 3", " one two")
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_the_count_of_cut_off_answers_covers_every_try(command, stopped, name):
+    stopped(name, 30, "--min-new-tokens", 6)
+    said = invoke(*command(name, "--min-new-tokens", 6)).output
+    assert f"{ROWS} of {ROWS + 1} rows" in said
+    assert f"{ROWS} of the answers were cut off" in said
+
+
+@pytest.mark.parametrize("suffix", CODECS)
+def test_a_compressed_output_resumes(command, stopped, whole, tmp_path, suffix):
+    out = tmp_path / f"out.csv{suffix}"
+    stopped(out.name, 7)
+    with out.open("ab") as file:
+        file.write(out.read_bytes()[:20])
+    assert "Resuming after" in invoke(*command(out.name)).output
+    assert CODECS[suffix].decompress(out.read_bytes()) == whole
+
+
+@pytest.mark.parametrize("content", ["", '{"input": "more"}\n' * 99])
+def test_an_input_that_changes_changes_no_row(meanwhile, whole, tmp_path, content):
+    outcome = meanwhile("out.csv", lambda: (tmp_path / "in.jsonl").write_text(content), rows=1)
+    assert (tmp_path / "out.csv").read_bytes() == whole
+    assert "in.jsonl has changed" in outcome.output
+
+
+def test_standard_output_may_not_be_the_input(tmp_path):
+    (source := tmp_path / "in.txt").write_text("the door\n")
+    with source.open("a") as appended:
+        command = [sys.executable, "-m", "headlong", "run", "./model", source]
+        done = subprocess.run(command, stdout=appended, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, source.read_text()) == (2, "the door\n")
+    assert b"Standard output goes to the input" in done.stderr
+
+
+SAVES = {
+    "as it is": lambda content: content,
+    "from an older state": lambda content: b"".join(content.splitlines(keepends=True)[:4]),
+    "with an edit": lambda content: content.replace(b'"0",', b'"mine",', 1),
+    "with an edit of the same length": lambda content: content.replace(b'"0",', b'"x",', 1),
+    "without its last line end": lambda content: content.rstrip(),
+    "empty": lambda content: b"",
+}
+
+
+@pytest.mark.parametrize(
+    ("save", "in_place", "rows"),
+    [
+        *((save, False, 10) for save in SAVES),
+        *((save, True, 10) for save in list(SAVES)[1:]),
+        ("as it is", False, ROWS + 1),
+    ],
+)
+def test_a_run_goes_on_from_what_an_editor_saved(
+    command, meanwhile, whole, tmp_path, save, in_place, rows
+):
+    def cells(content):
+        return list(csv.reader(io.StringIO(content.decode(), newline="")))
+
+    def press_save():
+        new = out if in_place else tmp_path / "new"
+        new.write_bytes(SAVES[save](out.read_bytes()))
+        new.replace(out)
+
+    out = tmp_path / "out.csv"
+    with pytest.raises(HeadlongError, match="Another program changed"):
+        meanwhile(out.name, press_save, rows)
+    invoke(*command(out.name))
+    assert cells(out.read_bytes()) == cells(SAVES[save](whole) if "edit" in save else whole)
+    assert list(tmp_path.glob("out.csv?*")) == []
+
+
+@pytest.mark.parametrize("other", [None, b"Mine.", b"\xff\xfe"])
+def test_no_row_is_lost_with_the_output(command, meanwhile, whole, tmp_path, other):
+    def remove():
+        out.unlink()
+        if other:
+            out.write_bytes(other)
+
+    out = tmp_path / "out.csv"
+    with pytest.raises(HeadlongError, match="Another program changed"):
+        meanwhile(out.name, remove)
+    if other:
+        with pytest.raises(HeadlongError, match="Move it away to resume"):
+            invoke(*command(out.name))
+        assert out.rename(tmp_path / "mine").read_bytes() == other
+    assert "Resuming after 10 rows" in invoke(*command(out.name)).output
+    assert out.read_bytes() == whole
+
+
 def test_results_are_never_mixed(command, stopped, tmp_path):
     stopped("out.csv", 5)
     out, bookmark = tmp_path / "out.csv", tmp_path / "out.csv.resume"
@@ -104,7 +233,7 @@ def test_results_are_never_mixed(command, stopped, tmp_path):
         with pytest.raises(HeadlongError, match="Another run"):
             invoke(*command(out.name, "--overwrite", "--seed", 1))
     assert out.read_bytes() == before
-    bookmark.write_text(bookmark.read_text().replace('"format_version": 1', '"format_version": 2'))
+    bookmark.write_text(bookmark.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(HeadlongError, match="later release"):
         invoke(*command(out.name))
     stopped("out.csv", 5, "--overwrite")
@@ -129,15 +258,16 @@ def test_an_unrelated_file_is_left_alone(command, stopped, tmp_path, rows):
 @pytest.mark.parametrize(
     ("text", "guarded"),
     [
-        *((text, True) for text in ("=1+1", " \t@SUM(A1)", "+A1", "-2+3", "\r=1", "\uff1d1")),
-        *((text, False) for text in ("-7.45", "a;=1", 'x",=1', "two\nlines", "")),
+        *((text, ["cell", "answer"]) for text in FORMULAS),
+        *((text, ["answer"]) for text in SIGNED),
+        *((text, []) for text in ("-7.45", "a;=1", 'x",=1', "two\r\nlines", "'=1", "")),
     ],
 )
 def test_no_cell_becomes_a_formula(tmp_path, text, guarded):
     result = Result(text=text, token_ids=[], finish_reason="stop", logprobs=None, stats=Stats())
-    write = writer_for(tmp_path / "out.csv", ["=name", "text", "absent"])
-    written = write(Record(4, {"text": text, "=name": [1]}), result, True)
-    cell = "'" * guarded + text
+    layout = Layout.of(tmp_path / "out.csv", ["=name", "text", "absent"])
+    written = layout.row(Record(4, {"text": text, "=name": [1]}), result, True).decode()
+    cell, answer = "'" * ("cell" in guarded) + text, "'" * ("answer" in guarded) + text
     assert list(csv.reader(io.StringIO(written.removeprefix("\ufeff"), newline=""))) == [
         [
             "'=name",
@@ -149,7 +279,7 @@ def test_no_cell_becomes_a_formula(tmp_path, text, guarded):
             "line",
             "format_version",
         ],
-        ["[1]", cell, "", cell, "stop", "", "4", "1"],
+        ["[1]", cell, "", answer, "stop", "", "4", "1"],
     ]
 
 

@@ -25,7 +25,9 @@ from headlong.cli.inputs import (
 from headlong.cli.terminal import harmless, progress_bar, report
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
+from headlong.files.compression import codec_for
 from headlong.files.outputs import check_output
+from headlong.files.template import column_key
 
 if TYPE_CHECKING:
     from headlong.bench.measuring import Sample
@@ -93,7 +95,8 @@ def bench(
     for table in display.tables(found, lambda text: harmless(text, sys.stdout)):
         console.print(table, "")
     if as_json:
-        as_json.write_text(json.dumps(asdict(found), indent=2) + "\n", encoding="utf-8")
+        figures, codec = f"{json.dumps(asdict(found), indent=2)}\n".encode(), codec_for(as_json)
+        as_json.write_bytes(codec.compress(figures) if codec else figures)
     if plot:
         display.plot(found, plot)
     if len(samples) < min(rows, inputs.total):
@@ -125,8 +128,8 @@ def _samples(
             prompt, given = inputs.request(record, options)
             with warnings_about(record):
                 runner.prepare(prompt, given)
-            category = record.columns.get("category")
-            references = record.columns.get("references") or []
+            columns = {column_key(name): value for name, value in record.columns.items()}
+            category, references = columns.get("category"), columns.get("references") or []
             listed = [references] if isinstance(references, str) else references
             texts = [
                 checks.text("Each reference", text)

@@ -11,9 +11,10 @@ from headlong.cli.flags import Encoding, ModelName, Trace, split_flags, with_sha
 from headlong.cli.terminal import harmless, report, speed
 from headlong.core.errors import HeadlongError
 from headlong.core.result import Chunk
-from headlong.files.encoding import STANDARD_INPUT, read_text
+from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.outputs import trace_path
 from headlong.files.results import json_line
+from headlong.files.sources import read_text
 from headlong.files.template import Template
 from headlong.text.terms import with_terms_of
 

@@ -1,10 +1,11 @@
 """`headlong run`: an answer for each row of a file."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice, tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TypeAlias
@@ -28,10 +29,12 @@ from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
 from headlong.core.result import Result
+from headlong.files.encoding import display_name
 from headlong.files.outputs import check_output, trace_path
 from headlong.files.records import Record
-from headlong.files.results import Writer, writer_for
+from headlong.files.results import Ending, Layout
 from headlong.files.resuming import Output, Tally, bookmark_of, open_output, read_bookmark
+from headlong.files.sources import version_of
 
 if TYPE_CHECKING:
     from headlong.generator.rows import Answered, Asked
@@ -49,7 +52,7 @@ def run(
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="A .jsonl, .csv or .tsv file; by default, standard output."
+            "--output", "-o", help="A .jsonl, .csv or .tsv file, or such a .gz; or standard output."
         ),
     ] = None,
     template: PromptTemplate = "{input}",
@@ -75,7 +78,7 @@ def run(
         raise HeadlongError("The trace and the output need a file each.")
     check_output(output, source, overwrite or (output is not None and bookmark_of(output).exists()))
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
-        writer = writer_for(output, inputs.columns)
+        layout, version = Layout.of(output, inputs.columns), version_of(source)
         given = {"model": model, "input": inputs.digest, "template": template}
         identity = _identity(given | {"prediction": prediction} | loading | options)
         if output is not None:
@@ -85,12 +88,17 @@ def run(
             if ray is None
             else _on_ray(ray, model, loading, options, batch_size)
         )
-        with answering as answer, _open_sink(output, identity, overwrite) as sink:
+        with answering as answer, _open_sink(output, identity, overwrite, layout, inputs) as sink:
             if done := sink.tally.rows:
                 report(f"Resuming after {done} rows, of which {sink.tally.failed} failed.")
             records, ahead = tee(islice(inputs.records(), done, None))
             answers = answer((_asked(inputs, row, options) for row in ahead), inputs.total - done)
-            _write_rows(zip(records, answers, strict=True), inputs.total, writer, sink)
+            pace = _write_rows(zip(records, answers, strict=True), inputs.total, sink)
+    report(f"{sink.tally.rows - sink.tally.failed} of {inputs.total} rows: {pace}")
+    if cut_off := sink.tally.cut_off:
+        report(f"{cut_off} of the answers were cut off at their token limit: see --max-new-tokens.")
+    if version_of(source) != version:
+        report(f"{display_name(source)} has changed. These are its rows from the start of the run.")
     if sink.tally.failed:
         raise typer.Exit(1)
 
@@ -144,28 +152,44 @@ def _identity(settings: dict[str, Any]) -> dict[str, Any]:
 class _Stream:
     """Standard output, a pipe or a device, which cannot be resumed."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.tally = file, Tally()
+    def __init__(self, file: BinaryIO, layout: Layout) -> None:
+        self.file, self.tally, self._layout = file, Tally(), layout
+        self._had_name = _has_name(file)
 
-    def write(self, content: bytes, failed: bool) -> None:
-        self.file.write(content)
+    def write(self, record: Record, outcome: Result | HeadlongError) -> None:
+        self.file.write(self._layout.row(record, outcome, not self.tally.rows))
         self.file.flush()
-        self.tally = Tally(self.tally.rows + 1, self.tally.failed + failed)
+        if self._had_name and not _has_name(self.file):
+            raise HeadlongError(
+                "The file that standard output goes to was replaced or removed during the run. "
+                "With -o, such a run can be resumed."
+            )
+        self.tally = self.tally.plus(Ending.of(outcome))
+
+
+def _has_name(file: BinaryIO) -> bool:
+    try:
+        return os.fstat(file.fileno()).st_nlink > 0
+    except OSError:
+        return False
 
 
 @contextmanager
 def _open_sink(
-    output: Path | None, identity: dict[str, Any], overwrite: bool
+    output: Path | None, identity: dict[str, Any], overwrite: bool, layout: Layout, inputs: Inputs
 ) -> Iterator[Output | _Stream]:
     if output is None:
-        yield _Stream(sys.stdout.buffer)
+        yield _Stream(sys.stdout.buffer, layout)
         return
     try:
         if output.exists() and not output.is_file():
-            with output.open("wb") as file:
-                yield _Stream(file)
+            with (
+                output.open("wb") as pipe,
+                layout.codec.open(pipe, "wb") if layout.codec else nullcontext(pipe) as file,
+            ):
+                yield _Stream(file, layout)
         else:
-            with open_output(output, identity, overwrite) as resumable:
+            with open_output(output, identity, overwrite, layout, inputs.records) as resumable:
                 yield resumable
     except OSError as error:
         resume = " Mend that, and repeat the command to resume." * bookmark_of(output).exists()
@@ -173,28 +197,21 @@ def _open_sink(
 
 
 def _write_rows(
-    rows: Iterable[tuple[Record, "Answered"]],
-    total: int,
-    writer: Writer,
-    sink: Output | _Stream,
-) -> None:
+    rows: Iterable[tuple[Record, "Answered"]], total: int, sink: Output | _Stream
+) -> str:
+    """Returns how fast they came."""
     started = time.perf_counter()
-    cut_off = tokens = passes = 0
+    tokens = passes = 0
     on_screen = isinstance(sink, _Stream) and sink.file.isatty()
     with progress_bar(total - sink.tally.rows, hidden=on_screen) as advance:
         for record, (outcome, notices) in rows:
             for notice in notices:
                 report(f"Warning for line {record.line}: {notice}")
-            text = writer(record, outcome, not sink.tally.rows)
-            sink.write(text.encode(errors="backslashreplace"), not isinstance(outcome, Result))
+            sink.write(record, outcome)
             if isinstance(outcome, Result):
                 tokens += len(outcome.token_ids)
                 passes += outcome.stats.passes
-                cut_off += outcome.finish_reason == "length"
             else:
                 report(f"Line {record.line}: {outcome}")
             advance()
-    pace = speed(tokens, time.perf_counter() - started, passes)
-    report(f"{total - sink.tally.failed} of {total} rows: {pace}")
-    if cut_off:
-        report(f"{cut_off} of the answers were cut off at their token limit: see --max-new-tokens.")
+    return speed(tokens, time.perf_counter() - started, passes)

@@ -9,7 +9,9 @@ from pathlib import Path
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.files.atomic import rewrite_file
-from headlong.files.encoding import LONGEST_TEXT, as_text, display_name, open_binary
+from headlong.files.compression import codec_of
+from headlong.files.encoding import LONGEST_TEXT, MAX_TEXT_BYTES, as_text, display_name
+from headlong.files.sources import open_binary
 
 _MARK = "\N{BYTE ORDER MARK}"
 # These codecs would write a mark of their own choosing.
@@ -18,7 +20,6 @@ _MARKLESS = {
     "utf-16": ["utf-16-le", "utf-16-be"],
     "utf-32": ["utf-32-le", "utf-32-be"],
 }
-_LONGEST_CHARACTER = 4
 
 
 @dataclass(frozen=True)
@@ -67,19 +68,18 @@ def document_of(given: object, encoding: str | None, to_write: bool) -> Document
 
 def read_document(path: str, encoding: str | None = None) -> Document:
     name = display_name(path)
-    with open_binary(path) as file:
-        content = file.read(_LONGEST_CHARACTER * LONGEST_TEXT + 1)
-    too_long = HeadlongError(f"{name} has more than {LONGEST_TEXT} characters.")
-    if len(content) > _LONGEST_CHARACTER * LONGEST_TEXT:
-        raise too_long
+    with open_binary(path, MAX_TEXT_BYTES) as file:
+        content = file.read()
+    if codec_of(content):
+        raise HeadlongError(f"{name} is compressed. Unpack it first.")
     codec = codecs.lookup(as_text(io.BytesIO(content), name, encoding).encoding).name
     choices = _MARKLESS.get(codec, [codec])
     marked = (one for one in choices if content.startswith(_MARK.encode(one, "ignore")))
     codec = next(marked, choices[0])
     text = content.decode(codec)
     if len(text) > LONGEST_TEXT:
-        raise too_long
-    if text.encode(codec) != content:
+        raise HeadlongError(f"{name} has more than {LONGEST_TEXT} characters.")
+    if text.encode(codec, "replace") != content:
         raise HeadlongError(f"{name} could not be written in {codec} as it is. Save it as UTF-8.")
     return _unmarked(path, text, codec)
 

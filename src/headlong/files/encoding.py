@@ -1,68 +1,54 @@
-"""Opens a text file however it was saved."""
+"""Turns a file's bytes into text, however it was saved."""
 
-import codecs
 import io
 import re
-import shutil
-import sys
-import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO, TextIO
+from functools import partial
+from typing import BinaryIO
 
-from headlong.core.errors import HeadlongError, HeadlongWarning, first_line
+from headlong.core.errors import HeadlongError, HeadlongWarning
 
 STANDARD_INPUT = "-"
 LONGEST_TEXT = 2**24
+# No encoding takes more than four bytes for a character, or for a byte order mark.
+MAX_TEXT_BYTES = 4 * LONGEST_TEXT + 4
+REMEDY = "name its encoding with --encoding"
 
-_BLOCK_BYTES = 2**20
-_REMEDY = "name its encoding with --encoding"
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_DECODED_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
+_BLOCK_CHARACTERS = 2**20
+_SAMPLE_BYTES, _ASCII_SAMPLE_BYTES, _PIECE_BYTES = 2**18, 128, 512
+# ISO-2022 leaves ASCII by an escape.
+_BEYOND_ASCII = re.compile(rb"[\x80-\xff]|\x1b\$")
+_PRINTABLE = re.compile(rb"[\t\r\n -~]*")
+_MIN_CP949_BYTES = 8
 
 
 def display_name(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
 
-@contextmanager
-def open_text(path: str, encoding: str | None = None, remedy: str = _REMEDY) -> Iterator[TextIO]:
-    with open_binary(path) as binary:
-        yield as_text(binary, display_name(path), encoding, remedy)
-
-
-def as_text(binary: BinaryIO, name: str, encoding: str | None, remedy: str = _REMEDY) -> TextIO:
+def as_text(
+    binary: BinaryIO, name: str, encoding: str | None, remedy: str = REMEDY
+) -> io.TextIOWrapper:
     """A file that can be read more than once, with all line ends as "\\n".
 
     The whole of it has been checked, so reading cannot fail half-way on a bad byte. `remedy` is
     what to tell a user whose encoding is not recognised.
     """
-    chosen = encoding or _detect(binary, name, remedy)
+    sample = b"" if encoding else _sample(binary)
+    chosen = encoding or _detect(sample)
+    if chosen is None:
+        raise HeadlongError(f"{name} is not a text file. If it is one, {remedy}.")
     binary.seek(0)
     try:
-        text = io.TextIOWrapper(binary, chosen)
+        text = io.TextIOWrapper(binary, chosen, "surrogateescape")
     except (LookupError, ValueError):
         raise HeadlongError(f"There is no text encoding named {chosen!r}.") from None
-    try:
-        while block := text.read(_BLOCK_BYTES):
-            _refuse_binary(block, name)
-    except UnicodeError:
-        raise HeadlongError(
-            f"{name} is not text in {chosen}. {remedy[0].upper()}{remedy[1:]}."
-        ) from None
-    if chosen == "cp1252" and encoding is None:
+    shown = re.sub("^cp(?=125)", "Windows-", chosen)
+    _check(text, name, shown, remedy)
+    if encoding is None and not chosen.startswith("utf"):
+        _refuse_mixture(sample, name, remedy)
         warnings.warn(
-            f"{name} is not UTF-8, so it is read as Windows-1252. If that is wrong, {remedy}.",
+            f"{name} is not Unicode, and is read as {shown}. If that is wrong, {remedy}.",
             HeadlongWarning,
             stacklevel=4,
         )
@@ -70,57 +56,73 @@ def as_text(binary: BinaryIO, name: str, encoding: str | None, remedy: str = _RE
     return text
 
 
-def read_text(path: str, encoding: str | None = None) -> str:
-    with open_text(path, encoding) as file:
-        text = file.read(LONGEST_TEXT + 1)
-    if len(text) > LONGEST_TEXT:
-        raise HeadlongError(f"{display_name(path)} has more than {LONGEST_TEXT} characters.")
-    return text.removeprefix("\N{BYTE ORDER MARK}")
+def _detect(sample: bytes) -> str | None:
+    import chardet
+
+    # Python's codec for this one turns a backslash into a yen sign. cp932 reads the same files.
+    excluded = ["shift_jis_2004"]
+    # Its rare syllables fit a stray "°C". A few words of Korean are valid EUC-KR too.
+    excluded += ["cp949"] * (len(_BEYOND_ASCII.findall(sample)) < _MIN_CP949_BYTES)
+    return chardet.detect(
+        sample,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(sample) + 1,
+        exclude_encodings=excluded,
+        prefer_superset=True,
+        compat_names=False,
+    )["encoding"]
 
 
-def open_binary(path: str) -> BinaryIO:
-    """A pipe is copied to a temporary file, so that it can be read more than once."""
-    try:
-        source = sys.stdin.buffer if path == STANDARD_INPUT else Path(path).open("rb")  # noqa: SIM115
-        if path != STANDARD_INPUT and source.seekable():
-            return source
-        copy = tempfile.TemporaryFile()  # noqa: SIM115
-        shutil.copyfileobj(source, copy)
-        copy.seek(0)
-        return copy
-    except OSError as error:
-        cause = error.strerror or first_line(error)
-        raise HeadlongError(f"Cannot read {display_name(path)}: {cause}.") from None
+def _sample(file: BinaryIO) -> bytes:
+    """The lines that are not ASCII, from anywhere in the file, and a few that show its language.
 
-
-def _refuse_binary(text: str, name: str) -> None:
-    if "\0" in text:
-        raise HeadlongError(f"{name} is not a text file: it holds NUL characters.")
-
-
-def _detect(file: BinaryIO, name: str, remedy: str) -> str:
-    head = file.read(4096)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # In UTF-16, the high byte of every ASCII character is zero.
-    even_zeros, odd_zeros = head[::2].count(0), head[1::2].count(0)
-    if abs(even_zeros - odd_zeros) > len(head) // 8:
-        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-
+    chardet copies all that it is given, even from an mmap, but scores only the first 16 KB. Given
+    the file itself, it takes Russian or Chinese after some pages of English for Windows-1252.
+    """
     file.seek(0)
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    line, stray_line, has_utf8, at_end = 1, None, False, False
-    while not at_end:
-        block = file.read(_BLOCK_BYTES)
-        text = decoder.decode(block, final=(at_end := not block))
-        _refuse_binary(text, name)
-        if stray_line is None and (stray := _STRAY_BYTE.search(text)):
-            stray_line = line + text.count("\n", 0, stray.start())
-        has_utf8 = has_utf8 or bool(_DECODED_BEYOND_ASCII.search(text))
-        line += text.count("\n")
-    if stray_line and has_utf8:
+    # UTF-16 and UTF-32 cannot be cut at the byte of a line end.
+    if b"\0" in (start := file.read(_SAMPLE_BYTES)):
+        return start
+    file.seek(0)
+    sample, room = bytearray(), _ASCII_SAMPLE_BYTES
+    for piece in iter(partial(file.readline, _PIECE_BYTES), b""):
+        # A piece of a long line may end in the middle of a character.
+        if not (piece.isascii() and sample[-1:].isascii()) or b"\x1b$" in piece:
+            sample += piece
+            if len(sample) >= _SAMPLE_BYTES:
+                break
+        elif room > 0 and _PRINTABLE.fullmatch(piece):
+            sample += piece[:room].rstrip() + b"\n"
+            room -= len(piece)
+    return bytes(sample) if _BEYOND_ASCII.search(sample) else b""
+
+
+def _check(text: io.TextIOWrapper, name: str, encoding: str, remedy: str) -> None:
+    line = 1
+    try:
+        while block := text.read(_BLOCK_CHARACTERS):
+            if (place := block.find("\0")) >= 0:
+                line += block.count("\n", 0, place)
+                raise HeadlongError(f"{name} is not a text file: line {line} has a NUL character.")
+            # A byte that could not be decoded has become a surrogate, which this refuses.
+            block.encode()
+            line += block.count("\n")
+    except UnicodeEncodeError as error:
+        line += block.count("\n", 0, error.start)
         raise HeadlongError(
-            f"{name} is partly UTF-8, but line {stray_line} is not. Mend that line, or {remedy}."
+            f"Line {line} of {name} is not text in {encoding}. Mend that line, or {remedy}."
+        ) from None
+    except UnicodeError:
+        raise HeadlongError(f"{name} is not text in {encoding}. Mend it, or {remedy}.") from None
+
+
+def _refuse_mixture(sample: bytes, name: str, remedy: str) -> None:
+    """Any one encoding would garble a part of a file that was joined from files in two."""
+    lines = [line for line in sample.splitlines() if not line.isascii()]
+    others = [line for line in lines if line.decode(errors="ignore").encode() != line]
+    # A short line in another encoding may be valid UTF-8 by chance, but not one line in four.
+    if others and 4 * len(others) <= 3 * len(lines):
+        raise HeadlongError(
+            f"{name} is partly UTF-8, but the line {others[0][:60].decode(errors='replace')!r} is "
+            f"not. Save all of it in one encoding, or {remedy}."
         )
-    return "cp1252" if stray_line else "utf-8"

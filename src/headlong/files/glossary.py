@@ -1,21 +1,22 @@
 """A glossary as people keep it: a table of two columns, or a JSON object."""
 
-import csv
-import io
 import json
 import re
 from itertools import islice
-from pathlib import Path
-from typing import TypeAlias
+from typing import TextIO, TypeAlias
 
 from headlong.core.errors import HeadlongError
-from headlong.files.encoding import STANDARD_INPUT, open_text
+from headlong.files.compression import format_suffix
+from headlong.files.delimited import Dialect, read_rows
+from headlong.files.encoding import STANDARD_INPUT
+from headlong.files.sources import open_text
 
 Rows: TypeAlias = dict[int, list[str]]
 
 _MOST_CHARACTERS = 2**22
 _DELIMITERS = "\t;,|"
 _MOST_TITLE_ROWS = 30
+_OBJECT_START = re.compile(r'\s*\{\s*"')
 _FROM = re.compile(r"source( (term|text|language))?|terms?", re.IGNORECASE)
 _TO = re.compile(r"target( (term|text|language))?|translations?", re.IGNORECASE)
 _HEADER = re.compile(
@@ -31,19 +32,21 @@ def read_glossary(path: str) -> object:
     """A row whose cells each name a language, or what their column is for, is a header."""
     if path == STANDARD_INPUT:
         raise HeadlongError("The glossary must be a file, and not standard input.")
-    with open_text(path, remedy="save the glossary as UTF-8") as file:
+    with open_text(path, 4 * _MOST_CHARACTERS, remedy="save the glossary as UTF-8") as file:
         text = file.read(_MOST_CHARACTERS + 1)
-    if len(text) > _MOST_CHARACTERS:
-        raise HeadlongError(f"{path} has more than {_MOST_CHARACTERS} characters.")
-    try:
-        if Path(path).suffix.lower() == ".json":
-            return json.loads(text)
-        tables = [_rows(text, delimiter) for delimiter in _DELIMITERS]
-    except (ValueError, RecursionError, csv.Error) as error:
-        raise HeadlongError(f"Cannot read the glossary {path}: {error}.") from None
+        if len(text) > _MOST_CHARACTERS:
+            raise HeadlongError(f"{path} has more than {_MOST_CHARACTERS} characters.")
+        if format_suffix(path) == ".json" or _OBJECT_START.match(text):
+            return _from_json(text, path)
+        tables = [_rows(file, Dialect(delimiter)) for delimiter in _DELIMITERS]
     rows = min(map(_below_header, tables), key=lambda rows: sum(len(r) != 2 for r in rows.values()))
     glossary: dict[str, str] = {}
     for line, cells in rows.items():
+        if not cells or any("\n" in cell for cell in cells):
+            raise HeadlongError(
+                f'A quote (") in line {line} of {path} does not end where it should. Put quotes '
+                'around such a cell, and write each of its own as "".'
+            )
         if len(cells) != 2 or not cells[0]:
             raise HeadlongError(
                 f"Line {line} of {path} must have a term and its translation. Any further column "
@@ -52,6 +55,20 @@ def read_glossary(path: str) -> object:
         if glossary.setdefault(*cells) != cells[1]:
             raise HeadlongError(f"Line {line} of {path} translates {cells[0]!r} a second time.")
     return glossary
+
+
+def _from_json(text: str, path: str) -> object:
+    def each_once(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        members: dict[str, object] = {}
+        for term, translation in pairs:
+            if members.setdefault(term, translation) != translation:
+                raise HeadlongError(f"{path} translates {term!r} a second time.")
+        return members
+
+    try:
+        return json.loads(text, object_pairs_hook=each_once)
+    except (ValueError, RecursionError) as error:
+        raise HeadlongError(f"Cannot read the glossary {path}: {error}.") from None
 
 
 def _below_header(rows: Rows) -> Rows:
@@ -68,13 +85,13 @@ def _below_header(rows: Rows) -> Rows:
     return rows
 
 
-def _rows(text: str, delimiter: str) -> Rows:
-    """By their lines, without empty rows and without the empty cells at a row's end."""
-    reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), {}
-    for row in reader:
-        cells = [cell.strip() for cell in row]
+def _rows(file: TextIO, dialect: Dialect) -> Rows:
+    """By their lines, without empty rows or empty cells at a row's end. A bad row has no cells."""
+    rows = {}
+    for row in read_rows(file, dialect):
+        cells = [cell.strip() for cell in row.cells]
         while cells and not cells[-1]:
             cells.pop()
-        if cells and not (reader.line_num == 1 and cells[0].lower().startswith("sep=")):
-            rows[reader.line_num] = cells
+        if row.problem or (cells and not (row.line == 1 and cells[0].lower().startswith("sep="))):
+            rows[row.line] = cells
     return rows

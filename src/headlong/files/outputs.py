@@ -2,26 +2,28 @@
 
 import os
 import sys
+from contextlib import suppress
+from io import UnsupportedOperation
 from pathlib import Path
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
-from headlong.files.encoding import STANDARD_INPUT
+from headlong.files.sources import status_of
 
 _TRACE_TITLE = b"<title>Headlong trace</title>"
 
 
 def check_output(output: Path | None, source: str, overwrite: bool) -> None:
+    """Without an `output`, the results go to standard output."""
     if output is None:
+        with suppress(UnsupportedOperation):
+            if _is_input(sys.stdout.fileno(), source):
+                raise HeadlongError("Standard output goes to the input. Send it to another file.")
         return
     _check_place(output)
     if not output.is_file():
         return
-    if source == STANDARD_INPUT:
-        is_input = os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno()))
-    else:
-        is_input = Path(source).exists() and output.samefile(source)
-    if is_input:
+    if _is_input(str(output.absolute()), source):
         raise HeadlongError(f"{output} is the input. Name another file for the output.")
     if not overwrite:
         raise HeadlongError(f"{output} exists. Name another file, or pass --overwrite.")
@@ -37,6 +39,11 @@ def trace_path(given: object) -> Path | None:
     if path.exists() and not (path.is_file() and _is_trace_or_empty(path)):
         raise HeadlongError(f"{path} exists, and is not a trace. Name another file.")
     return path
+
+
+def _is_input(output: str | int, source: str) -> bool:
+    written, read = status_of(output), status_of(source)
+    return bool(written and read and os.path.samestat(written, read))
 
 
 def _is_trace_or_empty(path: Path) -> bool:

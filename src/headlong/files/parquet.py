@@ -3,8 +3,8 @@
 import base64
 import json
 from collections.abc import Iterator
-from datetime import date, time
-from typing import BinaryIO
+from datetime import date, time, timedelta
+from typing import Any, BinaryIO
 
 from headlong.core.errors import HeadlongError, first_line, missing_extra
 from headlong.files.records import Record, parse_json
@@ -27,12 +27,49 @@ def read_parquet(file: BinaryIO, name: str) -> Iterator[Record]:
             raise HeadlongError(f"{name} has two columns of one name. Rename one of them.")
         # Arrow's threads would compete with the engine's.
         batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        for number, row in enumerate((row for batch in batches for row in _rows(batch)), 1):
             yield parse_json(number, json.dumps(row, default=_as_text))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise HeadlongError(
             f"Cannot read {name} as Parquet: {first_line(error).rstrip('.')}."
         ) from None
+
+
+def _rows(batch: Any) -> Iterator[dict[str, object]]:
+    columns = [
+        map(_with_nanoseconds, column) if "[ns" in str(column.type) else column.to_pylist()
+        for column in batch.columns
+    ]
+    return (dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def _with_nanoseconds(scalar: Any) -> object:
+    """Python's times end at microseconds, so Arrow needs pandas for finer ones, or drops digits."""
+    import pyarrow as pa
+
+    if not scalar.is_valid:
+        return None
+    if isinstance(scalar, pa.MapScalar):
+        return [list(map(_with_nanoseconds, pair.values())) for pair in scalar.values]
+    if isinstance(scalar, pa.ListScalar):
+        return list(map(_with_nanoseconds, scalar.values))
+    if isinstance(scalar, pa.StructScalar):
+        return {name: _with_nanoseconds(member) for name, member in scalar.items()}
+    if isinstance(scalar, pa.DictionaryScalar):
+        return _with_nanoseconds(scalar.value)
+    if getattr(scalar.type, "unit", None) != "ns":
+        return scalar.as_py()
+    micros, nanos = divmod(scalar.value, 1000)
+    if isinstance(scalar, pa.DurationScalar):
+        span = timedelta(microseconds=micros)
+        return f"{span}{'.000000' * (not span.microseconds)}{nanos:03}" if nanos else span
+    is_time = isinstance(scalar, pa.Time64Scalar)
+    coarse = pa.time64("us") if is_time else pa.timestamp("us", scalar.type.tz)
+    moment = pa.scalar(micros, coarse).as_py()
+    if not nanos:
+        return moment
+    seconds, _, rest = moment.isoformat(timespec="microseconds").partition(".")
+    return f"{seconds}.{rest[:6]}{nanos:03}{rest[6:]}"
 
 
 def _as_text(value: object) -> str:

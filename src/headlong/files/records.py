@@ -18,16 +18,37 @@ class Record:
     line: int
     columns: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    # A table's cells as they were saved. `columns` has them tidied for a prompt: with "\n" for each
+    # line end, and without spaces after a comma.
+    exact: dict[str, Any] | None = None
+
+
+class Number(float):
+    """A number of JSON that keeps its digits: a float alone would turn 7.40 into 7.4."""
+
+    digits: str
+
+
+def to_json(value: object) -> str:
+    """As json.dumps, which has no way to write a number's own digits."""
+    if isinstance(value, Number):
+        return value.digits
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(to_json, value))}]"
+    if isinstance(value, dict):
+        members = (f"{to_json(str(key))}: {to_json(member)}" for key, member in value.items())
+        return f"{{{', '.join(members)}}}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
     """From the file's start, with their ends. A line that is too long is None."""
     file.seek(0)
     number = 0
-    while line := file.readline(LONGEST_TEXT + 1):
+    while line := file.readline(LONGEST_TEXT + len("\r\n")):
         number += 1
-        if len(line.removesuffix("\n")) > LONGEST_TEXT:
-            while line and not line.endswith("\n"):
+        if len(line.rstrip("\r\n")) > LONGEST_TEXT:
+            while line and not line.endswith(("\r", "\n")):
                 line = file.readline(LONGEST_TEXT)
             yield number, None
         else:
@@ -68,9 +89,10 @@ def parse_json(number: int, line: str) -> Record:
     return Record(number, value) if nested_within(value, DEEPEST_NESTING) else too_deep
 
 
-def _finite(digits: str) -> float:
-    if math.isinf(number := float(digits)):
+def _finite(digits: str) -> Number:
+    if math.isinf(number := Number(digits)):
         raise ValueError(digits[:40])
+    number.digits = digits
     return number
 
 

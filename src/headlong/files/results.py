@@ -4,37 +4,108 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Collection
-from dataclasses import asdict, fields
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from headlong.core.errors import HeadlongError
 from headlong.core.result import Result
-from headlong.files.records import Record
+from headlong.files.compression import Codec, codec_for, format_suffix
+from headlong.files.delimited import Dialect, split
+from headlong.files.formulas import guard_answer, guard_cell
+from headlong.files.records import Record, to_json
 
 FORMAT_VERSION = 1
-# Gives a row's text. The last argument says whether it is the file's first.
-Writer: TypeAlias = Callable[[Record, Result | HeadlongError, bool], str]
 
 _OWN_FIELDS = {"format_version", "line", "error", *(field.name for field in fields(Result))}
 # Lone surrogates cannot be written as UTF-8, and some readers end a line at the others.
 _KEPT_ESCAPED = re.compile("[\ud800-\udfff\x7f-\x9f\u2028\u2029]")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _TABLE_FIELDS = ("text", "finish_reason", "error", "line", "format_version")
-# Some spreadsheets take the full-width signs for these too.
-_FORMULA = re.compile(r"[\s\x00-\x1f]*[-=+@\uff0d\uff1d\uff0b\uff20]")
-_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+_NOT_WRITTEN = {".parquet", ".arrow", ".feather", ".xlsx", ".xls", ".ods"}
+_NOT_WRITTEN |= {".zip", ".7z", ".tar", ".tgz", ".lz4", ".br"}
+
+
+class Ending(NamedTuple):
+    """How a row came out."""
+
+    failed: bool
+    cut_off: bool
+
+    @classmethod
+    def of(cls, outcome: Result | HeadlongError) -> "Ending":
+        if isinstance(outcome, HeadlongError):
+            return cls(failed=True, cut_off=False)
+        return cls(failed=False, cut_off=outcome.finish_reason == "length")
+
+
+@dataclass(frozen=True)
+class Layout:
+    # Those of the whole input.
+    columns: Collection[str]
+    # None for JSON Lines.
+    delimiter: str | None = None
+    codec: Codec | None = None
+
+    @classmethod
+    def of(cls, output: Path | None, columns: Collection[str]) -> "Layout":
+        if output is None:
+            return cls(columns)
+        if (suffix := format_suffix(output)) in _NOT_WRITTEN:
+            raise HeadlongError(f"Cannot write {output}: name a .jsonl, .csv or .tsv file.")
+        return cls(columns, _DELIMITERS.get(suffix), codec_for(output))
+
+    def row(self, record: Record, outcome: Result | HeadlongError, first: bool) -> bytes:
+        """Before any compression. A table's first row comes with the header."""
+        if self.delimiter is None:
+            return json_line(result_row(record, outcome)).encode()
+        given, own = record.exact or record.columns, result_row(Record(record.line), outcome)
+        cells = [guard_cell(_as_text(given.get(name))) for name in self.columns]
+        cells += [guard_answer(_as_text(own.get(name))) for name in _TABLE_FIELDS]
+        text = io.StringIO()
+        # Without the mark, Excel does not take the file for UTF-8.
+        text.write("\N{BYTE ORDER MARK}" * first)
+        # Quotes keep a cell whole in a program that expects another delimiter.
+        table = csv.writer(text, delimiter=self.delimiter, quoting=csv.QUOTE_ALL)
+        table.writerows([*[self._header] * first, cells])
+        return text.getvalue().encode(errors="backslashreplace")
+
+    def read_back(self, lines: Iterable[str]) -> Iterator[tuple[int, Ending]]:
+        """Each written row's line in the input. Anything but such a row raises a ValueError."""
+        for row in self._objects(iter(lines)):
+            if not (isinstance(row, dict) and {"line", "format_version"} <= row.keys()):
+                raise ValueError(row)
+            ending = Ending(bool(row.get("error")), row.get("finish_reason") == "length")
+            yield int(str(row["line"])), ending
+
+    def _objects(self, lines: Iterator[str]) -> Iterator[object]:
+        if self.delimiter is None:
+            yield from (json.loads(line) for line in lines if line.strip())
+            return
+        dialect = Dialect(self.delimiter)
+        try:
+            rows = filter(None, iter(lambda: split(lines, dialect), None))
+            if (header := next(rows, None)) and header[len(self.columns) :] != [*_TABLE_FIELDS]:
+                raise ValueError(header)
+            for cells in rows:
+                yield dict(zip(_TABLE_FIELDS, cells[len(self.columns) :], strict=True))
+        except csv.Error as error:
+            raise ValueError from error
+
+    @property
+    def _header(self) -> list[str]:
+        return [*map(guard_cell, _renamed(self.columns)), *_TABLE_FIELDS]
 
 
 def json_line(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return _KEPT_ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
+    return _KEPT_ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", to_json(value)) + "\n"
 
 
 def result_row(record: Record, outcome: Result | HeadlongError) -> dict[str, Any]:
     """The input's columns, then ours."""
-    row = dict(zip(_renamed(record.columns), record.columns.values(), strict=True))
+    given = record.exact or record.columns
+    row = dict(zip(_renamed(given), given.values(), strict=True))
     answer = asdict(outcome) if isinstance(outcome, Result) else {"error": str(outcome)}
     return {**row, **answer, "line": record.line, "format_version": FORMAT_VERSION}
 
@@ -50,31 +121,5 @@ def _renamed(columns: Collection[str]) -> list[str]:
     return list(names)
 
 
-def writer_for(output: Path | None, columns: Collection[str]) -> Writer:
-    """`columns` are those of the whole input."""
-    suffix = output.suffix.lower() if output else ""
-    if suffix in (".parquet", ".xlsx"):
-        raise HeadlongError(f"Cannot write {output}: name a .jsonl, .csv or .tsv file.")
-    if suffix not in _DELIMITERS:
-        return lambda record, outcome, _: json_line(result_row(record, outcome))
-
-    def write(record: Record, outcome: Result | HeadlongError, first: bool) -> str:
-        own = result_row(Record(record.line), outcome)
-        rows: list[list[object]] = [[*_renamed(columns), *_TABLE_FIELDS]] * first
-        rows += [[*map(record.columns.get, columns), *map(own.get, _TABLE_FIELDS)]]
-        text = io.StringIO()
-        # Without the mark, Excel does not take the file for UTF-8.
-        text.write("\N{BYTE ORDER MARK}" * first)
-        # Quotes keep a cell whole in a program that expects another delimiter.
-        table = csv.writer(text, delimiter=_DELIMITERS[suffix], quoting=csv.QUOTE_ALL)
-        table.writerows(map(_cell, row) for row in rows)
-        return text.getvalue()
-
-    return write
-
-
-def _cell(value: object) -> str:
-    if value is None:
-        return ""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+def _as_text(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else to_json(value)

@@ -1,84 +1,77 @@
-"""The rows of a CSV or TSV file. The columns that are asked for show where its header is."""
+"""The rows of a CSV or TSV file."""
 
-import csv
-from collections import deque
-from collections.abc import Collection, Iterator
-from itertools import islice, zip_longest
-from typing import NamedTuple, TextIO
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import TextIO
 
-from headlong.core.errors import HeadlongError, brief
-from headlong.files.encoding import LONGEST_TEXT
-from headlong.files.records import Record, numbered_lines, too_long
-from headlong.files.template import column_key
-
-_DELIMITERS = ",;\t|"
-# Whichever program saved a single column, it left the other delimiters unquoted. Text has no NUL.
-_NO_DELIMITER = "\0"
-_LINES_ABOVE_HEADER = 30
-
-
-class Header(NamedTuple):
-    line: int
-    delimiter: str
-    cells: list[str]
-
-
-def find_header(file: TextIO, name: str, wanted: Collection[str]) -> Header:
-    keys = {column_key(column) for column in wanted}
-    lines = [(n, line) for n, line in islice(numbered_lines(file), _LINES_ABOVE_HEADER) if line]
-    found = [header for n, line in lines if (header := _as_header(n, line, keys))]
-    if not found:
-        if not (start := next((line.strip() for _, line in lines if line.strip()), "")):
-            raise HeadlongError(f"{name} has no header in its first {_LINES_ABOVE_HEADER} lines.")
-        raise HeadlongError(
-            f"{name} has no header with a column that the template names. It starts with "
-            f"{brief(start)}. Put a column's name in braces in --template, or pass --format lines "
-            "to take each line as it stands."
-        )
-    header, *later = found
-    named = [column_key(cell) for cell in header.cells if cell]
-    wider = next((one for one in later if sum(map(bool, one.cells)) > 1), None)
-    if len(named) == 1 and wider:
-        raise HeadlongError(
-            f"Line {header.line} or line {wider.line} of {name} could be its header. Remove the "
-            "title, or rename the column."
-        )
-    if doubled := [key for key in sorted(keys) if named.count(key) > 1]:
-        raise HeadlongError(f"{name} has two columns named {doubled[0]!r}. Rename one of them.")
-    return header
-
-
-def _as_header(number: int, line: str, keys: set[str]) -> Header | None:
-    """With the delimiter that gives the most of those columns, and then the most cells."""
-    best, most = None, (0, 0)
-    for delimiter in _NO_DELIMITER + _DELIMITERS:
-        cells = [cell.strip() for cell in next(_reader(iter([line]), delimiter, strict=False), [])]
-        fit = len(keys.intersection(map(column_key, cells))), len(cells)
-        if fit[0] and fit > most:
-            best, most = Header(number, delimiter, cells), fit
-    return best
+from headlong.core.errors import HeadlongError
+from headlong.files.delimited import NO_DELIMITER, Dialect, Row, exact_cells, read_rows
+from headlong.files.headers import Header
+from headlong.files.records import Record
 
 
 def read_table(file: TextIO, header: Header) -> Iterator[Record]:
     """Empty rows and repeats of the header are no rows."""
     names = _distinct(header.cells)
-    for number, cells in _rows(file, header):
-        if isinstance(cells, Record):
-            yield cells
-            continue
-        trimmed = [cell.strip() for cell in cells]
-        if not any(trimmed) or (len(names) > 1 and trimmed == header.cells):
-            continue
-        if any(trimmed[len(names) :]):
-            yield Record(
-                number,
-                problem=f"The row has {len(cells)} cells, and the header {len(names)}. A cell that "
-                f"holds {header.delimiter!r} needs quotes around it.",
-            )
-            continue
+
+    def named(cells: list[str]) -> dict[str, str | None]:
         row = zip_longest(names, header.cells, cells[: len(names)])
         # Spreadsheets pad their rows with columns that have neither a name nor a value.
-        yield Record(number, {name: cell for name, given, cell in row if given or cell})
+        return {name: cell for name, given, cell in row if given or cell}
+
+    for row in read_rows(file, header.dialect, header.last_line):
+        trimmed = [cell.strip() for cell in row.cells]
+        if row.problem:
+            yield Record(row.line, problem=row.problem)
+        elif any(trimmed[len(names) :]):
+            yield Record(
+                row.line,
+                problem=f"The row has {len(trimmed)} cells, and the header {len(names)}. A cell "
+                f"that holds {header.dialect.delimiter!r} needs quotes around it.",
+            )
+        elif any(trimmed) and (len(names) == 1 or trimmed != header.cells):
+            columns = named([cell.replace("\r\n", "\n").replace("\r", "\n") for cell in row.cells])
+            exact = named(row.cells if header.padded else exact_cells(row, header.dialect))
+            yield Record(row.line, columns, exact={name: exact[name] for name in columns})
+
+
+def choose_quoting(file: TextIO, name: str, header: Header, is_tsv: bool) -> Header:
+    """Many programs write tabs and no quoting, so a cell may just happen to start with a quote."""
+    delimiter, width = header.dialect.delimiter, len(header.cells)
+    tabs = delimiter == "\t" or (is_tsv and delimiter == NO_DELIMITER)
+    if delimiter == NO_DELIMITER and not tabs:
+        return header
+    doubtful, quoted, unquoted = None, header.has_quotes, False
+    for row in read_rows(file, header.dialect, header.last_line):
+        text = "".join(row.lines)
+        if _holds_rows(row, delimiter, width, tabs):
+            doubtful = doubtful or row
+        elif '"' in text and not row.problem:
+            # A program that quotes doubles every quote in a cell, and so the count differs.
+            inside = sum(cell.count('"') for cell in row.cells)
+            unquoted |= inside == text.count('"')
+            quoted |= len(row.lines) > 1 or (0 < inside < text.count('"') and '""' in text)
+            quoted |= any(delimiter in cell for cell in row.cells)
+    if tabs and unquoted != quoted:
+        return header._replace(dialect=Dialect(delimiter, quoted))
+    if doubtful:
+        raise HeadlongError(
+            f'A quote (") opens a cell in line {doubtful.line} of {name} and closes it in line '
+            f"{doubtful.last_line}, but those lines look like rows of their own. Pass --format "
+            "unquoted if quotes are only text in this file, or --format csv if that is one cell."
+        )
+    return header
+
+
+def _holds_rows(row: Row, delimiter: str, width: int, tabs: bool) -> bool:
+    if len(row.lines) == 1:
+        return False
+    lines = [line.split(delimiter) for line in row.lines if line.strip()]
+    starts = [cells[0] for cells in lines if len(cells) >= width and cells[0].strip()]
+    if tabs:
+        return len(starts) > 1
+    # Text has commas in it, and only lines that are all numbered look like rows.
+    return len(starts) == len(lines) and all(map(str.isdigit, starts))
 
 
 def _distinct(cells: list[str]) -> list[str]:
@@ -89,45 +82,3 @@ def _distinct(cells: list[str]) -> list[str]:
             name = f"{name} ({place})"
         names[name] = None
     return list(names)
-
-
-def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str] | Record]]:
-    """A stray quote spoils its own line, and the lines that it swallowed are read again."""
-    unread = islice(numbered_lines(file), header.line, None)
-    again: deque[tuple[int, str | None]] = deque()
-    taken: list[tuple[int, str | None]] = []
-
-    def lines() -> Iterator[str]:
-        while entry := (again.popleft() if again else next(unread, None)):
-            taken.append(entry)
-            if entry[1] is None:
-                raise csv.Error
-            yield entry[1]
-
-    while True:
-        taken.clear()
-        try:
-            if (cells := next(_reader(lines(), header.delimiter), None)) is None:
-                return
-            yield taken[0][0], cells
-        except csv.Error:
-            (number, line), *swallowed = taken
-            again.extendleft(reversed(swallowed))
-            yield number, _despite_quotes(number, line, header.delimiter)
-
-
-def _despite_quotes(number: int, line: str | None, delimiter: str) -> list[str] | Record:
-    if line is None:
-        return too_long(number)
-    # Files with tabs, or with one column, are often written with no quoting at all.
-    if delimiter in ("\t", _NO_DELIMITER):
-        return line.removesuffix("\n").split(delimiter)
-    problem = 'A quoted cell does not end where it should. Inside quotes, write " as "".'
-    return Record(number, problem=problem)
-
-
-def _reader(lines: Iterator[str], delimiter: str, strict: bool = True) -> Iterator[list[str]]:
-    if csv.field_size_limit() < LONGEST_TEXT:
-        csv.field_size_limit(LONGEST_TEXT)
-    # People type a space after a comma, and a quote behind it still opens the cell.
-    return csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=delimiter in ",;")

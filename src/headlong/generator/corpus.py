@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import TextIO
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
-from headlong.files.encoding import STANDARD_INPUT, open_text
+from headlong.files.compression import format_suffix
+from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.records import JSON_LINES, read_records
+from headlong.files.sources import open_text
 from headlong.parts.memory.keeping import Corpus
 from headlong.text.tokenizer import Tokenizer
 
@@ -38,16 +38,18 @@ def _read_file(path: str) -> list[str]:
         raise HeadlongError("The corpus cannot come from standard input: name a file.")
     if "\0" in path or "\n" in path:
         raise checks.refuse("corpus", "the path of a file, or else a list of texts", path)
-    with suppress(OSError):  # Opening the file will say what is wrong.
-        if Path(path).stat().st_size > MOST_FILE_BYTES:
-            raise HeadlongError(
-                f"The corpus {path} is larger than {MOST_FILE_BYTES >> 20} MiB. Keep the texts "
-                "that are most like the answers."
-            )
-    with open_text(path, remedy=_ENCODING_REMEDY) as file:
-        if Path(path).suffix.lower() in JSON_LINES:
+    with open_text(path, MOST_FILE_BYTES, remedy=_ENCODING_REMEDY) as file:
+        suffix = format_suffix(path)
+        # A pipe has no suffix.
+        if suffix in JSON_LINES or (not suffix and _starts_with_row(file)):
             return _within_limits(_row_texts(path, file))
+        file.seek(0)
         return _within_limits([file.read(MOST_CHARACTERS + 1)])
+
+
+def _starts_with_row(file: TextIO) -> bool:
+    first = next(read_records(file, "jsonl"), None)
+    return first is not None and first.problem is None
 
 
 def _row_texts(path: str, file: TextIO) -> Iterator[str]:

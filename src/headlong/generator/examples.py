@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
-from headlong.files.encoding import STANDARD_INPUT, open_text
+from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.records import Record, read_records
+from headlong.files.sources import open_text
 from headlong.generator.requests import RequestBuilder
 from headlong.parts.draft_models.examples import Example, Examples
 from headlong.parts.target import Target
@@ -54,10 +54,7 @@ def _records(path: str) -> Iterator[Record]:
     if path == STANDARD_INPUT or "\0" in path:
         raise checks.refuse("examples", "the path of a file", path)
     path = os.path.expanduser(path)  # noqa: PTH111 (it never raises)
-    with suppress(OSError):  # Opening the file will say what is wrong.
-        if Path(path).stat().st_size > _MOST_BYTES:
-            raise HeadlongError(f"{path} is over {_MOST_BYTES // 2**20} MB. Give fewer examples.")
-    with open_text(path, remedy="save the examples as UTF-8") as file:
+    with open_text(path, _MOST_BYTES, remedy="save the examples as UTF-8") as file:
         yield from read_records(file, "jsonl")
 
 

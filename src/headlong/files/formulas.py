@@ -1,0 +1,30 @@
+"""Keeps a spreadsheet from running a cell as a formula, by an apostrophe before it."""
+
+import re
+
+_SIGN = re.compile(r"[\s\x00-\x1f\u200b\ufeff]*([-=+@])")
+_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+# A name before a bracket, a DDE link, or a reference to another sheet or file.
+_CALL = re.compile(r"[^\W\d][\d.]*[\s\x00-\x1f]*\(|\||![\w$']|'[!#]|\[")
+_FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+
+
+def guard_answer(text: str) -> str:
+    """For a model's text, where a spreadsheet would show "- Yes" as an error."""
+    return f"'{text}" if _sign(text) and not _NUMBER.fullmatch(text) else text
+
+
+def guard_cell(text: str) -> str:
+    """For the user's own text, which stays as it is unless it is a formula or could call out."""
+    sign = _sign(text)
+    return f"'{text}" if sign == "=" or (sign and _CALL.search(_plain(text))) else text
+
+
+def _sign(text: str) -> str:
+    found = _SIGN.match(_plain(text))
+    return found[1] if found else ""
+
+
+def _plain(text: str) -> str:
+    """Some spreadsheets take full-width signs and brackets for the usual ones."""
+    return text.translate(_FROM_FULL_WIDTH)
