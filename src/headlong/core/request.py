@@ -1,13 +1,15 @@
 """A request once its text has become tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from headlong.core.options import Options
+
+Index = TypeVar("Index")
 
 
 class Vocabulary(Protocol):
@@ -71,6 +73,19 @@ class Request:
     constraint: Constraint | None = None
     # Whether an answer of the full length is whole, as a text is whose gaps have been filled.
     ends_at_limit: bool = False
+    _indexes: dict[Hashable, Any] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    def index(self, build: Callable[..., Index], *arguments: Hashable) -> Index:
+        """`build(request, *arguments)`, made only once. Nobody may change it.
+
+        A drafter asks for it in `prepare` too, so that no pass waits while a long text is indexed.
+        """
+        if (key := (build, *arguments)) not in self._indexes:
+            self._indexes[key] = build(self, *arguments)
+        index: Index = self._indexes[key]
+        return index
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

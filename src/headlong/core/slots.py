@@ -1,8 +1,9 @@
 """Who holds which slot of the cache, and the prefixes kept for later requests."""
 
+import copy
 import heapq
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from headlong.core.request import shared_length
 
@@ -43,6 +44,7 @@ class Slots:
 class _Kept(NamedTuple):
     tokens: list[int]
     slots: list[int]
+    salt: object
 
 
 class Prefixes:
@@ -55,10 +57,20 @@ class Prefixes:
         self._slots = slots
         self._most_tokens = most_tokens
         self._kept: list[_Kept] = []  # The least recently used first.
+        self._salt: object = None
+
+    def salted(self, salt: object) -> Self:
+        """A view that shares the room, and finds only what was kept with this very salt."""
+        view = copy.copy(self)
+        view._salt = salt
+        return view
 
     def borrow(self, tokens: Sequence[int]) -> list[int]:
         """The slots of the longest known prefix. The caller must release them."""
-        lengths = [shared_length(kept.tokens, tokens) for kept in self._kept]
+        lengths = [
+            shared_length(kept.tokens, tokens) if kept.salt is self._salt else 0
+            for kept in self._kept
+        ]
         if not any(lengths):
             return []
         # Among equals, the most recent.
@@ -74,9 +86,10 @@ class Prefixes:
             return
         self._slots.share(slots)
         for index in reversed(range(len(self._kept))):
-            if self._kept[index].tokens == tokens[: len(self._kept[index].tokens)]:
+            kept = self._kept[index]
+            if kept.salt is self._salt and kept.tokens == tokens[: len(kept.tokens)]:
                 self._drop(index)
-        self._kept.append(_Kept(tokens.copy(), slots.copy()))
+        self._kept.append(_Kept(tokens.copy(), slots.copy(), self._salt))
         while len(self._kept) > 1 and self._over_limit():
             self._drop(0)
 

@@ -48,6 +48,13 @@ class Tenant:
     target: Target
     prefixes: Prefixes
 
+    def sibling(self) -> "Tenant":
+        """Another tenant, whose prefixes take their room from the same share as this one's."""
+        experience = Experience()
+        return Tenant(
+            replace(self.target, experience=experience), self.prefixes.salted(experience.salt)
+        )
+
 
 class Scheduler:
     def __init__(
@@ -69,6 +76,9 @@ class Scheduler:
         self._fixed_budget: int | None = None
         # How much of a prompt one pass reads, for a request that is alone and for one among others.
         self.prefill_rows = PREFILL_ROWS, PREFILL_ROWS
+        # Whether the requests for which a pass had no room come first in the next. Otherwise the
+        # oldest do, so that later ones find their prefixes.
+        self.takes_turns = False
         self.tenant = Tenant(self.target, self._new_prefixes(1))
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
@@ -189,13 +199,19 @@ class Scheduler:
         """Encoders and drafting models go first, so that all requests meet in the decoder."""
         batches: dict[object, list[tuple[Job, Rows]]] = {}
         rows = 0
+        left_out = []
         for job in self._running:
+            if rows >= _PASS_ROWS:
+                left_out.append(job)
+                continue
             # A loop starts only when a pass has room for it, to find the prefixes of earlier ones.
-            if job.rows is None and not job.cancelled and rows < _PASS_ROWS:
+            if job.rows is None and not job.cancelled:
                 self._resume(job, None)
-            if job.rows is not None and rows < _PASS_ROWS:
+            if job.rows is not None:
                 batches.setdefault(job.rows.stack, []).append((job, job.rows))
                 rows += sum(len(part.tokens) for part in job.rows.parts)
+        if left_out and self.takes_turns:
+            self._running = left_out + self._running[: -len(left_out)]
         decoding = batches.pop(self.backend.decoder, [])
         return next(iter(batches.values()), decoding)
 

@@ -38,11 +38,15 @@ class Task:
 
     job: Job
     answer: Answer
+    request: Request
     # How many times the cache holds its input, and for each of those how many answers.
     readings: int = 1
     paths: int = 1
-    # The prompt's characters that the tokenizer drops or replaces, each once.
-    dropped: str = ""
+
+    @property
+    def dropped(self) -> str:
+        """The prompt's characters that the tokenizer drops or replaces, each once."""
+        return self.request.dropped
 
     def outcome(self) -> Result | HeadlongError:
         if self.answer.result is not None:
@@ -97,7 +101,7 @@ class Runner:
             self.watch(request, Plain(), answer)
         readings = 1 + rules.commit.states()
         slots = readings * (len(request.prompt) + request.max_new_tokens)
-        return Task(Job(loop, slots), answer, readings, dropped=request.dropped)
+        return Task(Job(loop, slots), answer, request, readings)
 
     def _writing(
         self, prompt: object, options: Options, given: Mapping[str, object], drafter: Drafter | None
@@ -121,7 +125,7 @@ class Runner:
             self.watch(request, drafter, answer)
         readings, paths = 1 + kit.own_sides, recipe.search.width(options) if recipe.search else 1
         slots = readings * (len(request.input) + paths * request.max_new_tokens)
-        return Task(Job(loop, slots), answer, readings, paths, request.dropped)
+        return Task(Job(loop, slots), answer, request, readings, paths)
 
     def stream(self, task: Task) -> Generator[Chunk, None, None]:
         task.answer.chunks = chunks = deque[Chunk]()

@@ -15,6 +15,8 @@ class Experience:
 
     def __init__(self) -> None:
         self._lessons: dict[Callable[[], Any], Any] = {}
+        # Marks its entries in the caches of prefixes, which it may share with others.
+        self.salt = object()
 
     def put(self, lesson: object) -> None:
         self._lessons[type(lesson)] = lesson

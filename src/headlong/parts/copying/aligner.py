@@ -9,7 +9,7 @@ from headlong.core.request import Request
 from headlong.parts.branching import Branch, likeliest_first
 from headlong.parts.copying.odds import Clue, Odds
 from headlong.parts.copying.places import Place, after_edit, matches, starts
-from headlong.parts.copying.source import Source
+from headlong.parts.copying.source import Source, known_sources
 from headlong.parts.guesses import Guess, Guesser
 
 # After this many tokens in a row from one place, looking for other places is wasted time.
@@ -36,9 +36,8 @@ class Aligner(Guesser):
         self._vocabulary = vocabulary = request.vocabulary
         self._odds = odds
         self._end_tokens = request.options.eos_token_id
-        predictions = [Source(Origin.PREDICTION, p, vocabulary) for p in request.predictions]
-        given = Source(Origin.INPUT, request.input, vocabulary)
-        self._known = [*predictions, given]
+        self._known = request.index(known_sources)
+        *predictions, given = self._known
         self._answer = Source(Origin.OUTPUT, (), vocabulary)
 
         self._starts = [Place(source, 0, Clue.BEGINNING, 0) for source in predictions]

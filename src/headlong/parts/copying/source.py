@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from headlong.core.draft import Origin
-from headlong.core.request import Vocabulary
+from headlong.core.request import Request, Vocabulary
 
 # A seam is tokenised anew up to the end of its word, but no further than this.
 _LONGEST_SEAM = 48
@@ -60,3 +60,10 @@ class Source:
             if not (text[end].isalpha() and (text[end - 1].isalpha() or text[end - 1] == " ")):
                 return end
         return len(text)
+
+
+def known_sources(request: Request) -> list[Source]:
+    """The predictions, and then the input."""
+    vocabulary = request.vocabulary
+    predictions = [Source(Origin.PREDICTION, p, vocabulary) for p in request.predictions]
+    return [*predictions, Source(Origin.INPUT, request.input, vocabulary)]

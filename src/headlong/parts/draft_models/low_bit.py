@@ -121,3 +121,9 @@ class LowBit(CacheSharing):
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens if self._learning else ():
             self._learned.shortlist.note_written(token, token in self._given)
+
+    def close(self) -> None:
+        super().close()
+        # A curve would keep the shortlist's head in memory after its tenant has gone.
+        if (shortlisted := self._learned.shortlisted) is not None:
+            self._target.curves.pop(shortlisted, None)

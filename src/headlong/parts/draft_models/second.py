@@ -22,12 +22,15 @@ _KEPT_PREFIX_BYTES = 64 * 2**20
 
 @dataclass
 class _Learned:
-    prefixes: Prefixes
     costs: CostCurve | None = None
 
 
 class _ByAssistant(WeakKeyDictionary[Assistant, _Learned]):
     pass
+
+
+class _KeptPrefixes(WeakKeyDictionary[Assistant, Prefixes]):
+    """Among the supplies, since the slots of a tenant that is gone must still be freed."""
 
 
 class _OwnSequence(CachedSequence):
@@ -67,9 +70,10 @@ class SecondModel(DraftModel):
         self._own_scores = own_scores
         self._stack: Stack = assistant.backend.decoder if own_scores else assistant.mapped
         kept_bytes = _KEPT_PREFIX_BYTES if assistant.reuses_prefixes else 0
-        fresh = _Learned(Prefixes(assistant.slots, kept_bytes // assistant.backend.slot_bytes))
-        self._learned = target.experience.of(_ByAssistant).setdefault(assistant, fresh)
-        self._sequence = _OwnSequence(self._stack, assistant, self._learned.prefixes)
+        fresh = Prefixes(assistant.slots, kept_bytes // assistant.backend.slot_bytes)
+        kept = target.supplies.of(_KeptPrefixes).setdefault(assistant, fresh)
+        self._learned = target.experience.of(_ByAssistant).setdefault(assistant, _Learned())
+        self._sequence = _OwnSequence(self._stack, assistant, kept.salted(target.experience.salt))
         self._source, self.context = self._beginning()
         # How much of the answer is in `context`, and how much of that is known to be in the cache.
         self._taken = self._cached = 0

@@ -11,6 +11,7 @@ from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.request import Request
 from headlong.core.rows import Scores, Steps
 from headlong.parts.constraining import Constrained
+from headlong.parts.copying.source import known_sources
 from headlong.parts.draft_models.choice import (
     find_copy,
     names_trained,
@@ -50,6 +51,7 @@ class Auto(Drafter):
     )
 
     def prepare(self, request: Request, target: Target) -> None:
+        request.index(known_sources)
         if self.model not in (_OWN_COPY, _NO_MODEL) and self._trained(target) is None:
             prepare_model(self.model, request, target)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from headlong.core.request import Request
 from headlong.parts.copying.aligner import Aligner
 from headlong.parts.copying.odds import Odds
+from headlong.parts.copying.source import known_sources
 from headlong.parts.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Sources
 from headlong.parts.guesses import Likeliest
 from headlong.parts.method import count_option
@@ -20,6 +21,9 @@ class Copy(Drafter):
     )
 
     length: int = count_option(11, 1, MOST_DRAFT_TOKENS, "The tokens in a draft.")
+
+    def prepare(self, request: Request, target: Target) -> None:
+        request.index(known_sources)
 
     def sources(self, request: Request, target: Target) -> Sources:
         odds = target.experience.of(Odds)

@@ -25,20 +25,30 @@ class InputGuided(Drafter):
     length: int = count_option(MOST_DRAFT_TOKENS, 1, MOST_DRAFT_TOKENS, "The longest draft.")
     suffix: int = count_option(3, 1, 64, "The longest suffix to look for.")
 
+    def prepare(self, request: Request, target: Target) -> None:
+        request.index(_token_ends)
+
     def start(self, request: Request, target: Target) -> Drafting:
-        if request.predictions:
-            return _UniqueSuffix(self, request.predictions[0], Origin.PREDICTION)
-        return _UniqueSuffix(self, request.input[request.focus :], Origin.INPUT)
+        return _UniqueSuffix(self, request)
+
+
+def _source(request: Request) -> Sequence[int]:
+    return request.predictions[0] if request.predictions else request.input[request.focus :]
+
+
+def _token_ends(request: Request) -> dict[int, list[int]]:
+    ends: dict[int, list[int]] = {}
+    for end, token in enumerate(_source(request), 1):
+        ends.setdefault(token, []).append(end)
+    return ends
 
 
 class _UniqueSuffix(Drafting):
-    def __init__(self, options: InputGuided, source: Sequence[int], origin: Origin) -> None:
+    def __init__(self, options: InputGuided, request: Request) -> None:
         self._options = options
-        self._source = source
-        self._origin = origin
-        self._ends: dict[int, list[int]] = {}
-        for end, token in enumerate(source, 1):
-            self._ends.setdefault(token, []).append(end)
+        self._source = _source(request)
+        self._origin = Origin.PREDICTION if request.predictions else Origin.INPUT
+        self._ends = request.index(_token_ends)
         self._suffix: tuple[int, ...] = ()
 
     def propose(self, room: Room) -> Draft:

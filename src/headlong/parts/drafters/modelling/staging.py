@@ -8,6 +8,7 @@ from typing import Self
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.request import Request
 from headlong.core.rows import Scores, Steps
+from headlong.parts.copying.source import known_sources
 from headlong.parts.draft_models.choice import MODEL_HELP, open_model, prepare_model
 from headlong.parts.draft_models.interface import DraftModel, Footing
 from headlong.parts.drafter import Drafter, Drafting, Room
@@ -46,7 +47,9 @@ class Staged(Drafter):
 
     def prepare(self, request: Request, target: Target) -> None:
         prepare_model(self.model, request, target)
-        if self.small != _NO_MODEL:
+        if self.small == _NO_MODEL:
+            request.index(known_sources)
+        else:
             prepare_model(self.small, request, target)
 
     def start(self, request: Request, target: Target) -> Drafting:

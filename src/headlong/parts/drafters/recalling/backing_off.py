@@ -29,18 +29,27 @@ class BackingOff(Drafter):
     length: int = count_option(7, 1, MOST_DRAFT_TOKENS, "The longest draft.")
     order: int = count_option(5, 2, 16, "The longest n-gram, with its follower.")
 
+    def prepare(self, request: Request, target: Target) -> None:
+        request.index(_given_ngrams, self.order)
+
     def start(self, request: Request, target: Target) -> Drafting:
         return _Counting(self, request)
+
+
+def _given_ngrams(request: Request, order: int) -> NGrams:
+    ngrams = NGrams()
+    for text in (*request.predictions[:1], request.input):
+        for end, token in enumerate(text):
+            for start in range(max(0, end + 1 - order), end):
+                ngrams.count(tuple(text[start:end]), token)
+    return ngrams
 
 
 class _Counting(Drafting):
     def __init__(self, options: BackingOff, request: Request) -> None:
         self._options = options
-        self._ngrams = NGrams()
-        for text in (*request.predictions[:1], request.input):
-            self._context: Context = ()
-            self.advance(text)
-        self._context = tuple(request.prompt[1 - options.order :])
+        self._ngrams = request.index(_given_ngrams, options.order).fork()
+        self._context: Context = tuple(request.prompt[1 - options.order :])
 
     def propose(self, room: Room) -> Draft:
         context = self._context

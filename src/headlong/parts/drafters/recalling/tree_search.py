@@ -40,8 +40,19 @@ class TrigramSearch(Drafter):
     searches: int = count_option(48, 1, 4096, "The descents through the tree, for each draft.")
     exploration: float = number_option(4.0, 0, 100, "How much the search favours untried branches.")
 
+    def prepare(self, request: Request, target: Target) -> None:
+        request.index(_given_trigrams)
+
     def start(self, request: Request, target: Target) -> Drafting:
         return _Searching(self, request, target)
+
+
+def _given_trigrams(request: Request) -> NGrams:
+    trigrams = NGrams()
+    for text in (*request.predictions[:1], request.input):
+        for first, second, third in zip(text, text[1:], text[2:], strict=False):
+            trigrams.count((first, second), third)
+    return trigrams
 
 
 class _Answers(NGrams):
@@ -63,10 +74,7 @@ class _Searching(Drafting):
         self._options = options
         self._corpus = target.supplies.of(Keeping).corpus
         self._earlier = kept(_Answers, target)
-        self._given, self._written = NGrams(), NGrams()
-        for text in (*request.predictions[:1], request.input):
-            for first, second, third in zip(text, text[1:], text[2:], strict=False):
-                self._given.count((first, second), third)
+        self._given, self._written = request.index(_given_trigrams), NGrams()
         self._context = tuple(request.prompt[-2:])
 
     def propose(self, room: Room) -> Draft:
