@@ -37,6 +37,9 @@ class Trace:
     def lap(self, phase: Phase) -> None:
         """The time since the last lap went to this."""
 
+    def lap_model(self, prompt_share: float) -> None:
+        """The time went to a pass, and this share of its rows were the prompt's."""
+
     def end_pass(self, draft: Draft, accepted: Sequence[int], length: int) -> None:
         pass
 
@@ -45,6 +48,9 @@ class Trace:
 
     def note_filled(self, index: int, token: int) -> None:
         """On the strength of the last pass."""
+
+
+NO_TRACE = Trace()
 
 
 class KeptTrace(Trace):
@@ -59,6 +65,13 @@ class KeptTrace(Trace):
     def lap(self, phase: Phase) -> None:
         last, self._lapped = self._lapped, time.perf_counter()
         self._seconds[phase] += self._lapped - last
+
+    def lap_model(self, prompt_share: float) -> None:
+        last = self._lapped
+        self.lap(Phase.MODEL)
+        if reading := prompt_share * (self._lapped - last):
+            self._seconds[Phase.MODEL] -= reading
+            self._seconds[Phase.READING] += reading
 
     def end_pass(self, draft: Draft, accepted: Sequence[int], length: int) -> None:
         start = self.passes[-1].end if self.passes else 0

@@ -13,7 +13,7 @@ from headlong.core.trace import Phase, Trace
 from headlong.core.tree import Path, TokenTree
 from headlong.decoding.answer import Answer, Transcript
 from headlong.decoding.scheduler import Scheduler
-from headlong.decoding.speculate import read_input
+from headlong.decoding.speculate import prefill, read_input
 from headlong.parts.drafter import Sources
 from headlong.parts.exploring.explorer import Explorer
 from headlong.parts.exploring.scout import Scout
@@ -32,7 +32,7 @@ def search(
     kit, request = guidance.kit, guidance.kit.request
     answer.start_clock()
     sequence = kit.desk.new_sequence()
-    opening = _opening(scheduler, guidance, sequence, answer.stats)
+    opening = _opening(scheduler, guidance, sequence, answer)
     with (
         closing(kit),
         closing(
@@ -57,14 +57,14 @@ def search(
 
 
 def _opening(
-    scheduler: Scheduler, guidance: Guidance, sequence: CachedSequence, stats: Stats
+    scheduler: Scheduler, guidance: Guidance, sequence: CachedSequence, answer: Answer
 ) -> Steps[None]:
-    *unread, _ = yield from read_input(scheduler, guidance.kit.request, sequence, stats)
+    stats, trace = answer.stats, answer.trace
+    *unread, _ = yield from read_input(scheduler, guidance.kit.request, sequence, stats, trace)
     if unread:
-        yield sequence.rows(unread, scored=False)
-        sequence.accept()
-        stats.passes += 1
+        yield from prefill(sequence, unread, stats, trace)
     sequence.offer_for_reuse()
+    trace.lap(Phase.READING)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from headlong.core.request import Request
 from headlong.core.result import Stats
 from headlong.core.rows import Steps
 from headlong.core.sequence import CachedSequence
-from headlong.core.trace import Phase
+from headlong.core.trace import NO_TRACE, Phase, Trace
 from headlong.decoding.answer import Answer
 from headlong.decoding.scheduler import Scheduler, Tenant
 from headlong.parts.drafter import Drafter, Drafting, Room
@@ -34,7 +34,7 @@ def speculate(
         closing(drafter.start(request, tenant.target)) as drafting,
         closing(guidance.kit) if guidance else nullcontext(),
     ):
-        certain = yield from read_input(scheduler, request, sequence, answer.stats)
+        certain = yield from read_input(scheduler, request, sequence, answer.stats, answer.trace)
         lap(Phase.READING)
         while not answer.finished:
             length = len(answer.tokens)
@@ -46,8 +46,9 @@ def speculate(
 
             if guidance:
                 yield from guidance.follow(tuple(answer.tokens), draft)
-            scores = yield sequence.rows(certain, draft)
-            lap(Phase.MODEL)
+            scores = yield (rows := sequence.rows(certain, draft))
+            # The prompt's last row is the one that gives the first token.
+            answer.trace.lap_model((len(certain) - 1) / len(rows.tokens))
             accepted = verifier.verify(draft, scores, answer)
             lap(Phase.CHECKING)
 
@@ -95,7 +96,11 @@ def next_draft(
 
 
 def read_input(
-    scheduler: Scheduler, request: Request, sequence: CachedSequence, stats: Stats
+    scheduler: Scheduler,
+    request: Request,
+    sequence: CachedSequence,
+    stats: Stats,
+    trace: Trace = NO_TRACE,
 ) -> Steps[list[int]]:
     """Returns the end of the prompt, which is left to share its pass with the first draft."""
     if encoder := scheduler.backend.encoder:
@@ -105,7 +110,16 @@ def read_input(
     while len(rest := request.prompt[len(sequence.tokens) :]) > (
         rows := scheduler.prefill_rows[scheduler.requests > 1]
     ):
-        yield sequence.rows(rest[:rows], scored=False)
-        sequence.accept()
-        stats.passes += 1
+        yield from prefill(sequence, rest[:rows], stats, trace)
     return list(rest)
+
+
+def prefill(
+    sequence: CachedSequence, tokens: Sequence[int], stats: Stats, trace: Trace
+) -> Steps[None]:
+    """A pass that only reads a part of the prompt."""
+    yield sequence.rows(tokens, scored=False)
+    sequence.accept()
+    stats.passes += 1
+    trace.lap(Phase.READING)
+    trace.end_pass(NO_DRAFT, (), 0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from headlong.core.draft import NO_DRAFT
 from headlong.core.result import Logprob
-from headlong.core.rows import Steps
+from headlong.core.rows import Rows, Steps
 from headlong.core.sheet import Sheet
 from headlong.core.trace import Phase
 from headlong.decoding.answer import Answer
@@ -72,8 +72,10 @@ class _Witness:
             self.answer.trace.extend_pass(len(self.answer.tokens))
             self.answer.publish()
 
-    def count_pass(self) -> None:
-        self.answer.trace.lap(Phase.MODEL)
+    def count_pass(self, rows: Rows) -> None:
+        positions = [position for part in rows.parts for position in part.positions]
+        start = len(self.kit.request.prompt)
+        self.answer.trace.lap_model(sum(at < start for at in positions) / len(positions))
         self.answer.end_pass(NO_DRAFT, ())
 
     def note_filled(self, index: int, token: int) -> None:

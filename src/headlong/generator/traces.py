@@ -37,7 +37,8 @@ def tracing(runner: Runner, trace: object) -> Iterator[Runner]:
             Decoded(request, answer.result, kept.passes, iterated)
             for request, answer, kept, iterated in watched
             if answer.result is not None
-        ]
+        ],
+        runner.builder.prompts.tokenizer,
     )
     try:
         rewrite_file(path, page.encode())

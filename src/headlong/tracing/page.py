@@ -11,8 +11,11 @@ import jinja2
 from headlong.core.request import Request
 from headlong.core.result import Result
 from headlong.core.trace import Pass, Phase
+from headlong.parts.registry import parse_search
+from headlong.text.tokenizer import Tokenizer
 from headlong.tracing.dependencies import dependencies
-from headlong.tracing.trees import OWN, Cell, lay_out
+from headlong.tracing.labels import answer_labels, guess_label
+from headlong.tracing.trees import OWN, lay_out
 
 _PHASES = {
     Phase.READING: "reading the input",
@@ -27,6 +30,7 @@ _SOURCES = {
     "memory": "memory",
     "model": "a model",
     "grammar": "the grammar",
+    "ahead": "rows computed ahead",
     "own": "no draft",
 }
 _VISIBLE = str.maketrans(
@@ -44,41 +48,49 @@ class Decoded:
     iterated: bool
 
 
-def render(answers: Sequence[Decoded]) -> str:
+def render(answers: Sequence[Decoded], tokenizer: Tokenizer) -> str:
     source = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     return environment.from_string(source).render(
-        answers=[_describe(answer) for answer in answers], phases=_PHASES, sources=_SOURCES
+        answers=[_describe(answer, tokenizer) for answer in answers],
+        phases=_PHASES,
+        sources=_SOURCES,
     )
 
 
-def _describe(decoded: Decoded) -> dict[str, Any]:
+def _describe(decoded: Decoded, tokenizer: Tokenizer) -> dict[str, Any]:
     request, tokens, passes = decoded.request, decoded.result.token_ids, decoded.passes
-    vocabulary = request.vocabulary
     trees = [lay_out(step, tokens) for step in passes]
-    written = [cell for tree in trees for cell in tree if cell.accepted]
-    if any(step.filled for step in passes):
-        written = [Cell(token, 1, at, 0, OWN, True) for at, token in enumerate(tokens, 1)]
+    sources = {cell.place: cell.source for tree in trees for cell in tree}
+    written = [str(sources.get(place, OWN)) for place in range(len(tokens))]
+    labels = answer_labels(tokenizer, request, tokens)
 
-    def label(token: int) -> str:
-        text = vocabulary.decode([token], special=True)
-        # Decoded alone, a word of some vocabularies loses the space before it.
-        spaced = vocabulary.spell(token).startswith(" ") and not text.startswith(" ")
-        return " " * spaced + text
+    def visible(token: int, place: int | None) -> str:
+        label = guess_label(tokenizer, token) if place is None else labels[place] or "…"
+        return label.translate(_VISIBLE)
 
     return {
-        "input": vocabulary.decode(request.input[request.focus :], special=True),
+        "input": tokenizer.decode(request.input[request.focus :], special=True),
         "options": request.options,
+        "search": parse_search(request.options),
         "result": decoded.result,
-        "label": label,
-        "visible": lambda token: label(token).translate(_VISIBLE),
-        "written": written,
+        "visible": visible,
+        "written": list(zip(written, labels, strict=True)),
         "passes": list(zip(passes, trees, strict=True)),
         "longest": max(sum(step.seconds.values()) for step in passes),
         "seconds": {phase: sum(step.seconds.get(phase, 0) for step in passes) for phase in Phase},
-        "guessed": Counter(str(origin) for step in passes for origin in step.draft.origins),
-        "kept": Counter(str(cell.source) for cell in written),
+        "counts": _counts(decoded, Counter(written)),
         "graph": dependencies(passes, tokens) if decoded.iterated else None,
     }
+
+
+def _counts(decoded: Decoded, kept: Counter[str]) -> dict[str, tuple[int, int]]:
+    """The accepted and the rejected guesses of each source."""
+    guessed = Counter(str(origin) for step in decoded.passes for origin in step.draft.origins)
+    stats = decoded.result.stats
+    if stats.drafted and not guessed:
+        # A search or a rule for masks guesses rows that it will need, and not the answer's tokens.
+        return {"ahead": (stats.accepted, stats.drafted - stats.accepted)}
+    return {source: (kept[source], guessed[source] - kept[source]) for source in guessed | kept}

@@ -22,22 +22,29 @@ class Cell:
     source: str
     accepted: bool
     probability: float | None = None
+    # Its place in the answer, if it got there.
+    place: int | None = None
 
 
 def lay_out(step: Pass, answer: Sequence[int]) -> list[Cell]:
     """The first row is what the pass added to the answer."""
     if step.filled:
-        return [Cell(token, 1, at + 1, 0, OWN, True) for at, token in sorted(step.filled.items())]
+        return [
+            Cell(token, 1, at + 1, 0, OWN, True, place=at if token in answer[at : at + 1] else None)
+            for at, token in sorted(step.filled.items())
+        ]
     draft, depths = step.draft, step.draft.depths()
 
     def cell(node: int, row: int, drop: int) -> Cell:
         probability = None if draft.probabilities is None else draft.probabilities[node]
         source = draft.origins[node]
-        return Cell(draft.tokens[node], row, depths[node], drop, source, row == 1, probability)
+        place = step.start + depths[node] - 1 if row == 1 else None
+        token = draft.tokens[node]
+        return Cell(token, row, depths[node], drop, source, row == 1, probability, place)
 
     cells = [cell(node, 1, 0) for node in step.accepted]
     for at in range(step.start + len(cells), step.end):
-        cells.append(Cell(answer[at], 1, len(cells) + 1, 0, OWN, True))
+        cells.append(Cell(answer[at], 1, len(cells) + 1, 0, OWN, True, place=at))
     rows = dict.fromkeys([ROOT, *step.accepted], 1)
     children: dict[int, list[int]] = {}
     for node in [node for node in range(len(draft)) if node not in rows][:MOST_REJECTED]:

@@ -39,7 +39,7 @@ class Witness(Protocol):
 
     def begin_pass(self) -> None: ...
 
-    def count_pass(self) -> None: ...
+    def count_pass(self, rows: Rows) -> None: ...
 
     def note_filled(self, index: int, token: int) -> None: ...
 
@@ -134,7 +134,7 @@ class Board:
     def run(self, rows: Rows) -> Steps[Scores]:
         self.witness.begin_pass()
         scores = yield rows
-        self.witness.count_pass()
+        self.witness.count_pass(rows)
         return scores
 
     def read(self, scores: Scores, first: int, positions: Sequence[int], state: State) -> Reading:
