@@ -49,7 +49,11 @@ def refusal(server, path, body, headers=None):
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages"),
         ({"n": 17}, "n"),
         ({"n": 1.5}, "n"),
-        ({"max_tokens": 10**5 + 1}, "max_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"min_tokens": 2, "min_new_tokens": 3}, "min_tokens"),
+        ({"top_k": -2}, "top_k"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"chat_template_kwargs": {"bos_token": "a"}}, "chat_template_kwargs.bos_token"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": 10**400}, "temperature"),
@@ -189,8 +193,13 @@ def test_a_server_without_a_key_is_for_this_machine_and_ends_gently(checkpoint):
         form = {"Origin": "null", "Content-Type": "text/plain"}
         assert refusal(server, COMPLETE, '{"prompt": "a"}', form)[0] == 403
         asked = {"prompt": "a secret", "min_new_tokens": 1500, "draft": "none"}
-        _, error = refusal(server, COMPLETE, json.dumps(asked | {"max_tokens": 1700}))
+        longer = asked | {"max_tokens": 1700}
+        _, error = refusal(server, COMPLETE, json.dumps(longer | {"min_new_tokens": 1700}))
         assert "cache holds 1600" in error["message"]
+        never_ends = {"logit_bias": {END: -100}}
+        reply = json.loads(server.ask(COMPLETE, json.dumps(longer | never_ends))[2])
+        assert reply["usage"]["total_tokens"] == 1600
+        assert reply["choices"][0]["finish_reason"] == "length"
 
         # The cache has room for only one of the two, so the other still waits at the signal.
         clients = [server.begin(COMPLETE, json.dumps(asked | {"max_tokens": 1500})) for _ in "ab"]

@@ -40,6 +40,9 @@ def serve(
         int | None,
         typer.Option(help="Tokens that running requests may hold; by default, half of the memory."),
     ] = None,
+    shutdown_timeout: Annotated[
+        int, typer.Option(help="The seconds that requests get to finish after SIGTERM or Ctrl-C.")
+    ] = Settings.shutdown_timeout,
     ray: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="Deploy on this Ray cluster; local starts one."),
@@ -72,6 +75,7 @@ def serve(
         queue_size=queue_size,
         token_limit=token_limit,
         cache_tokens=cache_tokens,
+        shutdown_timeout=shutdown_timeout,
         options=options,
     )
     if not settings.local and not keys:
@@ -85,7 +89,8 @@ def serve(
             report(f"Serving {settings.name} at {address}/v1, with a page at {address}/")
 
         if ray is None:
-            process.run(build_app(headlong.load(model, **loading), settings), listener, announce)
+            app = build_app(headlong.load(model, **loading), settings)
+            process.run(app, listener, announce, shutdown_timeout)
             return
 
     from headlong.cluster.connection import connected, plan_crew

@@ -25,7 +25,8 @@ from headlong.server.settings import Settings
 def build_app(model: Model, settings: Settings) -> FastAPI:
     """The app takes the model over: nothing else may use it."""
     service = Service(model, settings)
-    # From here on, a warning would be about a request, and may quote its prompt.
+    # From here on, a warning would be about a request, and may quote its prompt. What its
+    # client should know is in the reply.
     warnings.simplefilter("ignore", HeadlongWarning)
     card = {
         "id": settings.name,
@@ -34,6 +35,7 @@ def build_app(model: Model, settings: Settings) -> FastAPI:
         "owned_by": "headlong",
     }
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    policy = {"Content-Security-Policy": _policy(page)}
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, settings=settings)
 
@@ -58,13 +60,14 @@ def build_app(model: Model, settings: Settings) -> FastAPI:
     async def health() -> Response:
         return json_response({"status": "ok"})
 
+    # It reads files, so FastAPI is to call it in a thread.
     @app.get("/metrics")
-    async def metrics() -> Response:
+    def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/")
     async def home() -> Response:
-        return Response(page, 200, {"Content-Security-Policy": _policy(page)}, "text/html")
+        return Response(page, 200, policy, "text/html")
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:

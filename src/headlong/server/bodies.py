@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from fastapi import Request, Response
@@ -10,9 +10,13 @@ from fastapi import Request, Response
 from headlong.files.records import DEEPEST_NESTING, nested_within
 from headlong.server.errors import ApiError
 from headlong.server.settings import LARGEST_BODY, PATIENCE_SECONDS
+from headlong.server.workers import check_cancelled
+
+# Of one token's entry in a reply: choices[i].logprobs.content[j].
+_TOKEN_DEPTH = 5
 
 
-async def read_body(request: Request) -> dict[str, Any]:
+async def read_body(request: Request) -> bytearray:
     too_large = ApiError(413, f"The body may have at most {LARGEST_BODY} bytes.")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and (len(declared) > 18 or int(declared) > LARGEST_BODY):
@@ -26,10 +30,10 @@ async def read_body(request: Request) -> dict[str, Any]:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive in {PATIENCE_SECONDS} seconds.") from None
-    return _parse(content)
+    return content
 
 
-def _parse(content: bytearray) -> dict[str, Any]:
+def parse_body(content: bytearray) -> dict[str, Any]:
     too_deep = ApiError(400, f"The body is nested more than {DEEPEST_NESTING} deep.")
     try:
         body = json.loads(content, parse_constant=_no_constant)
@@ -51,6 +55,27 @@ def _no_constant(name: str) -> NoReturn:
 def encode(value: object) -> bytes:
     """In ASCII, so that no character of a text can end a line of a stream."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def encode_reply(reply: Mapping[str, object]) -> bytes:
+    """In pieces, since `json.dumps` holds the interpreter's lock for as long as it runs."""
+    return b"".join(_pieces(reply, _TOKEN_DEPTH))
+
+
+def _pieces(value: object, depth: int) -> Iterator[bytes]:
+    check_cancelled()
+    if depth and isinstance(value, dict) and value:
+        for at, (name, member) in enumerate(value.items()):
+            yield (b"," if at else b"{") + encode(name) + b":"
+            yield from _pieces(member, depth - 1)
+        yield b"}"
+    elif depth and isinstance(value, list) and value:
+        for at, member in enumerate(value):
+            yield b"," if at else b"["
+            yield from _pieces(member, depth - 1)
+        yield b"]"
+    else:
+        yield encode(value)
 
 
 def json_response(

@@ -12,20 +12,20 @@ from headlong.core.result import Chunk
 from headlong.decoding.scheduler import Scheduler
 from headlong.generator.runner import Task
 
-# A task's number in its ticket, and what one pass has added to it or why it failed.
+# A task's number in its request, and what one pass has added to it or why it failed.
 News: TypeAlias = tuple[int, list[Chunk] | BaseException]
 
 
 @dataclass(eq=False)
 class Ticket:
-    """One request's tasks. None among the news says that its client has gone."""
+    """The tasks for one prompt of a request."""
 
     tasks: Sequence[Task]
-    # How many tasks in a row have the same prompt.
-    siblings: int
+    # The number of the first of them.
+    first: int
     streams: bool
-    news: asyncio.Queue[News | None] = field(default_factory=asyncio.Queue)
-    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    news: asyncio.Queue[News]
+    loop: asyncio.AbstractEventLoop
 
     def cancel(self) -> None:
         for task in self.tasks:
@@ -41,12 +41,12 @@ class _Entry:
 
     @property
     def task(self) -> Task:
-        return self.ticket.tasks[self.number]
+        return self.ticket.tasks[self.number - self.ticket.first]
 
     @property
     def may_start(self) -> bool:
         """Once the first of its siblings has read the prompt, the others find it in the cache."""
-        first = self.ticket.tasks[self.number - self.number % self.ticket.siblings]
+        first = self.ticket.tasks[0]
         return first is self.task or bool(first.answer.tokens) or first.job.done
 
 
@@ -68,7 +68,7 @@ class Engine:
         return len(self._arrived) + len(self._waiting) + len(self._running) - self.running
 
     def submit(self, ticket: Ticket) -> None:
-        self._arrived.extend([_Entry(ticket, number) for number in range(len(ticket.tasks))])
+        self._arrived.extend([_Entry(ticket, ticket.first + at) for at in range(len(ticket.tasks))])
         self._wanted.set()
 
     def _work(self) -> None:

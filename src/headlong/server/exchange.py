@@ -1,8 +1,12 @@
-"""One request for a completion, from its body to its last byte."""
+"""One request for a completion, from its body to its last byte.
+
+The event loop only passes bytes and news along. Whatever grows with a request runs in a worker.
+"""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from fastapi import Request, Response
@@ -10,13 +14,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from headlong.core.result import Chunk, Result
-from headlong.server.bodies import encode, error_response, json_response, read_body
-from headlong.server.engine import Ticket
-from headlong.server.errors import as_api_error
-from headlong.server.fields import Order, read_order
-from headlong.server.guard import TENANT
+from headlong.decoding.scheduler import Tenant
+from headlong.server.bodies import encode, encode_reply, error_response, parse_body, read_body
+from headlong.server.engine import News, Ticket
+from headlong.server.errors import ApiError, as_api_error
+from headlong.server.fields import read_order
+from headlong.server.guard import KEY
 from headlong.server.replies import Reply
-from headlong.server.service import Service
+from headlong.server.service import Plan, Service
 from headlong.server.settings import PATIENCE_SECONDS
 
 # As nginx counts a client that left.
@@ -35,95 +40,135 @@ class Exchange(Response):
         super().__init__()
         self._service, self._chat = service, chat
         self._arrived = time.perf_counter()
-        self._streaming = False
+        self._started = self._heard = False
+        self._news = asyncio.Queue[News]()
+        # Of the prompts that are being answered, by their numbers.
+        self._tickets: dict[int, Ticket] = {}
         self._results: dict[int, Result] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = _GONE
+        status, error = _GONE, None
         try:
-            await self._answer(scope, receive, send)
+            content = await read_body(Request(scope, receive))
+            await _while_connected(receive, asyncio.create_task(self._answer(content, scope, send)))
             status = 200
         except (ClientDisconnect, TimeoutError):
             # To end without a response would be logged as a fault of ours.
-            if not self._streaming:
-                await Response(status_code=_GONE)(scope, receive, send)
+            error = None if self._started else ApiError(_GONE, "The client has gone.")
+        except asyncio.CancelledError:
+            error = ApiError(503, "The server was stopped before the answer was finished.")
         except Exception as failure:
             error = as_api_error(failure)
             status = error.status
-            if self._streaming:
-                await self._send_events(send, [error.body()], last=True)
-            else:
+        self._service.metrics.requests.labels(status).inc()
+        with suppress(TimeoutError, asyncio.CancelledError):
+            if error and self._started:
+                await self._send_events(send, _lines([error.body()]), last=True)
+            elif error:
                 await error_response(error)(scope, receive, send)
-        finally:
-            self._service.metrics.requests.labels(status).inc()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
-        body = await read_body(Request(scope, receive))
-        has_template = service.tokenizer.chat_template is not None
-        order = read_order(body, self._chat, has_template, service.settings)
-        copies = service.copies(order)
-        with service.place(len(order.prompts) * order.n // copies):
-            tasks = await asyncio.to_thread(service.prepare, order, scope[TENANT])
-            ticket = Ticket(tasks, order.n // copies, order.stream)
+    async def _answer(self, content: bytearray, scope: Scope, send: Send) -> None:
+        service, run, size = self._service, self._service.workers.run, len(content)
+        with service.place(1):
+            async with service.turn(size):
+                plan = await run(self._plan, content)
+            order, tenant = plan.order, service.tenants.find(scope[KEY], plan.order.salt)
+            copies = order.n // plan.tasks
             reply = Reply(
                 order, service.settings.name, service.tokenizer, copies, service.end_tokens
             )
-            watcher = asyncio.create_task(_watch(receive, ticket))
-            try:
-                service.engine.submit(ticket)
-                async for number, chunks in self._news(ticket):
-                    if order.stream:
-                        await self._send_events(send, reply.events(number, chunks))
-            finally:
-                ticket.cancel()
-                watcher.cancel()
-            service.note_latency(time.perf_counter() - self._arrived)
-            if order.stream:
-                usage = (
-                    [reply.usage_event(await self._usage(order, reply))]
-                    if order.include_usage
-                    else []
-                )
-                await self._send_events(send, usage, last=True)
-            else:
-                whole = reply.whole(self._in_order(), await self._usage(order, reply))
-                async with asyncio.timeout(PATIENCE_SECONDS):
-                    await json_response(whole)(scope, receive, send)
+            with service.place(plan.window * plan.tasks - 1):
+                try:
+                    await self._generate(plan, tenant, reply, size, send)
+                finally:
+                    for ticket in self._tickets.values():
+                        ticket.cancel()
+                service.note_latency(time.perf_counter() - self._arrived)
+                ending = await run(self._ending, plan, reply)
+                if order.stream:
+                    await self._send_events(send, ending, last=True)
+                else:
+                    await self._send_whole(send, ending)
 
-    async def _news(self, ticket: Ticket) -> AsyncIterator[tuple[int, list[Chunk]]]:
-        metrics, first = self._service.metrics, True
-        while len(self._results) < len(ticket.tasks):
-            if (news := await ticket.news.get()) is None:
-                raise ClientDisconnect
-            number, chunks = news
+    def _plan(self, content: bytearray) -> Plan:
+        service = self._service
+        has_template = service.tokenizer.chat_template is not None
+        return service.plan(
+            read_order(parse_body(content), self._chat, has_template, service.settings)
+        )
+
+    async def _generate(
+        self, plan: Plan, tenant: Tenant, reply: Reply, body_bytes: int, send: Send
+    ) -> None:
+        """A later prompt joins the engine's queue at its end, behind other clients' requests."""
+        service, prompts, submitted = self._service, len(plan.order.prompts), 0
+
+        def prepare(numbers: range) -> dict[int, Ticket]:
+            tickets = {}
+            for number in numbers:
+                tasks, first = service.prepare(plan, tenant, number), number * plan.tasks
+                reply.expect(first, tasks)
+                tickets[number] = Ticket(tasks, first, plan.order.stream, self._news, loop)
+            return tickets
+
+        loop = asyncio.get_running_loop()
+        while submitted < prompts or self._tickets:
+            if numbers := range(submitted, prompts)[: plan.window - len(self._tickets)]:
+                async with service.turn(body_bytes):
+                    tickets = await service.workers.run(prepare, numbers)
+                submitted = numbers.stop
+                self._tickets |= tickets
+                for ticket in tickets.values():
+                    service.engine.submit(ticket)
+            news, failure = await self._next_news(plan)
+            if news and plan.order.stream:
+                await self._send_events(send, await service.workers.run(_events, reply, news))
+            if failure:
+                raise as_api_error(failure)
+
+    async def _next_news(
+        self, plan: Plan
+    ) -> tuple[list[tuple[int, list[Chunk]]], BaseException | None]:
+        """All that has come, up to the first failure."""
+        metrics, news = self._service.metrics, list[tuple[int, list[Chunk]]]()
+        while not (news and self._news.empty()):
+            number, chunks = await self._news.get()
             if isinstance(chunks, BaseException):
-                raise as_api_error(chunks)
-            if first:
+                return news, chunks
+            news.append((number, chunks))
+            if not self._heard:
+                self._heard = True
                 metrics.first_token.observe(time.perf_counter() - self._arrived)
-                first = False
             if result := chunks[-1].result:
                 self._results[number] = result
                 metrics.count(result)
-            yield number, chunks
+                first = self._tickets[prompt := number // plan.tasks].first
+                if all(first + at in self._results for at in range(plan.tasks)):
+                    del self._tickets[prompt]
+        return news, None
 
-    def _in_order(self) -> list[Result]:
-        return [self._results[number] for number in sorted(self._results)]
+    def _ending(self, plan: Plan, reply: Reply) -> bytes:
+        """The whole reply, or the end of a stream."""
+        if plan.order.stream and not plan.order.include_usage:
+            return b""
+        results = [self._results[number] for number in sorted(self._results)]
+        usage = reply.usage(results, self._service.settings.token_limit)
+        if plan.order.stream:
+            return _lines([reply.usage_event(usage)])
+        return encode_reply(reply.whole(results, usage))
 
-    async def _usage(self, order: Order, reply: Reply) -> dict[str, Any]:
-        arguments = self._in_order(), self._service.settings.token_limit
-        if order.options.get("prediction"):
-            return await asyncio.to_thread(reply.usage, *arguments)
-        return reply.usage(*arguments)
-
-    async def _send_events(
-        self, send: Send, events: Iterable[dict[str, Any]], last: bool = False
-    ) -> None:
-        """The stream starts with its first event, so that an early failure still has a status."""
-        body = b"".join(b"data: %s\n\n" % encode(event) for event in events)
+    async def _send_whole(self, send: Send, body: bytes) -> None:
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         async with asyncio.timeout(PATIENCE_SECONDS):
-            if not self._streaming:
-                self._streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            self._started = True
+            await send({"type": "http.response.body", "body": body})
+
+    async def _send_events(self, send: Send, body: bytes, last: bool = False) -> None:
+        """The stream starts with its first event, so that an early failure still has a status."""
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            if not self._started:
+                self._started = True
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
                 )
@@ -131,8 +176,27 @@ class Exchange(Response):
             await send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
-async def _watch(receive: Receive, ticket: Ticket) -> None:
+def _lines(events: Iterable[dict[str, Any]]) -> bytes:
+    return b"".join(b"data: %s\n\n" % encode(event) for event in events)
+
+
+def _events(reply: Reply, news: Sequence[tuple[int, list[Chunk]]]) -> bytes:
+    return _lines(event for number, chunks in news for event in reply.events(number, chunks))
+
+
+async def _while_connected(receive: Receive, answering: asyncio.Task[None]) -> None:
+    watching = asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        answering.cancel()
+    await asyncio.wait([answering])
+    if answering.cancelled():
+        raise ClientDisconnect
+    answering.result()
+
+
+async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    ticket.cancel()
-    ticket.news.put_nowait(None)

@@ -1,6 +1,9 @@
 """From the fields of a request to prompts and options. Only what is listed here gets through."""
 
+import hashlib
+import json
 import re
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -11,7 +14,13 @@ from headlong.core.errors import HeadlongError, brief
 from headlong.core.options import FIELDS, Options
 from headlong.parts.registry import parse_guides, parse_search, parse_unmasking
 from headlong.server.errors import ApiError, blaming
-from headlong.server.settings import MOST_CHOICES, MOST_MESSAGES, MOST_TOP_LOGPROBS, Settings
+from headlong.server.settings import (
+    MAX_ANSWERS,
+    MOST_CHOICES,
+    MOST_MESSAGES,
+    MOST_TOP_LOGPROBS,
+    Settings,
+)
 from headlong.text.chat import checked_messages
 
 # These mean what the options of the same names do. None of them can name a model or a file.
@@ -23,7 +32,6 @@ _OPTIONS = (
     "glossary",
     "grammar",
     "length_penalty",
-    "min_new_tokens",
     "min_p",
     "no_repeat_ngram_size",
     "num_beams",
@@ -32,39 +40,40 @@ _OPTIONS = (
     "regex",
     "repetition_penalty",
     "required_words",
-    "seed",
     "sketch",
     "source_language",
-    "stop",
     "target_language",
     "temperature",
-    "top_k",
     "top_p",
     "truncate",
 )
+# Requests share cached text only if they agree in all of these.
+_SALTS = ("cache_salt", "prompt_cache_key", "safety_identifier", "user")
 # These have no bearing on the answer.
 _IGNORED = {
     "metadata",
     "parallel_tool_calls",
-    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
-    "safety_identifier",
     "service_tier",
     "store",
-    "user",
 }
 # What we lack, each with the values at which it does nothing.
 _NEUTRAL: dict[str, list[object]] = {
+    "add_generation_prompt": [True],
     "best_of": [1],
     "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
+    "ignore_eos": [False],
+    "include_stop_str_in_output": [False],
     "modalities": [["text"]],
-    "reasoning_effort": ["none"],
+    "skip_special_tokens": [True],
+    "stop_token_ids": [[]],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
+    "use_beam_search": [False],
     "verbosity": ["medium"],
 }
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -83,6 +92,8 @@ class Order:
     stream: bool
     include_usage: bool
     include_drafts: bool
+    # A digest of the fields by which a client keeps its texts apart from those of its key.
+    salt: bytes | None
 
 
 class _Fields:
@@ -125,6 +136,11 @@ def read_order(
         "json_schema": fields.take("response_format", _response_format),
         "logit_bias": fields.take("logit_bias", _biases),
         "max_new_tokens": _token_limit(fields, chat, settings),
+        "min_new_tokens": _either(fields, "min_tokens", "min_new_tokens", checks.integer),
+        "seed": fields.take("seed", _seed),
+        "stop": fields.take("stop", _stop),
+        "top_k": fields.take("top_k", _top_k),
+        "chat_template_kwargs": _template_variables(fields, settings),
     }
     if chat:
         messages = fields.need("messages", _messages)
@@ -133,16 +149,17 @@ def read_order(
         options["logprobs"] = _chat_logprobs(fields)
     else:
         prompts = fields.need("prompt", _prompts)
-        options["logprobs"] = fields.take("logprobs", checks.integer, 0, MOST_TOP_LOGPROBS)
-    n = fields.take("n", checks.integer, 1, MOST_CHOICES // len(prompts)) or 1
+        options["logprobs"] = fields.take("logprobs", _logprobs)
+    n = fields.take("n", checks.integer, 1, min(MOST_CHOICES, MAX_ANSWERS // len(prompts))) or 1
     stream = bool(fields.take("stream", checks.flag))
     extras = _Fields(fields.take("stream_options", _mapping) or {}, "stream_options.")
     usage, drafts = (extras.take(f"include_{what}", checks.flag) for what in ("usage", "drafts"))
     extras.refuse_the_rest({"include_obfuscation"})
+    salt = _salt(fields)
     fields.refuse_the_rest(_IGNORED)
     given = {name: value for name, value in options.items() if value is not None}
     merged = {**settings.options, **given, "raw": not chat}
-    return Order(chat, prompts, merged, n, stream, bool(usage), bool(drafts))
+    return Order(chat, prompts, merged, n, stream, bool(usage), bool(drafts), salt)
 
 
 def check_model(name: str | None, settings: Settings) -> None:
@@ -152,15 +169,81 @@ def check_model(name: str | None, settings: Settings) -> None:
 
 
 def _token_limit(fields: _Fields, chat: bool, settings: Settings) -> int | None:
-    older, newer = (
-        fields.take(name, checks.integer, 1, settings.token_limit)
-        for name in ("max_tokens", "max_completion_tokens")
-    )
-    if older and newer and older != newer:
-        raise ApiError(400, "Give max_tokens or max_completion_tokens, not both.", "max_tokens")
-    has_default = chat or "max_new_tokens" in settings.options
-    limit: int | None = newer or older or (None if has_default else _COMPLETION_TOKENS)
-    return limit
+    asked = _either(fields, "max_tokens", "max_completion_tokens", _length, settings.token_limit)
+    if asked or chat or "max_new_tokens" in settings.options:
+        return asked
+    return min(_COMPLETION_TOKENS, settings.token_limit)
+
+
+def _either(
+    fields: _Fields, name: str, synonym: str, check: Callable[..., int], *limits: object
+) -> int | None:
+    given: set[int] = {fields.take(one, check, *limits) for one in (name, synonym)} - {None}
+    if len(given) > 1:
+        raise ApiError(400, f"Give {name} or {synonym}, not both.", name)
+    return next(iter(given), None)
+
+
+def _is_unset(value: object) -> bool:
+    """The clients of vLLM and llama.cpp send -1 for a number that is not to apply."""
+    return isinstance(value, int) and value == -1
+
+
+def _length(name: str, value: object, limit: int) -> int:
+    if _is_unset(value) or (isinstance(value, int) and value > limit):
+        return limit
+    return checks.integer(name, value, low=1)
+
+
+def _seed(name: str, value: object) -> object:
+    return secrets.randbits(64) if _is_unset(value) else _option(name, value)
+
+
+def _top_k(name: str, value: object) -> object:
+    return 0 if _is_unset(value) else _option(name, value)
+
+
+def _stop(name: str, value: object) -> object:
+    given = [value] if isinstance(value, str) else checks.items(name, value, "a list of strings")
+    return _option(name, [string for string in given if string != ""])
+
+
+def _logprobs(name: str, value: object) -> object:
+    if isinstance(value, bool):
+        return _option(name, value)
+    return checks.integer(name, value, 0, MOST_TOP_LOGPROBS)
+
+
+def _template_variables(fields: _Fields, settings: Settings) -> dict[str, object] | None:
+    """A request's go on top of the server's own."""
+    variables = fields.take("chat_template_kwargs", _thinking) or {}
+    if fields.take("reasoning_effort", _no_effort):
+        variables["enable_thinking"] = False
+    if not variables:
+        return None
+    own = _option("chat_template_kwargs", settings.options.get("chat_template_kwargs") or {})
+    return {**json.loads(str(own)), **variables}
+
+
+def _thinking(name: str, value: object) -> dict[str, object]:
+    """A template is a program, and one with a client's variables could run for any time."""
+    variables = _Fields(_mapping(name, value), f"{name}.")
+    thinks = variables.take("enable_thinking", checks.flag)
+    variables.refuse_the_rest(set())
+    return {} if thinks is None else {"enable_thinking": thinks}
+
+
+def _no_effort(name: str, value: object) -> bool:
+    if value != "none":
+        raise checks.refuse(name, "'none' or left out", value)
+    return True
+
+
+def _salt(fields: _Fields) -> bytes | None:
+    given = [fields.take(name, lambda _, value: None if value == "" else value) for name in _SALTS]
+    if all(value is None for value in given):
+        return None
+    return hashlib.sha256(json.dumps(given).encode()).digest()
 
 
 def _chat_logprobs(fields: _Fields) -> int | None:
@@ -243,7 +326,7 @@ def _prompts(name: str, value: object) -> list[object]:
     several: list[object] = [value] if isinstance(value, str) else checks.items(name, value, wanted)
     if several and isinstance(several[0], Integral):
         several = [several]
-    checks.integer("The number of prompts", len(several), 1, MOST_CHOICES)
+    checks.integer("The number of prompts", len(several), 1, MAX_ANSWERS)
     return [checks.text(name, one) if isinstance(one, str) else _ids(name, one) for one in several]
 
 

@@ -12,7 +12,11 @@ from headlong.server.bodies import error_response
 from headlong.server.errors import ApiError
 from headlong.server.settings import Settings
 
-TENANT = "headlong.tenant"
+# In a request's scope: the number of its key. Without keys, that is 0 for a client on this machine,
+# and None for any other.
+KEY = "headlong.key"
+# A proxy's own address is on loopback, wherever its clients are.
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-real-ip")
 
 
 def is_loopback(host: str) -> bool:
@@ -30,13 +34,13 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] != "/health":
             try:
-                scope[TENANT] = self._admit(scope, Headers(scope=scope))
+                scope[KEY] = self._admit(scope, Headers(scope=scope))
             except ApiError as error:
                 await error_response(error)(scope, receive, send)
                 return
         await self._app(scope, receive, send)
 
-    def _admit(self, scope: Scope, headers: Headers) -> int:
+    def _admit(self, scope: Scope, headers: Headers) -> int | None:
         # A page of another site can post a form here, but a browser lets it post JSON only if we
         # agree, which we never do.
         is_json = headers.get("content-type", "").lower().startswith("application/json")
@@ -46,7 +50,8 @@ class Guard:
             # Such a page can also have its own name resolve to this machine.
             if self._local and not is_loopback(_host(headers)):
                 raise ApiError(403, "Without --api-key, the server answers only as localhost.")
-            return 0
+            proxied = any(name in headers for name in _PROXY_HEADERS)
+            return 0 if self._local and not proxied else None
         given = _key(headers.get("authorization", ""))
         matches = [hmac.compare_digest(given, key) for key in self._keys]
         if not any(matches):

@@ -1,13 +1,18 @@
 """Serves an app from this process, until it is told to stop."""
 
+import asyncio
+import os
 import signal
 import socket
 from collections.abc import Callable
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from headlong.core.errors import HeadlongError
+from headlong.server import workers
+from headlong.server.settings import PATIENCE_SECONDS
 
 # Longer than clients keep an idle connection, so that they never write to one as it closes.
 _KEEP_ALIVE_SECONDS = 75
@@ -29,19 +34,71 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(app: FastAPI, listener: socket.socket, announce: Callable[[], None]) -> None:
-    """After SIGTERM or Ctrl-C it takes no new request, and finishes those that it has."""
+class Connection(HttpToolsProtocol):
+    """Drops a client that has stopped reading.
+
+    uvicorn only closes a connection, which then waits without end to send what it has buffered.
+    """
+
+    _stall: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # So that writing is paused whenever anything is buffered.
+        transport.set_write_buffer_limits(0)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._await_reading()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_waiting()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_waiting()
+
+    def _await_reading(self) -> None:
+        unread = self.transport.get_write_buffer_size()
+
+        def check() -> None:
+            if self.transport.get_write_buffer_size() < unread:
+                self._await_reading()
+            else:
+                self.transport.abort()
+
+        self._stall = self.loop.call_later(PATIENCE_SECONDS, check)
+
+    def _stop_waiting(self) -> None:
+        if self._stall:
+            self._stall.cancel()
+
+
+def run(
+    app: FastAPI, listener: socket.socket, announce: Callable[[], None], shutdown_timeout: int
+) -> None:
+    """After SIGTERM or Ctrl-C it takes no new request, and gives those that it has time to end."""
     config = uvicorn.Config(
         app,
         log_level="error",
         access_log=False,
         server_header=False,
         proxy_headers=False,
+        http=Connection,
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=shutdown_timeout,
     )
     server = uvicorn.Server(config)
     # Once it has finished, uvicorn raises the signal again, for the handler that it found.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     announce()
-    server.run([listener])
+    status = 128 + signal.SIGINT
+    try:
+        server.run([listener])
+        status = 0
+    finally:
+        if workers.any_running():
+            # Python would wait for a thread that cannot be stopped, such as a grammar's compiler.
+            os._exit(status)

@@ -1,18 +1,25 @@
 """Answers in OpenAI's shapes, whole or as the events of a stream."""
 
+import re
 import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
+from headlong.core.errors import brief
 from headlong.core.result import Chunk, Logprob, Result
+from headlong.generator.runner import Task
 from headlong.server.fields import Order
+from headlong.server.offsets import Offsets, Placed, token_text
+from headlong.server.workers import check_cancelled
 from headlong.text.tokenizer import Tokenizer
 
 # JSON has no infinity. This is what OpenAI writes for it.
 _IMPOSSIBLE = -9999.0
+_PIECE_CHARACTERS = 2**13
+_WORD_GAP = re.compile(r"(?<=\S) (?=\S)")
 
 
 class Reply:
@@ -28,8 +35,26 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        # For each task that has been heard from, where its next token starts in its text.
-        self._offsets: dict[int, int] = {}
+        self._offsets: dict[int, Offsets] = {}
+        # The tasks that a stream has begun to tell of.
+        self._begun: set[int] = set()
+        self._unsent_warnings: list[str] = []
+
+    def expect(self, first: int, tasks: Sequence[Task]) -> None:
+        """Takes note of one prompt's tasks, whose numbers start at `first`."""
+        request = tasks[0].request
+        if request.dropped:
+            which = (
+                f"prompt {first // len(tasks)}" if len(self._order.prompts) > 1 else "the prompt"
+            )
+            self._unsent_warnings.append(
+                f"This model's tokenizer cannot represent {brief(request.dropped)} in {which}. "
+                "The model did not see those characters."
+            )
+        if request.options.logprobs is not None and not self._order.chat:
+            context = request.prompt if request.continues_prompt else ()
+            for number in range(first, first + len(tasks)):
+                self._offsets[number] = Offsets(self._tokenizer, context)
 
     def whole(self, results: Sequence[Result], usage: dict[str, Any]) -> dict[str, Any]:
         choices: list[dict[str, Any]] = []
@@ -40,7 +65,7 @@ class Reply:
             )
             choices += self._choices(number, said, result.logprobs, result.finish_reason)
         kind = "chat.completion" if self._order.chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices, "usage": usage}
+        return {**self._head, "object": kind, "choices": choices, "usage": usage, **self._warn()}
 
     def events(self, number: int, chunks: Sequence[Chunk]) -> Iterator[dict[str, Any]]:
         def event(
@@ -51,7 +76,8 @@ class Reply:
             )
             return (self._event([one]) for one in self._choices(number, said, logprobs, reason))
 
-        if number not in self._offsets and self._order.chat:
+        if number not in self._begun and self._order.chat:
+            self._begun.add(number)
             yield from event({"role": "assistant", "content": ""})
         for group in [[chunk] for chunk in chunks] if self._order.include_drafts else [chunks]:
             text = "".join(chunk.text for chunk in group)
@@ -72,7 +98,7 @@ class Reply:
         read = sum(result.stats.prompt_tokens for result in firsts)
         written = self._copies * sum(len(result.token_ids) for result in results)
         prediction = str(self._order.options.get("prediction", "")).replace("\r\n", "\n")
-        predicted = self._tokenizer.encode_answer(prediction) if prediction else []
+        predicted = _encoded(self._tokenizer, prediction)
         reach = predicted[: 2 * longest_answer]
         right = self._copies * sum(_shared_tokens(reach, result.token_ids) for result in results)
         return {
@@ -91,33 +117,33 @@ class Reply:
     def _event(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         kind = "chat.completion.chunk" if self._order.chat else "text_completion"
         usage = {"usage": None} if self._order.include_usage else {}
-        return {**self._head, "object": kind, "choices": choices, **usage}
+        return {**self._head, "object": kind, "choices": choices, **usage, **self._warn()}
+
+    def _warn(self) -> dict[str, list[str]]:
+        warnings, self._unsent_warnings = self._unsent_warnings, []
+        return {"warnings": warnings} if warnings else {}
 
     def _choices(
         self, number: int, said: dict[str, Any], logprobs: list[Logprob] | None, reason: str | None
     ) -> list[dict[str, Any]]:
-        start = self._offsets.setdefault(number, 0)
+        check_cancelled()
         shaped: dict[str, Any] | None = None
-        logprobs = logprobs and [entry for entry in logprobs if entry.token_id not in self._ends]
+        entries = [entry for entry in logprobs or () if entry.token_id not in self._ends]
         if logprobs is not None and self._order.chat:
             content = [
                 self._token(entry) | {"top_logprobs": [self._token(top) for top in entry.top]}
-                for entry in logprobs
+                for entry in entries
             ]
             shaped = {"content": content, "refusal": None}
-        elif logprobs is not None:
-            tokens = [self._token(entry) for entry in logprobs]
-            if tokens and not start and not said["text"].startswith(" "):
-                # Some vocabularies write a space before the first word, which the text lacks.
-                tokens[0]["token"] = tokens[0]["token"].removeprefix(" ")
-            offsets = list(accumulate((len(token["token"]) for token in tokens), initial=start))
-            self._offsets[number] = offsets.pop()
-            shaped = {
-                "tokens": [token["token"] for token in tokens],
-                "token_logprobs": [token["logprob"] for token in tokens],
-                "top_logprobs": [self._by_text([*entry.top, entry]) for entry in logprobs],
-                "text_offset": offsets,
-            }
+        elif offsets := self._offsets.get(number):
+            placed = offsets.place(said["text"], entries, last=reason is not None)
+            if placed or logprobs is not None:
+                shaped = {
+                    "tokens": [one.token for one in placed],
+                    "token_logprobs": [_finite(one.entry) for one in placed],
+                    "top_logprobs": [self._by_text(one) for one in placed],
+                    "text_offset": [one.offset for one in placed],
+                }
         return [
             {"index": index, **said, "logprobs": shaped, "finish_reason": reason}
             for index in range(number * self._copies, (number + 1) * self._copies)
@@ -125,14 +151,33 @@ class Reply:
 
     def _token(self, entry: Logprob) -> dict[str, Any]:
         content = self._tokenizer.token_bytes(entry.token_id)
-        text, logprob = content.decode(errors="replace"), max(entry.logprob, _IMPOSSIBLE)
-        return {"token": text, "logprob": logprob, "bytes": list(content)}
+        text = content.decode(errors="replace")
+        return {"token": text, "logprob": _finite(entry), "bytes": list(content)}
 
-    def _by_text(self, entries: list[Logprob]) -> dict[str, float]:
+    def _by_text(self, placed: Placed) -> dict[str, float]:
         best: dict[str, float] = {}
-        for token in map(self._token, entries):
-            best.setdefault(token["token"], token["logprob"])
+        for entry in (*placed.entry.top, placed.entry):
+            own = entry.token_id == placed.entry.token_id
+            text = placed.token if own else token_text(self._tokenizer, entry.token_id)
+            best.setdefault(text, _finite(entry))
         return best
+
+
+def _finite(entry: Logprob) -> float:
+    return max(entry.logprob, _IMPOSSIBLE)
+
+
+def _encoded(tokenizer: Tokenizer, text: str) -> list[int]:
+    """In pieces that end with a word, so that a long text takes little memory and can be left."""
+    tokens, start = list[int](), 0
+    while start < len(text):
+        check_cancelled()
+        gap = _WORD_GAP.search(text, start + _PIECE_CHARACTERS, start + 2 * _PIECE_CHARACTERS)
+        end = gap.start() if gap else start + 2 * _PIECE_CHARACTERS
+        tokens += tokenizer.encode_answer(text[start:end])
+        # Such a vocabulary puts that space back.
+        start = end + bool(gap and tokenizer.starts_with_space)
+    return tokens
 
 
 def _shared_tokens(prediction: Sequence[int], answer: Sequence[int]) -> int:
@@ -140,6 +185,7 @@ def _shared_tokens(prediction: Sequence[int], answer: Sequence[int]) -> int:
 
     One that matches without either of its neighbours is chance, unless it starts both texts.
     """
+    check_cancelled()
     left, shared = Counter(pairwise([None, *answer])), set()
     for at, pair in enumerate(pairwise([None, *prediction])):
         if left[pair] > 0:

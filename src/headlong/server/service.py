@@ -1,14 +1,16 @@
 """A model as a server uses it: for tenants, within limits, and with room for only so much."""
 
+import asyncio
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from headlong.core.errors import HeadlongError, TooLongError
+from headlong.decoding.scheduler import Tenant
 from headlong.generator.model import Model
-from headlong.generator.runner import Task
+from headlong.generator.runner import Runner, Task
 from headlong.generator.unmasking import USUAL_MASKS
 from headlong.parts.registry import parse_guides, parse_search
 from headlong.server.engine import Engine
@@ -16,6 +18,9 @@ from headlong.server.errors import ApiError, as_api_error
 from headlong.server.fields import Order
 from headlong.server.metrics import Metrics
 from headlong.server.settings import MOST_PATHS, Settings
+from headlong.server.tenants import Tenants
+from headlong.server.workers import CancellableTokenizer, Workers, check_cancelled
+from headlong.text.tokenizer import Tokenizer
 
 # On a CPU a pass of this many rows of a prompt is as efficient as a longer one, for which the other
 # requests would wait. The first figure is for a request that is alone.
@@ -24,13 +29,31 @@ _LATENCY_RATE = 0.1
 # For each token that an answer may have. More of a prediction would only take memory.
 _PREDICTED_CHARACTERS = 8
 _LONGEST_RETRY_SECONDS = 60
+# Tokenising takes about 200 bytes for each byte of text, so only a few large bodies go at once.
+_MAX_SMALL_BODY = 2**16
+_MAX_LARGE_BODIES = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How an order is served."""
+
+    order: Order
+    options: dict[str, Any]
+    # For each prompt.
+    tasks: int
+    # How many prompts are answered at once. The others follow as those end.
+    window: int
 
 
 class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
         runner, scheduler = model._runner, model._runner.scheduler
-        self.settings, self._builder = settings, runner.builder
-        self.tokenizer = runner.builder.prompts.tokenizer
+        self.settings = settings
+        self.tokenizer = cast("Tokenizer", CancellableTokenizer(runner.builder.prompts.tokenizer))
+        prompts = replace(runner.builder.prompts, tokenizer=self.tokenizer)
+        self._builder = replace(runner.builder, prompts=prompts)
+        self._runner = replace(runner, builder=self._builder)
         # This finds bad defaults and loads a drafting model before any request comes.
         trial: dict[str, Any] = {**settings.options, "min_new_tokens": 0, "max_new_tokens": 1}
         trial |= {"required_words": None, "glossary": None, "unmask": None}
@@ -51,24 +74,19 @@ class Service:
         if model.device == "cpu":
             scheduler.prefill_rows = _PREFILL_ROWS
         scheduler.slot_budget = self._slots = settings.cache_tokens or scheduler.slot_budget
-        tenants = scheduler.new_tenants(len(settings.keys) or 1)
-        self._runners = [replace(runner, tenant=tenant) for tenant in tenants]
+        scheduler.takes_turns = True
+        self.tenants = Tenants(scheduler, len(settings.keys))
+        self._room = settings.batch_size + settings.queue_size
+        self.workers = Workers(self._room)
+        self._large_bodies = asyncio.Semaphore(_MAX_LARGE_BODIES)
         self.engine = Engine(scheduler, settings.batch_size)
         self.metrics = Metrics(self.engine, scheduler.slots)
         self._taken, self._usual_seconds = 0, 1.0
 
-    def copies(self, order: Order) -> int:
-        """Greedy choices are all alike, so only one is computed."""
-        temperature = order.options.get("temperature", self._builder.defaults.options.temperature)
-        return 1 if temperature else order.n
-
     @contextmanager
     def place(self, count: int) -> Iterator[None]:
         """Room for this many answers, from before they are tokenised until they have been sent."""
-        room = self.settings.batch_size + self.settings.queue_size
-        if count > room:
-            raise ApiError(400, f"This server has room for {room} choices in all.", "n")
-        if self._taken + count > room:
+        if self._taken + count > self._room:
             seconds = min(math.ceil(self._usual_seconds / 2), _LONGEST_RETRY_SECONDS)
             message = "The server's queue is full. Try again later."
             raise ApiError(429, message, None, "rate_limit_exceeded", {"Retry-After": str(seconds)})
@@ -78,6 +96,10 @@ class Service:
         finally:
             self._taken -= count
 
+    def turn(self, body_bytes: int) -> AbstractAsyncContextManager[None]:
+        """To parse and tokenise a body. A small one never waits."""
+        return self._large_bodies if body_bytes > _MAX_SMALL_BODY else nullcontext()
+
     def _without_idle_reward(self, given: dict[str, Any]) -> dict[str, Any]:
         """The server's reward is there for the requests that ask for a method which reads it."""
         options = self._builder.options(given)
@@ -85,42 +107,61 @@ class Service:
         used = any(method and "reward" in method.uses for method in methods)
         return given if used else given | {"reward": None}
 
-    def _within_limits(self, given: dict[str, Any], choices: int) -> dict[str, Any]:
-        options = self._builder.options(given)
-        if (search := parse_search(options)) and (
-            width := choices * search.width(options)
-        ) > MOST_PATHS:
-            message = f"The request would follow {width} paths, and the limit is {MOST_PATHS}."
-            raise ApiError(400, message, "search" if options.search else "num_beams")
-        useful = options.prediction[: _PREDICTED_CHARACTERS * self.settings.token_limit]
-        return self._without_idle_reward(given | {"prediction": useful})
-
     def note_latency(self, seconds: float) -> None:
         self.metrics.latency.observe(seconds)
         self._usual_seconds += (seconds - self._usual_seconds) * _LATENCY_RATE
 
-    def prepare(self, order: Order, tenant: int) -> list[Task]:
-        """Choice i of a prompt is sampled with the seed plus i."""
-        runner, seed = self._runners[tenant], order.options.get("seed")
-        tasks, count = [], len(order.prompts) * order.n // self.copies(order)
-        try:
-            for prompt in order.prompts:
-                for choice in range(order.n // self.copies(order)):
-                    seeded = {"seed": (seed + choice) % 2**64} if isinstance(seed, int) else {}
-                    options = {"max_new_tokens": self._usual_limit, **order.options, **seeded}
-                    task = runner.prepare(prompt, options := self._within_limits(options, count))
-                    # Without a limit of its own, an answer may fill what the cache has left.
-                    left = (
-                        self._slots // task.readings - task.answer.stats.prompt_tokens
-                    ) // task.paths
-                    if task.job.slots > self._slots:
-                        if left < 1 or "max_new_tokens" in order.options:
-                            raise TooLongError(
-                                f"The prompt and the longest answer have {task.job.slots} tokens, "
-                                f"and this server's cache holds {self._slots}."
-                            )
-                        task = runner.prepare(prompt, options | {"max_new_tokens": left})
-                    tasks.append(task)
-        except TooLongError as error:
-            raise as_api_error(error, "messages" if order.chat else "prompt") from None
+    def plan(self, order: Order) -> Plan:
+        given = {"max_new_tokens": self._usual_limit, **order.options}
+        options = self._builder.options(given)
+        # Greedy choices are all alike, so only one is computed.
+        tasks = order.n if options.temperature else 1
+        if tasks > self._room:
+            raise ApiError(400, f"This server has room for {self._room} choices in all.", "n")
+        paths = tasks * (search.width(options) if (search := parse_search(options)) else 1)
+        if paths > MOST_PATHS:
+            message = f"The request would follow {paths} paths, and the limit is {MOST_PATHS}."
+            raise ApiError(400, message, "search" if options.search else "num_beams")
+        window = min(len(order.prompts), MOST_PATHS // paths, self._room // tasks)
+        useful = options.prediction[: _PREDICTED_CHARACTERS * self.settings.token_limit]
+        given = self._without_idle_reward(given | {"prediction": useful})
+        # The later prompts are prepared when their turn comes, which is too late to refuse them.
+        later = replace(options, prediction="", json_schema=None, regex=None, grammar=None)
+        for prompt in order.prompts[window:]:
+            with _blaming_the_prompt(order):
+                self._builder.build(prompt, later)
+        return Plan(order, given, tasks, window)
+
+    def prepare(self, plan: Plan, tenant: Tenant, number: int) -> list[Task]:
+        """The tasks of one prompt. Choice i is sampled with the seed plus i."""
+        runner, seed = replace(self._runner, tenant=tenant), plan.options.get("seed")
+        tasks = []
+        for choice in range(plan.tasks):
+            check_cancelled()
+            seeded = {"seed": (seed + choice) % 2**64} if isinstance(seed, int) else {}
+            with _blaming_the_prompt(plan.order):
+                tasks.append(self._fit(runner, plan.order.prompts[number], plan.options | seeded))
         return tasks
+
+    def _fit(self, runner: Runner, prompt: object, options: dict[str, Any]) -> Task:
+        """An answer may fill what the cache has left."""
+        task = runner.prepare(prompt, options)
+        if task.job.slots <= self._slots:
+            return task
+        read = task.answer.stats.prompt_tokens
+        left = (self._slots // task.readings - read) // task.paths
+        if left < (shortest := options.get("min_new_tokens") or 1):
+            needed = task.readings * (read + task.paths * shortest)
+            raise TooLongError(
+                f"The prompt and the shortest answer have {needed} tokens, and this server's "
+                f"cache holds {self._slots}."
+            )
+        return runner.prepare(prompt, options | {"max_new_tokens": left})
+
+
+@contextmanager
+def _blaming_the_prompt(order: Order) -> Iterator[None]:
+    try:
+        yield
+    except TooLongError as error:
+        raise as_api_error(error, "messages" if order.chat else "prompt") from None

@@ -10,10 +10,12 @@ from headlong.core.options import DEFAULT_BATCH_SIZE
 KEY_VARIABLE = "HEADLONG_API_KEY"
 LARGEST_BODY = 2**21
 MOST_MESSAGES = 1024
-# Of one request: n times its prompts.
+# Of one prompt: n.
 MOST_CHOICES = 16
+# Of one request: n times its prompts.
+MAX_ANSWERS = 1024
 MOST_TOP_LOGPROBS = 20
-# Of one request: its choices times the beams or the samples of its search.
+# Of one request at a time: its choices times the beams or the samples of its search.
 MOST_PATHS = 16
 # A client that sends or reads nothing for so long gives up its place.
 PATIENCE_SECONDS = 60
@@ -30,6 +32,8 @@ class Settings:
     queue_size: int = 128
     token_limit: int = 4096
     cache_tokens: int | None = None
+    # The seconds that requests get to finish, after a signal to stop.
+    shutdown_timeout: int = 50
     # The defaults for every request.
     options: Mapping[str, object] = field(default_factory=dict)
 
@@ -37,6 +41,7 @@ class Settings:
         checks.integer("--batch-size", self.batch_size, low=1)
         checks.integer("--queue-size", self.queue_size)
         checks.integer("--token-limit", self.token_limit, low=1)
+        checks.integer("--shutdown-timeout", self.shutdown_timeout)
         if self.cache_tokens is not None:
             checks.integer("--cache-tokens", self.cache_tokens, low=2)
         checks.integer("The number of API keys", len(self.keys), high=_MOST_KEYS)

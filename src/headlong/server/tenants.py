@@ -1,0 +1,26 @@
+"""Which requests may draw on each other's cached prefixes and remembered text."""
+
+from collections import OrderedDict
+
+from headlong.decoding.scheduler import Scheduler, Tenant
+
+# For each key. A tenant's tables can take tens of megabytes.
+MAX_SALTS = 16
+
+
+class Tenants:
+    def __init__(self, scheduler: Scheduler, keys: int) -> None:
+        self._unsalted = scheduler.new_tenants(keys or 1)
+        self._salted = [OrderedDict[bytes, Tenant]() for _ in self._unsalted]
+
+    def find(self, key: int | None, salt: bytes | None) -> Tenant:
+        """Without a key's number the tenant is new, since anybody could claim a salt."""
+        if key is None:
+            return self._unsalted[0].sibling()
+        if salt is None:
+            return self._unsalted[key]
+        recent = self._salted[key]
+        tenant = recent[salt] = recent.pop(salt, None) or self._unsalted[key].sibling()
+        if len(recent) > MAX_SALTS:
+            recent.popitem(last=False)
+        return tenant
