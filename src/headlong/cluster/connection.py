@@ -1,5 +1,6 @@
 """Joins a Ray cluster, or starts one that only this machine can reach."""
 
+import ipaddress
 import logging
 import os
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 from headlong.backends.machine import usable_cores
+from headlong.cluster.patching import patchable, unsafe_ray
 from headlong.core.errors import HeadlongError, first_line, missing_extra
 from headlong.generator.loading import load
 from headlong.generator.model import Model
@@ -23,8 +25,14 @@ _QUIET = {
     "RAY_NUM_REDIS_GET_RETRIES": "2",
     "RAY_py_gcs_connect_timeout_s": "5",
 }
-# Despite its name, this makes Ray listen on loopback alone, on every system.
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_LOOPBACK = {
+    # Despite its name, this makes Ray listen on loopback alone, on every system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # With these, Ray Serve opens further ports, whatever host it was given.
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+}
+_NODE = "ray._private.node.Node"
 # More threads than this gain less than another worker does.
 _MOST_THREADS = 16
 
@@ -33,16 +41,23 @@ _MOST_THREADS = 16
 def connected(address: str) -> Iterator[None]:
     if find_spec("ray") is None:
         raise missing_extra("ray", "--ray")
-    for name, value in (_QUIET | (_LOOPBACK if address == LOCAL else {})).items():
+    for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    if address == LOCAL:
+        os.environ.update(_LOOPBACK)
     import ray
 
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address == LOCAL:
+            own = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+            if not ipaddress.ip_address(own).is_loopback:
+                raise unsafe_ray("keep a local cluster on loopback")
             # Even with the dashboard and the statistics off, this process would ask the clouds'
             # metadata services where it runs. It has no other job.
-            with mock.patch("ray._private.node.Node.start_api_server"):
+            start = f"{_NODE}.start_api_server"
+            patchable(start, f"{_NODE}.start_head_processes", "turn off the dashboard's process")
+            with mock.patch(start):
                 ray.init(LOCAL, num_cpus=usable_cores(), include_dashboard=False, **quiet)
         else:
             ray.init(address, **quiet)

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -11,18 +12,21 @@ from fastapi import FastAPI
 from ray import serve
 
 from headlong.cluster.connection import Crew
+from headlong.cluster.patching import patchable
 from headlong.core.errors import HeadlongError
 from headlong.server.app import build_app
 from headlong.server.settings import Settings
 
 APPLICATION = "headlong"
-_FINISHING_SECONDS = 600
+_REPLICA = "ray.serve._private.replica"
 
 
 def serve_on_ray(
     crew: Crew, settings: Settings, host: str, port: int, announce: Callable[[], None]
 ) -> None:
-    """Until SIGTERM or Ctrl-C. The replicas then finish their requests."""
+    """Until SIGTERM or Ctrl-C. The replicas then get time to finish their requests."""
+    # Each replica checks its own Ray again, but by then the deployment has begun.
+    _replicas_add_port()
 
     def build() -> FastAPI:
         _listen_where_the_node_does()
@@ -36,7 +40,7 @@ def serve_on_ray(
         ray_actor_options={"num_cpus": crew.cpus, "num_gpus": crew.gpus},
         # More than a replica takes, so that overload meets its 429 and not a queue of Ray's.
         max_ongoing_requests=4 * (settings.batch_size + settings.queue_size),
-        graceful_shutdown_timeout_s=_FINISHING_SECONDS,
+        graceful_shutdown_timeout_s=settings.shutdown_timeout,
         max_constructor_retry_count=1,
         logging_config=quiet,
     )
@@ -54,7 +58,10 @@ def serve_on_ray(
         announce()
         stopped.wait()
     finally:
-        serve.delete(APPLICATION)
+        # Ray's own wait would fail after a minute, whatever time the replicas were given.
+        serve.delete(APPLICATION, _blocking=False)
+        while APPLICATION in serve.status().applications:
+            time.sleep(0.1)
 
 
 def _listen_where_the_node_does() -> None:
@@ -62,10 +69,18 @@ def _listen_where_the_node_does() -> None:
 
     That port asks for no key, and Ray has no setting for it.
     """
-    replica: Any = import_module("ray.serve._private.replica")
-    if add_port := getattr(replica, "add_port_to_grpc_server", None):
-        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        own = f"[{host}]" if ":" in host else host
-        replica.add_port_to_grpc_server = lambda server, address: add_port(
-            server, address.replace("[::]", own)
-        )
+    add_port = _replicas_add_port()
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    own = f"[{host}]" if ":" in host else host
+    replica: Any = import_module(_REPLICA)
+    replica.add_port_to_grpc_server = lambda server, address: add_port(
+        server, f"{own}:{address.rpartition(':')[2]}"
+    )
+
+
+def _replicas_add_port() -> Any:
+    return patchable(
+        f"{_REPLICA}.add_port_to_grpc_server",
+        f"{_REPLICA}.Replica._on_initialized",
+        "keep the replicas from listening on every interface",
+    )
