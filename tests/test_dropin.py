@@ -251,6 +251,8 @@ def test_16_bits_give_the_float32_answer_alone_and_in_a_batch(kind, dtype, check
     auto = model_class(transformers.AutoConfig.from_pretrained(folder))
     model, wide = auto.from_pretrained(folder), auto.from_pretrained(folder, dtype=torch.float32)
     assert model.dtype is getattr(torch, dtype)
+    # Marian's table of positions is a weight that no file holds, so loading rounds it too.
+    wide.load_state_dict(model.state_dict())
     options = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 5}
     options |= {"eos_token_id": None}
     expected = usual(wide, **inputs_for(model) | options)
