@@ -143,21 +143,23 @@ def test_m2m100_s_languages(pieces, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "source", "target"),
+    ("name", "kind", "source", "target", "start"),
     [
-        ("NllbTokenizer", "m2m_100", "fra_Latn", "deu_Latn"),
-        ("MBart50Tokenizer", "mbart", "fr_XX", "de_DE"),
-        ("MBartTokenizer", "mbart", "fr_XX", "de_DE"),
+        ("NllbTokenizer", "m2m_100", "fra_Latn", "deu_Latn", "</s>"),
+        ("MBart50Tokenizer", "mbart", "fr_XX", "de_DE", "</s>"),
+        ("MBart50Tokenizer", "mbart", "fr_XX", "de_DE", None),
+        ("MBartTokenizer", "mbart", "fr_XX", "de_DE", "ro_RO"),
+        ("MBartTokenizer", "mbart", "fr_XX", "de_DE", None),
     ],
 )
-def test_languages_of_compiled_tokenizers(pieces, tmp_path, name, kind, source, target):
+def test_languages_of_compiled_tokenizers(pieces, tmp_path, name, kind, source, target, start):
     shutil.copy(pieces[0], tmp_path / "sentencepiece.bpe.model")
     is_nllb = name == "NllbTokenizer"  # Its checkpoints list their languages.
     listed = {"extra_special_tokens": ["eng_Latn", source, target]} if is_nllb else {}
     tokenizer = getattr(transformers, name).from_pretrained(tmp_path, **listed)
     token = tokenizer.convert_tokens_to_ids
     starts_with_language = name == "MBartTokenizer"
-    settings = {"decoder_start_token_id": token("ro_RO")} if starts_with_language else {}
+    settings = {"decoder_start_token_id": start and token(start)}
     tiny.save_checkpoint(tmp_path, kind, tokenizer=tokenizer, settings=settings)
     tokenizer.src_lang = source
     theirs = {

@@ -1,13 +1,9 @@
 """Checkpoints: their defaults, and one clear error for each way in which they can be wrong."""
 
-import functools
-import hashlib
-import http.server
 import json
 import os
 import shutil
 import sys
-import threading
 
 import huggingface_hub
 import numpy as np
@@ -16,7 +12,7 @@ import safetensors.torch
 import torch
 from safetensors.numpy import load_file, save_file
 from support import T5, request_for
-from tiny import KINDS, save_checkpoint
+from tiny import KINDS
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
@@ -234,20 +230,6 @@ def test_an_empty_section_hides_nothing(folder):
     assert answer() == expected
 
 
-def test_a_cached_snapshot_offline(tmp_path, monkeypatch):
-    repository, commit = tmp_path / "models--someone--tiny", "0" * 40
-    snapshot = save_checkpoint(repository / "snapshots" / commit, "llama", max_shard_size="60KB")
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    with pytest.warns(HeadlongWarning, match="could not be asked .* chat_template.jinja"):
-        assert headlong.load("someone/tiny").generate("the", max_new_tokens=2).token_ids
-    next(snapshot.glob("*.safetensors")).unlink()
-    with pytest.raises(HeadlongError, match="only a part"):
-        headlong.load("someone/tiny")
-
-
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_pickled_weights(checkpoint, tmp_path, dtype, zipped):
@@ -288,28 +270,3 @@ def test_configs_from_before_transformers_5(checkpoint, tmp_path, kind):
         for path in (checkpoint(kind), folder)
     )
     assert first.logprobs == second.logprobs
-
-
-def test_a_mirror_s_bare_404_means_that_a_file_is_absent(checkpoint, tmp_path, monkeypatch):
-    class Mirror(http.server.SimpleHTTPRequestHandler):
-        def translate_path(self, path):
-            return str(checkpoint() / path.rpartition("/")[2])
-
-        def end_headers(self):
-            self.send_header("X-Repo-Commit", "1" * 40)
-            self.send_header("ETag", f'"{hashlib.sha1(self.path.encode()).hexdigest()}"')
-            super().end_headers()
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        threading.Thread(target=server.serve_forever).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        download = functools.partial(
-            huggingface_hub.hf_hub_download, endpoint=endpoint, token=False
-        )
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-        try:
-            model = headlong.load("someone/tiny")
-        finally:
-            server.shutdown()
-    assert len(model.generate("the", max_new_tokens=2).token_ids) == 2

@@ -1,11 +1,16 @@
 """Prompts and options: their limits, and one clear error for each bad one."""
 
+import functools
+import random
+from dataclasses import replace
+
 import pytest
-from support import request_for
+from support import CHAT, request_for
 from tiny import VOCABULARY
 
 import headlong
 from headlong import HeadlongError
+from headlong.core.options import Options
 
 
 @pytest.mark.parametrize(
@@ -114,6 +119,84 @@ def test_truncation_keeps_the_template_and_room_to_answer(chat):
         history = [{"role": "user", "content": "word " * count} for count in (earlier, 300)]
         with pytest.raises(HeadlongError, match="Leave out earlier messages"):
             chat.generate(history, truncate=True)
+
+
+@pytest.fixture(scope="module")
+def long_context():
+    return headlong.load(CHAT, context_length=2**17)
+
+
+@pytest.fixture
+def tokenised(long_context, monkeypatch):
+    """The length of each text that reaches the tokenizer. Unlike time, it suits a busy machine."""
+    lengths, tokenizer = [], long_context._runner.builder.prompts.tokenizer
+    for name in ("encode", "encode_answer"):
+
+        def spy(text, _method=getattr(tokenizer, name), **settings):  # noqa: B008
+            lengths.append(len(text))
+            return _method(text, **settings)
+
+        monkeypatch.setattr(tokenizer, name, spy)
+    return lengths
+
+
+@functools.cache
+def eight_megabytes():
+    words = "the council met on Monday and agreed to repair an old stone bridge".split()  # noqa: SIM905
+    return " ".join(random.Random(0).choices(words, k=1_700_000))[:8_000_000]
+
+
+def in_messages(text, size):
+    return [{"role": "user", "content": text[at : at + size]} for at in range(0, len(text), size)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (lambda text: text, {}),
+        (lambda text: text, {"raw": True}),
+        (lambda text: "a" * len(text), {}),
+        (lambda text: in_messages(text, 400), {}),
+        (lambda text: in_messages(text, 4_000_000), {"truncate": True}),
+    ],
+    ids=["chat", "raw", "one word", "many messages", "long history"],
+)
+def test_a_huge_prompt_is_refused_after_a_small_part(long_context, tokenised, shape, options):
+    with pytest.raises(HeadlongError, match="131071 tokens"):
+        long_context.generate(shape(eight_megabytes()), **options)
+    assert 0 < sum(tokenised) < 1_000_000
+
+
+def test_cutting_and_predictions_read_only_what_they_keep(long_context, tokenised):
+    text = eight_megabytes()
+    request = request_for(long_context, text, truncate=True, max_new_tokens=72, prediction=text)
+    assert 130_998 <= len(request.input) <= 131_000
+    assert 130_000 < len(request.predictions[0]) <= 2**17
+    assert max(tokenised) < 1_000_000
+    assert sum(tokenised) < 5_000_000
+
+
+@pytest.mark.parametrize("unit", [" bridge", "<|im_start|>", "=" * 80, "\n" + " " * 99, "東京🎉"])
+def test_a_long_prompt_that_just_fits_is_taken(chat, unit):
+    text = unit * (100_000 // len(unit))
+    count = len(chat._runner.builder.prompts.tokenizer.encode(text, special=True))
+    prompts = replace(chat._runner.builder.prompts, context_length=count + 1)
+    assert len(prompts.encode(text, Options(raw=True)).tokens) == count
+    with pytest.raises(HeadlongError, match=f"has {count} tokens"):
+        replace(prompts, context_length=count).encode(text, Options(raw=True))
+
+
+def test_text_that_yields_no_tokens_does_not_count(t5, folder):
+    assert request_for(t5, "a" + " " * 10**5 + "word").input == request_for(t5, "a word").input
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    model, history = headlong.load(folder), in_messages("x" * 10**6 + "the cat", 10**6)
+    assert request_for(model, history).input == request_for(model, "the cat").input
+
+
+def test_cutting_allows_for_a_template_that_repeats_the_message(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content * 3 }}")
+    request = request_for(headlong.load(folder), " cat" * 9000, truncate=True, max_new_tokens=48)
+    assert 1990 < len(request.input) <= 2000
 
 
 def test_the_default_limit_follows_the_input_and_never_the_prediction(llama):

@@ -37,6 +37,14 @@ class Config:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config({**defaults, **self.values}, self.where)
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> "Config":
+        """transformers takes some keys under a second name too, and that one wins."""
+        named = {key: self.values[alias] for alias, key in aliases.items() if self.has(alias)}
+        return Config({**self.values, **named}, self.where)
+
     def size(self, key: str, default: int | None = None, high: int = LARGEST_SIZE) -> int:
         return checks.integer(*self._entry(key, default), low=1, high=high)
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -13,8 +15,8 @@ _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
 class Files(Protocol):
     name: str
     revision: str | None
-    # Files that were not found, and may yet exist: the hub could not be asked.
-    unchecked: set[str]
+    # Files that were not found and may yet exist, each with why the hub could not tell.
+    unchecked: dict[str, str]
 
     def find(self, filename: str) -> Path | None:
         """A local path to the file, or None if the checkpoint has no such file."""
@@ -24,7 +26,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self.revision: str | None = None
-        self.unchecked: set[str] = set()
+        self.unchecked: dict[str, str] = {}
         self._path = path
 
     def find(self, filename: str) -> Path | None:
@@ -38,25 +40,52 @@ class HubRepository:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
         self.revision = revision
-        self.unchecked: set[str] = set()
-        self._unreachable = False
+        self.unchecked: dict[str, str] = {}
+        # Why the hub cannot be asked, once it has failed.
+        self._failure: str | None = None
+        self._asked_for_listing = False
         if config := self.find("config.json"):
             # A snapshot's folder is named after its commit. All files must come from that one.
             self.revision = config.parent.name
 
     def find(self, filename: str) -> Path | None:
         import huggingface_hub as hub
-        from huggingface_hub import errors
 
         try:
             cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
-            if cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
-            return Path(
-                hub.hf_hub_download(
-                    self.name, filename, revision=self.revision, local_files_only=self._unreachable
-                )
-            )
+        except (ValueError, OSError) as error:
+            raise self._cannot_get(filename, first_line(error).rstrip(".")) from None
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        listing = self._listing()
+        if listing is not None and filename not in listing:
+            return None
+        if self._failure is None:
+            try:
+                return self._download(filename)
+            except Exception as error:  # The hub's client lets its transports' own errors through.
+                self._failure = self._cause(error)
+        if filename == "config.json" or listing is not None:
+            raise self._cannot_get(filename, self._failure)
+        self.unchecked[filename] = self._failure
+        return None
+
+    def _listing(self) -> set[str] | None:
+        """The names of all the commit's files, which `hf download` leaves in the cache."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:
+            return {file.path for file in get_cached_repo_tree(self.name, revision=self.revision)}
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+
+    def _download(self, filename: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        try:
+            return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:
@@ -65,23 +94,34 @@ class HubRepository:
             absent = (
                 isinstance(denial, errors.HfHubHTTPError) and denial.response.status_code == 404
             )
-            if absent and filename != "config.json":
-                return None
-            self._unreachable = True
-            self.unchecked.add(filename)
-            if filename != "config.json":
-                return None
-            cause = first_line(error.__cause__ or error).rstrip(".")
-            problem = f"it is not in the cache, and the hub did not give it ({cause})"
-        except errors.GatedRepoError:
-            problem = "the model is gated. Accept its terms on the hub, then run `hf auth login`"
-        except errors.RepositoryNotFoundError:
-            problem = "there is no such folder, and the hub has no such public model"
-        except errors.RevisionNotFoundError:
-            problem = f"the hub has no revision {self.revision!r} of it"
-        except Exception as error:  # The hub's client lets its transports' own errors through.
-            problem = first_line(error).rstrip(".")
-        raise HeadlongError(f"Cannot get {filename} of {self.name!r}: {problem}.")
+            if not absent or filename == "config.json":
+                raise
+        if not self._asked_for_listing:
+            # Nor does the cache then note the absence, so a later load offline needs the listing.
+            self._asked_for_listing = True
+            with suppress(Exception), disable_progress_bars():  # Not every mirror lists files.
+                hub.snapshot_download(
+                    self.name, revision=self.revision, allow_patterns="config.json"
+                )
+        return None
+
+    def _cause(self, error: Exception) -> str:
+        from huggingface_hub import errors
+
+        match error:
+            case errors.LocalEntryNotFoundError():
+                cause = first_line(error.__cause__ or error).rstrip(".")
+                return f"it is not in the cache, and the hub did not give it ({cause})"
+            case errors.GatedRepoError():
+                return "the model is gated. Accept its terms on the hub, then run `hf auth login`"
+            case errors.RepositoryNotFoundError():
+                return "there is no such folder, and the hub has no such public model"
+            case errors.RevisionNotFoundError():
+                return f"the hub has no revision {self.revision!r} of it"
+        return first_line(error).rstrip(".")
+
+    def _cannot_get(self, filename: str, cause: str) -> HeadlongError:
+        return HeadlongError(f"Cannot get {filename} of {self.name!r}: {cause}.")
 
 
 def already_here(name: str) -> Folder | None:
@@ -100,8 +140,20 @@ def already_here(name: str) -> Folder | None:
 def missing(files: Files, message: str) -> HeadlongError:
     """The error for a file that is needed and was not found."""
     if files.unchecked:
-        message = f"The cache holds only a part of {files.name}, and the hub did not give the rest."
+        filename, cause = next(iter(files.unchecked.items()))
+        message = f"The cache holds only a part of {files.name}. Cannot get {filename}: {cause}."
     return HeadlongError(message)
+
+
+def require_checked(files: Files, filenames: Iterable[str]) -> None:
+    """For files that need not exist, but would change the answers if they did."""
+    for filename in filenames:
+        if filename in files.unchecked:
+            raise HeadlongError(
+                f"Cannot tell whether {files.name} has {filename}, which would change its answers: "
+                f"{files.unchecked[filename]}. Run `hf download {files.name}` while the hub can be "
+                "reached, or name the folder of a complete copy."
+            )
 
 
 def locate(model: object, revision: str | None) -> Files:

@@ -1,7 +1,9 @@
 """A checkpoint's weights, by name."""
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+import numpy as np
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, missing
@@ -32,8 +34,19 @@ class Weights:
         return self._find(name) is not None
 
     def first_of(self, *names: str) -> str:
-        """Tied weights are saved once, under any one of their names."""
         return next(filter(self.has, names), names[0])
+
+    def tied(self, name: str, group: Sequence[str], *shape: int) -> Tensor:
+        """A weight that is tied to those of `group`. If it is absent, the first of them serves.
+
+        As in transformers, a stored weight wins over the tie. Equal copies are one tensor, and so
+        take memory once.
+        """
+        own = self.tensor(self.first_of(name, *group), *shape)
+        for other in filter(None, map(self._find, group)):
+            if other is own or _equal(other, own):
+                return other
+        return own
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self._find(name)
@@ -65,14 +78,40 @@ class Weights:
         return next((self._tensors[name] for name in names if name in self._tensors), None)
 
 
+def _equal(first: Tensor, second: Tensor) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    # In blocks of rows, so that the comparison needs little memory of its own.
+    blocks = (np.array_split(tensor.stored, 64) for tensor in (first, second))
+    equal = all(map(np.array_equal, *blocks))
+    first.release()
+    second.release()
+    return equal
+
+
 def fetch_weights(files: Files) -> tuple[Callable[[Path], list[Tensor]], list[Path]]:
     """The reader for the checkpoint's format, and the files to give it."""
+    path = files.find("config.json")
+    if path and (config := Config.read(path)).has("transformers_weights"):
+        return read_safetensors, _named_by(config, files)
     for name, read in _READERS.items():
         if single := files.find(name):
             return read, [single]
         if index := files.find(f"{name}.index.json"):
             return read, _shards(files, index)
     raise missing(files, f"{files.name} has neither {' nor '.join(_READERS)}, whole or in shards.")
+
+
+def _named_by(config: Config, files: Files) -> list[Path]:
+    name = config.text("transformers_weights")
+    where = f"transformers_weights in {config.where} names {brief(name)}"
+    if not name.endswith((".safetensors", ".safetensors.index.json")):
+        raise HeadlongError(f"{where}, which is neither a safetensors file nor an index of them.")
+    relative = PurePosixPath(name)
+    inside = not relative.is_absolute() and ".." not in relative.parts
+    if not inside or (path := files.find(str(relative))) is None:
+        raise HeadlongError(f"{where}, which is not among the checkpoint's files.")
+    return _shards(files, path) if name.endswith(".json") else [path]
 
 
 def _shards(files: Files, index: Path) -> list[Path]:

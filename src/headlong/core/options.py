@@ -21,8 +21,12 @@ MOST_BEAMS = 256
 MOST_GUIDES = 16
 MOST_PHRASES, LONGEST_PHRASE, MOST_TERMS = 64, 256, 10_000
 MAX_TEMPLATE_KWARGS_LENGTH = 2**16
-# In transformers these choose what is rendered, and are no plain variables of a template.
-_NOT_TEMPLATE_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
+# transformers' apply_chat_template reads these itself, so they are no variables of a template.
+_NOT_TEMPLATE_VARIABLES = (
+    *("messages", "conversation", "tools", "chat_template", "continue_final_message"),
+    *("sanitize_control_tokens", "tokenize", "tokenizer_kwargs", "padding", "truncation"),
+    *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+)
 CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 Value = TypeVar("Value")
@@ -280,6 +284,12 @@ class Options:
     )
     no_repeat_ngram_size: int = _option(
         0, checks.integer, "Never repeat a run of this many tokens."
+    )
+    encoder_repetition_penalty: float = _option(
+        1.0, partial(checks.number, low=1e-6, high=1e6), "Above 1 favours the tokens of the input."
+    )
+    encoder_no_repeat_ngram_size: int = _option(
+        0, checks.integer, "Never copy a run of this many tokens from the input."
     )
     logit_bias: tuple[tuple[int, float], ...] = _option((), _biases, "Added to a token's logit.")
     suppress_tokens: tuple[int, ...] = _option((), checks.token_ids, "Never generate this token.")

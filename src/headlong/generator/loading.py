@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Never
 
 from headlong.checkpoint.config import LARGEST_SIZE, Config
-from headlong.checkpoint.files import Files, locate
+from headlong.checkpoint.files import Files, locate, require_checked
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, HeadlongWarning, brief, unknown_name
 from headlong.core.precision import Precision
@@ -112,15 +112,20 @@ def _from_files(files: Files, tokenizer: Tokenizer | None, wishes: Wishes) -> Mo
             f"{files.name} is a trained drafter. Load the model that it was trained for, "
             f"{brief(read_target(config).name)}, and give this as the draft."
         )
+    if config.has("configuration_files"):
+        raise HeadlongError(
+            f"configuration_files in {config.where} is not supported. In a copy of the checkpoint, "
+            "make the newest of those files its config.json."
+        )
     generation_path = files.find("generation_config.json")
     generation = Config.read(generation_path) if generation_path else None
     placed = place_checkpoint(files, config, wishes)
+    require_checked(files, ["generation_config.json"])
     defaults = read_defaults(config, generation, placed.backend)
-    tokenizer = tokenizer or load_tokenizer(files, wishes.trust_remote_code)
-    telling = ["generation_config.json", "tokenizer_config.json"]
-    if placed.backend.encoder is None and not tokenizer.chat_template:
-        telling.append("chat_template.jinja")
-    _warn_of_unchecked(files, telling)
+    if tokenizer is None:
+        tokenizer = load_tokenizer(files, wishes.trust_remote_code)
+        if tokenizer.chat_template is None:
+            require_checked(files, ["chat_template.jinja"])
     return _assemble(placed, tokenizer, defaults, wishes)
 
 
@@ -136,6 +141,7 @@ def _from_object(model: object, tokenizer: Tokenizer, wishes: Wishes) -> Model:
 
 def _assemble(placed: Placed, tokenizer: Tokenizer, defaults: Defaults, wishes: Wishes) -> Model:
     backend, positions, context_length = placed.backend, placed.positions, placed.context_length
+    defaults.check_loadable()
     if masking := backend.masking:
         mask = tokenizer.mask_token if masking.token is None else masking.token
         if mask is None or mask >= backend.vocabulary_size:
@@ -160,13 +166,3 @@ def _assemble(placed: Placed, tokenizer: Tokenizer, defaults: Defaults, wishes: 
     supply_assistants(scheduler.target, wishes, placed.placement, tokenizer)
     supply_examples(scheduler.target, builder)
     return Model(Runner(builder, scheduler), placed.placement)
-
-
-def _warn_of_unchecked(files: Files, telling: list[str]) -> None:
-    if unchecked := [name for name in telling if name in files.unchecked]:
-        warnings.warn(
-            f"The hub could not be asked whether {files.name} has {' or '.join(unchecked)}. If it "
-            "does, answers will differ: load the model once while online.",
-            HeadlongWarning,
-            stacklevel=4,
-        )

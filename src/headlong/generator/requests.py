@@ -42,6 +42,7 @@ class RequestBuilder:
             # The checkpoint's beams are for its own way of decoding, and give way to another.
             beams = None if options.temperature or options.num_beams == 1 else options.num_beams
             options = replace(options, num_beams=beams)
+        self.defaults.check_applicable(options, given)
         return options
 
     def build(self, prompt: object, options: Options) -> Request:
@@ -53,7 +54,9 @@ class RequestBuilder:
         if options.target_language is not None:
             language = self.prompts.language_token("target_language", options.target_language)
             # The first mBART starts its decoder with the language. Later models write it next.
-            if start in self.prompts.tokenizer.languages.values():
+            if start in self.prompts.tokenizer.languages.values() or (
+                not self.defaults.names_start_token and self.prompts.puts_language_last
+            ):
                 start = language
             else:
                 options = replace(options, forced_bos_token_id=language)

@@ -32,6 +32,8 @@ _LEFT_TO_RIGHT = (
     "presence_penalty",
     "frequency_penalty",
     "no_repeat_ngram_size",
+    "encoder_repetition_penalty",
+    "encoder_no_repeat_ngram_size",
     "bad_words_ids",
     "forced_bos_token_id",
     "forced_eos_token_id",

@@ -53,4 +53,10 @@ def find_architecture(config: Config) -> Describe:
         raise NotNativeError(f"The native engine lacks the architecture {brief(model_type)}.")
     if config.has("quantization_config"):
         raise NotNativeError("The native engine cannot read a quantised checkpoint.")
+    if config.values.get("per_layer_config"):
+        raise NotNativeError(
+            f"The native engine lacks per_layer_config, which {config.where} sets."
+        )
+    if model_type not in NATIVE_ONLY and not config.flag("is_causal", True):
+        raise NotNativeError(f"The native engine lacks is_causal=false, which {config.where} sets.")
     return ARCHITECTURES[model_type]

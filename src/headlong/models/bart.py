@@ -24,6 +24,17 @@ from headlong.models.operations import Architecture, Norm, Projection
 Doubles = npt.NDArray[np.float64]
 
 _MOST_POSITIONS = 2**17
+_ALIASES = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "encoder_attention_heads",
+    "num_hidden_layers": "encoder_layers",
+}
+_TIED = [
+    "model.shared.weight",
+    "model.decoder.embed_tokens.weight",
+    "model.encoder.embed_tokens.weight",
+    "lm_head.weight",
+]
 
 
 def _marian_angles(positions: int, width: int, config: Config) -> Doubles:
@@ -50,7 +61,7 @@ class Variant:
     activation: str = "gelu"
 
     def describe(self, config: Config, weights: Weights) -> Architecture:
-        return _Bart(self, config, weights).architecture()
+        return _Bart(self, config.with_aliases(_ALIASES), weights).architecture()
 
 
 BART = Variant(normalises_first=False)
@@ -64,6 +75,8 @@ M2M100 = Variant(
 class _Bart:
     def __init__(self, variant: Variant, config: Config, weights: Weights) -> None:
         self.variant, self.config, self.weights = variant, config, weights
+        if not config.flag("is_encoder_decoder", True):
+            raise NotNativeError("The native engine cannot run this decoder without its encoder.")
         self.width, self.vocabulary = config.size("d_model"), config.size("vocab_size")
         self.positions = config.size("max_position_embeddings", 1024, _MOST_POSITIONS)
         self.heads = equal_heads(config, "decoder_attention_heads", self.width)
@@ -128,12 +141,15 @@ class _Bart:
         scaled = self.config.flag("scale_embedding", self.variant.scales_embedding)
         table = self.table(f"model.{stack}.embed_tokens")
         layers = Layers(table, self.heads, self.width**0.5 if scaled else 1.0)
+        name = f"model.{stack}.embed_positions.weight"
         if self.variant.angles is None:
-            name = f"model.{stack}.embed_positions.weight"
             layers.add_positions(
                 self.weights.tensor(name, self.positions + 2, self.width), offset=2
             )
             layers.normalise(self.norm(f"model.{stack}.layernorm_embedding"))
+            return layers
+        if self.variant is MARIAN and self.weights.has(name):
+            layers.add_positions(self.weights.tensor(name, self.positions, self.width))
             return layers
         if self.width % 2:
             raise HeadlongError(
@@ -145,18 +161,10 @@ class _Bart:
         return layers
 
     def table(self, name: str) -> Tensor:
-        """An embedding or the head. When they are tied, one copy serves for all."""
-        shared = [
-            "model.shared",
-            "model.decoder.embed_tokens",
-            "model.encoder.embed_tokens",
-            "lm_head",
-        ]
-        names = shared if self.config.flag("tie_word_embeddings", True) else [name]
-        if name != "lm_head":
-            names.append("model.shared")
-        found = self.weights.first_of(*(f"{name}.weight" for name in names))
-        return self.weights.tensor(found, self.vocabulary, self.width)
+        """An embedding or the head."""
+        untied = [] if name == "lm_head" else _TIED[:1]
+        group = _TIED if self.config.flag("tie_word_embeddings", True) else untied
+        return self.weights.tied(f"{name}.weight", group, self.vocabulary, self.width)
 
     def fused(self, name: str, parts: str, norm: Norm | None) -> Projection:
         return self.linear(

@@ -1,18 +1,21 @@
 """Gemma 3's text model: norms on both sides of each block, and mostly sliding windows."""
 
-from headlong.checkpoint.config import Config
+from types import MappingProxyType
+
 from headlong.core.errors import NotNativeError
 from headlong.core.rows import Floats
 from headlong.models.llama import Llama
 from headlong.models.operations import Architecture, Norm
-from headlong.models.rotary import rotary_frequencies
+from headlong.models.rotary import rope_of_layers, rotary_frequencies
 
 _UNSUPPORTED = ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"]
 
 
 class Gemma3(Llama):
+    defaults = MappingProxyType({"max_position_embeddings": 131072, "num_key_value_heads": 4})
     ties_by_default = True
     normalises_heads = True
+    lists_layer_types = True
     activation_setting = ("hidden_activation", "gelu_pytorch_tanh")
 
     def architecture(self) -> Architecture:
@@ -38,21 +41,14 @@ class Gemma3(Llama):
     def attention_scale(self) -> float:
         return float(self.config.number("query_pre_attn_scalar", 256) ** -0.5)
 
+    def feed_forward_bias(self) -> bool:
+        return False
+
     def frequencies(self, sliding: bool) -> Floats:
-        config = self.config
-        kind = "sliding_attention" if sliding else "full_attention"
-        rope = dict(config.section("rope_parameters").section(kind).values)
-        # Before transformers 5, these settings stood at the top of the config.
-        base = (
-            config.number("rope_local_base_freq", 1e4)
-            if sliding
-            else config.number("rope_theta", 1e6)
-        )
-        if not sliding:
-            rope |= config.section("rope_scaling").values
-        return rotary_frequencies(
-            Config({"rope_parameters": rope}, config.where), self.heads.size, base
-        )
+        # Before transformers 5, the bases stood at the top of the config.
+        key, usual = ("rope_local_base_freq", 1e4) if sliding else ("rope_theta", 1e6)
+        rope = rope_of_layers(self.config, sliding, scaled=not sliding)
+        return rotary_frequencies(rope, self.heads.size, self.config.number(key, usual))
 
     def attention_norms(self, layer: str) -> tuple[Norm, Norm | None]:
         return self.norm(f"{layer}.input_layernorm"), self.norm(f"{layer}.post_attention_layernorm")

@@ -5,8 +5,16 @@ from headlong.checkpoint.weights import Weights
 from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, equal_heads, layer_norm
 from headlong.models.operations import Activation, Architecture, Norm, Projection
 
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
 
 def describe(config: Config, weights: Weights) -> Architecture:
+    config = config.with_aliases(_ALIASES)
     width, vocabulary = config.size("n_embd"), config.size("vocab_size")
     depth, positions = config.size("n_layer", high=MOST_OF_A_KIND), config.size("n_positions", 1024)
     inner, heads = config.size("n_inner", 4 * width), equal_heads(config, "n_head", width)
@@ -24,10 +32,10 @@ def describe(config: Config, weights: Weights) -> Architecture:
         matrix = weights.tensor(f"{name}.weight", inputs, outputs).transposed()
         return Projection((matrix,), norm, weights.floats(f"{name}.bias", outputs), then)
 
-    embedding, head = "transformer.wte.weight", "lm_head.weight"
-    if config.flag("tie_word_embeddings", True):
-        embedding = head = weights.first_of(embedding, head)
-    layers = Layers(weights.tensor(embedding, vocabulary, width), heads)
+    names = ["transformer.wte.weight", "lm_head.weight"]
+    tied = names if config.flag("tie_word_embeddings", True) else []
+    table, head = (weights.tied(name, tied, vocabulary, width) for name in names)
+    layers = Layers(table, heads)
     layers.add_positions(weights.tensor("transformer.wpe.weight", positions, width))
     for index in range(depth):
         layer = f"transformer.h.{index}"
@@ -44,7 +52,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
         )
     return Architecture(
         decoder=layers.program(),
-        head=Projection((weights.tensor(head, vocabulary, width),), norm("transformer.ln_f")),
+        head=Projection((head,), norm("transformer.ln_f")),
         heads=heads,
         planes=depth,
         vocabulary_size=vocabulary,

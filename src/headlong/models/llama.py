@@ -1,6 +1,8 @@
 """Llama, whose layout most decoder-only models share. Those override what they do differently."""
 
+from collections.abc import Mapping
 from functools import cached_property
+from types import MappingProxyType
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
@@ -13,11 +15,16 @@ from headlong.models.rotary import rotary_frequencies
 
 
 class Llama:
+    # What transformers assumes for a key that the config lacks.
+    defaults: Mapping[str, object] = MappingProxyType({"max_position_embeddings": 2048})
     ties_by_default = False
     normalises_heads = False
+    # Whether transformers fills in layer_types, where the config lacks it.
+    lists_layer_types = False
     activation_setting = ("hidden_act", "silu")
 
     def __init__(self, config: Config, weights: Weights) -> None:
+        config = config.with_defaults(self.defaults)
         self.config, self.weights = config, weights
         self.width = config.size("hidden_size")
         self.depth = config.size("num_hidden_layers", high=MOST_OF_A_KIND)
@@ -31,10 +38,9 @@ class Llama:
 
     def architecture(self) -> Architecture:
         weights, vocabulary = self.weights, self.config.size("vocab_size")
-        embedding, head = "model.embed_tokens.weight", "lm_head.weight"
-        if self.config.flag("tie_word_embeddings", self.ties_by_default):
-            embedding, head = weights.first_of(embedding, head), weights.first_of(head, embedding)
-        table = weights.tensor(embedding, vocabulary, self.width)
+        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        tied = names if self.config.flag("tie_word_embeddings", self.ties_by_default) else []
+        table, head = (weights.tied(name, tied, vocabulary, self.width) for name in names)
         layers = Layers(table, self.heads, self.embedding_scale())
         angles = {
             sliding: layers.rotary_angles(self.frequencies(sliding))
@@ -45,14 +51,24 @@ class Llama:
             self.add_feed_forward(layers, f"model.layers.{index}")
         return Architecture(
             decoder=layers.program(),
-            head=Projection(
-                (weights.tensor(head, vocabulary, self.width),), self.norm("model.norm")
-            ),
+            head=Projection((head,), self.norm("model.norm")),
             heads=self.heads,
             planes=self.depth,
             vocabulary_size=vocabulary,
-            context_length=self.config.size("max_position_embeddings", 2048),
+            context_length=self.context_length(),
         )
+
+    def context_length(self) -> int:
+        """transformers' cache forgets old keys by a window even if the model has none.
+
+        Its answers are the model's only within that window.
+        """
+        config = self.config
+        length = config.size("max_position_embeddings")
+        if self.lists_layer_types or config.has("layer_types") or self.window() is not None:
+            return length
+        keys = filter(config.has, ["sliding_window", "attention_chunk_size"])
+        return min([length, *map(config.size, keys)])
 
     def add_attention(self, layers: Layers, index: int, angles: Buffer, window: int | None) -> None:
         layer, heads = f"model.layers.{index}", self.heads
@@ -83,7 +99,7 @@ class Llama:
         )
 
     def add_feed_forward(self, layers: Layers, layer: str) -> None:
-        inner, bias = self.config.size("intermediate_size"), self.config.flag("mlp_bias", False)
+        inner, bias = self.config.size("intermediate_size"), self.feed_forward_bias()
         before, after = self.feed_forward_norms(layer)
         up = projection(
             self.weights,
@@ -131,6 +147,9 @@ class Llama:
     def attention_biases(self) -> tuple[bool, bool]:
         """Of the queries, keys and values, and of the output."""
         return (self.config.flag("attention_bias", False),) * 2
+
+    def feed_forward_bias(self) -> bool:
+        return self.config.flag("mlp_bias", False)
 
     def frequencies(self, sliding: bool) -> Floats:
         return rotary_frequencies(self.config, self.heads.size)

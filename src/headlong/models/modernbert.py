@@ -7,10 +7,10 @@ import numpy as np
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
 from headlong.core import checks
-from headlong.core.rows import Masking
+from headlong.core.rows import Floats, Masking
 from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, equal_heads, projection
 from headlong.models.operations import Architecture, Norm, Projection
-from headlong.models.rotary import rotary_frequencies
+from headlong.models.rotary import rope_of_layers, rotary_frequencies
 
 
 def describe(config: Config, weights: Weights) -> Architecture:
@@ -33,11 +33,14 @@ def describe(config: Config, weights: Weights) -> Architecture:
             weights, inputs, {name: outputs}, norm=before, bias=config.flag(bias, False)
         )
 
-    table = weights.tensor("model.embeddings.tok_embeddings.weight", vocabulary, width)
+    names = ["model.embeddings.tok_embeddings.weight", "decoder.weight"]
+    tied = names if config.flag("tie_word_embeddings", True) else []
+    table, decoder = (weights.tied(name, tied, vocabulary, width) for name in names)
+    radius = config.size("sliding_window", max(1, config.size("local_attention", 128) // 2))
     layers = Layers(table, heads)
     layers.normalise(norm("model.embeddings.norm"))
     angles = {
-        local: layers.rotary_angles(rotary_frequencies(*_rope(config, local, heads.size)))
+        local: layers.rotary_angles(_frequencies(config, local, heads.size))
         for local in (False, True)
     }
     for index, local in enumerate(_local_layers(config, depth)):
@@ -49,7 +52,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
             linear(f"{layer}.attn.Wo", width, width, "attention_bias"),
             scale=heads.size**-0.5,
             angles=angles[local],
-            radius=max(1, config.size("local_attention", 128) // 2) if local else None,
+            radius=radius if local else None,
             last=index == depth - 1,
         )
         up = linear(f"{layer}.mlp.Wi", width, 2 * inner, "mlp_bias", norm(f"{layer}.mlp_norm"))
@@ -64,7 +67,6 @@ def describe(config: Config, weights: Weights) -> Architecture:
     dense = linear("head.dense", width, width, "classifier_bias", norm("model.final_norm"))
     activation = activation_named(config.text("classifier_activation", "gelu"), config)
     layers.transform(replace(dense, activation=activation))
-    decoder = weights.tensor(weights.first_of("decoder.weight", table.name), vocabulary, width)
     bias = weights.floats("decoder.bias", vocabulary) if config.flag("decoder_bias", True) else None
     return Architecture(
         decoder=layers.program(),
@@ -86,13 +88,8 @@ def _local_layers(config: Config, depth: int) -> list[bool]:
     return [kind == "sliding_attention" for kind in kinds]
 
 
-def _rope(config: Config, local: bool, head_size: int) -> tuple[Config, int, float]:
-    """transformers 5 has a section for each type of layer, where earlier versions had a number."""
-    kind = "sliding_attention" if local else "full_attention"
-    section = config.section("rope_parameters").section(kind)
-    base = (
-        config.number("local_rope_theta", 1e4)
-        if local
-        else config.number("global_rope_theta", 16e4)
-    )
-    return Config({"rope_parameters": section.values}, config.where), head_size, base
+def _frequencies(config: Config, local: bool, head_size: int) -> Floats:
+    # Before transformers 5, the bases stood at the top of the config.
+    key, usual = ("local_rope_theta", 1e4) if local else ("global_rope_theta", 16e4)
+    rope = rope_of_layers(config, local, scaled=True)
+    return rotary_frequencies(rope, head_size, config.number(key, usual))

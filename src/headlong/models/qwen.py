@@ -1,15 +1,23 @@
 """Qwen2, with biases on its queries, keys and values, and Qwen3, with norms on its heads."""
 
+from types import MappingProxyType
+
 from headlong.models.llama import Llama
 
 
 class _Qwen(Llama):
+    defaults = MappingProxyType({"max_position_embeddings": 32768, "num_key_value_heads": 32})
+    lists_layer_types = True
+
     def window(self) -> int | None:
         wanted = self.config.flag("use_sliding_window", False)
         return self.config.optional_size("sliding_window", 4096) if wanted else None
 
     def slides(self, index: int) -> bool:
         return index >= self.config.token("max_window_layers", 28)
+
+    def feed_forward_bias(self) -> bool:
+        return False
 
 
 class Qwen2(_Qwen):

@@ -32,11 +32,13 @@ def describe(config: Config, weights: Weights) -> Architecture:
     activation = activation_named(config.text("hidden_act", "gelu"), config)
 
     embeddings = "roberta.embeddings"
-    table = weights.tensor(f"{embeddings}.word_embeddings.weight", vocabulary, width)
+    names = [f"{embeddings}.word_embeddings.weight", "lm_head.decoder.weight"]
+    tied = names if config.flag("tie_word_embeddings", True) else []
+    table, decoder = (weights.tied(name, tied, vocabulary, width) for name in names)
     # Positions count from just after the padding token's id, and every token is of the first type.
-    first, rows = config.token("pad_token_id", 1) + 1, config.size("max_position_embeddings", 514)
+    first, rows = config.token("pad_token_id", 1) + 1, config.size("max_position_embeddings", 512)
     positions = weights.floats(f"{embeddings}.position_embeddings.weight", rows, width)[first:]
-    kinds = config.size("type_vocab_size", 1)
+    kinds = config.size("type_vocab_size", 2)
     kind = weights.floats(f"{embeddings}.token_type_embeddings.weight", kinds, width)[0]
     layers = Layers(table, heads)
     layers.add_positions(Tensor("positions", "F32", positions + kind))
@@ -55,10 +57,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
         )
         layers.normalise(norm(f"{layer}.output.LayerNorm"))
     layers.transform(linear(width, {"lm_head.dense": width}, activation="gelu"))
-    decoder = weights.tensor(
-        weights.first_of("lm_head.decoder.weight", table.name), vocabulary, width
-    )
-    bias = weights.floats(weights.first_of("lm_head.bias", "lm_head.decoder.bias"), vocabulary)
+    bias = weights.floats(weights.first_of("lm_head.decoder.bias", "lm_head.bias"), vocabulary)
     return Architecture(
         decoder=layers.program(),
         head=Projection((decoder,), norm("lm_head.layer_norm"), bias),

@@ -25,13 +25,27 @@ def rotary_frequencies(config: Config, head_size: int, base: float = 10000.0) ->
     if kind == "linear":
         return frequencies / np.float32(rope.number("factor"))
     if kind == "llama3":
-        return _slow_the_long_waves(frequencies, rope)
+        key = "original_max_position_embeddings"
+        longest = config.values.get("max_position_embeddings")
+        original = config.size(key) if config.has(key) else rope.size(key, longest)
+        return _slow_the_long_waves(frequencies, rope, original)
     raise NotNativeError(f"The native engine lacks the rope type {brief(kind)}.")
 
 
-def _slow_the_long_waves(frequencies: Floats, rope: Config) -> Floats:
+def rope_of_layers(config: Config, sliding: bool, scaled: bool) -> Config:
+    """For a model with a section for each type of layer. `scaled` layers take rope_scaling."""
+    kind = "sliding_attention" if sliding else "full_attention"
+    rope = config.section("rope_parameters").section(kind).values or {"rope_type": "default"}
+    scaling = config.section("rope_scaling").values if scaled else {}
+    longest = config.values.get("max_position_embeddings")
+    return Config(
+        {"rope_parameters": {**rope, **scaling}, "max_position_embeddings": longest}, config.where
+    )
+
+
+def _slow_the_long_waves(frequencies: Floats, rope: Config, original: int) -> Floats:
     """Waves that turn few times in the original context slow by `factor`; the fast ones stay."""
-    turns = frequencies * rope.size("original_max_position_embeddings") / (2 * np.pi)
+    turns = frequencies * original / (2 * np.pi)
     kept = np.interp(
         turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1]
     )

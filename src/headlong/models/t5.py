@@ -9,15 +9,30 @@ import numpy as np
 import numpy.typing as npt
 
 from headlong.checkpoint.config import Config
+from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError
 from headlong.core.rows import Floats
 from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, projection
 from headlong.models.operations import Architecture, Heads, Norm, Program, Projection
 
+_ALIASES = {
+    "head_dim": "d_kv",
+    "hidden_size": "d_model",
+    "num_attention_heads": "num_heads",
+    "num_hidden_layers": "num_layers",
+}
+# transformers ties these whatever the config says, but for those that are stored apart.
+_TIED = [
+    "shared.weight",
+    "encoder.embed_tokens.weight",
+    "decoder.embed_tokens.weight",
+    "lm_head.weight",
+]
+
 
 def describe(config: Config, weights: Weights) -> Architecture:
-    return _T5(config, weights).architecture()
+    return _T5(config.with_aliases(_ALIASES), weights).architecture()
 
 
 def describe_multilingual(config: Config, weights: Weights) -> Architecture:
@@ -51,31 +66,27 @@ class _T5:
         self.inner = count * self.heads.size
         self.encoder_depth = config.size("num_layers", high=MOST_OF_A_KIND)
         self.decoder_depth = config.size("num_decoder_layers", self.encoder_depth, MOST_OF_A_KIND)
-        name = weights.first_of(
-            "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
-        )
-        self.embedding = weights.tensor(name, self.vocabulary, self.width)
 
     def architecture(self) -> Architecture:
-        # Only the original ties its head to the embedding, and scales the head's input to suit.
+        # Only the original was trained with a tied head, and scales the head's input to suit.
         tied = self.config.flag("tie_word_embeddings", True)
-        head = self.weights.first_of("lm_head.weight", *([self.embedding.name] if tied else []))
         scale = self.width**-0.5 if self.config.flag("scale_decoder_outputs", tied) else 1.0
         return Architecture(
             encoder=self.encoder(),
             decoder=self.decoder(),
-            head=Projection(
-                (self.weights.tensor(head, self.vocabulary, self.width),),
-                self.norm("decoder.final_layer_norm", scale),
-            ),
+            head=Projection((self.table("lm_head"),), self.norm("decoder.final_layer_norm", scale)),
             heads=self.heads,
             planes=self.decoder_depth,
             vocabulary_size=self.vocabulary,
             context_length=self.config.size("n_positions", 1024),
         )
 
+    def table(self, name: str) -> Tensor:
+        return self.weights.tied(f"{name}.weight", _TIED, self.vocabulary, self.width)
+
     def encoder(self) -> Program:
-        layers, bias = Layers(self.embedding, self.heads), self.distance_bias("encoder")
+        layers = Layers(self.table("encoder.embed_tokens"), self.heads)
+        bias = self.distance_bias("encoder")
         for index in range(self.encoder_depth):
             layer = f"encoder.block.{index}.layer"
             # No layer's keys outlive it, so all borrow the first plane.
@@ -88,7 +99,8 @@ class _T5:
         return layers.program()
 
     def decoder(self) -> Program:
-        layers, bias = Layers(self.embedding, self.heads), self.distance_bias("decoder")
+        layers = Layers(self.table("decoder.embed_tokens"), self.heads)
+        bias = self.distance_bias("decoder")
         for index in range(self.decoder_depth):
             layer = f"decoder.block.{index}.layer"
             parts = self.attention(f"{layer}.0", "SelfAttention", "qkv")
@@ -114,7 +126,7 @@ class _T5:
 
     def feed_forward(self, layer: str) -> tuple[Projection, Projection]:
         kind, size = self.config.text("feed_forward_proj", "relu"), self.config.size("d_ff")
-        gated = kind.startswith("gated-")
+        gated = self.config.flag("is_gated_act", kind.startswith("gated-"))
         name = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
         parts = ["wi_0", "wi_1"] if gated else ["wi"]
         up = projection(

@@ -35,10 +35,14 @@ def processors_for(request: Request) -> list[Processor]:
             chain.append(Processor(partial(change, *settings), during, change in _BANS))
 
     add(options.logit_bias, _bias, options.logit_bias)
+    if (favour := options.encoder_repetition_penalty) != 1:
+        add(True, _penalise_input, np.array(request.input), 1 / favour)
     add(options.repetition_penalty != 1, _penalise_repetition, options.repetition_penalty)
     penalties = options.presence_penalty, options.frequency_penalty
     add(any(penalties), _penalise_counts, prompt, *penalties)
     add(options.no_repeat_ngram_size, _ban_repeated_ngrams, options.no_repeat_ngram_size)
+    if size := options.encoder_no_repeat_ngram_size:
+        add(True, _ban_copied_ngrams, np.array(request.input), size)
     # transformers does not let this option ban an end token on its own.
     ends = [(token,) for token in options.eos_token_id]
     runs = [run for run in options.bad_words_ids if run not in ends]
@@ -62,6 +66,10 @@ def _penalise_repetition(penalty: float, logits: Floats, history: Tokens) -> Non
     logits[history] = np.where(seen < 0, seen * penalty, seen / penalty)
 
 
+def _penalise_input(source: Tokens, penalty: float, logits: Floats, history: Tokens) -> None:
+    _penalise_repetition(penalty, logits, source)
+
+
 def _penalise_counts(
     prompt: int, presence: float, frequency: float, logits: Floats, history: Tokens
 ) -> None:
@@ -70,12 +78,16 @@ def _penalise_counts(
 
 
 def _ban_repeated_ngrams(size: int, logits: Floats, history: Tokens) -> None:
-    followers = np.arange(size - 1, len(history))
+    _ban_copied_ngrams(history, size, logits, history)
+
+
+def _ban_copied_ngrams(source: Tokens, size: int, logits: Floats, history: Tokens) -> None:
+    followers = np.arange(size - 1, len(source))
     for back in range(1, size):
-        if not followers.size:
+        if not followers.size or back > len(history):
             return
-        followers = followers[history[followers - back] == history[-back]]
-    logits[history[followers]] = -np.inf
+        followers = followers[source[followers - back] == history[-back]]
+    logits[source[followers]] = -np.inf
 
 
 def _ban_runs(runs: Sequence[tuple[int, ...]], logits: Floats, history: Tokens) -> None:
@@ -93,4 +105,4 @@ def _force(tokens: Sequence[int], logits: Floats, history: Tokens) -> None:
     logits[list(tokens)] = 0
 
 
-_BANS = (_ban, _ban_runs, _ban_repeated_ngrams)
+_BANS = (_ban, _ban_runs, _ban_repeated_ngrams, _ban_copied_ngrams)

@@ -1,7 +1,7 @@
 """Chat messages and chat templates."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn
@@ -14,17 +14,42 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, first_line
 
+# Templates differ in where they look for an assistant's reasoning.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
 
 def checked_messages(messages: list[object]) -> list[dict[str, Any]]:
     """The messages with each content as one string."""
-    checked = []
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise checks.refuse(f"Message {number}", "a dict with 'role' and 'content'", message)
-        role = checks.text(f"The role of message {number}", message["role"])
-        content = checks.content(f"The content of message {number}", message["content"])
-        checked.append({**message, "role": role, "content": content})
-    return checked
+    return [{"content": "", **message} for message in template_messages(messages)]
+
+
+def template_messages(messages: list[object]) -> list[dict[str, Any]]:
+    """The messages as transformers shows them to a template: a key set to None is left out."""
+    return [_template_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def _template_message(message: object, number: int) -> dict[str, Any]:
+    if not (
+        isinstance(message, Mapping)
+        and "role" in message
+        and ("content" in message or "tool_calls" in message)
+    ):
+        raise checks.refuse(f"Message {number}", "a dict with 'role' and 'content'", message)
+    shown = {key: value for key, value in message.items() if value is not None}
+    checks.text(f"The role of message {number}", message["role"])
+    if "content" in shown:
+        shown["content"] = checks.content(f"The content of message {number}", shown["content"])
+    for key in _REASONING_KEYS:
+        if key in shown:
+            return {"thinking": shown[key], **shown, "reasoning_content": shown[key]}
+    return shown
+
+
+def template_failure(error: Exception) -> HeadlongError:
+    return HeadlongError(
+        f"The model's chat template failed: {first_line(error).rstrip('.')}. Change the "
+        "messages, or pass a string with raw=True."
+    )
 
 
 class _GenerationTag(Extension):
@@ -63,15 +88,14 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
         return environment.from_string(self._source)
 
-    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, object]) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, object]
+    ) -> Iterator[str]:
+        """Piece by piece, so that the caller can give up on a text that grows too long."""
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            rendered = self._template.render(
+            yield from self._template.generate(
                 {**self._special_tokens, **usual, **variables}, messages=messages
             )
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise HeadlongError(
-                f"The model's chat template failed: {first_line(error).rstrip('.')}. Change the "
-                "messages, or pass a string with raw=True."
-            ) from None
-        return checks.text("The prompt", rendered)
+            raise template_failure(error) from None

@@ -13,11 +13,12 @@ import sys
 import tempfile
 from contextlib import suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files, missing
+from headlong.checkpoint.files import Files, missing, require_checked
 from headlong.core.errors import HeadlongError, first_line
 from headlong.text import export
 from headlong.text.tokenizer import CompiledTokenizer, PythonTokenizer, Tokenizer
@@ -40,26 +41,31 @@ _OLDER_VOCABULARIES = [
     "vocab.json",
     "merges.txt",
 ]
+_RARER_VOCABULARIES = [
+    "tekken.json",
+    "vocab.txt",
+    "bpe.codes",
+    "emoji.json",
+    "spm.model",
+    "sentencepiece.model",
+    "tiktoken.model",
+    "prophetnet.tokenizer",
+]
 
 
 def load_tokenizer(files: Files, trusted: bool = False) -> Tokenizer:
     if trusted and _brings_code(files):
         return _load_with_its_code(files)
-    vocabulary = _present(files, ["tokenizer.json"]) or _present(files, _OLDER_VOCABULARIES)
     settings = _present(files, _SETTINGS)
-    if not vocabulary and not _reads_bytes(files):
-        raise missing(
-            files,
-            f"{files.name} has no tokenizer. Save the model's tokenizer beside it, with "
-            "transformers' save_pretrained.",
-        )
-    folder = str(settings[0].parent)
     try:
-        cached = cache_folder() / f"{_fingerprint(vocabulary + settings)}.json"
+        vocabulary = _find_vocabulary(files)
+        # A folder's name says nothing of its model.
+        source = [str(settings[0].parent), files.name if files.revision else ""]
+        cached = cache_folder() / f"{_fingerprint(vocabulary + settings, source[1])}.json"
         with suppress(Exception):  # Whatever is wrong with a cached copy, a new one mends it.
-            return _build(json.loads(cached.read_bytes()), folder)
-        exported = _export(folder)
-        tokenizer = _build(exported, folder)
+            return _build(json.loads(cached.read_bytes()), source)
+        exported = _export(source)
+        tokenizer = _build(exported, source)
     except HeadlongError:
         raise
     except Exception as error:  # The tokenizers library raises the base class itself.
@@ -88,6 +94,33 @@ def adopt_tokenizer(tokenizer: Any) -> Tokenizer:
     return CompiledTokenizer(exported)
 
 
+def _find_vocabulary(files: Files) -> list[Path]:
+    path = files.find("tokenizer_config.json")
+    settings = json.loads(path.read_bytes()) if path else {}
+    versions = [
+        name for name in settings.get("fast_tokenizer_files", []) if Path(name).name == name
+    ]
+    # Where mistral-common is installed, transformers prefers its file.
+    preferred = ["tokenizer.json", *versions, *["tekken.json"] * _has_mistral_common()]
+    vocabulary = _present(files, preferred)
+    if not files.find("tokenizer.json"):
+        vocabulary += _present(files, _OLDER_VOCABULARIES) or _present(files, _RARER_VOCABULARIES)
+    if not vocabulary and not _reads_bytes(files):
+        raise missing(
+            files,
+            f"{files.name} has no tokenizer. Save the model's tokenizer beside it, with "
+            "transformers' save_pretrained.",
+        )
+    require_checked(files, ["tokenizer_config.json", "tokenizer.json", *versions])
+    if not files.find("tokenizer.json") and "added_tokens_decoder" not in settings:
+        require_checked(files, ["special_tokens_map.json", "added_tokens.json"])
+    return vocabulary
+
+
+def _has_mistral_common() -> bool:
+    return find_spec("mistral_common") is not None
+
+
 def _brings_code(files: Files) -> bool:
     path = files.find("tokenizer_config.json")
     return path is not None and Config.read(path).has("auto_map")
@@ -108,9 +141,9 @@ def _load_with_its_code(files: Files) -> Tokenizer:
         ) from error
 
 
-def _build(exported: dict[str, Any], folder: str) -> Tokenizer:
+def _build(exported: dict[str, Any], source: list[str]) -> Tokenizer:
     if exported["tokenizer"] is None:
-        return PythonTokenizer(exported, export.open_tokenizer(folder))
+        return PythonTokenizer(exported, export.open_tokenizer(*source))
     return CompiledTokenizer(exported)
 
 
@@ -129,16 +162,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "headlong"), "tokenizers")
 
 
-def _fingerprint(paths: list[Path]) -> str:
-    digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
+def _fingerprint(paths: list[Path], hub_name: str) -> str:
+    libraries = version("transformers"), version("tokenizers"), _has_mistral_common()
+    digest = hashlib.sha256(f"{libraries} {hub_name}".encode())
     for path in [Path(export.__file__), *paths]:
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 
 
-def _export(folder: str) -> dict[str, Any]:
+def _export(source: list[str]) -> dict[str, Any]:
     if "transformers" not in sys.modules and not getattr(sys, "frozen", False):
-        command = [sys.executable, "-P", export.__file__, folder]
+        command = [sys.executable, "-P", export.__file__, *source]
         with suppress(OSError, ValueError, subprocess.CalledProcessError):
             done = subprocess.run(
                 command, stdin=subprocess.DEVNULL, capture_output=True, check=True
@@ -146,7 +180,7 @@ def _export(folder: str) -> dict[str, Any]:
             exported: dict[str, Any] = json.loads(done.stdout)
             return exported
     # A failure comes this way too, to be raised with its cause.
-    return export.export(export.open_tokenizer(folder))
+    return export.export(export.open_tokenizer(*source))
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from headlong.text.chat import ChatTemplate
+from headlong.core.errors import HeadlongError
+from headlong.text.chat import ChatTemplate, template_failure
 
 # How the two families of vocabularies write white space.
 _BYTE_LEVEL_MARKS = {"Ġ": " ", "Ċ": "\n", "ĉ": "\t", "č": "\r"}
@@ -34,6 +35,8 @@ class Tokenizer(ABC):
         self.chat_template = (
             ChatTemplate(template, exported["special_tokens"]) if template else None
         )
+        # Whether a prompt that is a string stands for a user's message.
+        self.is_chat_model: bool = exported["is_chat_model"]
 
         sample = "".join(self._piece(token) or "" for token in self.encode_answer("a a"))
         marks = _BYTE_LEVEL_MARKS if "Ġ" in sample else _SENTENCEPIECE_MARKS
@@ -46,6 +49,16 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str, *, special: bool) -> list[int]:
         """With `special`, the model's own start and end tokens are put around the text."""
+
+    def encode_chat(
+        self, rendered: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]
+    ) -> list[int]:
+        """`rendered` is what the chat template made of the messages and the variables."""
+        return self.encode(rendered, special=False)
+
+    def count(self, text: str) -> int:
+        """The tokens of any piece of a text."""
+        return len(self.encode(text, special=False))
 
     def encode_answer(self, text: str) -> list[int]:
         """As the model would write it, which for a translation model is not as it would read it."""
@@ -106,14 +119,31 @@ class CompiledTokenizer(Tokenizer):
     """One that the tokenizers library runs. Nearly all are."""
 
     def __init__(self, exported: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_str(exported["tokenizer"])
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        splits = exported["splits_special_tokens"]
+        self._tokenizer = _compile(exported["tokenizer"], splits)
+        infilling = exported["infilling"]
+        self._fill_token: str | None = infilling and infilling["token"]
+        self._infillers = {
+            special: _compile(infilling[name], splits)
+            for name, special in (("plain", False), ("special", True))
+            if infilling
+        }
         super().__init__(exported)
 
     def encode(self, text: str, *, special: bool) -> list[int]:
-        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=special).ids
-        return tokens
+        if self._fill_token and self._fill_token in text:
+            text, suffix, *more = text.split(self._fill_token)
+            if more:
+                raise HeadlongError(f"A prompt may hold {self._fill_token} only once.")
+            if suffix:
+                return _encode(self._infillers[special], (f" {text}", suffix), special=True)
+        return _encode(self._tokenizer, text, special)
+
+    def count(self, text: str) -> int:
+        return len(self.encode_answer(text))
+
+    def encode_answer(self, text: str) -> list[int]:
+        return _encode(self._tokenizer, text, special=False)
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=not special)
@@ -130,8 +160,25 @@ class CompiledTokenizer(Tokenizer):
             return []
 
 
+def _compile(source: str, splits_special_tokens: bool) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer.from_str(source)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # The library does not save this setting with the others.
+    tokenizer.encode_special_tokens = splits_special_tokens
+    return tokenizer
+
+
+def _encode(
+    tokenizer: tokenizers.Tokenizer, text: str | tuple[str, str], special: bool
+) -> list[int]:
+    # Unlike encode, this lets other threads run, and spends no time on offsets.
+    tokens: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+    return tokens
+
+
 class PythonTokenizer(Tokenizer):
-    """One that exists only as a class of transformers: Marian's, M2M100's and ByT5's."""
+    """One that needs Python code of transformers, as Marian's, M2M100's and ByT5's do."""
 
     def __init__(self, exported: Mapping[str, Any], tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -141,6 +188,18 @@ class PythonTokenizer(Tokenizer):
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids)
+
+    def encode_chat(
+        self, rendered: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]
+    ) -> list[int]:
+        arguments = {"add_generation_prompt": True, **variables}
+        try:
+            encoded = self._tokenizer.apply_chat_template(
+                messages, tokenizer_kwargs={"verbose": False}, **arguments
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise template_failure(error) from None
+        return list(encoded["input_ids"])
 
     def encode_answer(self, text: str) -> list[int]:
         # Marian's text_target= would switch the tokenizer's mode under other threads' feet.
