@@ -7,7 +7,7 @@ SANITIZED_TESTS ?= tests/test_engine_calls.py tests/test_engine.py tests/test_an
 # Python is built without the sanitizer, whose library must then be loaded first.
 RUNTIME = $(shell $(CXX) -print-file-name=lib$(notdir $(SANITIZED)).so)
 
-.PHONY: demo test test-arm test-gpu test-sanitized lint format
+.PHONY: demo test test-arm test-gpu test-lowest test-sanitized lint format
 
 demo: .venv/.built
 	$(BIN)/python examples/proofread.py
@@ -27,6 +27,14 @@ test-arm: .venv/.tools
 # Needs a PyTorch that is built for CUDA.
 test-gpu: .venv/.built .venv/.dev
 	HEADLONG_TEST_GPU=1 $(BIN)/pytest tests/test_gpu.py
+
+# The lowest transformers that pyproject.toml allows, put in front of the one in .venv.
+# The newer hub client in .venv declares a pytest plugin that the older one lacks.
+test-lowest: .venv/.built .venv/.dev
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target build/lowest --group lowest
+	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/pytest -p no:huggingface_hub \
+		tests/test_hub.py tests/test_config_settings.py tests/test_generation_settings.py \
+		tests/test_tokenizer_settings.py
 
 test-sanitized: .venv/.built .venv/.dev
 	$(BIN)/cmake -S . -B $(SANITIZED) -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
