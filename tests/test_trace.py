@@ -1,12 +1,16 @@
 """The page that shows how an answer was decoded."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from drafters import invoke
-from support import random_tree
+from masked import save_masked
+from support import random_tree, scheduler_of
 
+import headlong
 from headlong import HeadlongError
+from headlong.core import trace
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.trace import Pass
 from headlong.tracing.dependencies import Dependence, dependencies
@@ -46,6 +50,59 @@ def test_the_page_shows_each_pass_and_keeps_markup_as_text(chat, browser, tmp_pa
     assert list(map(int, texts(browser, ".sources .prediction td + td"))) == predicted
     shares = [int(share[:-1]) for share in texts(browser, ".times td:last-child")]
     assert sum(shares) == pytest.approx(100, abs=2)
+
+
+@pytest.mark.parametrize("length", [180, 700])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 2}, {"search": "first-finish:n=1", "temperature": 1}]
+)
+def test_the_prompt_has_its_share_of_the_time_and_the_passes(
+    checkpoint, browser, tmp_path, monkeypatch, length, options
+):
+    model, page, rows = headlong.load(checkpoint(), context_length=1024), tmp_path / "t.html", []
+    decoder = scheduler_of(model).backend.decoder
+    run = decoder.run
+    # On this clock, each row takes a millisecond and nothing else takes any time.
+    monkeypatch.setattr(decoder, "run", lambda batch: rows.extend(batch[0].tokens) or run(batch))
+    monkeypatch.setattr(trace, "time", SimpleNamespace(perf_counter=lambda: len(rows) / 1000))
+    result = model.generate([7] * length, max_new_tokens=8, draft="none", trace=page, **options)
+    browser.get(page.as_uri())
+    assert texts(browser, ".in-reading td:nth-child(2)") == [f"{length - 1}.0"]
+    assert texts(browser, "tr.in-model td:nth-child(2)") == [f"{len(rows) - length + 1}.0"]
+    assert len(texts(browser, ".pass")) == result.stats.passes
+    assert f"in {result.stats.passes} passes" in texts(browser, "summary")[0]
+
+
+def test_a_diffusion_models_prompt_has_a_share_of_the_time(browser, tmp_path):
+    page = tmp_path / "trace.html"
+    model = headlong.load(save_masked(tmp_path, "llada"))
+    result = model.generate([7] * 180, max_new_tokens=4, trace=page)
+    browser.get(page.as_uri())
+    reading, _, layers, _ = map(float, texts(browser, ".times td:nth-child(2)"))
+    assert reading > layers
+    assert len(texts(browser, ".pass")) == result.stats.passes
+
+
+@pytest.mark.parametrize("options", [{"draft": "none"}, {"draft": "copy"}, {"num_beams": 2}])
+def test_a_character_of_several_tokens_is_shown_whole(llama, browser, tmp_path, options):
+    page, text = tmp_path / "trace.html", "é 😀😀 抹茶!"
+    llama.generate("the", regex=text, prediction="é 😀😎 抹", trace=page, **options)
+    browser.get(page.as_uri())
+    assert texts(browser, ".written") == [f"{text}</s>"]
+    assert "".join(texts(browser, ".token.accepted")).replace("…", "") == f"{text}</s>"
+    assert "\N{REPLACEMENT CHARACTER}" not in page.read_text()
+
+
+def test_the_counts_of_a_search_are_those_of_its_stats(t5, browser, tmp_path):
+    page, prompt = tmp_path / "trace.html", "translate English to German: The door is green."
+    expected = t5.generate(prompt, num_beams=3, draft="none").text
+    stats = t5.generate(prompt, num_beams=3, draft="copy", prediction=expected, trace=page).stats
+    browser.get(page.as_uri())
+    assert stats.drafted > stats.accepted > 0
+    counts = [stats.accepted, stats.drafted - stats.accepted]
+    assert list(map(int, texts(browser, ".sources td + td"))) == counts
+    assert len(texts(browser, ".pass")) == stats.passes
+    assert "search beam" in texts(browser, "summary")[0]
 
 
 @pytest.mark.parametrize("draft", ["pj", "lookahead"])

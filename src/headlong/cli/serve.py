@@ -34,7 +34,7 @@ def serve(
         int, typer.Option(help="Answers that may wait beyond those. More get 429.")
     ] = Settings.queue_size,
     token_limit: Annotated[
-        int, typer.Option(help="The most tokens that a request may ask for.")
+        int, typer.Option(help="The most tokens of an answer.")
     ] = Settings.token_limit,
     cache_tokens: Annotated[
         int | None,

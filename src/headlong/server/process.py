@@ -35,7 +35,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Connection(HttpToolsProtocol):
-    """Drops a client that has stopped reading.
+    """Drops a client that has stopped reading, or whose leaving could not be seen.
 
     uvicorn only closes a connection, which then waits without end to send what it has buffered.
     """
@@ -46,6 +46,13 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         # So that writing is paused whenever anything is buffered.
         transport.set_write_buffer_limits(0)
+
+    def on_message_begin(self) -> None:
+        # uvicorn tells only a connection's newest request of a disconnect. For an exception here,
+        # it answers 400 and closes. RFC 9112 advises clients against pipelining after a POST.
+        if self.cycle and not self.cycle.response_complete and self.scope["method"] == "POST":
+            raise ValueError("A request came before the answer to a POST.")
+        super().on_message_begin()
 
     def pause_writing(self) -> None:
         super().pause_writing()

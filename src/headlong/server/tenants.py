@@ -20,7 +20,8 @@ class Tenants:
         if salt is None:
             return self._unsalted[key]
         recent = self._salted[key]
-        tenant = recent[salt] = recent.pop(salt, None) or self._unsalted[key].sibling()
+        tenant = recent.setdefault(salt, self._unsalted[key].sibling())
+        recent.move_to_end(salt)
         if len(recent) > MAX_SALTS:
             recent.popitem(last=False)
         return tenant

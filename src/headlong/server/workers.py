@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import Context, ContextVar
 from typing import Any, TypeVar
@@ -66,13 +66,12 @@ class CancellableTokenizer:
         # Drafters call this for every token, and `__getattr__` is slow.
         self.spell = tokenizer.spell
 
+    def count(self, text: str) -> int:
+        """A counter looks this up once, and then calls it for each chunk."""
+        check_cancelled()
+        return self._tokenizer.count(text)
+
     def __getattr__(self, name: str) -> Any:
+        if name != "encode_answer":
+            check_cancelled()
         return getattr(self._tokenizer, name)
-
-    def encode(self, text: str, *, special: bool) -> list[int]:
-        check_cancelled()
-        return self._tokenizer.encode(text, special=special)
-
-    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
-        check_cancelled()
-        return self._tokenizer.decode(tokens, special=special)
