@@ -7,6 +7,7 @@ import re
 import numpy as np
 import tiny
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from headlong.parts.sampling import gumbel_noise
@@ -33,6 +34,42 @@ _LLADA_NAMES = {
     "self_attn.": "",
     "mlp.": "",
 }
+_GAP_SIZES = {
+    "hidden_size": 48,
+    "num_attention_heads": 4,
+    "intermediate_size": 70,
+    "num_hidden_layers": 3,
+    "vocab_size": tiny.VOCABULARY,
+    "initializer_range": 0.3,
+    "pad_token_id": 1,
+}
+_GAP_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
+# Masked language models, by name: the model_type and its settings.
+GAP_KINDS = {
+    "roberta": ("roberta", {}),
+    "xlm-roberta": ("xlm-roberta", {}),
+    "modernbert": ("modernbert", _GAP_TOKENS | {"local_attention": 6}),
+    "modernbert-biased": (
+        "modernbert",
+        _GAP_TOKENS | dict.fromkeys(["norm_bias", "mlp_bias", "attention_bias"], True),
+    ),
+}
+
+
+def save_gap_filler(folder, kind):
+    """Returns the model and the tokenizer that it saved."""
+    torch.manual_seed(0)
+    model_type, settings = GAP_KINDS[kind]
+    config = transformers.AutoConfig.for_model(model_type, **_GAP_SIZES, **settings)
+    model = transformers.AutoModelForMaskedLM.from_config(config).eval()
+    with torch.no_grad():
+        for tensor in model.parameters():
+            tensor.add_(0.2 * torch.randn_like(tensor))
+    tokenizer = tiny.build_tokenizer()
+    tokenizer.add_special_tokens({"mask_token": "<mask>"})
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
 
 
 @functools.cache

@@ -1,25 +1,30 @@
 """Any model, drafter, precision, batch, thread count and options give plain decoding's ids."""
 
 import functools
+import json
 import random
-from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import tiny
 from drafters import KINDS, sentences
-from masked import save_masked
+from masked import GAP_KINDS, save_gap_filler, save_masked
 from seeds import over_seeds
 from support import answer_of
 
 import headlong
+from headlong import HeadlongError
 from headlong.backends.native import _engine
+from headlong.models import ARCHITECTURES
 from headlong.parts import registry
 from headlong.parts.method import Role
 
 CASES_A_SEED = 10
 BY_NAME = {method.name: method for method in registry.METHODS}
 MASKED = ["llada", "dream", "block"]
+FAMILIES = [*tiny.KINDS, *MASKED, *GAP_KINDS]
+# From the most bits to the fewest.
 PRECISIONS = ["full", "bfloat16", "int8", "int4"]
 IDS = range(2, tiny.VOCABULARY - 5)
 NUMBERS = ["0", "1", "2", "3", "5", "8", "17", "0.05", "0.3", "0.9"]
@@ -60,10 +65,26 @@ STEERING = [
     {"guides": "confident", "temperature": 0},
     {"guides": "bregman", "temperature": 1},
 ]
+CONSTRAINTS = {"regex", "json_schema"}
+# Each may ban the only token that meets a constraint or spells a required word. End tokens count,
+# as they are banned until the text is complete.
+BANS = {"eos_token_id", "suppress_tokens", "bad_words_ids", "no_repeat_ngram_size"}
+DEAD_ENDS = dict.fromkeys(CONSTRAINTS, "The constraint cannot be met")
+DEAD_ENDS["required_words"] = "The search found no answer"
 
 
 def some(rng, choices, share=0.25):
     return {name: rng.choice(values) for name, values in choices.items() if rng.random() < share}
+
+
+def in_range(option, text):
+    try:
+        option.metadata["read"](option.name, text)
+    except HeadlongError as error:
+        if not str(error).startswith(f"{option.name} must be"):
+            raise
+        return False
+    return True
 
 
 def spec_of(rng, method, models):
@@ -72,19 +93,19 @@ def spec_of(rng, method, models):
     for option in fields(method):
         if option.name == "model" and (not option.default or rng.random() < 0.6):
             settings["model"] = models(method.name)
-        elif rng.random() < 0.3 and not (
-            isinstance(option.default, str) and "choices" not in option.metadata
-        ):
-            value = rng.choice(option.metadata.get("choices", NUMBERS))
-            with suppress(headlong.HeadlongError):
-                settings[option.name] = option.metadata["read"](option.name, value)
+        elif rng.random() >= 0.3:
+            continue
+        elif "choices" in option.metadata:
+            settings[option.name] = rng.choice(option.metadata["choices"])
+        elif not isinstance(option.default, str):
+            settings[option.name] = rng.choice([n for n in NUMBERS if in_range(option, n)])
     return f"{method.name}:" + ",".join(f"{name}={value}" for name, value in settings.items())
 
 
-def draw_request(rng, is_masked, models):
+def draw_request(rng, family, models):
     """The options that decide the answer, and those that must not."""
     options = {"max_new_tokens": 16, "seed": rng.randrange(99)} | some(rng, ANY_MODEL)
-    if is_masked:
+    if family not in tiny.KINDS:
         options |= some(rng, {"block_length": [4, 8, 12]}, 0.5)
         return options, {"unmask": spec_of(rng, BY_NAME["ssd"], None)}
     options |= some(rng, LEFT_TO_RIGHT, 0.15)
@@ -97,7 +118,39 @@ def draw_request(rng, is_masked, models):
     return options, {"draft": spec_of(rng, method, models)}
 
 
-def draw_prompts(rng):
+def refusals(options, drafting, precision, is_seq2seq):
+    """What the error may say, for each documented reason to refuse this request."""
+    drafter = registry.parse_drafter(drafting.get("draft", "none"))
+    second, stop = getattr(drafter, "model", ""), getattr(drafter, "stop", "cost")
+    search, constrained = options.get("search"), bool(CONSTRAINTS & options.keys())
+    searches = search or "num_beams" in options or "required_words" in options
+    follows_many = drafter.name in ("auto", "copy", "model", "none") and "/" not in second
+    steered = "guides" in options
+    rises = "logit_bias" in options or options.get("frequency_penalty", 0) < 0
+    trained = drafter.name == "trained" and read_config(second)["kind"]
+    reasons = {
+        f"has a copy in {second}": second in PRECISIONS[: PRECISIONS.index(precision) + 1],
+        "Choose an encoder-decoder model": drafter.name == "specdiff" and is_seq2seq,
+        "follows a single answer": searches and not follows_many,
+        "needs scores that never rise": search == "best-first" and rises and not steered,
+        "does not choose every token": search == "lattice" and steered,
+        "picks each token itself": options.get("guides") in ("fsd", "momentum")
+        and "temperature" in options,
+        "needs an end token": constrained and options.get("eos_token_id") == [],
+        "needs a drafter of the kind": stop != "cost"
+        and not (stop in ("fixed", "kangaroo") and trained in ("adapter", "small")),
+    }
+    return [message for message, applies in reasons.items() if applies]
+
+
+def read_config(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def draw_prompts(rng, family):
+    if family in GAP_KINDS:
+        texts = sentences(rng.choice([1, 2, 5]), rng.randrange(50))
+        return [text.replace(" ", "<mask>" * rng.randint(1, 3), 3) for text in texts]
     shared = rng.choices(IDS, k=rng.choice([0, 0, 9, 70]))
     return [
         rng.choice([shared + rng.choices(IDS[:40], k=rng.randint(1, 30)), *sentences(1, seed)])
@@ -115,16 +168,31 @@ def all_of(result):
 
 
 @pytest.fixture(scope="module")
-def masked(tmp_path_factory):
-    return functools.cache(lambda kind: save_masked(tmp_path_factory.mktemp(kind), kind))
+def folder_of(checkpoint, tmp_path_factory):
+    @functools.cache
+    def masked(family):
+        folder = tmp_path_factory.mktemp(family)
+        (save_masked if family in MASKED else save_gap_filler)(folder, family)
+        return folder
+
+    return lambda family, *dtype: (
+        checkpoint(family, *dtype) if family in tiny.KINDS else masked(family)
+    )
 
 
-@over_seeds(20)
-def test_any_setting_gives_the_plain_answer(seed, checkpoint, masked, drafter_for, monkeypatch):
-    rng = random.Random(seed)
-    family = [*tiny.KINDS, *MASKED][seed * 5 % (len(tiny.KINDS) + len(MASKED))]
+def test_every_architecture_is_among_the_families(folder_of):
+    left_to_right = {model_type for model_type, _ in tiny.KINDS.values()}
+    others = {read_config(folder_of(family))["model_type"] for family in [*MASKED, *GAP_KINDS]}
+    assert ARCHITECTURES.keys() <= left_to_right | others
+
+
+@over_seeds(1)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for, monkeypatch):
+    # A family's cases stay the same when others are added.
+    rng = random.Random(f"{family} {seed}")
     dtype, precision = rng.choice(["float32", "bfloat16", "float16"]), rng.choice(PRECISIONS)
-    folder = masked(family) if family in MASKED else checkpoint(family, dtype)
+    folder = folder_of(family, dtype)
     monkeypatch.setenv("HEADLONG_KERNELS", rng.choice(_engine.kernel_sets()))
     alone = headlong.load(folder, precision=precision, threads=1, remember=False)
     # It serves all cases of the seed, so it has prefixes to reuse and texts to recall.
@@ -135,22 +203,28 @@ def test_any_setting_gives_the_plain_answer(seed, checkpoint, masked, drafter_fo
         if drafter == "trained":
             return drafter_for(folder, rng.choice(KINDS))
         if drafter == "specdiff":
-            return masked(rng.choice(MASKED))
-        second = checkpoint(rng.choice(["t5", "bart"] if is_seq2seq else ["gpt2", "qwen3"]))
+            return folder_of(rng.choice(MASKED))
+        second = folder_of(rng.choice(["t5", "bart"] if is_seq2seq else ["gpt2", "qwen3"]))
         forms = [] if drafter in ("tli", "slem") else ["int4", "int8", "exit-1", "skip-1"]
         return rng.choice([folder, second, *forms])
 
     compared = 0
     while compared < CASES_A_SEED:
-        (options, drafting), prompts = (
-            draw_request(rng, family in MASKED, models),
-            draw_prompts(rng),
-        )
+        (options, drafting), prompts = draw_request(rng, family, models), draw_prompts(rng, family)
+        print(precision, options, drafting)  # pytest shows it if the case fails.
+        if messages := refusals(options, drafting, precision, is_seq2seq):
+            with pytest.raises(HeadlongError, match="|".join(messages)):
+                model.generate_batch(prompts, **options | drafting)
+            continue
         try:
-            for prompt in prompts:
-                model._runner.prepare(prompt, options | drafting)
             plain = [alone.generate(prompt, draft="none", **options) for prompt in prompts]
-        except headlong.HeadlongError:  # The combination is refused, or it bans every token.
+        except HeadlongError as error:
+            # Only the model's answer can tell whether it runs into a ban.
+            dead_end = next((DEAD_ENDS[name] for name in options if name in DEAD_ENDS), None)
+            if not (dead_end and BANS & options.keys() and dead_end in str(error)):
+                raise
+            with pytest.raises(HeadlongError, match=dead_end):
+                model.generate_batch(prompts, **options | drafting)
             continue
         drafted = model.generate_batch(
             prompts,
@@ -158,5 +232,5 @@ def test_any_setting_gives_the_plain_answer(seed, checkpoint, masked, drafter_fo
             batch_size=rng.choice([1, 2, 32]),
             **options | drafting,
         )
-        assert list(map(all_of, drafted)) == list(map(all_of, plain)), (family, options, drafting)
+        assert list(map(all_of, drafted)) == list(map(all_of, plain))
         compared += 1

@@ -4,25 +4,28 @@ import json
 import random
 from contextlib import closing
 from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 
 import pytest
-from hypothesis import given, settings
+import torch
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from masked import save_masked
 from support import answer_of, finished, open_sequence, request_for, run_rows, scheduler_of
-from tiny import VOCABULARY
+from tiny import VOCABULARY, build_model
 
 import headlong
 from headlong.core.costs import CostCurve
-from headlong.core.draft import ROOT, Draft, Origin
+from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.parts import registry
 from headlong.parts.drafter import Drafter, Drafting, Room
 from headlong.parts.drafters.amateur import Amateur
+from headlong.parts.drafters.plain import Plain
 from headlong.parts.method import Guarantee, Role
 
-DRAFTERS = [method for method in registry.METHODS if method.role is Role.DRAFTER]
-# It drafts only beside a guide, and is tested with those.
-DRAFTERS.remove(Amateur)
+ALL_DRAFTERS = [method for method in registry.METHODS if method.role is Role.DRAFTER]
+# That one drafts only beside a guide, and its answers are tested with those.
+DRAFTERS = [method for method in ALL_DRAFTERS if method is not Amateur]
 
 OPTIONS = st.fixed_dictionaries(
     {
@@ -58,21 +61,42 @@ def model(model_folder):
 
 
 @pytest.fixture(scope="module")
-def spec_of(model_folder, drafter_for, tmp_path_factory):
+def spec_for(drafter_for, tmp_path_factory):
     diffusing = save_masked(tmp_path_factory.mktemp("block"), "block")
 
-    def spec(drafter):
+    def spec(folder, drafter):
         """A drafter that must be told a second model is given the target's own checkpoint."""
         if drafter.name == "trained":
-            return f"trained:model={drafter_for(model_folder)},shape=chain"
+            return f"trained:model={drafter_for(folder)},shape=chain"
         if drafter.name == "specdiff":
-            if json.loads((model_folder / "config.json").read_text()).get("is_encoder_decoder"):
+            if json.loads((folder / "config.json").read_text()).get("is_encoder_decoder"):
                 pytest.skip("No diffusion model reads a source.")
             return f"specdiff:model={diffusing}"
         needs_model = any(o.name == "model" and not o.default for o in fields(drafter))
-        return drafter.name + f":model={model_folder}" * needs_model
+        return drafter.name + f":model={folder}" * needs_model
 
     return spec
+
+
+@pytest.fixture(scope="module")
+def spec_of(model_folder, spec_for):
+    return partial(spec_for, model_folder)
+
+
+@pytest.fixture(scope="module")
+def repeater(tmp_path_factory, tokenizer):
+    """A model whose layers add nothing, so that at every depth it repeats its last token."""
+    model, folder = (
+        build_model("llama", {"tie_word_embeddings": True}),
+        tmp_path_factory.mktemp("m"),
+    )
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_()
+            layer.mlp.down_proj.weight.zero_()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def test_every_method_declares_itself():
@@ -88,16 +112,71 @@ def test_every_method_declares_itself():
         assert registry.parse(f"{method.name}:{settings}", method) == method()
 
 
+@pytest.mark.parametrize("drafter", ALL_DRAFTERS, ids=lambda method: method.name)
+def test_every_drafter_saves_passes_on_an_answer_that_any_could_guess(drafter, repeater, spec_for):
+    model = headlong.load(repeater, threads=1)
+    (token,) = request_for(model, " door").input
+    # The bias is for second models, which have ideas of their own.
+    options = {"max_new_tokens": 24, "logit_bias": {token: 50}}
+    if drafter is Amateur:
+        options["guides"] = f"contrastive:model={repeater}"
+    # Some learn from an earlier answer.
+    for _ in range(2):
+        result = model.generate(" door" * 6, draft=spec_for(repeater, drafter), **options)
+        assert result.token_ids == [token] * 24
+    if drafter is Plain:
+        assert (result.stats.drafted, result.stats.passes) == (0, 24)
+    else:
+        assert result.stats.accepted > 0
+        assert result.stats.passes < 24
+
+
+@pytest.mark.parametrize(
+    "drafter", [one for one in DRAFTERS if one is not Plain], ids=lambda method: method.name
+)
+def test_a_drafter_with_more_to_say_keeps_to_its_room_and_so_does_its_fork(
+    drafter, repeater, spec_for
+):
+    model, spec = headlong.load(repeater, threads=1), spec_for(repeater, drafter)
+    # Some draft only from an earlier answer, or once they have seen a pass.
+    model.generate(" door" * 6, draft=spec, max_new_tokens=24)
+    request = request_for(model, " door" * 6, prediction=" door one two three")
+    target = scheduler_of(model).target
+    method, token = registry.parse_drafter(spec), request.prompt[-1]
+    method.prepare(request, target)
+    with (
+        closing(method.start(request, target)) as original,
+        closing(open_sequence(model, request.input)) as sequence,
+    ):
+        rows = sequence.rows(request.prompt)
+        original.observe(NO_DRAFT, *rows.stack.run([rows]))
+        sequence.accept()
+        original.advance([token])
+        with closing(original.fork()) as fork:
+            for drafting in (fork, original):
+                draft = finished(drafting.propose(Room(2, CostCurve(4, 0.1), sequence, [token])))
+                assert 1 <= max(draft.depths(), default=0) <= 2
+
+
 @pytest.mark.parametrize("drafter", DRAFTERS, ids=lambda method: method.name)
-@settings(max_examples=8)
-@given(prompt=PROMPTS, options=OPTIONS, cut=st.integers(0, 60))
-def test_every_drafter_keeps_the_answer(model, drafter, spec_of, prompt, options, cut):
-    plain = model.generate(prompt, draft="none", **options)
-    edited = plain.text[:cut] + " the door" + plain.text[cut + 3 :]
-    for prediction in (None, plain.text, edited):
-        drafted = model.generate(prompt, draft=spec_of(drafter), prediction=prediction, **options)
-        assert answer_of(drafted) == answer_of(plain)
-        assert drafted.stats.accepted <= drafted.stats.drafted
+def test_every_drafter_keeps_the_answer(model, drafter, spec_of):
+    drafted_tokens = []
+
+    @settings(max_examples=8)
+    @given(prompt=PROMPTS, options=OPTIONS, cut=st.integers(0, 60))
+    @example(prompt=[40, 41, 42, 40, 41], options={"max_new_tokens": 24, "eos_token_id": []}, cut=9)
+    def compare(prompt, options, cut):
+        plain = model.generate(prompt, draft="none", **options)
+        edited = plain.text[:cut] + " the door" + plain.text[cut + 3 :]
+        for prediction in (None, plain.text, edited):
+            found = model.generate(prompt, draft=spec_of(drafter), prediction=prediction, **options)
+            assert answer_of(found) == answer_of(plain)
+            assert found.stats.accepted <= found.stats.drafted
+            drafted_tokens.append(found.stats.drafted)
+
+    compare()
+    # Without a draft, the same answer would prove nothing.
+    assert any(drafted_tokens) is (drafter is not Plain)
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS, ids=lambda method: method.name)

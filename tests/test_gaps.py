@@ -1,21 +1,12 @@
 """Masked language models, against transformers."""
 
 import pytest
-import tiny
 import torch
 import transformers
+from masked import GAP_KINDS, save_gap_filler
 
 import headlong
 from headlong import HeadlongError
-
-_SIZES = {
-    "hidden_size": 48,
-    "num_attention_heads": 4,
-    "intermediate_size": 70,
-    "num_hidden_layers": 3,
-}
-_SIZES |= {"vocab_size": tiny.VOCABULARY, "initializer_range": 0.3, "pad_token_id": 1}
-_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
 
 
 def filled_stepwise(model, tokenizer, ids):
@@ -29,28 +20,9 @@ def filled_stepwise(model, tokenizer, ids):
     return ids, logprobs
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("roberta", {}),
-        ("xlm-roberta", {}),
-        ("modernbert", _TOKENS | {"local_attention": 6}),
-        ("modernbert", _TOKENS | dict.fromkeys(["norm_bias", "mlp_bias", "attention_bias"], True)),
-    ],
-)
-def test_tiny_models_agree_with_transformers(tmp_path, kind, settings):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_SIZES, **settings)
-    theirs, tokenizer = (
-        transformers.AutoModelForMaskedLM.from_config(config).eval(),
-        tiny.build_tokenizer(),
-    )
-    with torch.no_grad():
-        for tensor in theirs.parameters():
-            tensor.add_(0.2 * torch.randn_like(tensor))
-    tokenizer.add_special_tokens({"mask_token": "<mask>"})
-    theirs.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
+@pytest.mark.parametrize("kind", GAP_KINDS)
+def test_tiny_models_agree_with_transformers(tmp_path, kind):
+    theirs, tokenizer = save_gap_filler(tmp_path, kind)
     text = "the<mask> sat on<mask><mask> and " + "one two three " * 12 + "the dog lay by the<mask>"
     ids, logprobs = filled_stepwise(theirs, tokenizer, tokenizer(text).input_ids)
     model = headlong.load(tmp_path)
