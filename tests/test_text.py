@@ -181,3 +181,10 @@ def test_a_long_run_of_tokens_without_text(chat, piece):
         text += transcript.push(token)
         assert len(transcript._detokenizer._window) <= 256
     assert text == reference(CHAT).decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("text", ["Name a river.", "a river", "assistant"])
+def test_the_focus_is_where_the_last_message_starts(chat, text):
+    request = request_for(chat, [{"role": "user", "content": text}] * 2)
+    expected = f"{text}<|im_end|>\n<|im_start|>assistant\n"
+    assert reference(CHAT).decode(request.input[request.focus :]) == expected
