@@ -44,6 +44,13 @@ def test_older_encodings_are_read_and_named(tmp_path, text, encoding, lines_befo
         assert inputs(rows_of(tmp_path, "\n".join(lines).encode(encoding))) == lines
 
 
+@pytest.mark.parametrize("start", range(4))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+def test_a_large_file_may_be_cut_anywhere_for_detection(tmp_path, encoding, start):
+    line = "a" * start + "It is 上 😀😀😀" * 30000
+    assert inputs(rows_of(tmp_path, line.encode(encoding))) == [line]
+
+
 def test_one_long_line_of_json_in_shift_jis(tmp_path):
     rows = [{"input": f'{ENGLISH * (n % 30)}"表示する機能"\nです'} for n in range(400)]
     with pytest.warns(HeadlongWarning, match="cp932"):

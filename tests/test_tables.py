@@ -50,6 +50,7 @@ def texts(rows, column="text"):
         ("Letters, May\nid;text\n1;The door.\n", 3),
         ('Monthly report\n""\ntext\nThe door.\n', 4),
         ("# Source: Ann, Bob\ntext\nThe door.\n", 3),
+        ("```csv\ntext\nThe door.\n```\n", 3),
         ('"id" ,"text"\n1,The door.\n', 2),
     ],
 )
@@ -178,6 +179,18 @@ def test_nanoseconds_need_no_pandas(tmp_path, hidden):
     expected = [at, at[:19], "2026-01-02T05:04:05.000000789+02:00", "1969-12-31T23:59:59.999999999"]
     expected += [None, [{"a": at, "n": 1}], [["k", at]], "0:00:01.000000005", "01:00:00.000000005"]
     assert printed.strip() == str(expected)
+
+
+def test_parquet_has_the_limits_of_text(tmp_path):
+    def rows(cells):
+        pq.write_table(pa.table({"text": cells}), tmp_path / "a", compression="zstd")
+        with open_rows(str(tmp_path / "a"), None, None, []) as records:
+            return list(records())
+
+    long, short = rows(["a" * (2**24 + 1), "b"])
+    assert ("more than" in long.problem, short.columns) == (True, {"text": "b"})
+    with pytest.raises(HeadlongError, match="unpacks to more than 64 MiB"):
+        rows(["a" * 2**25, "b" * 2**25, "c" * 99])
 
 
 def test_a_glossary_loses_no_term_to_a_quote(tmp_path):

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import PurePath
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -22,7 +22,7 @@ DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 class Codec(NamedTuple):
     magic: bytes
-    open: Callable[[BinaryIO, str], Any]
+    open: Callable[..., Any]
     # In each of these formats, parts that were compressed apart may follow each other in a file.
     compress: Callable[[bytes], bytes]
 

@@ -2,12 +2,15 @@
 
 import base64
 import json
+import os
 from collections.abc import Iterator
 from datetime import date, time, timedelta
 from typing import Any, BinaryIO
 
 from headlong.core.errors import HeadlongError, first_line, missing_extra
-from headlong.files.records import Record, parse_json
+from headlong.files.encoding import LONGEST_TEXT
+from headlong.files.records import Record, parse_json, too_long
+from headlong.files.sources import max_unpacked_bytes
 
 MAGIC = b"PAR1"
 _BATCH_ROWS = 256
@@ -21,14 +24,21 @@ def read_parquet(file: BinaryIO, name: str) -> Iterator[Record]:
         from pyarrow.parquet import ParquetFile
     except ImportError:
         raise missing_extra("parquet", f"Reading {name}") from None
+    limit = max_unpacked_bytes(file.seek(0, os.SEEK_END))
     try:
         table = ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         if len(set(names := table.schema_arrow.names)) < len(names):
             raise HeadlongError(f"{name} has two columns of one name. Rename one of them.")
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        if sum(group.total_byte_size for group in groups) > limit:
+            raise HeadlongError(
+                f"{name} unpacks to more than {limit >> 20} MiB. Save it without compression."
+            )
         # Arrow's threads would compete with the engine's.
         batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
         for number, row in enumerate((row for batch in batches for row in _rows(batch)), 1):
-            yield parse_json(number, json.dumps(row, default=_as_text))
+            text = json.dumps(row, ensure_ascii=False, default=_as_text)
+            yield too_long(number) if len(text) > LONGEST_TEXT else parse_json(number, text)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise HeadlongError(
             f"Cannot read {name} as Parquet: {first_line(error).rstrip('.')}."

@@ -244,6 +244,7 @@ def open_output(
 ) -> Iterator[Output]:
     """`run` holds, as JSON would, all that must be the same for a run to be resumed."""
     bookmark, backup = read_bookmark(path, run, overwrite), _backup_of(path)
+    was_unfinished = bookmark_of(path).exists()
     if bookmark and not path.exists():
         backup.replace(os.path.realpath(path))
     # Version 1 wrote plain JSON Lines under a name such as out.csv.gz. Such a run ends as it began.
@@ -265,7 +266,8 @@ def open_output(
                 )
             file.truncate(0)
         output.mark()
-        backup.unlink(missing_ok=True)
+        if was_unfinished:
+            backup.unlink(missing_ok=True)
         try:
             yield output
             output.finish()

@@ -21,9 +21,7 @@ from headlong.files.encoding import (
     display_name,
 )
 
-# A compressed file may unpack to this many times its size, and always to the size of one text.
-MAX_EXPANSION = 200
-
+_MAX_EXPANSION = 200
 _BLOCK_BYTES = 2**20
 _MAX_BYTES_IN_MEMORY = 2**22
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -58,7 +56,7 @@ def open_unpacked(path: str, max_bytes: int = sys.maxsize) -> Iterator[BinaryIO]
         if (codec := compression.codec_of(start)) is None:
             yield file
             return
-        limit = min(max_bytes, max(MAX_TEXT_BYTES, MAX_EXPANSION * size))
+        limit = min(max_bytes, max_unpacked_bytes(size))
         advice = " Unpack it first." * (limit < max_bytes)
         with _scratch_file() as unpacked:
             try:
@@ -93,6 +91,11 @@ def open_binary(path: str, max_bytes: int) -> Iterator[BinaryIO]:
         if version_of(path) != before:
             raise HeadlongError(f"{name} changed while it was read. Try again once it is complete.")
         yield copy
+
+
+def max_unpacked_bytes(size: int) -> int:
+    """What a compressed file of that size may hold. Real text shrinks far less."""
+    return max(MAX_TEXT_BYTES, _MAX_EXPANSION * size)
 
 
 def status_of(path: str | int) -> os.stat_result | None:

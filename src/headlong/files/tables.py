@@ -9,10 +9,15 @@ from headlong.files.delimited import NO_DELIMITER, Dialect, Row, exact_cells, re
 from headlong.files.headers import Header
 from headlong.files.records import Record
 
+_FENCE = "```"
+
 
 def read_table(file: TextIO, header: Header) -> Iterator[Record]:
     """Empty rows and repeats of the header are no rows."""
     names = _distinct(header.cells)
+    # A table that was copied from Markdown may have its fence around it.
+    file.seek(0)
+    fence = [_FENCE] if file.read(len(_FENCE)) == _FENCE else None
 
     def named(cells: list[str]) -> dict[str, str | None]:
         row = zip_longest(names, header.cells, cells[: len(names)])
@@ -29,7 +34,7 @@ def read_table(file: TextIO, header: Header) -> Iterator[Record]:
                 problem=f"The row has {len(trimmed)} cells, and the header {len(names)}. A cell "
                 f"that holds {header.dialect.delimiter!r} needs quotes around it.",
             )
-        elif any(trimmed) and (len(names) == 1 or trimmed != header.cells):
+        elif any(trimmed) and trimmed != fence and (len(names) == 1 or trimmed != header.cells):
             columns = named([cell.replace("\r\n", "\n").replace("\r", "\n") for cell in row.cells])
             exact = named(row.cells if header.padded else exact_cells(row, header.dialect))
             yield Record(row.line, columns, exact={name: exact[name] for name in columns})
