@@ -18,6 +18,8 @@ class Scripted(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.server.asked.append(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.server.head is None:
+            return
         self.begin(*self.server.head)
         for part in iter(self.server.parts.get, None):
             self.wfile.write(part.encode())
@@ -77,6 +79,8 @@ def test_a_failure_is_named(site, browser, head, body, message):
 
 
 def test_a_server_that_is_down_is_named(site, browser):
+    # The browser may have opened a spare connection, which outlives the listener.
+    site.head = None
     site.shutdown()
     site.server_close()
     press(browser)
