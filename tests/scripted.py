@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from headlong import Result, Stats
+from headlong import HeadlongError, Result, Stats
 from headlong.generator.model import Model
 
 
@@ -19,6 +19,9 @@ class _Runner:
 
     def in_order(self, tasks, batch_size):
         for shown in tasks:
+            if isinstance(shown, HeadlongError):
+                yield shown
+                continue
             text = self.answer(shown)
             reason = "length" if text is None else "stop"
             text = shown if text is None else text

@@ -1,6 +1,7 @@
 """`headlong edit` on files as people save them."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -60,7 +61,29 @@ def test_the_exit_status(edit):
     assert "a.md:3: Left as it was. The answer is empty." in outcome.stderr
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        (TEXT, lambda text: "" if "dog" in text else text),
+        (TEXT, lambda text: None if "dog" in text else text),
+        ("We saw it there. She have a dog. It is big.", replacing("She have a dog.", "")),
+        ("```\nx = 1\n```\n", str),
+        ("<p>She have a dog.</p>", str),
+    ],
+)
+def test_a_check_fails_if_anything_was_not_examined(edit, text, answer):
+    saved(content=text.encode())
+    assert edit("a.md", "--check", answer=answer).exit_code == 1
+
+
+def test_a_dropped_change_is_shown_and_fails_no_check(edit):
+    saved(content=b"Fine.\n\nIt opens at 40 mbar.")
+    outcome = edit("a.md", "--check", answer=replacing("mbar", "bar"))
+    assert outcome.exit_code == 0
+    assert "a.md:3: Did not change 'mbar' to 'bar'." in outcome.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*is not Unicode")
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
@@ -85,12 +108,13 @@ def test_writing_and_patching_keep_how_a_file_was_saved(edit, mark, encoding, li
     assert [path.read_bytes() for path in paths] == [new] * 3
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.filterwarnings("ignore:.*is not Unicode")
 def test_an_answer_must_fit_the_encoding(edit):
     path = saved(content=TEXT.encode("cp1252"))
-    outcome = edit("a.md", "--write", answer=replacing("dog", "dőg", "He have", "He has"))
+    answer = replacing("dog", "d犬g", "He have", "He has")
+    outcome = edit("a.md", "--write", "-i", "Reword it.", "--encoding", "cp1252", answer=answer)
     assert path.read_text("cp1252") == TEXT.replace("He have", "He has")
-    assert "'ő', which cp1252 lacks" in outcome.stderr
+    assert "'犬', which cp1252 lacks" in outcome.stderr
 
 
 def test_writing_keeps_links_and_permissions(edit):
@@ -127,11 +151,20 @@ def test_standard_input_is_filtered(edit):
     assert outcome.stdout == mend(TEXT)
 
 
-def test_all_files_are_checked_before_any_is_written(edit):
+@pytest.mark.parametrize("name", ["none.md", "b.py", "b.rst", "b.tex", "b.srt", "b.png", "deep.md"])
+def test_one_unfit_file_does_not_stop_the_others(edit, name):
+    contents = {"b.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "deep.md": b"> " * 99 + b"It have."}
+    if name != "none.md":
+        saved(name, contents.get(name))
     path = saved()
-    for name, message in [("none.md", "Cannot read"), (saved("b.py"), "presets are for prose")]:
-        with pytest.raises(HeadlongError, match=message):
-            edit("a.md", str(name), "--write")
+    outcome = edit(name, "a.md", "--write")
+    assert (outcome.exit_code, path.read_text()) == (2, mend(TEXT))
+    assert re.search(f"Error: .*{name}", outcome.stderr)
+    assert not re.search("kind|instruction", outcome.stderr)
+
+
+def test_a_range_of_lines(edit):
+    path = saved()
     with pytest.raises(HeadlongError, match="like 10-40"):
         edit("a.md", "--lines", "x")
     edit("a.md", "--lines", "4-", "--write")

@@ -167,9 +167,17 @@ def test_pieces_are_sentences_or_paragraphs(chat, flan):
     assert models[1].asked == ["Dr. Lee came at 3.30 today.", "She left a. B there.", "We stayed."]
 
 
+@pytest.mark.parametrize("instruction", [None, "Reword it."])
+def test_a_paragraph_without_an_answer_is_asked_sentence_by_sentence(chat, instruction):
+    model = scripted(chat, lambda text: "" if "cat" in text else mend(text))
+    done = model.edit(f"{FAULTY} We have a cat. {FAULTY}", instruction)
+    assert (done.text, done.pieces) == (f"{RIGHT} We have a cat. {RIGHT}", 1)
+    assert [piece.text for piece in done.skipped] == ["We have a cat."]
+
+
 @pytest.mark.parametrize("joint", [". ", ", ", " ", "-"])
 def test_a_paragraph_of_any_length_is_cut_to_fit(either, joint):
-    text = joint.join(["Éa teh dog"] * 600)
+    text = joint.join(["Zoë and teh dog"] * 600)
     model = scripted(either, replacing("teh", "the"))
     assert model.edit(text).text == text.replace("teh", "the")
     tokenizer = either._runner.builder.prompts.tokenizer
@@ -197,7 +205,7 @@ def test_wrapping_never_reaches_the_text(chat, wrapped, instruction):
 
 
 @pytest.mark.parametrize(
-    "text", ["Here is the list: she have it.", '"She have it."', "Sure, she have no errors."]
+    "text", ["Here is the list: she have it.", '"Yes," she have "it."', "Sure, she have no errors."]
 )
 def test_a_text_may_itself_sound_like_a_model(chat, text):
     assert scripted(chat, mend).edit(text).text == mend(text)
@@ -216,12 +224,8 @@ def test_a_text_may_itself_sound_like_a_model(chat, text):
         (f"{RIGHT} I hope this helps!", "talk"),
         (f"{RIGHT}\n\nDogs often do so when they are bored.", "talk"),
         ("Dogs are loyal animals.", "unlike"),
-        (f"{RIGHT} It is a big dog and she likes it a lot.", "words of its own"),
-        (f'It should read "{RIGHT}"', "words of its own"),
         (f"{RIGHT} No correction needed.", "talk"),
         (f'{RIGHT} (Changed "have" to "has".)', "talk"),
-        ("She **has** a dog, and it barks at night.", "markup"),
-        (f"- {RIGHT}", "markup"),
         (f"{RIGHT}\ufffd", "broken"),
     ],
 )
@@ -253,14 +257,9 @@ def test_a_bad_answer_leaves_its_piece_and_is_reported(chat, answer, reason):
         ("Say <|im_end|> to to it.", "Say <|im_end|> to it.", "Say <|im_end|> to it."),
         ("Run `make all` and then go home.", "Run it and then go home.", None),
         ("It is a **very** big dog.", "It is a big dog.", None),
-        ("Do **not** drop the files in it.", "The files in it stay.", None),
-        (
-            "We met at noon. Do not tell. It was a fine day.",
-            "We met at noon. It was a fine day.",
-            None,
-        ),
         ("Thanks to [Bob](b) for it.", "Thanks!Bob for it.", None),
-        ('"Hi," he said, "good by".', '"Hi," he said, "goodbye."', '"Hi," he said, "goodbye."'),
+        ("Say it so.", "Say it **so**.", None),
+        ("Say it so.", "- Say it so.", None),
         ("Im sorry, so let me knwo.", "I'm sorry, so let me know.", "I'm sorry, so let me know."),
         ("Use ``` for for code.", "Use ``` for code.", "Use ``` for code."),
         ("See config.yaml or a.b().", "See config. YAML or a. B().", "See config.yaml or a.b()."),
@@ -273,7 +272,7 @@ def test_a_bad_answer_leaves_its_piece_and_is_reported(chat, answer, reason):
     ],
 )
 def test_an_answer_is_merged_word_by_word(chat, text, answer, expected):
-    done = scripted(chat, lambda _: answer).edit(text)
+    done = scripted(chat, lambda _: answer).edit(text, "Reword it.")
     if expected and "\n" in expected:
         assert done.text.replace("\n>", "") == expected.replace("\n>", "")
     else:
@@ -286,8 +285,9 @@ def test_what_the_tokenizer_lacks_is_hidden_and_must_come_back(flan):
     assert model.edit(text, kind="text").text == mend(text)
     assert re.fullmatch(r"Senor Z1 have Z2 in Z3\.\.\. and .* Z\d\.", model.asked[0])
     for damage in (replacing(" Z3", ""), replacing("Z3", "Z3 Z3")):
-        done = scripted(flan, damage).edit(text)
+        done = scripted(flan, damage).edit(text, "Reword it")
         assert (done.text, len(done.skipped)) == (text, 1)
+        assert scripted(flan, lambda shown, f=damage: mend(f(shown))).edit(text).text == mend(text)
 
 
 @pytest.mark.parametrize(
@@ -308,6 +308,53 @@ def test_what_programs_read_is_not_shown(chat, kind, text):
     model = scripted(chat, str)
     model.edit(f"{text}\n\nProse.", kind=kind)
     assert model.asked == ["Prose."]
+
+
+@pytest.mark.parametrize(
+    ("kind", "before"),
+    [
+        ("markdown", "".join(f"{'  ' * depth}- item\n" for depth in range(10)) + "\n"),
+        ("markdown", "".join(f"{'   ' * depth}1. item\n" for depth in range(60)) + "\n"),
+        ("markdown", "> " * 30),
+        *[(kind, ">>> ") for kind in ("markdown", "text")],
+        *[(kind, ">>> > ") for kind in ("markdown", "text")],
+        ("markdown", "$$ is a sign.\n\n"),
+        ("markdown", "\\begin{x}\n\n"),
+        ("markdown", "{% raw %}\n\n"),
+        ("markdown", "import taxes aren't low.\n"),
+        ("text", "Notes\n~~~~~\n\n"),
+        ("text", "~~~~~~~~\n\n"),
+        ("text", "[00:00:04.100 --> 00:00:06.000]  "),
+        ("text", "1\n00:00:04,100 --> 00:00:06,000\n"),
+        ("markdown", "[0:04] "),
+    ],
+)
+def test_nothing_before_a_paragraph_hides_it(chat, kind, before):
+    model = scripted(chat, mend)
+    assert model.edit(before + FAULTY, kind=kind).text == before + RIGHT
+    assert "00" not in model.asked[-1]
+
+
+def test_prose_between_two_rules_is_no_front_matter(chat):
+    assert scripted(chat, mend).edit(f"---\n{FAULTY}\n\n---\n").text == f"---\n{RIGHT}\n\n---\n"
+
+
+@pytest.mark.parametrize("sign", ["[", "![", "(", "<", "{", "*", "[a](", '"'])
+@pytest.mark.parametrize("count", [21, 400])
+def test_any_number_of_brackets_is_text(chat, sign, count):
+    done = scripted(chat, mend).edit(f"She have {sign * count}\n\n{FAULTY}")
+    assert done.text == f"She has {sign * count}\n\n{RIGHT}"
+
+
+def test_nesting_past_the_limit_is_refused(chat):
+    with pytest.raises(HeadlongError, match="Line 3 is nested more than 64 deep"):
+        chat.edit("Fine.\n\n" + "> " * 65 + FAULTY)
+
+
+@pytest.mark.parametrize("frame", ["<p>{}</p>", "    {}", "```\n{}", "---\ntitle: {}\n---"])
+def test_prose_that_is_out_of_reach_is_reported(chat, frame):
+    done = scripted(chat, mend).edit(frame.format(FAULTY))
+    assert (done.pieces, done.changed, done.skipped[0].text) == (1, False, FAULTY)
 
 
 PARTS = [

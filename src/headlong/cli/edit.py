@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -43,7 +44,8 @@ def edit(
     write: Annotated[bool, typer.Option("--write", "-w", help="Replace the files.")] = False,
     diff: Annotated[bool, typer.Option("--diff", help="Print a patch for git apply.")] = False,
     check: Annotated[
-        bool, typer.Option("--check", help="Exit with status 1 if there are changes.")
+        bool,
+        typer.Option("--check", help="Exit with status 1 unless all was examined and is right."),
     ] = False,
     lines: Annotated[str | None, typer.Option(help="Edit only these, as in 10-40.")] = None,
     kind: Annotated[
@@ -67,28 +69,43 @@ def edit(
         raise HeadlongError("--write prints the text of standard input, so nothing else can print.")
     trace_path(trace)
     task, span = choose_brief(instruction, preset, min_similarity), _line_range(lines)
-    documents = [read_document(path, encoding) for path in _each_once(files)]
-    assignments = [Assignment.of(document, task, kind, span) for document in documents]
-    for document in documents:
-        if write and document.path != STANDARD_INPUT:
-            document.check_writable()
-
     status = 0
+
+    @contextmanager
+    def going_on() -> Iterator[None]:
+        """One file's error does not stop the others."""
+        nonlocal status
+        try:
+            yield
+        except HeadlongError as error:
+            report(f"Error: {error}")
+            status = 2
+
+    assignments, plans = [], []
+    for path in _each_once(files):
+        with going_on():
+            document = read_document(path, encoding)
+            if write and path != STANDARD_INPUT:
+                document.check_writable()
+            assignments.append(Assignment.of(document, task, kind, span))
+    if not assignments:
+        raise typer.Exit(status)
+
     with tracing(headlong.load(model, **loading)._runner, trace) as runner:
         editor = Editor(runner, task, options)
-        plans = [(assignment.document, editor.plan(assignment)) for assignment in assignments]
+        for assignment in assignments:
+            with going_on():
+                plans.append((assignment.document, editor.plan(assignment)))
         with progress_bar(sum(len(pieces) for _, pieces in plans)) as advance:
-            for document, done in zip(
-                documents, editor.edit(plans, batch_size, advance), strict=True
+            for (document, _), done in zip(
+                plans, editor.edit(plans, batch_size, advance), strict=True
             ):
                 _show(document, done, diff, write)
-                failed = 0 < done.pieces == len(done.skipped)
-                status = max(status, failed or (check and done.changed))
-                try:
+                failed = not done.changed and 0 < done.pieces == len(done.skipped)
+                clean = done.pieces and not done.skipped and not done.changed
+                status = max(status, failed or (check and not clean))
+                with going_on():
                     _finish(document, done, write)
-                except HeadlongError as error:
-                    report(f"Error: {error}")
-                    status = 2
     raise typer.Exit(int(status))
 
 
@@ -128,6 +145,12 @@ def _finish(document: Document, done: Edit, write: bool) -> None:
     name = display_name(document.path)
     for piece in done.skipped:
         report(f"{name}:{piece.line}: Left as it was. {piece.reason}")
+    for change in done.dropped:
+        proposal = f"{brief(change.text)} to {brief(change.answer)}"
+        report(f"{name}:{change.line}: Did not change {proposal}. {change.reason}")
+    if not done.pieces:
+        report(f"{name}: Nothing was examined, since no prose was found.")
+        return
     if write and done.changed and document.path != STANDARD_INPUT:
         document.write(done.text)
     verdict = "no changes" if not done.changed else "written" if write else "changes proposed"

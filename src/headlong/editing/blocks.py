@@ -8,18 +8,27 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
-from headlong.editing.directives import are_directives, marker_length
+from headlong.core.errors import HeadlongError
+from headlong.editing.directives import TIMESTAMP, are_directives, marker_length
 from headlong.editing.words import split_lines
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+# Of lists and quotations. Past its own limit, in which a list counts twice, the parser silently
+# drops the rest of the document.
+MAX_NESTING = 64
+_BLOCK_PARSER = MarkdownIt("commonmark", {"maxNesting": 2 * MAX_NESTING + 4}).enable("table")
 
 _FRONT_MATTER = re.compile(
-    r"(---|\+\+\+)[ \t]*(?:\r\n|\r|\n)(?![\r\n]+(?![\r\n]|[\w-]+ ?[:=]))"
+    r"(---|\+\+\+)[ \t]*(?:\r\n|\r|\n)(?=\s*(?:[\w\"'][\w\"' .-]{0,80}[:=]|[#\[{]|- |\1))"
+    r"(?![\r\n]+(?![\r\n]|[\w-]+ ?[:=]))"
     r".*?(?<=[\r\n])(?:\1|\.\.\.)[ \t]*(?=[\r\n]|\Z)",
     re.DOTALL,
 )
 _FENCE = re.compile(r"\s*(`{3,}(?!.*`)|~{3,}(?!.*~))")
-_BULLET = re.compile(r"[\s>]*(?P<bullet>(?:[-*+\u2022]|\d{1,3}[.)]|[a-z]\)|#{1,6})\s+)?")
+_BULLET = re.compile(
+    rf"[\s>]*(?P<bullet>(?:[-*+\u2022]|\d{{1,3}}[.)]|[a-z]\)|#{{1,6}})\s+|{TIMESTAMP}\s*)?"
+)
+_SENTENCE = re.compile(r"(?<!\w)[^\W\d_]{1,40}(?:,?[ ][^\W\d_]{1,40}){2,60}(?:[.!?](?!\w)|(?=</))")
 # A line this short, before one that starts with a capital, was ended on purpose.
 _SHORT_LINE = 45
 
@@ -41,7 +50,13 @@ def markdown_blocks(text: str) -> Iterator[Block]:
     environment: dict[str, Any] = {}
     tokens: list[Any] = []
     body = "".join(line.rstrip("\r\n") + "\n" for line in lines)
-    MARKDOWN.block.parse(body, MARKDOWN, environment, tokens)
+    _BLOCK_PARSER.block.parse(body, _BLOCK_PARSER, environment, tokens)
+    depth = 0
+    for token in tokens:
+        depth += token.nesting * (token.tag in ("li", "blockquote"))
+        if depth > MAX_NESTING:
+            where = len(split_lines(text[: starts[token.map[0]] + 1]))
+            raise HeadlongError(f"Line {where} is nested more than {MAX_NESTING} deep.")
     in_code = {
         number
         for token in tokens
@@ -99,11 +114,22 @@ def plain_blocks(text: str) -> Iterator[Block]:
             spans.append((start + lead.end(), start + lead.end() + len(prose)))
 
 
+def stray_prose(text: str, span: tuple[int, int]) -> tuple[int, int] | None:
+    """The first thing that reads like a sentence, wherever it stands."""
+    return found.span() if (found := _SENTENCE.search(text, *span)) else None
+
+
 def _are_code(lines: list[str]) -> Iterator[bool]:
     """In plain text, code is fenced, or indented after a colon and a blank line."""
     fence, last, literal = "", "", False
+    last_tildes = max((at for at, line in enumerate(lines) if "~~~" in line), default=0)
     for number, (line, directive) in enumerate(zip(lines, are_directives(lines), strict=True)):
         opening = _FENCE.match(line)
+        # Tildes also underline a heading, or part one section from the next.
+        if opening and not fence and opening[1][0] == "~":
+            underlines = number and lines[number - 1].strip()[-1:] not in ("", ":")
+            if (underlines and not line.strip().strip("~")) or number == last_tildes:
+                opening = None
         if line.strip():
             announced = last.endswith(":") and not lines[number - 1].strip()
             listing = bool((lead := _BULLET.match(line)) and lead["bullet"])

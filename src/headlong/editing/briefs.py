@@ -2,13 +2,45 @@
 
 import re
 from dataclasses import dataclass, replace
+from enum import Enum
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, unknown_name
 
 UNUSED_OPTIONS = ("prediction", "raw", "truncate", "logprobs", "stop", "num_return_sequences")
 
-_TRANSLATING = re.compile("translat|übersetz|tradu", re.IGNORECASE)
+_TRANSLATING = re.compile(
+    r"translat|übersetz|tradu|vertaa?l|перевед|перевод|tłumacz|翻[译訳譯]|번역", re.IGNORECASE
+)
+_NAMES_LANGUAGE = re.compile(
+    r"\b(?:in|into|to|auf|en) (?:english|french|german|spanish|italian|portuguese|dutch|polish"
+    r"|czech|russian|ukrainian|romanian|hungarian|greek|turkish|swedish|danish|norwegian|finnish"
+    r"|arabic|hebrew|persian|hindi|chinese|japanese|korean|thai|vietnamese|indonesian|latin"
+    r"|deutsch|englisch|français|anglais|español|inglés)\b",
+    re.IGNORECASE,
+)
+_FAULTS = r"(?:grammar|grammatical|spelling|punctuation|typos?|errors?|mistakes?)"
+# An instruction that asks for nothing but corrections.
+_PROOFREADING = re.compile(
+    rf"(?=.*(?:proofread|{_FAULTS}))(?:(?:please|proofread|fix|correct|check|{_FAULTS}"
+    r"|the|this|any|all|and|in|of|only|for|following|text|document|sentences?)\b\W*)+",
+    re.IGNORECASE,
+)
+
+
+class Aspect(Enum):
+    """What an answer must keep, unless the instruction has one of these words."""
+
+    NUMBERS = (
+        r"number|numer|digit|figure|\bdates?\b|\btimes?\b|year|hour|clock|\bunits?\b|metric"
+        r"|imperial|convert|price|amount|currenc|percent|\bround|\d|anonym|redact"
+    )
+    NAMES = r"\bnames?\b|renam|anonym|redact|replace|change .* to|capital|case\b|abbreviat|acronym"
+    QUOTATIONS = r"quot|speech|dialog|capital|case\b|shout"
+    NEGATIONS = r"negat|positive|affirm|opposite|contradict|polite|friendl|\btone|question"
+    SPELLING = r"spelling|british|american|canadian|australian|\bu\.?[ks]\b"
+    # Without it, facts may be left out, but none may be new.
+    EVERY_FACT = r"short|summar|condens|concise|brief|remov|delet|\bdrop|\bcut|omit|headline|title"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +54,8 @@ class Brief:
     min_similarity: float = 0.3
     only_corrects: bool = False
     for_prose_only: bool = True
+    translates: bool = False
+    keeps: frozenset[Aspect] = frozenset(Aspect)
 
     def chat(self, text: str) -> list[dict[str, str]]:
         turns = [turn for asked, answer in self.examples for turn in (self._ask(asked), answer)]
@@ -39,7 +73,10 @@ class Brief:
 
 PRESETS = {
     "proofread": Brief(
-        instruction="Correct the grammar and spelling of this text. Reply with the text only.",
+        instruction=(
+            "Correct every error of grammar, spelling and punctuation in this text. "
+            "Keep its wording. Reply with the text only."
+        ),
         prefix="Fix the grammar",
         examples=(
             (
@@ -48,8 +85,19 @@ PRESETS = {
                 "My brother and I go to the library every week, because we like reading. "
                 "It is near our house.",
             ),
+            (
+                "In the other hand when company dont has enogh informations about there custumers "
+                "it can looses alot of money and this is why manager should to listen them "
+                "carefuly.",
+                "On the other hand, when a company doesn't have enough information about its "
+                "customers, it can lose a lot of money, and this is why managers should listen to "
+                "them carefully.",
+            ),
             ("How to instal the program", "How to install the program"),
-            ("Can you tell me when the train leaves?", "Can you tell me when the train leaves?"),
+            (
+                "Can you tell me when the 7.15 train leaves for Leeds?",
+                "Can you tell me when the 7.15 train leaves for Leeds?",
+            ),
         ),
         min_similarity=0.5,
         only_corrects=True,
@@ -80,10 +128,16 @@ def choose_brief(instruction: object, preset: object, min_similarity: object) ->
     else:
         asked = checks.text("The instruction", instruction).strip().rstrip(":")
         sentence = asked if not asked or asked.endswith((".", "!", "?")) else f"{asked}."
-        brief = Brief(instruction=sentence, prefix=asked.rstrip("."), for_prose_only=False)
+        brief = Brief(
+            instruction=sentence,
+            prefix=asked.rstrip("."),
+            only_corrects=bool(_PROOFREADING.fullmatch(asked)),
+            for_prose_only=False,
+            keeps=frozenset(one for one in Aspect if not re.search(one.value, asked, re.I)),
+        )
         # A model that takes no instruction is, as a rule, a translator.
-        if not asked or _TRANSLATING.search(asked):
-            brief = replace(brief, min_similarity=0.0)
+        if not asked or _TRANSLATING.search(asked) or _NAMES_LANGUAGE.search(asked):
+            brief = replace(brief, min_similarity=0.0, translates=True)
     if min_similarity is None:
         return brief
     return replace(brief, min_similarity=checks.number("min_similarity", min_similarity, high=1))

@@ -91,7 +91,7 @@ def check_whole(code: str, asked: str, language: str, brief: Brief) -> None:
     if elided or (not may_shrink and _loses_lines(code, asked)):
         raise UnusableError("The answer leaves out code, and the instruction removes none.")
     chatter.check_similarity(code, asked, brief)
-    if brief.min_similarity and _parses(asked, language) and not _parses(code, language):
+    if brief.min_similarity and parses(asked, language) and not parses(code, language):
         raise UnusableError(f"The answer is not valid {language}.")
 
 
@@ -106,7 +106,7 @@ def _loses_lines(code: str, asked: str) -> bool:
     return False
 
 
-def _parses(code: str, language: str) -> bool:
+def parses(code: str, language: str) -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):
             _PARSERS.get(language, str)(code)

@@ -2,21 +2,33 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from keyword import iskeyword
 
-_ALONE = re.compile(
-    r"[\s>]*(?:::|!!!|\?\?\?|\{%|\{\{[<%]|--8<--|:[\w-]+:|\$ |\[!\w+\]\s*$)|\s*>>> "
-)
+from headlong.editing.code_answers import parses
+
+_TIME = r"\d{1,3}:\d\d(?::\d\d)?(?:[.,]\d{1,3})?"
+# As transcripts and subtitles put it before a line.
+TIMESTAMP = rf"(?:[\[(]{_TIME}(?: *-+> *{_TIME})?[\])]|{_TIME} *--> *{_TIME})"
+
+_ALONE = re.compile(r"[\s>]*(?:::|!!!|\?\?\?|\{%|\{\{[<%]|--8<--|:[\w-]+:|\$ \D|\[!\w+\]\s*$)")
 _BLANK = re.compile(r"\s*$")
+_PYTHON_PROMPT = re.compile(r"\s*>>> (.*)")
+# Mail and Markdown quote with the same sign. Python seldom starts with two bare words.
+_BARE_WORDS = re.compile(r"[^\W\d]\w*[,.!?]? [^\W\d]\w*")
 # What starts a run of such lines, and the line that ends it.
 _RUNS = [
     (re.compile(start), re.compile(end))
     for start, end in [
         (r"[\s>]*\$\$(?!.*\$\$)", r".*\$\$"),
         (r"[\s>]*\\\[\s*$", r".*\\\]"),
-        (r"\s*\\begin\{", r".*\\end\{"),
+        (r"\s*\\begin\{(?!document\})(?!.*\\end\{)", r".*\\end\{"),
         (r"\s*\{%-? *(?:highlight|raw|code\w*)\b(?!.*\{%-? *end)", r".*\{%-? *end"),
         (r"\s*\{\{[<%] *(?:highlight|code\w*|mermaid)\b(?!.*/)", r".*\{\{[<%] */"),
-        (r"::: +\w+\.\w|(?:import|export) .*[{=\"']|\s*>>> ", _BLANK.pattern),
+        (
+            r"::: +\w+\.\w|import (?:[{*\"']|.* from [\"']|\w+, \{)"
+            r"|export (?:[{*]|(?:const|let|var|function|default|class|async) |\w+=)",
+            _BLANK.pattern,
+        ),
     ]
 ]
 
@@ -34,15 +46,34 @@ _MARKER = re.compile(
 
 def marker_length(line: str) -> int:
     """Of the mark of a definition, a footnote or the like, which starts a block of its own."""
-    return found.end() if (found := _MARKER.match(line)) else 0
+    found = _MARKER.match(line) or re.match(rf"{TIMESTAMP}(?![(\[])\s*", line)
+    return found.end() if found else 0
 
 
 def are_directives(lines: Sequence[str]) -> Iterator[bool]:
+    """A run that nothing ends is only its first line, so that it cannot swallow the document."""
+    padded = [*lines, ""]
+    last_ends = {
+        end: next((at for at in reversed(range(len(padded))) if end.match(padded[at])), -1)
+        for _, end in _RUNS
+    }
     end: re.Pattern[str] | None = None
-    for line in lines:
+    for number, line in enumerate(lines):
         if end is not None:
             end = None if end.match(line) else end
             yield True
+        elif _is_python(line):
+            end = _BLANK
+            yield True
         else:
-            end = next((end for start, end in _RUNS if start.match(line)), None)
-            yield end is not None or bool(_ALONE.match(line))
+            wanted = next((end for start, end in _RUNS if start.match(line)), None)
+            end = wanted if wanted and last_ends[wanted] > number else None
+            yield wanted is not None or bool(_ALONE.match(line))
+
+
+def _is_python(line: str) -> bool:
+    if (found := _PYTHON_PROMPT.match(line)) is None:
+        return False
+    words = _BARE_WORDS.match(found[1].lstrip("> "))
+    opens_block = found[1].rstrip().endswith((":", "(", "\\")) and iskeyword(found[1].split()[0])
+    return words is None or opens_block or parses(found[1], "python")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from markdown_it.rules_inline import StateInline
 
 from headlong.editing.blocks import MARKDOWN
-from headlong.editing.words import LINE_END, Word
+from headlong.editing.words import INVISIBLE_SIGN, LINE_END, Word
 
 # Every repeat is bounded, so that the search stays linear whatever the text.
 _NO_PROSE = re.compile(
@@ -18,8 +18,7 @@ _NO_PROSE = re.compile(
     | \b(?:[a-z][a-z0-9+]{1,15}://|www\.|mailto:)[^\s<>]{0,4000}[^\s<>.,;:!?'")\]*_~]
     | (?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64}){1,8}
     | `[^`]{1,200}`
-    | \$\$.{1,4000}?\$\$ | \$[^\s$](?:[^$\n]{0,200}[^\s$])?\$(?!\d)
-    | \{\{.{0,200}?\}\} | \{%.{0,200}?%\} | \$?\{[^{}\n]{0,80}\} | %(?:\(\w{1,40}\))?[sd]\b
+    | \$\$.{1,4000}?\$\$ | \$[^\s$](?:[^$\n]{0,200}[^\s$])?\$(?!\w)
     | \[\[[^\]\n]{1,200}\]\] | \[(?:[\^!@][^\]\n]{1,80}|[ xX]|[\d, -]{1,20})\]:?
     | (?<![^\s(])(?:~?/|\.{1,2}/?|--|[@\#])[A-Za-z][\w./-]{0,200}(?<![.])
     | (?<![\w./\\-])[A-Za-z0-9][A-Za-z0-9./-]{0,200}[_\\][\w./\\-]{0,200}[A-Za-z0-9]
@@ -32,9 +31,33 @@ _NO_PROSE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+# What a program fills in. These are found first, since Markdown reads emphasis into some.
+_PLACEHOLDER = re.compile(
+    r"""
+    %[A-Za-z_]\w{1,40}% | %\d{1,2}(?![\w$]|\.\d)
+    # printf
+    | (?<!\d)%(?:\d{1,2}\$|\(\w{1,40}\)|<\w{1,40}>)?[-+\#0']{0,3}(?:\d{1,3}|\*)?
+      (?:\.(?:\d{1,3}|\*))?(?:hh?|ll?|[zjtLq])?(?:[A-Za-z](?![A-Za-z]{2})|@)
+    # Templates, and ICU's messages with their nested braces
+    | \{\{\{?.{0,200}?\}?\}\} | \{%.{0,200}?%\} | <%.{0,200}?%> | <\?.{0,200}?\?>
+    | [$%\#@]?\{(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,80}\}){0,200}\}){0,400}\}
+    # A variable, unless a second dollar makes it a formula
+    | \$\w{0,20}\([\w.:-]{1,80}\)
+    | (?<![\w$])\$[A-Za-z_]\w{1,40}(?![\w$])(?![^$\n]{0,200}\S\$(?!\w))
+    | \*\|[\w:]{1,80}\|\* | __[A-Z][A-Z0-9_]{0,40}__ | \[[A-Z][A-Z0-9_ ]{1,40}\](?![(\[])
+    | (?<![^\s(]):[a-z_]\w{1,40}(?![\w:]) | </?\d{1,2}/?> | <<\w[\w ]{0,40}>>
+    """,
+    re.VERBOSE,
+)
+# Where Markdown is not there to read them.
+_TAG = re.compile(r"</?[A-Za-z][^<>\n]{0,200}>|&\#?\w{1,20};|\\[A-Za-z]{1,40}\*?")
 # Formulas and paths, whose backslashes Markdown takes for escapes.
 _BACKSLASHED = re.compile(
     r"\\\(.{1,400}?\\\)|\\\[.{1,400}?\\\]|\b[A-Za-z]:\\[\w.\\-]{0,200}\w", re.DOTALL
+)
+# Within a word, it is part of the word.
+_INVISIBLE_MARK = re.compile(
+    rf"(?<!\w)(?<!{INVISIBLE_SIGN}){INVISIBLE_SIGN}+|(?<!{INVISIBLE_SIGN}){INVISIBLE_SIGN}++(?!\w)"
 )
 _BLOB = re.compile(r"[!-~]{60,}")
 _LIKE_ITS_START = dict.fromkeys("`!<&\\${", "(x)") | {"[": "[x](y)"}
@@ -52,7 +75,8 @@ def special_spans(content: str, environment: dict[str, Any] | None) -> list[Span
     """In order, and apart from each other."""
     spans = [] if environment is None else list(_markdown_spans(content, environment))
     spans += [Span(*found.span(), found[0]) for found in _BACKSLASHED.finditer(content)]
-    for pattern in (_NO_PROSE, _BLOB):
+    spans += [Span(*found.span(), None) for found in _INVISIBLE_MARK.finditer(content)]
+    for pattern in (_PLACEHOLDER, _NO_PROSE, *[_TAG] * (environment is None), _BLOB):
         rest = list(content)
         for start, end, plain in spans:
             if plain is not None:
@@ -81,6 +105,9 @@ def _markdown_spans(content: str, environment: dict[str, Any]) -> Iterator[Span]
                 yield Span(start, state.pos, None)
             continue
         MARKDOWN.inline.skipToken(state)
+        # Brackets nested beyond the parser's limit make it leap past the end.
+        if state.pos > len(content):
+            state.pos = start + 1
         text = content[start : state.pos]
         if sign == "\\" and text[1:2] == "\n":
             yield Span(start, start + 1, None)

@@ -2,10 +2,35 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 class UnusableError(Exception):
     """An answer must not reach the file. The message says why."""
+
+
+class Objection(NamedTuple):
+    """A part of the document that stays as it is, although the answer differs."""
+
+    start: int
+    end: int
+    answer: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The text that replaces a piece."""
+
+    text: str
+    # Changes that are no corrections.
+    dropped: tuple[Objection, ...] = ()
+    # Sentences of which the answer says nothing that can be used.
+    unanswered: tuple[Objection, ...] = ()
+
+    @property
+    def unanswered_length(self) -> int:
+        return sum(part.end - part.start for part in self.unanswered)
 
 
 @dataclass(frozen=True)
@@ -15,5 +40,7 @@ class Piece:
     # The text as the model gets it, which is also the prediction.
     shown: str
     prompt: object
-    # From the model's answer to the text that replaces the piece. It may raise UnusableError.
-    rewrite: Callable[[str], str]
+    # Takes the model's answer, and may raise UnusableError.
+    rewrite: Callable[[str], Revision]
+    # Its sentences as pieces, if it has several.
+    split: Callable[[], list["Piece"]] = list

@@ -1,22 +1,22 @@
 """Prose in pieces: sentences for a model behind an encoder, and paragraphs for a chat model."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
-
-import sentencex
+from itertools import islice
 
 from headlong.editing import chatter
 from headlong.editing.blocks import Block
 from headlong.editing.briefs import Brief
-from headlong.editing.inline import same_markup
-from headlong.editing.merging import check_mere_correction, merge
+from headlong.editing.house_style import HouseStyle
 from headlong.editing.passages import passages
-from headlong.editing.piece import Piece, UnusableError
+from headlong.editing.piece import Piece, Revision
+from headlong.editing.proofreading import proofread
+from headlong.editing.protection import protected
+from headlong.editing.rewriting import rewritten
 from headlong.editing.stand_ins import StandIns
-from headlong.editing.words import Word, as_shown, as_written
+from headlong.editing.words import Word, as_shown, as_written, sentences
+from headlong.files.document import Document
 from headlong.text.tokenizer import Tokenizer
 
 # Small models start to drop sentences from a longer text.
@@ -34,22 +34,45 @@ class ProseCutter:
     # The longest piece that the model has room for.
     room: int
 
-    def pieces(self, text: str, blocks: Iterable[Block]) -> Iterator[Piece]:
-        for block in blocks:
-            for passage in passages(text, block):
-                for words, whole in self._cut(self.stand_ins.supply(passage)):
-                    if any(not word.fixed and word.text[0].isalpha() for word in words):
-                        # The text may also go on in a formula, a list or a block of code.
-                        open_ended = block.fragment or not whole or words[-1].text == ":"
-                        yield self._piece(words, open_ended)
+    def pieces(
+        self, document: Document, blocks: Iterable[Block], span: tuple[int, int]
+    ) -> Iterator[Piece]:
+        """Those within `span`. The rest still shows how the document is written."""
+        runs = [(block, run) for block in blocks for run in self._passages(document.text, block)]
+        style = HouseStyle([run for _, run in runs], document)
+        for block, run in runs:
+            chosen = [word for word in run if span[0] <= word.start and word.end <= span[1]]
+            for words, whole in self._cut(chosen):
+                if _has_prose(words):
+                    # The text may also go on in a formula, a list or a block of code.
+                    cut_short = not whole or (words[-1] is chosen[-1] is not run[-1])
+                    open_ended = block.fragment or cut_short or words[-1].text == ":"
+                    yield self._piece(words, open_ended, style)
 
-    def _piece(self, words: list[Word], open_ended: bool) -> Piece:
+    def _passages(self, text: str, block: Block) -> Iterator[list[Word]]:
+        """A quotation may run over several of them."""
+        runs = [self.stand_ins.supply(passage) for passage in passages(text, block)]
+        words = iter(protected([word for run in runs for word in run]))
+        return (list(islice(words, len(run))) for run in runs)
+
+    def _piece(self, words: list[Word], open_ended: bool, style: HouseStyle) -> Piece:
         shown = as_shown(words)
         prompt = self.brief.chat(shown) if self.chats else self.brief.prefixed(shown)
-        rewrite = partial(self._rewrite, words, open_ended)
-        return Piece(words[0].start, words[-1].end, shown, prompt, rewrite)
+        rewrite = partial(self._rewrite, words, open_ended, style)
+        split = partial(self._split, words, open_ended, style)
+        return Piece(words[0].start, words[-1].end, shown, prompt, rewrite, split)
 
-    def _rewrite(self, old: list[Word], open_ended: bool, answer: str) -> str:
+    def _split(self, words: list[Word], open_ended: bool, style: HouseStyle) -> list[Piece]:
+        parts = [words[span.start : span.stop] for span in sentences(words)]
+        return [
+            self._piece(part, open_ended and part is parts[-1], style)
+            for part in parts
+            if len(parts) > 1 and _has_prose(part)
+        ]
+
+    def _rewrite(
+        self, old: list[Word], open_ended: bool, style: HouseStyle, answer: str
+    ) -> Revision:
         shown = as_shown(old)
         text = chatter.prose_of(answer, shown, self.brief)
         if open_ended and text.endswith(".") and not shown.endswith(".") and len(text) > 1:
@@ -58,20 +81,17 @@ class ProseCutter:
         if shown.endswith(":") and not text.endswith(_ENDS):
             text += ":"
         if text == shown:
-            return as_written(old)
-        new = merge(old, text)
+            return Revision(as_written(old))
         if self.brief.only_corrects:
-            check_mere_correction(old, new)
-        if not same_markup(old, new):
-            raise UnusableError("The answer would change the markup.")
-        return as_written([replace(new[0], gap=""), *new[1:]])
+            return proofread(old, text, style, open_ended)
+        return Revision(rewritten(old, text, style, self.brief))
 
     def _cut(self, words: list[Word]) -> Iterator[tuple[list[Word], bool]]:
         """Runs of words that fit, each with whether it ends where a sentence does."""
         limit = min(_MOST_TOKENS, self.room)
         run: list[Word] = []
         size = 0
-        for sentence in _sentences(words):
+        for sentence in (words[span.start : span.stop] for span in sentences(words)):
             tokens = self._count(sentence)
             if run and (not self.chats or size + tokens > limit):
                 yield run, True
@@ -103,14 +123,5 @@ class ProseCutter:
         return len(self.tokenizer.encode(as_shown(words), special=False))
 
 
-def _sentences(words: list[Word]) -> Iterator[list[Word]]:
-    # A full stop within code or a link ends no sentence.
-    texts = [" " * bool(word.gap) + ("Z" if word.fixed else word.text) for word in words]
-    ends = list(accumulate(map(len, texts)))
-    cuts, offset = {0, len(words)}, 0
-    for sentence in sentencex.segment("en", "".join(texts)):
-        at = bisect_left(ends, offset + len(sentence.rstrip())) + 1
-        offset += len(sentence)
-        if at < len(words) and (words[at].gap or not words[at - 1].text.isascii()):
-            cuts.add(at)
-    return (words[start:end] for start, end in pairwise(sorted(cuts)))
+def _has_prose(words: list[Word]) -> bool:
+    return any(not word.fixed and word.text[0].isalpha() for word in words)

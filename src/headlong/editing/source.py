@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 
 from headlong.editing.briefs import Brief
 from headlong.editing.code_answers import check_whole, code_of
-from headlong.editing.piece import Piece, UnusableError
+from headlong.editing.piece import Piece, Revision, UnusableError
 from headlong.editing.stand_ins import StandIns, fresh_names
 from headlong.editing.words import LINE_END, split_lines
 
@@ -53,7 +53,7 @@ class _Source:
     language: str
     brief: Brief
 
-    def rewrite(self, answer: str) -> str:
+    def rewrite(self, answer: str) -> Revision:
         lines = code_of(answer, self.shown)
         # A model may give a method back the indentation that it was shown without.
         margin = _margin(lines)
@@ -72,7 +72,7 @@ class _Source:
                 whole = re.sub(r"Z[0-9]+", lambda found: words.get(found[0], found[0]), line)
                 written.append(whole and self.margin + whole)
         ended = (line if line.endswith(("\r", "\n")) else line + self.line_end for line in written)
-        return "".join(ended).rstrip("\r\n")
+        return Revision("".join(ended).rstrip("\r\n"))
 
     def _indented_alike(self, lines: list[str]) -> list[str]:
         """Models write spaces for tabs."""

@@ -1,27 +1,25 @@
 """Edits documents: the pieces of all of them share one batch."""
 
 import time
-from bisect import bisect_right
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, fields, replace
-from itertools import accumulate
+from dataclasses import dataclass, replace
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, unknown_name
-from headlong.core.result import Result, Stats
-from headlong.editing.blocks import markdown_blocks, plain_blocks
+from headlong.core.result import Stats
+from headlong.editing.assembly import assemble, joined, revise
+from headlong.editing.blocks import markdown_blocks, plain_blocks, stray_prose
 from headlong.editing.briefs import UNUSED_OPTIONS, Brief
 from headlong.editing.kinds import KINDS, kind_of, language_of
-from headlong.editing.piece import Piece, UnusableError
+from headlong.editing.piece import Piece, Revision
 from headlong.editing.prose import ProseCutter
-from headlong.editing.result import Edit, Skipped
+from headlong.editing.result import Edit
 from headlong.editing.source import source_piece
 from headlong.editing.stand_ins import StandIns
-from headlong.editing.words import split_lines
+from headlong.editing.words import line_starts
 from headlong.files.document import Document
 from headlong.files.encoding import display_name
-from headlong.files.patch import unified_diff
 from headlong.generator.runner import Runner, Task
 from headlong.text.terms import with_terms_of
 
@@ -30,12 +28,16 @@ _FAITHFUL = {
     "temperature": 0,
     "repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
     "min_new_tokens": 0,
     "num_beams": 1,
+    "chat_template_kwargs": {"enable_thinking": False},
 }
 # An answer may have twice the tokens of its piece, and this many more.
 _SPARE_TOKENS = 48
 _LEAST_ROOM = 8
+_OUT_OF_REACH = "The only prose is in code, HTML or front matter, which is never edited."
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,13 @@ class Assignment:
             raise unknown_name("kind", kind, KINDS)
         if kind == "source" and brief.for_prose_only:
             raise HeadlongError(
-                f"{name} is taken for a source file, and the presets are for prose. Give an "
-                "instruction, or set kind to text or markdown."
+                f"{name} is neither Markdown nor plain text, and presets are for prose in those."
             )
         if lines is None:
             return Assignment(document, kind, (0, len(document.text)))
         if len(pair := checks.items("lines", lines, "a first and a last line")) != 2:
             raise checks.refuse("lines", "a first and a last line", lines)
-        starts = _line_starts(document.text)
+        starts = line_starts(document.text)
         first = checks.integer(f"The first line to edit in {name}", pair[0], 1, len(starts) - 1)
         last = checks.integer("The last line to edit", pair[1], low=first)
         return Assignment(document, kind, (starts[first - 1], starts[min(last, len(starts) - 1)]))
@@ -88,14 +89,15 @@ class Editor:
         """Refuses a document that the model cannot edit."""
         if assignment.kind == "source":
             return self._source_pieces(assignment)
-        text, (first, last) = assignment.document.text, assignment.span
-        blocks = (markdown_blocks if assignment.kind == "markdown" else plain_blocks)(text)
-        chosen = (
-            replace(block, lines=lines)
-            for block in blocks
-            if (lines := [line for line in block.lines if first <= line[0] < last])
-        )
-        return list(self._cutter().pieces(text, chosen))
+        document, span, cutter = assignment.document, assignment.span, self._cutter()
+        blocks = markdown_blocks if assignment.kind == "markdown" else plain_blocks
+        try:
+            pieces = list(cutter.pieces(document, blocks(document.text), span))
+        except HeadlongError as error:
+            raise HeadlongError(f"{display_name(document.path)}: {error}") from None
+        if not pieces and (stray := stray_prose(document.text, span)):
+            return [Piece(*stray, "", None, lambda _: Revision(""))]
+        return pieces
 
     def edit(
         self,
@@ -107,7 +109,32 @@ class Editor:
         tasks = (self._task(piece) for _, pieces in plans for piece in pieces)
         with closing(self._runner.in_order(tasks, batch_size)) as outcomes:
             for document, pieces in plans:
-                yield _assemble(document, pieces, outcomes, advance)
+                started, stats, revisions = time.perf_counter(), Stats(), []
+                for piece, outcome in zip(pieces, outcomes, strict=False):
+                    revisions.append(revise(document, piece, outcome, stats))
+                    advance()
+                self._retry(document, pieces, revisions, stats, batch_size)
+                stats.seconds = time.perf_counter() - started
+                yield assemble(document, pieces, revisions, stats)
+
+    def _retry(
+        self,
+        document: Document,
+        pieces: list[Piece],
+        revisions: list[Revision],
+        stats: Stats,
+        batch_size: int,
+    ) -> None:
+        """A small model that loses its way in a paragraph often manages its sentences."""
+        failed = {at: pieces[at].split() for at, one in enumerate(revisions) if one.unanswered}
+        tasks = (self._task(part) for parts in failed.values() for part in parts)
+        with closing(self._runner.in_order(tasks, batch_size)) as outcomes:
+            for at, parts in failed.items():
+                again = [revise(document, part, next(outcomes), stats) for part in parts]
+                whole = joined(document.text, pieces[at].start, pieces[at].end, parts, again)
+                answered = not all(one.unanswered for one in again)
+                if answered and whole.unanswered_length < revisions[at].unanswered_length:
+                    revisions[at] = whole
 
     def _cutter(self) -> ProseCutter:
         brief, prompts = self._brief, self._prompts
@@ -129,7 +156,7 @@ class Editor:
         if not self._stand_ins.can_write("a\n    b"):
             raise HeadlongError(
                 f"{name} is taken for a source file, and this model's tokenizer drops line ends "
-                "and indentation. Use a chat model, or set kind to text or markdown."
+                "and indentation, so it can edit only Markdown and plain text."
             )
         too_long = HeadlongError(
             f"{name} and its answer do not fit in this model's {prompts.most_tokens} tokens. "
@@ -149,61 +176,11 @@ class Editor:
         return len(self._prompts.tokenizer.encode(piece.shown, special=False))
 
     def _task(self, piece: Piece) -> Task | HeadlongError:
+        if piece.prompt is None:
+            return HeadlongError(_OUT_OF_REACH)
         limit = 2 * self._tokens(piece) + _SPARE_TOKENS * (1 + 4 * ("\n" in piece.shown))
         options = {"max_new_tokens": limit, **self._options, "prediction": piece.shown}
         try:
             return self._runner.prepare(piece.prompt, with_terms_of([piece.shown], options))
         except HeadlongError as error:
             return error
-
-
-def _assemble(
-    document: Document,
-    pieces: list[Piece],
-    outcomes: Iterator[Result | HeadlongError],
-    advance: Callable[[], None],
-) -> Edit:
-    started, old = time.perf_counter(), document.text
-    line_starts, stats = _line_starts(old), Stats()
-    parts, skipped, end = [], [], 0
-    for piece, outcome in zip(pieces, outcomes, strict=False):
-        text = old[piece.start : piece.end]
-        try:
-            text = _new_text(piece, outcome, document)
-        except UnusableError as error:
-            line = bisect_right(line_starts, piece.start)
-            answer = outcome.text if isinstance(outcome, Result) else ""
-            skipped.append(Skipped(line=line, text=text, answer=answer, reason=str(error)))
-        parts += [old[end : piece.start], text]
-        end = piece.end
-        if isinstance(outcome, Result):
-            for name in (field.name for field in fields(Stats)):
-                setattr(stats, name, getattr(stats, name) + getattr(outcome.stats, name))
-        advance()
-    new = "".join([*parts, old[end:]])
-    patch = unified_diff(document.path, document.encoded(old), document.encoded(new))
-    stats.seconds = time.perf_counter() - started
-    return Edit(
-        text=new, original=old, patch=patch, pieces=len(pieces), skipped=skipped, stats=stats
-    )
-
-
-def _new_text(piece: Piece, outcome: Result | HeadlongError, document: Document) -> str:
-    if isinstance(outcome, HeadlongError):
-        raise UnusableError(str(outcome))
-    if outcome.finish_reason == "length":
-        raise UnusableError("The answer was cut off at its token limit.")
-    for sign in "\0\N{REPLACEMENT CHARACTER}":
-        if outcome.text.count(sign) > piece.shown.count(sign):
-            raise UnusableError("The answer has a broken character.")
-    text = piece.rewrite(outcome.text)
-    try:
-        document.encoded(text)
-    except UnicodeEncodeError as error:
-        sign = error.object[error.start]
-        raise UnusableError(f"The answer has {sign!r}, which {document.encoding} lacks.") from None
-    return text
-
-
-def _line_starts(text: str) -> list[int]:
-    return list(accumulate(map(len, split_lines(text)), initial=0))

@@ -1,0 +1,279 @@
+"""Cuts the difference between a piece and its answer into changes, and judges each by itself.
+
+A change is dropped unless it is a correction of a word, of a phrase or of punctuation.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from headlong.editing import function_words, spelling
+from headlong.editing.context import Context
+from headlong.editing.merging import Step, differences
+from headlong.editing.phrase_corrections import is_doubled, reorders, same_sense
+from headlong.editing.punctuation import punctuates
+from headlong.editing.word_corrections import corrected_word, joins, only_spelling
+from headlong.editing.words import Word
+
+NO_CORRECTION = "It is not a correction of spelling, grammar or punctuation."
+FACT = "It would change a number, a unit, a name, a quotation or code."
+DEPENDENT = "It goes with a change that was dropped."
+
+# A word that comes back within this many words has moved.
+_MOVE_REACH = 3
+# The grammar around new wording fits that wording, and not the old one, for about this many words.
+_DEPENDENCE_REACH = 1
+# A longer stretch without one word in common is no series of corrections.
+_MAX_STRETCH = 24
+_JOIN_SIZES = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 3), (3, 2), (3, 5)]
+
+
+@dataclass(frozen=True)
+class Change:
+    old: range
+    new: range
+    words: tuple[Word, ...]
+    # Why it is dropped, if it is.
+    objection: str = ""
+    # A correction that holds whatever becomes of its neighbours, or a dropped change that no
+    # neighbour depends on.
+    independent: bool = False
+
+
+def judged_changes(context: Context) -> list[Change]:
+    """In order."""
+    stretches = [list(_changes(context, old, new)) for old, new in _stretches(context)]
+    rewordings = [
+        change.old
+        for stretch in stretches
+        for change in stretch
+        if change.objection and not change.independent
+    ]
+    judged: list[Change] = []
+    for stretch in stretches:
+        for change in stretch:
+            near = _is_near(context, change, stretch, rewordings)
+            # As "bitten" does on "was".
+            follows = judged and judged[-1].old.stop == change.old.start
+            chained = follows and judged[-1].objection == DEPENDENT and _inflects(context, change)
+            depends = ((near or chained) and not change.independent) or _needs_dropped(
+                context, change, stretch
+            )
+            objection = change.objection or DEPENDENT * bool(depends)
+            judged += _respelt(context, replace(change, objection=objection))
+    return judged
+
+
+def _respelt(context: Context, change: Change) -> Iterator[Change]:
+    """Where a model rewords its way around a misspelt word, the dictionary may know that word."""
+    start, end = change.old.start, change.new.stop
+    for i in change.old if change.objection else ():
+        if word := only_spelling(context, i):
+            if i > start:
+                yield replace(change, old=range(start, i))
+            yield Change(range(i, i + 1), range(end, end), (word,))
+            start = i + 1
+    if start == change.old.start or start < change.old.stop:
+        yield replace(change, old=range(start, change.old.stop))
+
+
+def _inflects(context: Context, change: Change) -> bool:
+    one_word = len(change.old) == len(change.words) == 1
+    return one_word and not context.is_function_word(change.words[0], change.old.start)
+
+
+def _is_near(
+    context: Context, change: Change, stretch: list[Change], rewordings: list[range]
+) -> bool:
+    own = change.old
+    # A word that only changes its form fits as well as before, unless it touches the new wording.
+    reach = 0 if len(own) == len(change.words) == 1 else _DEPENDENCE_REACH
+    for span in rewordings:
+        # The form of a word depends on what comes before it.
+        if span.start > own.start and _inflects(context, change):
+            continue
+        between = context.old[min(span.stop, own.stop) : max(span.start, own.start)]
+        close = len(between) <= reach and all(word.text[0].isalnum() for word in between)
+        if close or stretch[0].old.start <= span.start <= stretch[-1].old.stop:
+            return True
+    return False
+
+
+def _needs_dropped(context: Context, change: Change, stretch: list[Change]) -> bool:
+    """A capital, a full stop and the choice of "a" or "an" all depend on the word beside them."""
+    was, now = context.old[change.old.start : change.old.stop], change.words
+    dropped = [other for other in stretch if other.objection and other is not change]
+    before = any(other.old.stop == change.old.start for other in dropped)
+    after = next((other for other in dropped if other.old.start == change.old.stop), None)
+    recased = was and now and was[0].text[0].isupper() != now[0].text[0].isupper()
+    if recased and before and function_words.expanded([now[0].shown])[0] != "i":
+        return True
+    if after is None or not now:
+        return after is not None and change.old.start in context.sentence_starts
+    if now[-1].text.lower() in ("a", "an") and after.old.start < len(context.old):
+        vowel = context.old[after.old.start].text[0].lower() in "aeiou"
+        return vowel != (now[-1].text.lower() == "an")
+    return now[-1].text in ".!?" or (not was and now[0].text[0].isupper())
+
+
+def _stretches(context: Context) -> Iterator[tuple[range, range]]:
+    """Where the words differ. A word that has moved is in one stretch with both its places."""
+    last: Step | None = None
+    for step in differences(context.old, context.new):
+        if step.equal:
+            continue
+        step = _with_hyphenated(context, step, last)  # noqa: PLW2901
+        if last and step.old.start - last.old.stop <= _MOVE_REACH and _moved(context, last, step):
+            old, new = range(last.old.start, step.old.stop), range(last.new.start, step.new.stop)
+            last = Step(False, old, new)
+            continue
+        if last:
+            yield last.old, last.new
+        last = step
+    if last:
+        yield last.old, last.new
+
+
+def _with_hyphenated(context: Context, step: Step, last: Step | None) -> Step:
+    """A hyphen that comes or goes is judged with the words on both its sides."""
+    _, old, new = step
+    signs = [context.old[i].text for i in old] + [context.new[j].text for j in new]
+    if signs != ["-"] or old.start <= (last.old.stop if last else 0):
+        return step
+    after = [word.shown for word in (*context.old[old.stop :][:2], *context.new[new.stop :][:2])]
+    if not after or after[: len(after) // 2] != after[len(after) // 2 :]:
+        return step
+    return Step(False, range(old.start - 1, old.stop + 1), range(new.start - 1, new.stop + 1))
+
+
+def _moved(context: Context, first: Step, second: Step) -> bool:
+    def common(one: Step, other: Step) -> bool:
+        gone = {context.old[i].shown.lower() for i in one.old}
+        come = {context.new[j].shown.lower() for j in other.new}
+        return any(word[0].isalnum() for word in gone & come)
+
+    return common(first, second) or common(second, first)
+
+
+def _changes(context: Context, old: range, new: range) -> Iterator[Change]:
+    # A verb may have changed with its subject's order.
+    for rest in (0, 1):
+        if reorders(context, old[: len(old) - rest], new[: len(new) - rest]):
+            yield _change(context, old[: len(old) - rest], new[: len(new) - rest])
+            old, new = old[len(old) - rest :], new[len(new) - rest :]
+            break
+    i, j = old.start, new.start
+    for pair in _pairs(context, old, new):
+        yield from _unpaired(context, range(i, pair.old.start), range(j, pair.new.start))
+        if [context.old[at].shown for at in pair.old] != [word.shown for word in pair.words]:
+            yield pair
+        i, j = pair.old.stop, pair.new.stop
+    yield from _unpaired(context, range(i, old.stop), range(j, new.stop))
+
+
+def _pairs(context: Context, old: range, new: range) -> tuple[Change, ...]:
+    """The most old words that have a counterpart among the new ones, in the same order."""
+
+    @cache
+    def best(i: int, j: int) -> tuple[int, tuple[Change, ...]]:
+        if i == old.stop or j == new.stop:
+            return 0, ()
+        options = []
+        for merit, pair in _counterparts(context, range(i, old.stop), range(j, new.stop)):
+            later, rest = best(pair.old.stop, pair.new.stop)
+            options.append((merit + later, (pair, *rest)))
+        return max([*options, best(i + 1, j), best(i, j + 1)], key=lambda option: option[0])
+
+    return best(old.start, new.start)[1] if max(len(old), len(new)) <= _MAX_STRETCH else ()
+
+
+def _counterparts(context: Context, old: range, new: range) -> Iterator[tuple[int, Change]]:
+    """What the first of the old words may have become, each with how much that explains."""
+    i, j = old.start, new.start
+    was, now = context.old[i], context.new[j]
+    grammatical = context.is_function_word(was, i)
+    if was.shown == now.shown:
+        yield 3 if was.text[0].isalnum() else 1, Change(old[:1], new[:1], (now,))
+    elif word := corrected_word(context, i, j):
+        lexicon, forms = context.lexicon(i), (was.shown.lower(), word.shown.lower())
+        inflected = lexicon.lemma(forms[0]) and spelling.is_inflection(*forms, lexicon)
+        confused = spelling.are_confused(*forms, lexicon)
+        same_letters = len({"".join(filter(str.isalpha, form)) for form in forms}) == 1
+        alone = same_letters or not (inflected or (grammatical and not confused))
+        yield 4 if alone or not grammatical else 2, Change(old[:1], new[:1], (word,), "", alone)
+    elif (
+        (context.is_fact(i) or context.is_number(i))
+        and now.text[0].isalnum() == was.shown[0].isalnum()
+        and not context.is_function_word(now, i)
+    ):
+        # The grammar around "1" differs from that around "2", and around "Monday" from "today".
+        same_number = (was.shown in ("1", "one")) == (now.shown.lower() in ("1", "one"))
+        alone = same_number and was.shown[0].isupper() <= now.shown[0].isupper()
+        yield 2, Change(old[:1], new[:1], (now,), FACT, alone)
+    for size, new_size in _JOIN_SIZES:
+        fits = size <= len(old) and new_size <= len(new)
+        if fits and joins(context, old[:size], new[:new_size]):
+            yield 4 * size + 1, _change(context, old[:size], new[:new_size], "", True)
+
+
+def _unpaired(context: Context, old: range, new: range) -> Iterator[Change]:
+    """Signs before and after the words are changes of their own."""
+    (lead, words, tail), (new_lead, new_words, new_tail) = (
+        _split_signs(span, [not one[at].text[0].isalnum() and not one[at].fixed for at in span])
+        for span, one in ((old, context.old), (new, context.new))
+    )
+    if bool(words) != bool(new_words) and (lead or tail) and (new_lead or new_tail):
+        parts = [(old, new)]
+    else:
+        parts = [(lead, new_lead), (words, new_words), (tail, new_tail)]
+    for was, now in parts:
+        if not was and not now:
+            continue
+        if (was, now) == (lead, new_lead) or (was, now) == (tail, new_tail):
+            objection = "" if punctuates(context, was, now) else NO_CORRECTION
+            yield _change(context, was, now, objection, True)
+        else:
+            yield _reworded(context, was, now)
+
+
+def _split_signs(span: range, are_signs: list[bool]) -> tuple[range, range, range]:
+    if all(are_signs):
+        return span[:0], span[:0], span
+    first, last = are_signs.index(False), len(span) - are_signs[::-1].index(False)
+    return span[:first], span[first:last], span[last:]
+
+
+def _reworded(context: Context, old: range, new: range) -> Change:
+    was, now = [context.old[i] for i in old], [context.new[j] for j in new]
+    if not new and is_doubled(context, old):
+        return _change(context, old, new, "", True)
+    fixed = any(word.fixed for word in now)
+    if not fixed and same_sense(context, old.start, old.stop, [word.shown for word in now]):
+        return _change(context, old, new)
+    facts = [context.is_fact(i) or context.is_number(i) for i in old]
+    # Its neighbours' grammar is the same with a fact or a negation as without it.
+    bare = [word for word, fact in zip(was, facts, strict=True) if not fact]
+    plain = [
+        [part for part in function_words.expanded([w.shown for w in words]) if part != "not"]
+        for words in (bare, now)
+    ]
+    alone = (
+        (bool(was) and not bare and not any(context.is_function_word(w, old.start) for w in now))
+        or plain[0] == plain[1]
+        or (len(was) == len(now) == 1 and _same_form(context, was[0], now[0], old.start))
+    )
+    return _change(context, old, new, FACT if any(facts) else NO_CORRECTION, alone)
+
+
+def _same_form(context: Context, old: Word, new: Word, i: int) -> bool:
+    if context.is_function_word(old, i) or context.is_function_word(new, i):
+        return context.is_function_word(old, i) == context.is_function_word(new, i)
+    return all(
+        old.shown.endswith(ending) == new.shown.endswith(ending) for ending in ("s", "ed", "ing")
+    )
+
+
+def _change(
+    context: Context, old: range, new: range, objection: str = "", independent: bool = False
+) -> Change:
+    return Change(old, new, tuple(context.new[new.start : new.stop]), objection, independent)

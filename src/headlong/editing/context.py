@@ -1,0 +1,95 @@
+"""A piece beside its answer, and which of the piece's words are facts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headlong.editing import function_words, spelling
+from headlong.editing.house_style import HouseStyle
+from headlong.editing.lexicon import Lexicon
+from headlong.editing.words import SENTENCE_ENDS, Word, straightened
+
+# Units that are also English words. Others are too short to change, or in no dictionary.
+_UNITS = {"a", "am", "in", "bar", "min", "sec", "mol", "rad", "cal", "gal", "amp", "ton", "hrs"}
+# A term that a contract defines, as "the Bank", is capitalised far more often than once in so many.
+_USUAL_CASE = 5
+
+
+@dataclass(frozen=True)
+class Context:
+    """The words of a piece and of its answer. Positions named i are old ones, and j new ones."""
+
+    old: Sequence[Word]
+    new: Sequence[Word]
+    # For each old word, that of its sentence.
+    lexicons: Sequence[Lexicon]
+    sentence_starts: frozenset[int]
+    style: HouseStyle
+    # Whether it is a heading, an item or the like, which is no sentence.
+    fragment: bool
+
+    def lexicon(self, i: int) -> Lexicon:
+        return self.lexicons[min(i, len(self.old) - 1)]
+
+    def is_function_word(self, word: Word, i: int) -> bool:
+        return not word.fixed and function_words.is_function_word(
+            word.shown, self.lexicon(i).language
+        )
+
+    def is_fact(self, i: int) -> bool:
+        """Whether the old word is a number, a unit, a name, or in some other way not language."""
+        if not 0 <= i < len(self.old):
+            return False
+        return self.old[i].protected or self._is_name(i) or self._is_unit(i)
+
+    def is_number(self, i: int) -> bool:
+        text = self.old[i].shown.lower() if 0 <= i < len(self.old) else ""
+        return any(map(str.isdigit, text)) or bool(spelling.NUMERAL.fullmatch(text))
+
+    def _is_name(self, i: int) -> bool:
+        word, lexicon = self.old[i], self.lexicon(i)
+        text = straightened(word.shown).removesuffix("'s")
+        if text == text.lower() or function_words.expanded([text])[0] == "i":
+            return False
+        if not text.istitle() and "'" not in text:
+            return True
+        if lexicon.capitalises_nouns and lexicon.lemma(text):
+            return False
+        if i not in self.sentence_starts:
+            ordinary = self.is_function_word(word, i) or self._has_stray_capital(i)
+            return not ordinary or lexicon.has_name(text)
+        if self.is_function_word(word, i):
+            return False
+        return text in self.style.names or (lexicon.has_name(text) and not lexicon.lemma(text))
+
+    def _has_stray_capital(self, i: int) -> bool:
+        """Whether the document nearly always writes it in lower case, and no name is beside it."""
+        text, counts = self.old[i].shown, self.style.vocabulary
+        beside = {at for at in (i - 1, i + 1) if at < len(self.old)} - self.sentence_starts
+        alone = not any(self.old[at].shown[0].isupper() for at in beside)
+        return alone and counts[text.lower()] >= _USUAL_CASE * counts[text] > 0
+
+    def _is_unit(self, i: int) -> bool:
+        word = self.old[i]
+        if not i or not self.old[i - 1].text[-1].isdigit() or not word.text.isalpha():
+            return False
+        if word.shown in _UNITS:
+            return True
+        shortest = 3 if self.lexicon(i).lemma(word.shown) else 5
+        return len(word.shown) < shortest and not self.is_function_word(word, i)
+
+    def starts_sentence(self, j: int) -> bool:
+        """In the answer."""
+        if j and self.new[j - 1].text in "(\u00bf\u00a1":
+            j -= 1
+        return not j or self.new[j - 1].text in SENTENCE_ENDS
+
+    def splits_facts(self, start: int, end: int) -> bool:
+        """Whether the place is inside a quotation, a name, a date or a measure."""
+        if not (start and end < len(self.old)):
+            return False
+        before, after = self.old[start - 1], self.old[end]
+        if before.quoted and after.quoted:
+            return True
+        return (self.is_fact(start - 1) or self.is_number(start - 1)) and (
+            self.is_number(end) or (self.is_fact(end) and (start == end or before.protected))
+        )

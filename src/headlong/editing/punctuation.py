@@ -1,0 +1,49 @@
+"""The corrections of punctuation, and of the spaces beside it."""
+
+from headlong.editing.context import Context
+from headlong.editing.protection import QUOTE_MARKS
+from headlong.editing.words import PUNCTUATION, SENTENCE_ENDS
+
+
+def punctuates(context: Context, old: range, new: range) -> bool:
+    """Whether these marks may take the place of those. Either may be none."""
+    was, now = [context.old[i].text for i in old], [context.new[j].text for j in new]
+    if not PUNCTUATION.issuperset(was + now) or len(now) > 1 or any(map(context.is_fact, old)):
+        return False
+    if not old.start or context.splits_facts(old.start, old.stop):
+        return False
+    before, last = context.old[old.start - 1], old.stop == len(context.old)
+    # Which side of a closing quote has the mark is a matter of house style.
+    if last and not was and before.text in QUOTE_MARKS:
+        return context.old[old.start - 2].text[-1].isalnum()
+    if before.text in QUOTE_MARKS or (now and before.text in PUNCTUATION and not was):
+        return False
+    # The commas around a name tell whether it adds to a noun or singles one out.
+    if was == [","] and not now and (context.is_fact(old.start - 1) or context.is_fact(old.stop)):
+        return False
+    if last:
+        return bool(now) and (was != ["!"] or now == ["?"])
+    if context.is_fact(old.start - 1) and context.is_fact(old.stop) and "." in was + now:
+        return False
+    after = context.new[new.stop].shown if new.stop < len(context.new) else "A"
+    if now and now[0] in SENTENCE_ENDS:
+        return after[0].isupper() and (was != ["!"] or now == ["?"])
+    if "." in was:
+        # The full stop of an abbreviation stays.
+        ends = old.stop in context.sentence_starts or context.is_function_word(before, old.start)
+        return ends and (not after[0].isupper() or after == "I")
+    return True
+
+
+def respaces(context: Context, i: int, gap: str) -> bool:
+    """Whether a word that stays may get this gap before it."""
+    before, word = context.old[i - 1], context.old[i]
+    if word.gap not in ("", " ") or word.protected:
+        return False
+    if gap:
+        return before.text in PUNCTUATION and word.text[0].isalpha() and not before.protected
+    # French puts a space before the taller marks.
+    tight = PUNCTUATION if context.lexicon(i).language != "fr" else ",."
+    return word.text in tight and (
+        i + 1 == len(context.old) or bool(context.old[i + 1].gap) or word.text == ","
+    )

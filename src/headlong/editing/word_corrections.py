@@ -1,0 +1,146 @@
+"""The corrections of one word: its spelling, its inflection, its capital, and where it ends."""
+
+import re
+from dataclasses import replace
+
+from rapidfuzz.distance import OSA
+
+from headlong.editing import function_words, spelling
+from headlong.editing.context import Context
+from headlong.editing.lexicon import Lexicon
+from headlong.editing.phrase_corrections import same_sense
+from headlong.editing.words import SENTENCE_ENDS, Word, straightened
+
+_JOINERS = frozenset("-'")
+# Names so long and so few that a slip in one cannot be meant for another.
+_CALENDAR = {
+    *("January", "February", "September", "October", "November", "December"),
+    *("Tuesday", "Wednesday", "Thursday", "Saturday"),
+}
+# Longer words may be joined or split although a letter is wrong too.
+_MIN_JOINED = 7
+
+
+def corrected_word(context: Context, i: int, j: int) -> Word | None:
+    """The new word as the document would spell it, if it is a correction of the old one."""
+    old, new, lexicon = context.old[i], context.new[j], context.lexicon(i)
+    was, now = straightened(old.shown), straightened(new.shown)
+    if old.protected or new.fixed or not (was[0].isalpha() and now[0].isalpha()):
+        return None
+    if context.is_fact(i):
+        slip = now in _CALENDAR and not lexicon.has_name(was) and not lexicon.lemma(was)
+        return new if slip and spelling.is_respelling(was.lower(), now.lower(), lexicon) else None
+    if not _has_right_case(context, i, j):
+        return None
+    if was.lower() == now.lower():
+        return new
+    # At the start of a sentence, "Smyth" and "Marks" may be names too.
+    named = now[0].isupper() and was[0].isupper() and lexicon.has_name(now)
+    noun = lexicon.capitalises_nouns and spelling.is_inflection(was, now, lexicon)
+    if named and not noun and not context.is_function_word(new, i):
+        return None
+    was, lower = was.lower(), now.lower()
+    english = lexicon.language == "en"
+    if english and spelling.are_variants(was, lower):
+        return None
+    for option in context.style.variety.spellings(lower, was) if english else [lower]:
+        if _is_same_word(context, i, was, option):
+            return new if option == lower else replace(new, text=now[0] + option[1:])
+    return None
+
+
+def only_spelling(context: Context, i: int) -> Word | None:
+    """The one word that an unknown word is a single slip away from, if there is only one."""
+    old = context.old[i]
+    if context.is_fact(i) or context.is_number(i - 1) or not old.shown.islower():
+        return None
+    found = spelling.only_neighbour(old.shown, context.lexicon(i), context.style.vocabulary)
+    return Word(found, " " * bool(old.gap), start=old.start) if found else None
+
+
+def _is_same_word(context: Context, i: int, was: str, now: str) -> bool:
+    lexicon = context.lexicon(i)
+    language = lexicon.language
+    if was.replace("'", "") == now.replace("'", ""):
+        return not {was, now} & {"we'll", "he'll", "she'll"} or "'" in now
+    if spelling.are_confused(was, now, lexicon):
+        numeral = "two" in (was, now) or context.is_number(i + 1) or context.is_fact(i + 1)
+        negative = function_words.negations([was]) != function_words.negations([now])
+        slip = (was, now) == ("of", "have") and _follows_modal(context, i)
+        return slip if "have" in (was, now) else not negative and not (numeral and "to" in was)
+    grammatical = [function_words.is_function_word(word, language) for word in (was, now)]
+    if all(grammatical):
+        return same_sense(context, i, i + 1, [now])
+    was, now = (word.removesuffix("'s") for word in (was, now))
+    english = language == "en"
+    negates = function_words.negations([was]) != function_words.negations([now])
+    if english and negates and lexicon.lemma(was):
+        return False
+    if spelling.is_respelling(was, now, lexicon, after_number=context.is_number(i - 1)):
+        return True
+    inflects = not (english and any(grammatical))
+    return was == now or (inflects and spelling.is_inflection(was, now, lexicon))
+
+
+def _follows_modal(context: Context, i: int) -> bool:
+    return bool(i) and context.old[i - 1].shown.lower().endswith(("ould", "must", "might"))
+
+
+def _has_right_case(context: Context, i: int, j: int) -> bool:
+    was, now, lexicon = context.old[i].shown, context.new[j].shown, context.lexicon(i)
+    if now[1:] != now[1:].lower():
+        return False
+    if was[0].isupper() == now[0].isupper() or function_words.expanded([now])[0] == "i":
+        return now != "i"
+    if not now[0].isupper():
+        return not context.starts_sentence(j) and lexicon.knows(now)
+    if context.starts_sentence(j):
+        # A program's name keeps its small letter, and so does an item of a list.
+        is_item = context.fragment and context.old[-1].text not in SENTENCE_ENDS
+        return lexicon.knows(now) and not (is_item and not i)
+    proper = lexicon.has_name(now) and lexicon.lemmas.get(now.lower(), now)[0].isupper()
+    return proper or (lexicon.has_name(now) and now.lower() == was and _is_proper(was, lexicon))
+
+
+def joins(context: Context, old: range, new: range) -> bool:
+    """Whether only spaces, hyphens and apostrophes differ, as in "can not" or "well known"."""
+    was, now = (
+        [straightened(word.shown).lower() for word in words[span.start : span.stop]]
+        for words, span in ((context.old, old), (context.new, new))
+    )
+    letters = [re.sub("[-']", "", "".join(words)) for words in (was, now)]
+    lexicon = context.lexicon(old.start)
+    misspelt = not all(lexicon.knows(word) or word in _JOINERS for word in was)
+    slips = (
+        misspelt
+        and len(letters[0]) > _MIN_JOINED
+        and "".join(was).isalpha()
+        and letters[0][0] == letters[1][:1]
+    )
+    # As a suffix, "full" loses a letter.
+    slips = slips or (was[-1] == "full" and letters[0][:-1] == letters[1])
+    if was == now or OSA.distance(*letters) > slips or not "".join(letters).isalpha():
+        return False
+    if "not" in was and any(word.endswith("n't") for word in now):
+        return False
+    if letters[0] != letters[1] and not all(len(word) > 2 or word == "-" for word in now):
+        return False
+    if any(map(context.is_fact, old)) or was[0] in _JOINERS or now[0] in _JOINERS:
+        return False
+    # A dash is no hyphen.
+    if any(context.old[i].text in ("\u2013", "\u2014", "\u2212") for i in old):
+        return False
+    words = [word for word in now if word not in _JOINERS]
+    return (
+        all(map(lexicon.knows, words))
+        and function_words.negations(was) <= function_words.negations(now)
+        and _has_right_case(context, old.start, new.start)
+        and all(context.new[j].shown == context.new[j].shown.lower() for j in new[1:])
+    )
+
+
+def _is_proper(word: str, lexicon: Lexicon) -> bool:
+    """The English dictionary lists "london" too, but no "londons" as it does "smiths"."""
+    return lexicon.lemmas.get(word) == word and not any(
+        lexicon.lemmas.get(word + ending) == word for ending in ("s", "es", "ed", "er")
+    )
