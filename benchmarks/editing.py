@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections import Counter
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def quality(name: str, rows: list[dict[str, Any]], joined: int, precision: Any) 
     print(
         f"| {name} | {gleu(sources, sources, references):.1f} "
         f"| {gleu(sources, answers, references):.1f} | {changed} of {len(sources)} "
-        f"| {len(done.skipped)} of {done.pieces} | {done.stats.seconds:.0f} s |",
+        f"| {len(done.dropped)} | {len(done.skipped)} of {done.pieces} |",
         dict(Counter(piece.reason[:28] for piece in done.skipped)),
         flush=True,
     )
@@ -52,6 +53,18 @@ def _document(sentences: list[str], words: int) -> str:
     return "\n\n".join(paragraphs) + "\n"
 
 
+def restraint(name: str, text: str, precision: Any) -> None:
+    """The changes to a text that needs next to none."""
+    done = headlong.load(name, precision=precision).edit(text)
+    old, new = text.split(), done.text.split()
+    changes = [
+        (" ".join(old[start:end]), " ".join(new[first:last]))
+        for tag, start, end, first, last in SequenceMatcher(None, old, new, False).get_opcodes()
+        if tag != "equal"
+    ]
+    print(f"| {name} | {len(changes)} | {len(done.skipped)} of {done.pieces} |", changes)
+
+
 def speed(name: str, kind: str, text: str, batch_size: int, precision: Any) -> None:
     """In the order plain, drafted, drafted, plain, each with a model of its own."""
     runs: dict[str, list[headlong.Edit]] = {"none": [], "auto": []}
@@ -70,7 +83,7 @@ def speed(name: str, kind: str, text: str, batch_size: int, precision: Any) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["quality", "speed"])
+    parser.add_argument("measure", choices=["quality", "restraint", "speed"])
     add_row_arguments(parser)
     parser.add_argument("--models", nargs="+", default=[SMALL_CHAT])
     parser.add_argument("--precision", default="full")
@@ -85,6 +98,9 @@ def main() -> None:
             quality(name, rows, given.joined, given.precision)
             continue
         texts = documents(given.data, given.first, given.words)
+        if given.measure == "restraint":
+            restraint(name, texts["news"], given.precision)
+            continue
         for kind in given.documents:
             for batch_size in given.batch_sizes:
                 speed(name, kind, texts[kind], batch_size, given.precision)

@@ -23,7 +23,7 @@ from headlong.core.options import FIELDS
 ROOT = Path(__file__).parent.parent
 PAGES = {
     path.stem: path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 # Smaller models and shorter runs, and a value for each placeholder.
 STAND_INS = {
@@ -138,7 +138,7 @@ def test_every_option_and_field_is_documented():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_link_leads_somewhere(page):
-    folder = ROOT if page == "README" else ROOT / "docs"
+    folder = ROOT if page.isupper() else ROOT / "docs"
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         assert (folder / name).exists(), name
         if anchor:

@@ -1,6 +1,6 @@
 """Adds all that is public to tools/surface.json. With --check, only compares.
 
-Nothing is ever taken out of that file, so whatever a release had and the code lacks is an error.
+It takes nothing out. A name leaves that file by hand, with its upgrade step in CHANGELOG.md.
 """
 
 import inspect
@@ -76,7 +76,7 @@ def main() -> None:
     for key, names in recorded.items():
         if key not in current or names - current[key]:
             lost = " ".join([key, *sorted(names - current.get(key, names))])
-            sys.exit(f"This is public and must keep working: {lost}")
+            sys.exit(f"This is public, and the code lacks it: {lost}")
     if "--check" not in sys.argv:
         lines = {key: " ".join(sorted(names)) for key, names in current.items()}
         RECORD.write_text(json.dumps(lines, indent=0, sort_keys=True) + "\n", encoding="utf-8")
