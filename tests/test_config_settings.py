@@ -198,14 +198,24 @@ def test_a_model_that_reads_its_prompt_both_ways_goes_to_torch(altered):
     assert model.generate(prompt, max_new_tokens=12).token_ids == expected
 
 
-@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned.safetensors.index.json"])
-def test_the_weights_that_the_config_names(altered, name):
-    folder = altered("llama", transformers_weights=name)
-    store(folder, {"lm_head.weight": table_shape(folder)}, name="tuned.safetensors")
-    shards = dict.fromkeys(load_file(folder / "tuned.safetensors"), "tuned.safetensors")
-    index = {"metadata": {}, "weight_map": shards}
-    (folder / "tuned.safetensors.index.json").write_text(json.dumps(index))
+@pytest.mark.parametrize("suffix", ["", ".index.json"])
+@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned/model.safetensors"])
+def test_the_weights_that_the_config_names(altered, name, suffix):
+    folder, prompt = altered("llama", transformers_weights=name + suffix), [5, 9, 77]
+    (folder / "tuned").mkdir()
+    store(folder, {"lm_head.weight": table_shape(folder)}, name=name)
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(folder / name), name)}
+    (folder / f"{name}.index.json").write_text(json.dumps(index))
     assert_same_logits(folder)
+    on_torch = headlong.load(folder, backend="torch").generate(prompt, max_new_tokens=8)
+    assert on_torch.token_ids == greedy_ids(reference(folder), prompt, 8)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_an_adapter_beside_the_weights_is_refused(altered, backend):
+    (folder := altered("llama")).joinpath("adapter_config.json").write_text("{}")
+    with pytest.raises(HeadlongError, match=r"has an adapter_config\.json"):
+        headlong.load(folder, backend=backend)
 
 
 @pytest.mark.parametrize("name", ["absent.safetensors", "../model/model.safetensors", "a.bin"])

@@ -116,10 +116,10 @@ def test_fused_weights_may_differ_in_type(folder):
 
 
 @pytest.mark.parametrize("shard", ["absent.safetensors", "../model/moved.safetensors"])
-def test_a_shard_must_be_beside_its_index(folder, shard):
+def test_a_shard_must_be_in_the_checkpoint(folder, shard):
     (folder / "model.safetensors").rename(folder / "moved.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
-    with pytest.raises(HeadlongError, match="not beside it"):
+    with pytest.raises(HeadlongError, match="which the checkpoint lacks"):
         headlong.load(folder)
 
 

@@ -91,6 +91,25 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 def fetch_weights(files: Files) -> tuple[Callable[[Path], list[Tensor]], list[Path]]:
     """The reader for the checkpoint's format, and the files to give it."""
+    found = _find_weights(files)
+    if files.find("adapter_config.json"):
+        raise HeadlongError(
+            f"{files.name} has an adapter_config.json, and Headlong does not apply an adapter from "
+            "files. Save the model after peft's merge_and_unload(), or pass load a model object "
+            "that has the adapter."
+        )
+    return found
+
+
+def fetch_folder(files: Files) -> Path:
+    """Where transformers finds the config and the weights, which may lie in a subfolder."""
+    if (config := files.find("config.json")) is None:
+        raise HeadlongError(f"{files.name} has no config.json, so it is not a model.")
+    fetch_weights(files)
+    return config.parent
+
+
+def _find_weights(files: Files) -> tuple[Callable[[Path], list[Tensor]], list[Path]]:
     path = files.find("config.json")
     if path and (config := Config.read(path)).has("transformers_weights"):
         return read_safetensors, _named_by(config, files)
@@ -107,9 +126,7 @@ def _named_by(config: Config, files: Files) -> list[Path]:
     where = f"transformers_weights in {config.where} names {brief(name)}"
     if not name.endswith((".safetensors", ".safetensors.index.json")):
         raise HeadlongError(f"{where}, which is neither a safetensors file nor an index of them.")
-    relative = PurePosixPath(name)
-    inside = not relative.is_absolute() and ".." not in relative.parts
-    if not inside or (path := files.find(str(relative))) is None:
+    if (path := _find_inside(files, name)) is None:
         raise HeadlongError(f"{where}, which is not among the checkpoint's files.")
     return _shards(files, path) if name.endswith(".json") else [path]
 
@@ -118,8 +135,15 @@ def _shards(files: Files, index: Path) -> list[Path]:
     shard_of = Config.read(index).section("weight_map")
     paths = []
     for shard in sorted({shard_of.text(name) for name in shard_of.values}):
-        path = files.find(shard) if Path(shard).name == shard else None
-        if path is None:
-            raise missing(files, f"{index} lists the shard {brief(shard)}, which is not beside it.")
+        if (path := _find_inside(files, shard)) is None:
+            raise missing(
+                files, f"{index} lists the shard {brief(shard)}, which the checkpoint lacks."
+            )
         paths.append(path)
     return paths
+
+
+def _find_inside(files: Files, name: str) -> Path | None:
+    """For a path that one of the checkpoint's files gives, from the folder of config.json."""
+    path = PurePosixPath(name)
+    return None if path.is_absolute() or ".." in path.parts else files.find(str(path))

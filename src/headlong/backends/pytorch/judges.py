@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from headlong.checkpoint.files import locate
-from headlong.checkpoint.weights import fetch_weights
+from headlong.checkpoint.weights import fetch_folder
 from headlong.core.errors import HeadlongError, first_line, unknown_name
 from headlong.core.rows import Floats
 from headlong.core.shelf import Shelf
@@ -77,9 +77,7 @@ def _run(model: Any, tokenizer: Any, texts: Sequence[str], special: bool) -> lis
 
 def _load(name: str, kind: Any) -> tuple[Any, Any]:
     files = locate(name, None)
-    if files.find("config.json") is None:
-        raise HeadlongError(f"{files.name} has no config.json, so it is not a model.")
-    folder = fetch_weights(files)[1][0].parent
+    folder = fetch_folder(files)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # A config may name kernels on the hub, and those are remote code.

@@ -9,7 +9,7 @@ import transformers
 from headlong.backends.pytorch.devices import is_out_of_memory
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files
-from headlong.checkpoint.weights import fetch_weights
+from headlong.checkpoint.weights import fetch_folder
 from headlong.core.errors import HeadlongError, brief, first_line
 from headlong.core.precision import Precision
 
@@ -27,7 +27,7 @@ def load_pretrained(
             else f"transformers {transformers.__version__} does not know the architecture "
             f"{brief(model_type)} of {files.name}. A newer version may."
         )
-    folder = fetch_weights(files)[1][0].parent
+    folder = fetch_folder(files)
     try:
         model, report = _from_pretrained(files, folder, DTYPES[precision], trusted)
         if absent := sorted(report["missing_keys"]):
