@@ -14,7 +14,7 @@ from headlong.text.transcript import Transcript
 
 # As Qwen3's does, it writes an empty thought when thinking is off.
 THINKING = (
-    "{{ bos_token }}{{ greeting }}{{ messages[-1].content }}"
+    "{{ bos_token }}{{ greeting }}{{ messages[-1].content | default('no content') }}"
     "{% if enable_thinking is defined and enable_thinking is false %}<think></think>{% endif %}"
 )
 NEVER_ENDS = {"logit_bias": {END: -100}}
@@ -40,6 +40,14 @@ def complete(server, path="/v1/completions", **fields):
 
 def text_of(server, **fields):
     return complete(server, **fields)["choices"][0]["text"]
+
+
+def test_a_null_content_is_absent_for_the_template(server):
+    def read(content):
+        messages = [{"role": "user", "content": content}]
+        return complete(server, "/v1/chat/completions", messages=messages)["usage"]["prompt_tokens"]
+
+    assert read(None) == read("no content") > read("")
 
 
 def test_a_seed_of_minus_one_is_random(server):

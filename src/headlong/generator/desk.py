@@ -17,7 +17,7 @@ from headlong.files.filters import read_filter
 from headlong.generator.requests import RequestBuilder
 from headlong.parts.kit import Reward
 from headlong.parts.method import Method
-from headlong.text.chat import checked_messages
+from headlong.text.chat import template_messages
 from headlong.text.transcript import Transcript
 
 # Enough tokens before a stop string to tell its spacing and its characters.
@@ -66,7 +66,7 @@ class RequestDesk:
         if isinstance(self.given, str):
             return self.given
         if self._is_chat:
-            return str(checked_messages(self.given)[-1]["content"])
+            return str(template_messages(self.given)[-1].get("content", ""))
         return self.builder.prompts.tokenizer.decode(self.given)
 
     def reworded(self, text: str) -> Request:

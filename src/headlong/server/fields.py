@@ -21,7 +21,7 @@ from headlong.server.settings import (
     MOST_TOP_LOGPROBS,
     Settings,
 )
-from headlong.text.chat import checked_messages
+from headlong.text.chat import template_messages
 
 # These mean what the options of the same names do. None of them can name a model or a file.
 _OPTIONS = (
@@ -144,7 +144,7 @@ def read_order(
     }
     if chat:
         messages = fields.need("messages", _messages)
-        text = "\n".join(message["content"] for message in messages)
+        text = "\n".join(message["content"] or "" for message in messages)
         prompts = [messages if has_template else text]
         options["logprobs"] = _chat_logprobs(fields)
     else:
@@ -305,7 +305,7 @@ def _response_format(name: str, value: object) -> str | None:
     return text
 
 
-def _messages(name: str, value: object) -> list[dict[str, str]]:
+def _messages(name: str, value: object) -> list[dict[str, str | None]]:
     given = checks.items(name, value, "a list of messages")
     checks.integer("The number of messages", len(given), 1, MOST_MESSAGES)
     for number, message in enumerate(given):
@@ -313,11 +313,12 @@ def _messages(name: str, value: object) -> list[dict[str, str]]:
             if isinstance(message, dict) and message.get(field):
                 raise HeadlongError(f"{name}[{number}].{field} is not supported. Leave it out.")
     messages = []
-    for message in checked_messages(given):
+    for message in template_messages(given):
         if message["role"] not in _ROLES:
             raise checks.refuse("A role", f"one of {', '.join(_ROLES)}", message["role"])
         named = {"name": checks.text("A name", message["name"])} if message.get("name") else {}
-        messages.append({"role": _ROLES[message["role"]], "content": message["content"], **named})
+        role, content = _ROLES[message["role"]], message.get("content")
+        messages.append({"role": role, "content": content, **named})
     return messages
 
 

@@ -18,13 +18,11 @@ from headlong.core.errors import HeadlongError, first_line
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
-def checked_messages(messages: list[object]) -> list[dict[str, Any]]:
-    """The messages with each content as one string."""
-    return [{"content": "", **message} for message in template_messages(messages)]
-
-
 def template_messages(messages: list[object]) -> list[dict[str, Any]]:
-    """The messages as transformers shows them to a template: a key set to None is left out."""
+    """The messages as transformers shows them to a template: a key set to None is left out.
+
+    A content that is there is one string.
+    """
     return [_template_message(message, number) for number, message in enumerate(messages, 1)]
 
 
