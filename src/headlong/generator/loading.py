@@ -57,7 +57,8 @@ def load(
         tokenizer: A tokenizer of transformers. A model object needs one.
         precision: "full" (the weights as stored, and arithmetic in float32), "bfloat16", "int8"
             or "int4".
-        backend: "native", "torch", or "auto": native, but for a GPU or a model that it lacks.
+        backend: "native", "torch", or "auto": native, unless `device` names a GPU or the native
+            engine lacks the model.
         device: "auto", "cpu", "cuda", "cuda:1" and so on, or "mps".
         threads: By default, the physical cores that this process may use.
         revision: A branch, tag or commit on the hub.
