@@ -17,6 +17,7 @@ from test_sources import CODECS
 
 from headlong import HeadlongError, Result, Stats
 from headlong.files import resuming
+from headlong.files.formulas import guard_answer, guard_cell
 from headlong.files.records import Record
 from headlong.files.results import Layout
 
@@ -281,6 +282,20 @@ def test_no_cell_becomes_a_formula(tmp_path, text, guarded):
         ],
         ["[1]", cell, "", answer, "stop", "", "4", "1"],
     ]
+
+
+@pytest.mark.parametrize("guard", [guard_cell, guard_answer])
+@pytest.mark.parametrize(
+    "written",
+    [
+        *("a;'=SUM(1)", "a;'+SUM(1);'@SUM(2);b", "a;'\"=SUM(1)", "a;'-2+cmd|x!A0"),
+        *("a\n'=SUM(1)\nb", "a\r\n'= SUM (1)"),
+        *("a;=1;f(x)", "Fine;-) (really)", "a; -f(x)", "a;+1 (555) 123", "a\n=> b (c)"),
+        *("Steps:\n- call f(x)\n+ g(x)", "Title\n=====\nf(x)", "a\n@cache()"),
+    ],
+)
+def test_no_call_starts_a_cell_where_semicolons_are_expected(guard, written):
+    assert guard(written.replace("'", "")) == written
 
 
 def test_a_row_with_only_empty_cells_for_the_template_gets_no_answer(checkpoint, tmp_path):
