@@ -15,7 +15,9 @@ MAX_TEXT_BYTES = 4 * LONGEST_TEXT + 4
 REMEDY = "name its encoding with --encoding"
 
 _BLOCK_CHARACTERS = 2**20
-_SAMPLE_BYTES, _ASCII_SAMPLE_BYTES, _PIECE_BYTES = 2**18, 128, 512
+_SAMPLE_BYTES, _PIECE_BYTES = 2**18, 512
+# With less, short Western text is misread more often. With more, English outweighs other scripts.
+_ASCII_SAMPLE_BYTES = 64
 # ISO-2022 leaves ASCII by an escape.
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff]|\x1b\$")
 _PRINTABLE = re.compile(rb"[\t\r\n -~]*")
