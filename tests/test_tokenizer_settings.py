@@ -122,6 +122,12 @@ def test_a_template_sees_the_message_that_transformers_shows_it(folder, message)
         assert request_for(model, messages).input == chat_ids(folder, messages)
 
 
+def test_a_template_that_needs_a_content_gets_an_empty_one(folder):
+    configure(folder, chat_template="{% for m in messages %}{{ m.content + '.' }}{% endfor %}")
+    null, empty = ([{"role": "user", "content": text} for text in (c, "b")] for c in (None, ""))
+    assert request_for(headlong.load(folder), null).input == chat_ids(folder, empty)
+
+
 def test_named_templates(folder):
     templates = [{"name": "rag", "template": "R"}, {"name": "default", "template": TURNS}]
     messages = [{"role": "user", "content": "a"}]

@@ -64,7 +64,7 @@ class PromptEncoder:
             "The prompt", prompt, "a string, or a list of chat messages or token ids"
         )
         if items and not isinstance(items[0], Integral):
-            return self._encode_chat(template_messages(items), options)
+            return self._encode_messages(template_messages(items), options)
         if len(items) > self.most_tokens:
             # Which ids the model needs at the end, only the caller knows.
             raise self._too_long(f"{len(items)} tokens", [])
@@ -90,6 +90,15 @@ class PromptEncoder:
         text, tokens = self._fit(text, tokens_of, counter, options, len(text))
         dropped = self._dropped(text, tokens)
         return Encoded(self._in_language(tokens, options), 0, not self.has_encoder, dropped)
+
+    def _encode_messages(self, messages: list[dict[str, Any]], options: Options) -> Encoded:
+        try:
+            return self._encode_chat(messages, options)
+        except HeadlongError:
+            if all("content" in message for message in messages):
+                raise
+        # OpenAI's clients send a null content, and many templates fail on a message without one.
+        return self._encode_chat([{"content": "", **message} for message in messages], options)
 
     def _encode_chat(self, messages: list[dict[str, Any]], options: Options) -> Encoded:
         template, counter = self.tokenizer.chat_template, TokenCounter(self.tokenizer)
