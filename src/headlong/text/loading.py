@@ -15,7 +15,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, missing, require_checked
@@ -53,15 +53,22 @@ _RARER_VOCABULARIES = [
 ]
 
 
+class _Source(NamedTuple):
+    """The arguments of `export.open_tokenizer`."""
+
+    folder: str
+    # Empty for a local folder, whose name says nothing of its model.
+    hub_name: str
+
+
 def load_tokenizer(files: Files, trusted: bool = False) -> Tokenizer:
     if trusted and _brings_code(files):
         return _load_with_its_code(files)
     settings = _present(files, _SETTINGS)
     try:
         vocabulary = _find_vocabulary(files)
-        # A folder's name says nothing of its model.
-        source = [str(settings[0].parent), files.name if files.revision else ""]
-        cached = cache_folder() / f"{_fingerprint(vocabulary + settings, source[1])}.json"
+        source = _Source(str(settings[0].parent), files.name if files.revision else "")
+        cached = cache_folder() / f"{_fingerprint(vocabulary + settings, source.hub_name)}.json"
         with suppress(Exception):  # Whatever is wrong with a cached copy, a new one mends it.
             return _build(json.loads(cached.read_bytes()), source)
         exported = _export(source)
@@ -141,7 +148,7 @@ def _load_with_its_code(files: Files) -> Tokenizer:
         ) from error
 
 
-def _build(exported: dict[str, Any], source: list[str]) -> Tokenizer:
+def _build(exported: dict[str, Any], source: _Source) -> Tokenizer:
     if exported["tokenizer"] is None:
         return PythonTokenizer(exported, export.open_tokenizer(*source))
     return CompiledTokenizer(exported)
@@ -170,7 +177,7 @@ def _fingerprint(paths: list[Path], hub_name: str) -> str:
     return digest.hexdigest()
 
 
-def _export(source: list[str]) -> dict[str, Any]:
+def _export(source: _Source) -> dict[str, Any]:
     if "transformers" not in sys.modules and not getattr(sys, "frozen", False):
         command = [sys.executable, "-P", export.__file__, *source]
         with suppress(OSError, ValueError, subprocess.CalledProcessError):
