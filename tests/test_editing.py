@@ -324,6 +324,9 @@ def test_what_programs_read_is_not_shown(chat, kind, text):
         ("markdown", "import taxes aren't low.\n"),
         ("text", "Notes\n~~~~~\n\n"),
         ("text", "~~~~~~~~\n\n"),
+        ("text", "Dear Tom:\n\n  "),
+        ("markdown", ":smile: "),
+        ("markdown", "%1$s. "),
         ("text", "[00:00:04.100 --> 00:00:06.000]  "),
         ("text", "1\n00:00:04,100 --> 00:00:06,000\n"),
         ("markdown", "[0:04] "),
@@ -351,7 +354,9 @@ def test_nesting_past_the_limit_is_refused(chat):
         chat.edit("Fine.\n\n" + "> " * 65 + FAULTY)
 
 
-@pytest.mark.parametrize("frame", ["<p>{}</p>", "    {}", "```\n{}", "---\ntitle: {}\n---"])
+@pytest.mark.parametrize(
+    "frame", ["<p>{}</p>", "[{}](a.md)", "    {}", "```\n{}", "---\ntitle: {}\n---"]
+)
 def test_prose_that_is_out_of_reach_is_reported(chat, frame):
     done = scripted(chat, mend).edit(frame.format(FAULTY))
     assert (done.pieces, done.changed, done.skipped[0].text) == (1, False, FAULTY)

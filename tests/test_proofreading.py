@@ -27,6 +27,8 @@ def proofread(model, text, answer, **keywords):
         ("She is teacher in the the school.", "She is a teacher in the school."),
         ("It depends of the weather.", "It depends on the weather."),
         ("We can not find some thing alot better.", "We cannot find something a lot better."),
+        ("The two dogs bowls are here.", "The two dogs' bowls are here."),
+        ("THis is what u want.", "This is what you want."),
         ("It is a well known fact.", "It is a well-known fact."),
         ("Its the dogs bowl.", "It's the dog's bowl."),
         ("He not like it.", "He does not like it."),
@@ -60,6 +62,7 @@ CORRUPTIONS = [
     ("it weighs 3,5 t", "it weighs 3,500 kilograms", "it weighs 3, 5 t", "it weighs 3.5 t"),
     ("it costs $1 500", "it costs $1,500", "it costs €1 500", "it costs 1 500"),
     ("it draws 5 mW", "it draws 5 MW", "it draws 5 W"),
+    ("it is given in MBps", "it is given in Mbps"),
     ("it lasts 5 ms", "it lasts 5 m", "it lasts 5 min"),
     ("it is 6 in wide", "it is 6 wide", "it is 6 on wide"),
     ("it takes 20 milligrams", "it takes 20 micrograms", "it takes 20 grams"),
@@ -94,6 +97,27 @@ CORRUPTIONS = [
     ("it doesn't work", "it works", "it does work"),
     ("it is not true that he is not here", "it is not true that he is here"),
     ("it has no lid", "it has a lid", "it has lid"),
+    ("you needn't sign", "you need not sign", "you need sign"),
+    ("we cannot say no to them", "we cannot say to them"),
+    ("it is not a no-go", "it is not a go"),
+    ("no smoking is allowed", "no, smoking is allowed"),
+    ("we paid it", "we will pay it"),
+    ("you can open it", "you open it"),
+    ("it holds 5 pints", "it holds 5 points", "it holds 5 pint"),
+    ("it has two doors", "it has too doors"),
+    ("you take one tablet", "you take the tablets", "you take some tablets"),
+    ("it takes about an hour", "it takes an hour"),
+    ("it takes at least 5 men", "it takes at last 5 men"),
+    ("it starts at five am", "it starts at five"),
+    ("it began in 2020", "it began since 2020"),
+    ("it needs numpy", "it needs bumpy"),
+    ("we fuelled the mouldy axe", "we fueled the moldy ax"),
+    ("we centred and catalogued the yoghurt", "we centered and cataloged the yogurt"),
+    ("the café is naïve", "the cafe is naive"),
+    ("we co-operate", "we cooperate"),
+    ('he said"we was there"', 'he said"we were there"'),
+    ('he said "it is "so it are" there"', 'he said "it is "so it is" there"'),
+    ("it greets ((name))", "it greets ((names))"),
     ("it is safe", "it is unsafe", "it is not safe", "it is hardly safe"),
     ("it is atypical", "it is typical"),
     ("it is useful", "it is useless"),
@@ -222,11 +246,52 @@ def test_no_careless_answer_changes_a_fact(real, words, facts, rng):
         ("It have a **very** big dog.", "It has a big dog.", "It has a **very** big dog."),
         ("She have a big dog.", "She **has** a big dog. It barks.", "She has a big dog."),
         ("She have a dog.", "- She has a dog.", "She has a dog."),
+        (
+            "Priya paid for it and have left.",
+            "Prior paid for it and has left.",
+            "Priya paid for it and has left.",
+        ),
+        ("Will paid for the meal.", "Paid for the meal.", "Will paid for the meal."),
+        ("March is the last day.", "Mach is the last day.", "March is the last day."),
+        ("Note: Thsi is optional.", "Note: This is optional.", "Note: This is optional."),
+        (
+            "# Geting Started With Instalation",
+            "Getting Started With Installation",
+            "# Getting Started With Installation",
+        ),
+        (
+            "He say &quot;we was here&quot;.",
+            'He says "we were here".',
+            "He says &quot;we was here&quot;.",
+        ),
+        ("He say <q>we was here</q>.", "He says we were here.", "He says <q>we was here</q>."),
+        (
+            "\u2014 We was here, said Tom.",
+            "\u2014 We were here, said Tom.",
+            "\u2014 We was here, said Tom.",
+        ),
+        (
+            'It is 12 " wide and have a leak.',
+            'It is 12 " wide and has a leak.',
+            'It is 12 " wide and has a leak.',
+        ),
+        (
+            "Il va à l'ecole avec sa mère.",
+            "Il va à l'école avec sa mère.",
+            "Il va à l'école avec sa mère.",
+        ),
+        ("%s have sent a file.", "%s has sent a file.", "%s has sent a file."),
         # These would be wrong without the change beside them.
         ("We live in an old house.", "We live in a new house.", "We live in an old house."),
         ("It is made of two parts.", "It comprises two parts.", "It is made of two parts."),
         ("She has 2 dogs at home.", "She has 1 dog at home.", "She has 2 dogs at home."),
         ("He does not like the tea.", "He likes the tea.", "He does not like the tea."),
+        (
+            "We came, but it rained hard.",
+            "We came. Sadly, it rained hard.",
+            "We came, but it rained hard.",
+        ),
+        ("We saw the old buses.", "We saw the old bus times.", "We saw the old buses."),
         ("Dogs bark at the moon.", "Sadly, dogs bark at the moon.", "Dogs bark at the moon."),
         # The model saw the fault, and the dictionary knows the word.
         ("It is a dengerous road.", "It is a hard road.", "It is a dangerous road."),
@@ -242,6 +307,27 @@ def test_no_careless_answer_changes_a_fact(real, words, facts, rng):
 def test_each_change_is_judged_by_itself(chat, text, answer, expected):
     done = proofread(chat, text, answer)
     assert (done.text, done.skipped) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("word", "answer", "right"),
+    [
+        ("dosen't", "does not", "doesn't"),
+        ("shoudn't", "should not", "shouldn't"),
+        ("dosnt", "does", "doesn't"),
+        ("imposible", "not possible", "impossible"),
+        ("insignifcant", "not significant", "insignificant"),
+        ("incorect", "correct", "incorrect"),
+        ("asymtomatic", "symptomatic", "asymptomatic"),
+        ("increse", "decrease", "increase"),
+        ("exluded", "included", "excluded"),
+    ],
+)
+def test_a_misspelt_word_never_becomes_its_opposite(chat, word, answer, right):
+    frame = "We think that it {} matter in the end."
+    done = proofread(chat, frame.format(word), frame.format(answer))
+    assert done.text in {frame.format(word), frame.format(right)} or "not" in done.text
+    assert proofread(chat, frame.format(word), frame.format(right)).text == frame.format(right)
 
 
 def test_a_quotation_stays_across_sentences_lines_and_ranges(flan):
@@ -355,6 +441,7 @@ def test_other_formats_are_not_damaged_as_text(chat):
             ":name",
         ],
         *["{n, plural, one {# item} other {# items}}", "<%= name %>", "*|NAME|*", "__NAME__"],
+        *["[name]", "((name))", "%customer", "$a", "##name##", "@@city@@"],
         *["[NAME]", "<<name>>", "<0>", "@name", "10:30", "00:00:04.100"],
     ],
 )
@@ -391,6 +478,74 @@ def test_an_instruction_changes_only_what_it_asks_for(chat, damage, reason, aski
         done = model.edit(FACTUAL, **keywords)
         assert (done.text, reason in done.skipped[0].reason) == (FACTUAL, True)
     assert model.edit(FACTUAL, asking).text == FACTUAL.replace(*damage)
+
+
+@pytest.mark.parametrize(
+    "instruction",
+    [
+        "Fix the grammar, keep all numbers and names.",
+        "Make it formal. Do not change numbers, names or quotes.",
+        "Rewrite for a 10 year old.",
+        "Use the active voice in every case.",
+        "Improve the tone.",
+        "Make it shorter.",
+        "Rewrite this in English that is simple.",
+    ],
+)
+@pytest.mark.parametrize("damage", [("15", "150"), ("Anna", "Maria"), ("did not", "did")])
+def test_to_mention_a_fact_is_not_to_ask_for_its_change(chat, instruction, damage):
+    model = scripted(chat, replacing(*damage))
+    assert not model.edit("We did not pay Anna 15 euros.", instruction).changed
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "taken"),
+    [
+        ("It takes 5 minutes in all.", "It takes 5 hours in all.", False),
+        ("It goes 50 km/h at most.", "It goes 50 km/s at most.", False),
+        ("We start at 5 am today.", "We start at 5 pm today.", False),
+        ("It cost 5 million in all.", "It cost 5 billion in all.", False),
+        ("It has three big doors.", "It has four big doors.", False),
+        ("It ends on 03/04/2020.", "It ends on 04/03/2020.", False),
+        ("It runs from 10:30 to 11:45.", "It runs from 11:45 to 10:30.", False),
+        ("Priya paid for the meal.", "Nakul paid for the meal.", False),
+        ("March is the deadline.", "May is the deadline.", False),
+        ("It is impossible to go.", "It is possible to go.", False),
+        ("It came without a key.", "It came with a key.", False),
+        ("You must not run, but may walk.", "You must run, but may not walk.", False),
+        ("Ich habe das Buch nicht gelesen.", "Ich habe das Buch gelesen.", False),
+        ('He said "not there" twice.', 'He said "not there at all" twice.', False),
+        ("You have %d items.", "You have %d items %s.", False),
+        ("Copy %s to %d now.", "Copy to %d from %s now.", False),
+        ("Hi {name}, you have {count} items.", "You have {count} items, {name}.", True),
+        ("Hi {name}, you have {count} items.", "Hi {count}, you have {name} items.", True),
+        ("He is unable to go home.", "He cannot go home.", True),
+        ("We possess 20 big dogs.", "We have twenty big dogs.", True),
+        ("In 1931 up to 5 men constructed it.", "Up to 5 men built it in 1931.", True),
+    ],
+)
+def test_simplifying_keeps_the_facts(chat, text, answer, taken):
+    done = scripted(chat, lambda _: answer).edit(text, preset="simplify")
+    assert (done.text, len(done.skipped)) == ((answer, 0) if taken else (text, 1))
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "taken"),
+    [
+        ("We meet at 3:30 pm.", "Wir treffen uns um 15:30 Uhr.", True),
+        ("We meet at 3:30 pm.", "Wir treffen uns um 16:30 Uhr.", False),
+        ("We have 2 cats.", "Wir haben zwei Katzen.", True),
+        ("It costs $5 for 3 days.", "Es kostet 5 $ für 3 Tage.", True),
+        ("It ends on 04/03/2020.", "Es endet am 3.4.2020.", True),
+        ("It opens at 40 mbar.", "Es öffnet bei 40 bar.", False),
+        ("It weighs 1.5 kg.", "Es wiegt 1,5 kg.", True),
+        ("It weighs 1.5 kg.", "Es wiegt 5,1 kg.", False),
+        ("It is -5 degrees.", "Es sind 5 Grad.", False),
+    ],
+)
+def test_translating_keeps_the_quantities(chat, text, answer, taken):
+    done = scripted(chat, lambda _: answer).edit(text, "Translate")
+    assert (done.text, len(done.skipped)) == ((answer, 0) if taken else (text, 1))
 
 
 def test_a_rewording_keeps_language_and_spelling(chat):

@@ -28,7 +28,9 @@ _FENCE = re.compile(r"\s*(`{3,}(?!.*`)|~{3,}(?!.*~))")
 _BULLET = re.compile(
     rf"[\s>]*(?P<bullet>(?:[-*+\u2022]|\d{{1,3}}[.)]|[a-z]\)|#{{1,6}})\s+|{TIMESTAMP}\s*)?"
 )
-_SENTENCE = re.compile(r"(?<!\w)[^\W\d_]{1,40}(?:,?[ ][^\W\d_]{1,40}){2,60}(?:[.!?](?!\w)|(?=</))")
+_WORDS = re.compile(
+    r"(?<!\w)[^\W\d_]{1,40}(?:,? [^\W\d_]{1,40}){2,60}[.!?]?|[\u3040-\u30ff\u3400-\u9fff]{6,200}"
+)
 # A line this short, before one that starts with a capital, was ended on purpose.
 _SHORT_LINE = 45
 
@@ -115,8 +117,23 @@ def plain_blocks(text: str) -> Iterator[Block]:
 
 
 def stray_prose(text: str, span: tuple[int, int]) -> tuple[int, int] | None:
-    """The first thing that reads like a sentence, wherever it stands."""
-    return found.span() if (found := _SENTENCE.search(text, *span)) else None
+    """The first few words in a row, wherever they stand but between two fences."""
+    start, fence, first = span[0], "", None
+    for line in split_lines(text[span[0] : span[1]]):
+        if opening := _FENCE.match(line):
+            closes = fence and opening[1].startswith(fence)
+            fence, first = ("", None) if closes else (fence or opening[1], first)
+        elif first is None and (found := _WORDS.search(line)):
+            first = start + found.start(), start + found.end()
+            if not fence:
+                break
+        start += len(line)
+    return first
+
+
+def _is_sentence(line: str) -> bool:
+    prose = line.strip()
+    return prose[0].isupper() and bool((found := _WORDS.match(prose)) and found.end() > 15)
 
 
 def _are_code(lines: list[str]) -> Iterator[bool]:
@@ -133,7 +150,9 @@ def _are_code(lines: list[str]) -> Iterator[bool]:
         if line.strip():
             announced = last.endswith(":") and not lines[number - 1].strip()
             listing = bool((lead := _BULLET.match(line)) and lead["bullet"])
-            literal = line.startswith(("  ", "\t")) and (literal or (announced and not listing))
+            literal = line.startswith(("  ", "\t")) and (
+                literal or (announced and not listing and not _is_sentence(line))
+            )
             last = line.rstrip()
         yield bool(fence or opening or literal or directive)
         if opening and not fence:

@@ -23,7 +23,13 @@ _FAULTS = r"(?:grammar|grammatical|spelling|punctuation|typos?|errors?|mistakes?
 # An instruction that asks for nothing but corrections.
 _PROOFREADING = re.compile(
     rf"(?=.*(?:proofread|{_FAULTS}))(?:(?:please|proofread|fix|correct|check|{_FAULTS}"
-    r"|the|this|any|all|and|in|of|only|for|following|text|document|sentences?)\b\W*)+",
+    r"|the|this|any|all|and|in|of|only|for|following|english|text|document|sentences?)\b\W*)+",
+    re.IGNORECASE,
+)
+_CASE = r"capitali[sz]|(?:upper|lower|title|sentence)[ -]?case"
+# What follows these words is what the instruction wants left alone.
+_KEEPING = re.compile(
+    r"(?:\b(?:but|and) )?\b(?:keep|preserv|retain|leave|do not|don't|never|without|except)[^.;]*",
     re.IGNORECASE,
 )
 
@@ -32,12 +38,13 @@ class Aspect(Enum):
     """What an answer must keep, unless the instruction has one of these words."""
 
     NUMBERS = (
-        r"number|numer|digit|figure|\bdates?\b|\btimes?\b|year|hour|clock|\bunits?\b|metric"
-        r"|imperial|convert|price|amount|currenc|percent|\bround|\d|anonym|redact"
+        r"\bnumbers\b|numeral|digits|figures|\bdates?\b|\btimes\b|\bclock|\bunits?\b|metric|imperial"
+        r"|convert|prices|amounts|currenc|percentages|\bround\b|anonym|redact"
+        r"|\d.* (?:to|with|by) .*\d"
     )
-    NAMES = r"\bnames?\b|renam|anonym|redact|replace|change .* to|capital|case\b|abbreviat|acronym"
-    QUOTATIONS = r"quot|speech|dialog|capital|case\b|shout"
-    NEGATIONS = r"negat|positive|affirm|opposite|contradict|polite|friendl|\btone|question"
+    NAMES = rf"\bnames?\b|renam|anonym|redact|replace|change .* to|abbreviat|acronym|{_CASE}"
+    QUOTATIONS = rf"quot|speech|dialog|{_CASE}"
+    NEGATIONS = r"negat|positive|affirm|opposite|contradict"
     SPELLING = r"spelling|british|american|canadian|australian|\bu\.?[ks]\b"
     # Without it, facts may be left out, but none may be new.
     EVERY_FACT = r"short|summar|condens|concise|brief|remov|delet|\bdrop|\bcut|omit|headline|title"
@@ -55,6 +62,8 @@ class Brief:
     only_corrects: bool = False
     for_prose_only: bool = True
     translates: bool = False
+    # As in "Write it in French", which asks for a translation only if the text is not French.
+    names_language: bool = False
     keeps: frozenset[Aspect] = frozenset(Aspect)
 
     def chat(self, text: str) -> list[dict[str, str]]:
@@ -128,16 +137,20 @@ def choose_brief(instruction: object, preset: object, min_similarity: object) ->
     else:
         asked = checks.text("The instruction", instruction).strip().rstrip(":")
         sentence = asked if not asked or asked.endswith((".", "!", "?")) else f"{asked}."
+        wanted = _KEEPING.sub("", asked).strip()
+        corrects = bool(_PROOFREADING.fullmatch(wanted))
         brief = Brief(
             instruction=sentence,
             prefix=asked.rstrip("."),
-            only_corrects=bool(_PROOFREADING.fullmatch(asked)),
+            only_corrects=corrects,
             for_prose_only=False,
-            keeps=frozenset(one for one in Aspect if not re.search(one.value, asked, re.I)),
+            # A model that takes no instruction is, as a rule, a translator.
+            translates=not asked or bool(_TRANSLATING.search(wanted)),
+            names_language=not corrects and bool(_NAMES_LANGUAGE.search(wanted)),
+            keeps=frozenset(one for one in Aspect if not re.search(one.value, wanted, re.I)),
         )
-        # A model that takes no instruction is, as a rule, a translator.
-        if not asked or _TRANSLATING.search(asked) or _NAMES_LANGUAGE.search(asked):
-            brief = replace(brief, min_similarity=0.0, translates=True)
+        if brief.translates or brief.names_language:
+            brief = replace(brief, min_similarity=0.0)
     if min_similarity is None:
         return brief
     return replace(brief, min_similarity=checks.number("min_similarity", min_similarity, high=1))

@@ -4,11 +4,12 @@ A change is dropped unless it is a correction of a word, of a phrase or of punct
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from headlong.editing import function_words, spelling
-from headlong.editing.context import Context
+from headlong.editing.context import Change, Context
+from headlong.editing.dependence import without_dependent
 from headlong.editing.merging import Step, differences
 from headlong.editing.phrase_corrections import is_doubled, reorders, same_sense
 from headlong.editing.punctuation import punctuates
@@ -17,51 +18,19 @@ from headlong.editing.words import Word
 
 NO_CORRECTION = "It is not a correction of spelling, grammar or punctuation."
 FACT = "It would change a number, a unit, a name, a quotation or code."
-DEPENDENT = "It goes with a change that was dropped."
 
 # A word that comes back within this many words has moved.
 _MOVE_REACH = 3
-# The grammar around new wording fits that wording, and not the old one, for about this many words.
-_DEPENDENCE_REACH = 1
 # A longer stretch without one word in common is no series of corrections.
 _MAX_STRETCH = 24
 _JOIN_SIZES = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 3), (3, 2), (3, 5)]
 
 
-@dataclass(frozen=True)
-class Change:
-    old: range
-    new: range
-    words: tuple[Word, ...]
-    # Why it is dropped, if it is.
-    objection: str = ""
-    # A correction that holds whatever becomes of its neighbours, or a dropped change that no
-    # neighbour depends on.
-    independent: bool = False
-
-
 def judged_changes(context: Context) -> list[Change]:
     """In order."""
     stretches = [list(_changes(context, old, new)) for old, new in _stretches(context)]
-    rewordings = [
-        change.old
-        for stretch in stretches
-        for change in stretch
-        if change.objection and not change.independent
-    ]
-    judged: list[Change] = []
-    for stretch in stretches:
-        for change in stretch:
-            near = _is_near(context, change, stretch, rewordings)
-            # As "bitten" does on "was".
-            follows = judged and judged[-1].old.stop == change.old.start
-            chained = follows and judged[-1].objection == DEPENDENT and _inflects(context, change)
-            depends = ((near or chained) and not change.independent) or _needs_dropped(
-                context, change, stretch
-            )
-            objection = change.objection or DEPENDENT * bool(depends)
-            judged += _respelt(context, replace(change, objection=objection))
-    return judged
+    judged = without_dependent(context, stretches)
+    return [part for change in judged for part in _respelt(context, change)]
 
 
 def _respelt(context: Context, change: Change) -> Iterator[Change]:
@@ -75,45 +44,6 @@ def _respelt(context: Context, change: Change) -> Iterator[Change]:
             start = i + 1
     if start == change.old.start or start < change.old.stop:
         yield replace(change, old=range(start, change.old.stop))
-
-
-def _inflects(context: Context, change: Change) -> bool:
-    one_word = len(change.old) == len(change.words) == 1
-    return one_word and not context.is_function_word(change.words[0], change.old.start)
-
-
-def _is_near(
-    context: Context, change: Change, stretch: list[Change], rewordings: list[range]
-) -> bool:
-    own = change.old
-    # A word that only changes its form fits as well as before, unless it touches the new wording.
-    reach = 0 if len(own) == len(change.words) == 1 else _DEPENDENCE_REACH
-    for span in rewordings:
-        # The form of a word depends on what comes before it.
-        if span.start > own.start and _inflects(context, change):
-            continue
-        between = context.old[min(span.stop, own.stop) : max(span.start, own.start)]
-        close = len(between) <= reach and all(word.text[0].isalnum() for word in between)
-        if close or stretch[0].old.start <= span.start <= stretch[-1].old.stop:
-            return True
-    return False
-
-
-def _needs_dropped(context: Context, change: Change, stretch: list[Change]) -> bool:
-    """A capital, a full stop and the choice of "a" or "an" all depend on the word beside them."""
-    was, now = context.old[change.old.start : change.old.stop], change.words
-    dropped = [other for other in stretch if other.objection and other is not change]
-    before = any(other.old.stop == change.old.start for other in dropped)
-    after = next((other for other in dropped if other.old.start == change.old.stop), None)
-    recased = was and now and was[0].text[0].isupper() != now[0].text[0].isupper()
-    if recased and before and function_words.expanded([now[0].shown])[0] != "i":
-        return True
-    if after is None or not now:
-        return after is not None and change.old.start in context.sentence_starts
-    if now[-1].text.lower() in ("a", "an") and after.old.start < len(context.old):
-        vowel = context.old[after.old.start].text[0].lower() in "aeiou"
-        return vowel != (now[-1].text.lower() == "an")
-    return now[-1].text in ".!?" or (not was and now[0].text[0].isupper())
 
 
 def _stretches(context: Context) -> Iterator[tuple[range, range]]:

@@ -15,6 +15,18 @@ _USUAL_CASE = 5
 
 
 @dataclass(frozen=True)
+class Change:
+    old: range
+    new: range
+    words: tuple[Word, ...]
+    # Why it is dropped, if it is.
+    objection: str = ""
+    # A correction that holds whatever becomes of its neighbours, or a dropped change that no
+    # neighbour depends on.
+    independent: bool = False
+
+
+@dataclass(frozen=True)
 class Context:
     """The words of a piece and of its answer. Positions named i are old ones, and j new ones."""
 
@@ -52,14 +64,24 @@ class Context:
             return False
         if not text.istitle() and "'" not in text:
             return True
-        if lexicon.capitalises_nouns and lexicon.lemma(text):
-            return False
-        if i not in self.sentence_starts:
+        if lexicon.capitalises_nouns and i not in self.sentence_starts:
+            # As in "Herr Bauer" and "Anna Koch".
+            second = i - 1 not in self.sentence_starts and self.old[i - 1].shown[0].isupper()
+            titled = self.old[i - 1].shown in ("Herr", "Herrn", "Frau")
+            return second or titled or not lexicon.lemma(text)
+        if i not in self.sentence_starts and not self._is_title():
             ordinary = self.is_function_word(word, i) or self._has_stray_capital(i)
             return not ordinary or lexicon.has_name(text)
-        if self.is_function_word(word, i):
+        if self.is_function_word(word, i) or lexicon.capitalises_nouns:
+            return text in ("May", "Will") or (lexicon.has_name(text) and not lexicon.knows(text))
+        return (text in self.style.names and not self._is_title()) or lexicon.has_name(text)
+
+    def _is_title(self) -> bool:
+        """In title case, a capital tells nothing."""
+        if not self.fragment:
             return False
-        return text in self.style.names or (lexicon.has_name(text) and not lexicon.lemma(text))
+        words = [w for w in self.old if w.shown.isalpha() and not self.is_function_word(w, 0)]
+        return len(words) > 2 and all(word.shown[0].isupper() for word in words)
 
     def _has_stray_capital(self, i: int) -> bool:
         """Whether the document nearly always writes it in lower case, and no name is beside it."""
@@ -70,6 +92,8 @@ class Context:
 
     def _is_unit(self, i: int) -> bool:
         word = self.old[i]
+        if word.shown in ("am", "pm") and self.is_number(i - 1):
+            return True
         if not i or not self.old[i - 1].text[-1].isdigit() or not word.text.isalpha():
             return False
         if word.shown in _UNITS:

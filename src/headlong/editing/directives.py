@@ -10,7 +10,11 @@ _TIME = r"\d{1,3}:\d\d(?::\d\d)?(?:[.,]\d{1,3})?"
 # As transcripts and subtitles put it before a line.
 TIMESTAMP = rf"(?:[\[(]{_TIME}(?: *-+> *{_TIME})?[\])]|{_TIME} *--> *{_TIME})"
 
-_ALONE = re.compile(r"[\s>]*(?:::|!!!|\?\?\?|\{%|\{\{[<%]|--8<--|:[\w-]+:|\$ \D|\[!\w+\]\s*$)")
+_ALONE = re.compile(
+    r"[\s>]*(?:::|!!!|\?\?\?|\{%|\{\{[<%]|--8<--|\$ \D|\[!\w+\]\s*$"
+    # A directive's option, unless it is an emoji before a sentence.
+    r"|:[\w-]+:(?! \w+ \w+ \w+ .*[.!?]\s*$))"
+)
 _BLANK = re.compile(r"\s*$")
 _PYTHON_PROMPT = re.compile(r"\s*>>> (.*)")
 # Mail and Markdown quote with the same sign. Python seldom starts with two bare words.
@@ -19,7 +23,7 @@ _BARE_WORDS = re.compile(r"[^\W\d]\w*[,.!?]? [^\W\d]\w*")
 _RUNS = [
     (re.compile(start), re.compile(end))
     for start, end in [
-        (r"[\s>]*\$\$(?!.*\$\$)", r".*\$\$"),
+        (r"[\s>]*\$\$(?!.*\$\$)(?! \w{2,} \w{2,})", r".*\$\$"),
         (r"[\s>]*\\\[\s*$", r".*\\\]"),
         (r"\s*\\begin\{(?!document\})(?!.*\\end\{)", r".*\\end\{"),
         (r"\s*\{%-? *(?:highlight|raw|code\w*)\b(?!.*\{%-? *end)", r".*\{%-? *end"),
@@ -37,7 +41,8 @@ _MARKER = re.compile(
     r"""
     (?: [:~] | [a-z][.)] | \(@[\w-]*\) | \[\^[^\]]+\]: | \[!\w+\][+-]? )[ \t]+
     # These take the whole line.
-    | (?: [|%] | \+[-=:] | ===[!+]*\ " | \*\[[^\]]+\]: | \{: | </?[A-Z][\w.]*\s.*=\{ | \w+::\  ).*
+    | (?: \| | %[\ %] | \+[-=:] | ===[!+]*\ " | \*\[[^\]]+\]: | \{:
+        | </?[A-Z][\w.]*\s.*=\{ | [a-z]\w*::\  ).*
     | (?: \[TOC\] | \([\w.-]+\)= )$
     """,
     re.VERBOSE,

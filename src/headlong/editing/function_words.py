@@ -14,7 +14,7 @@ _ENGLISH = {
     NOTHING: """a an the this that these those it its itself there be am is are was were been being
         have has had having do does did done doing of in on at for with about as to from into onto
         during since upon which who whom whose what where when how any anything anyone anybody
-        anywhere ever some something one ones they them their theirs themselves""",
+        anywhere ever some something ones they them their theirs themselves""",
     NOT: "not no never nothing nobody none nowhere neither nor",
     "I": "i me my mine myself",
     "you": "you your yours yourself yourselves",
@@ -25,11 +25,12 @@ _ENGLISH = {
     "can": "can could",
     "may": "may might",
     "and": "and",
-    "but": "but",
+    "but": "but however",
     "so": "so",
     "then": "then",
     "than": "than",
     "also": "also",
+    "one": "one",
     "many": "many much",
     "few": "few little",
     "less": "less fewer",
@@ -45,6 +46,14 @@ _OTHERS = {
     "nl": "de het een te in op aan dat die er is zijn heeft hebben",
     "pt": "o a os as um uma uns umas de do da dos das em ao à que se é são tem têm",
 }
+_NEGATIVES = {
+    "de": "nicht nichts nie niemals niemand kein keine keinen keinem keiner keines",
+    "es": "no nunca jamás tampoco",
+    "fr": "pas jamais rien aucun aucune",
+    "it": "non",
+    "nl": "niet niets nooit niemand geen",
+    "pt": "não nunca jamais",
+}
 _SENSES = {
     "en": {word: sense for sense, words in _ENGLISH.items() for word in words.split()},
     **{language: dict.fromkeys(words.split(), NOTHING) for language, words in _OTHERS.items()},
@@ -53,7 +62,7 @@ LANGUAGES = frozenset(_SENSES)
 
 # A sentence may lack one of these, or have one too many. None may take another's place.
 _OPTIONAL = {"I", "you", "he", "she", "we", "will", "can", "and", "but", "so", "then", "also"}
-_OBJECTS = {"me", "my", "your", "him", "his", "her", "us", "our"}
+_NEVER_DROPPED = {"can", "could", "me", "my", "your", "him", "his", "her", "us", "our"}
 # Each word of a set contradicts the others.
 _CONTRARIES = (
     {"to", "from"},
@@ -61,7 +70,10 @@ _CONTRARIES = (
     {"for", "from"},
     {"into", "from"},
     {"when", "where", "how"},
-    {"one", "some", "any"},
+    {"some", "any"},
+    {"de", "a", "à", "en", "em"},
+    {"del", "al"},
+    {"du", "au"},
 )
 # Before a number or a name, the others say which way or how much: "rose to 5", "from Anna".
 _MERELY_LINKING = {"in", "on", "at", "of", "for", "since"}
@@ -74,13 +86,14 @@ _NEGATIVE_REACH = 4
 _MAX_CHANGED = 4
 
 _CONTRACTION = re.compile(
-    r"(ca|wo|do|does|did|is|are|was|were|has|have|had|could|would|should|must)n'?t|(can)not"
-    r"|(\w+)'(s|m|re|ve|ll|d)"
+    r"(ca|wo|do|does|did|is|are|was|were|has|have|had|could|would|should|must|need|might)n'?t"
+    r"|(can)not|(\w+)'(s|m|re|ve|ll|d)|(\w+)n't"
 )
 _MANY = re.compile(r"\b(?:a lot|lots) of\b")
 _IN_FULL = {
     "ca": "can",
     "wo": "will",
+    "sha": "shall",
     "s": "is",
     "m": "am",
     "re": "are",
@@ -95,7 +108,7 @@ def expanded(words: Sequence[str]) -> list[str]:
     result: list[str] = []
     for word in _MANY.sub("many", straightened(" ".join(words)).lower()).split():
         found = _CONTRACTION.fullmatch(word)
-        if found and (verb := found[1] or found[2]):
+        if found and (verb := found[1] or found[2] or found[5]):
             result += [_IN_FULL.get(verb, verb), NOT]
         elif found and found[3] in _SENSES["en"]:
             result += [found[3], _IN_FULL[found[4]]]
@@ -108,8 +121,9 @@ def is_function_word(word: str, language: str) -> bool:
     return all(part in _SENSES.get(language, ()) for part in expanded([word]))
 
 
-def negations(words: Sequence[str]) -> int:
-    """In English."""
+def negations(words: Sequence[str], language: str = "en") -> int:
+    if language != "en":
+        return sum(word.lower() in _NEGATIVES.get(language, "").split() for word in words)
     return sum(_SENSES["en"].get(word) == NOT for word in expanded(words))
 
 
@@ -130,13 +144,13 @@ def same_sense(
         return False
     if "since" in gone and come.keys() != {"for"}:
         return False
-    if fact_follows and "one" in gone.keys() | come.keys():
+    if "since" in come and gone.keys() - {"for", "from"}:
         return False
     had, has = (Counter(senses[word] for word in words if senses[word]) for words in (was, now))
     lost, gained = had - has, has - had
     if lost[NOT] == 1 and _is_double_negative(expanded(before), was):
         del lost[NOT]
-    if (lost and come) or (gained and gone and lost) or (lost and gone.keys() & _OBJECTS):
+    if (lost and come) or (gained and gone and lost) or (lost and gone.keys() & _NEVER_DROPPED):
         return False
     return lost.keys() | gained.keys() <= _OPTIONAL and not (gained and gone.keys() & {"the", "a"})
 

@@ -18,7 +18,7 @@ _NO_PROSE = re.compile(
     | \b(?:[a-z][a-z0-9+]{1,15}://|www\.|mailto:)[^\s<>]{0,4000}[^\s<>.,;:!?'")\]*_~]
     | (?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64}){1,8}
     | `[^`]{1,200}`
-    | \$\$.{1,4000}?\$\$ | \$[^\s$](?:[^$\n]{0,200}[^\s$])?\$(?!\w)
+    | \$\$.{1,4000}?\$\$ | \$(?!\d[\d,.]{0,20}[.,] )[^\s$](?:[^$\n]{0,200}[^\s$])?\$(?!\w)
     | \[\[[^\]\n]{1,200}\]\] | \[(?:[\^!@][^\]\n]{1,80}|[ xX]|[\d, -]{1,20})\]:?
     | (?<![^\s(])(?:~?/|\.{1,2}/?|--|[@\#])[A-Za-z][\w./-]{0,200}(?<![.])
     | (?<![\w./\\-])[A-Za-z0-9][A-Za-z0-9./-]{0,200}[_\\][\w./\\-]{0,200}[A-Za-z0-9]
@@ -32,7 +32,7 @@ _NO_PROSE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 # What a program fills in. These are found first, since Markdown reads emphasis into some.
-_PLACEHOLDER = re.compile(
+PLACEHOLDER = re.compile(
     r"""
     %[A-Za-z_]\w{1,40}% | %\d{1,2}(?![\w$]|\.\d)
     # printf
@@ -43,9 +43,11 @@ _PLACEHOLDER = re.compile(
     | [$%\#@]?\{(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,80}\}){0,200}\}){0,400}\}
     # A variable, unless a second dollar makes it a formula
     | \$\w{0,20}\([\w.:-]{1,80}\)
-    | (?<![\w$])\$[A-Za-z_]\w{1,40}(?![\w$])(?![^$\n]{0,200}\S\$(?!\w))
+    | (?<![\w$])\$[A-Za-z_]\w{0,40}(?![\w$])(?![^$\n]{0,200}\S\$(?!\w))
     | \*\|[\w:]{1,80}\|\* | __[A-Z][A-Z0-9_]{0,40}__ | \[[A-Z][A-Z0-9_ ]{1,40}\](?![(\[])
     | (?<![^\s(]):[a-z_]\w{1,40}(?![\w:]) | </?\d{1,2}/?> | <<\w[\w ]{0,40}>>
+    | \(\(\w{1,40}\)\) | (\#\#|@@)\w{1,40}\1 | (?<![\w\]])\[[a-z_]{2,40}\](?![(\[:])
+    | (?<![^\s(])%[A-Za-z_]\w{2,40} | __[a-z]{0,20}(?:name|_\w{1,20})__
     """,
     re.VERBOSE,
 )
@@ -76,7 +78,7 @@ def special_spans(content: str, environment: dict[str, Any] | None) -> list[Span
     spans = [] if environment is None else list(_markdown_spans(content, environment))
     spans += [Span(*found.span(), found[0]) for found in _BACKSLASHED.finditer(content)]
     spans += [Span(*found.span(), None) for found in _INVISIBLE_MARK.finditer(content)]
-    for pattern in (_PLACEHOLDER, _NO_PROSE, *[_TAG] * (environment is None), _BLOB):
+    for pattern in (PLACEHOLDER, _NO_PROSE, *[_TAG] * (environment is None), _BLOB):
         rest = list(content)
         for start, end, plain in spans:
             if plain is not None:

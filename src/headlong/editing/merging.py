@@ -112,6 +112,10 @@ def words_of(answer: str, old: Sequence[Word]) -> list[Word]:
     for equal, was, now in _steps(parts, _keys(new)):
         if equal:
             claims[now.start : now.stop] = owners[was.start : was.stop]
+    # Half a match, such as the braces of another placeholder, is none.
+    for index, word in enumerate(old):
+        if word.fixed and not _is_whole(word, index, claims):
+            claims = [None if claim == index else claim for claim in claims]
     runs: dict[int, tuple[int, Word]] = {}
     for index, word in enumerate(old):
         if word.fixed and (run := _find(word, index, new, claims)):
@@ -123,14 +127,18 @@ def words_of(answer: str, old: Sequence[Word]) -> list[Word]:
     return new
 
 
+def _is_whole(word: Word, index: int, claims: list[int | None]) -> bool:
+    own = [at for at, claim in enumerate(claims) if claim == index]
+    return bool(own) and len(own) == len(WORD.findall(word.shown)) == own[-1] - own[0] + 1
+
+
 def _find(
     word: Word, index: int, new: list[Word], claims: list[int | None]
 ) -> tuple[int, int] | None:
     """The run of new words that is most like its stand-in, of those that no other word claims."""
     wanted, size = _essence(word.shown), len(WORD.findall(word.shown))
-    own = [at for at, claim in enumerate(claims) if claim == index]
-    if len(own) == size == own[-1] - own[0] + 1:
-        return own[0], own[-1] + 1
+    if _is_whole(word, index, claims):
+        return claims.index(index), claims.index(index) + size
     best, run = (_RECOGNISABLE, -size), None
     for start in range(len(new)):
         for end in range(start + 1, min(start + size + 2, len(new)) + 1):

@@ -24,6 +24,17 @@ def same_sense(context: Context, start: int, end: int, new: Sequence[str]) -> bo
     following = context.old[end].shown.lower() if end < len(context.old) else ""
     if following in ("few", "little") and ("a" in map(str.lower, [*old, *new])):
         return False
+    hyphenated = following == "-" or (start and context.old[start - 1].text == "-")
+    if hyphenated or ("about" in old and following in ("a", "an")):
+        return False
+    # In "cannot say no to it", the second negative is no determiner.
+    governs = following.isalpha() and not context.is_function_word(context.old[end], start)
+    if old[-1:] == ["no"] and not governs:
+        return False
+    # A verb in the past tells when something was, and lacks no "will".
+    past = context.lexicon(start).lemma(following) not in (None, following)
+    if past and not following.endswith("s") and not old and "will" in new and "be" not in new:
+        return False
     before = [word.shown for word in context.old[max(0, start - _MAX_MOVE) : start]]
     if old == ["not"] and not new and following == "never":
         return True

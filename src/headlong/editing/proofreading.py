@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from headlong.editing.changes import Change, judged_changes
-from headlong.editing.context import Context
+from headlong.editing.changes import judged_changes
+from headlong.editing.context import Change, Context
 from headlong.editing.house_style import HouseStyle, check_encodable, spelt_out
 from headlong.editing.merging import Step, merge, words_of
 from headlong.editing.piece import Objection, Revision, UnusableError

@@ -1,5 +1,6 @@
 """The corrections of punctuation, and of the spaces beside it."""
 
+from headlong.editing import function_words
 from headlong.editing.context import Context
 from headlong.editing.protection import QUOTE_MARKS
 from headlong.editing.words import PUNCTUATION, SENTENCE_ENDS
@@ -8,11 +9,22 @@ from headlong.editing.words import PUNCTUATION, SENTENCE_ENDS
 def punctuates(context: Context, old: range, new: range) -> bool:
     """Whether these marks may take the place of those. Either may be none."""
     was, now = [context.old[i].text for i in old], [context.new[j].text for j in new]
+    if not was and now == ["'"] and old.start and not context.new[new.start].gap:
+        # A plural's possessive, unless it closes a quotation that the answer opens.
+        alone = not any(word.text in ("'", "\u2018") for word in context.new[: new.start])
+        return (
+            alone
+            and context.old[old.start - 1].text.endswith("s")
+            and not context.is_fact(old.start - 1)
+        )
     if not PUNCTUATION.issuperset(was + now) or len(now) > 1 or any(map(context.is_fact, old)):
         return False
     if not old.start or context.splits_facts(old.start, old.stop):
         return False
     before, last = context.old[old.start - 1], old.stop == len(context.old)
+    # "No smoking" and "No, smoking" are opposites.
+    if not last and len(was) != len(now) and function_words.negations([before.shown]):
+        return False
     # Which side of a closing quote has the mark is a matter of house style.
     if last and not was and before.text in QUOTE_MARKS:
         return context.old[old.start - 2].text[-1].isalnum()

@@ -4,35 +4,45 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import chain, groupby
 
-from headlong.editing import function_words, spelling
+from headlong.editing import function_words, quantities, spelling
 from headlong.editing.briefs import Aspect, Brief
 from headlong.editing.house_style import HouseStyle, capitalised, spelt_out
-from headlong.editing.lexicon import Lexicon
+from headlong.editing.inline import PLACEHOLDER
+from headlong.editing.lexicon import Lexicon, lexicon_for
 from headlong.editing.merging import differences, merge, words_of
 from headlong.editing.piece import UnusableError
-from headlong.editing.protection import QUOTE_MARKS
+from headlong.editing.protection import QUOTE_MARKS, protected
 from headlong.editing.words import Word, as_shown, straightened
 
 _TIME = re.compile(r"\d+:\d\d[\d:.,]*")
-_SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
-_IN_DIGITS = {word: str(number) for number, word in enumerate(_SMALL_NUMBERS.split())}
+# A program fills these in from left to right.
+_POSITIONAL = re.compile(r"%(?!\d+\$|\d+$|[({<])[^%]*")
 # A rewording in which the dictionary knows this much less is in another language.
 _OTHER_LANGUAGE = 0.3
-_MAX_UNIT_LETTERS = 4
+# A negation bears on a word that is at most this far behind it.
+_NEGATION_REACH = 3
 
 
 def rewritten(old: Sequence[Word], answer: str, style: HouseStyle, brief: Brief) -> str:
-    if Aspect.NUMBERS in brief.keeps:
+    if Aspect.NUMBERS in brief.keeps and not quantities.afternoon_hours(old):
         # As a fixed word, a time comes back whole from "10.30" and the like.
         old = [replace(w, stand_in=w.shown) if _TIME.fullmatch(w.text) else w for w in old]
     new = words_of(answer, old)
     _check_fixed_words(old, new)
     lexicon = style.lexicon_of(old)
-    for complaint in _complaints(old, new, lexicon, brief):
+    known = [lexicon.known_share(spelt_out(words)) for words in (old, new)]
+    foreign = known[0] - known[1] > _OTHER_LANGUAGE
+    translated = brief.translates or (foreign and brief.names_language)
+    complaints = chain(
+        ["is in another language"] * (foreign and not translated),
+        _of_numbers(old, new, lexicon, brief, translated),
+        () if translated else _of_wording(old, new, lexicon, brief),
+    )
+    if complaint := next(complaints, None):
         raise UnusableError(f"The answer {complaint}, and the instruction does not ask for that.")
-    if Aspect.SPELLING in brief.keeps and lexicon.language == "en" and not brief.translates:
+    if Aspect.SPELLING in brief.keeps and lexicon.language == "en" and not translated:
         new = _spelt_as_before(old, new)
     return merge(old, new, differences(old, new), style.typography)
 
@@ -45,104 +55,139 @@ def _check_fixed_words(old: Sequence[Word], new: Sequence[Word]) -> None:
     made_up = {word.shown for word in old if word.fixed and word.shown.startswith("Z")}
     if made_up.difference(word.text for word in old).intersection(word.text for word in new):
         raise UnusableError("The answer repeats code, a link or characters that must stay.")
-
-
-def _complaints(
-    old: Sequence[Word], new: Sequence[Word], lexicon: Lexicon, brief: Brief
-) -> Iterator[str]:
-    whole = Aspect.EVERY_FACT in brief.keeps
-    if Aspect.NUMBERS in brief.keeps:
-        yield from _of_numbers(old, new, whole, brief.translates)
-    if brief.translates:
-        return
-    was, now = ([word.shown for word in words if not word.fixed] for words in (old, new))
-    known = [lexicon.known_share(spelt_out(words)) for words in (old, new)]
-    if known[0] - known[1] > _OTHER_LANGUAGE:
-        yield "is in another language"
-    if Aspect.NUMBERS in brief.keeps:
-        measures = _measures(old, lexicon), _measures(new, lexicon)
-        for number, unit in sorted(measures[0] - measures[1]):
-            if whole or number in now:
-                yield f"changes the unit of {number} {unit}"
-    if Aspect.NAMES in brief.keeps and not lexicon.capitalises_nouns:
-        yield from (f"adds the name {name}" for name in _names_only_in(new, old, lexicon))
-        yield from (f"leaves out {name}" for name in _names_only_in(old, new, lexicon) if whole)
-    if Aspect.QUOTATIONS in brief.keeps and (whole or QUOTE_MARKS.intersection(now)):
-        squeezed = _squeezed(new)
-        for quoted, run in groupby(old, lambda word: word.quoted):
-            words = list(run)
-            if quoted and words[0].text in QUOTE_MARKS and _squeezed(words) not in squeezed:
-                yield "changes a quotation"
-    if Aspect.NEGATIONS in brief.keeps and lexicon.language == "en":
-        had, has = map(function_words.negations, (was, now))
-        if has > had or (whole and has < had):
-            yield "adds or drops a negation"
+    free = [
+        PLACEHOLDER.findall(as_shown([word for word in words if not word.fixed]))
+        for words in (old, new)
+    ]
+    if len(free[1]) > len(free[0]):
+        raise UnusableError("The answer adds a placeholder.")
+    for kind in (_POSITIONAL, _TIME):
+        places = [word.start for word in new if word.fixed and kind.fullmatch(word.text)]
+        if places != sorted(places):
+            raise UnusableError("The answer changes the order of placeholders or times.")
 
 
 def _of_numbers(
-    old: Sequence[Word], new: Sequence[Word], whole: bool, translates: bool
+    old: Sequence[Word], new: Sequence[Word], lexicon: Lexicon, brief: Brief, translated: bool
 ) -> Iterator[str]:
-    was, now = (_numbers(words, translates) for words in (old, new))
-    written_out = [
-        Counter(_IN_DIGITS.get(word.shown.lower(), "") for word in words) for words in (old, new)
+    if Aspect.NUMBERS not in brief.keeps:
+        return
+    whole = Aspect.EVERY_FACT in brief.keeps
+    was, now = (quantities.in_digits(words, translated) for words in (old, new))
+    for written, other in quantities.afternoon_hours(old) if translated else ():
+        if now[other] > was[other]:
+            was.update({written: -1, other: 1})
+    was_spelt, now_spelt = (quantities.in_words(words, translated) for words in (old, new))
+    # Our table has few of other languages' numerals, and "one" is also a pronoun.
+    sure = [
+        Counter() if translated else spelt - Counter(["1"] * 99) for spelt in (was_spelt, now_spelt)
     ]
     if whole:
-        yield from (f"leaves out the number {number}" for number in was - now - written_out[1])
-    for number in now - written_out[0]:
-        if number not in was:
-            yield f"adds the number {number}"
+        yield from (f"leaves out the number {n}" for n in was + sure[0] - now - now_spelt)
+    yield from (f"adds the number {n}" for n in now + sure[1] if n not in was + was_spelt)
+    squeezed = "".join(word.shown for word in new)
+    kept = quantities.measures(new, lexicon, translated)
+    for digits, unit in sorted(quantities.measures(old, lexicon, translated) - kept):
+        # A translation may put a currency's sign behind the number, or a word before the unit.
+        moved = translated and (
+            unit in [word.shown for word in new] or (not unit.isalpha() and unit in squeezed)
+        )
+        if not moved and (whole or digits in re.sub(r"\D", "", squeezed)):
+            yield f"changes the unit {unit}"
 
 
-def _numbers(words: Sequence[Word], translated: bool) -> Counter[str]:
-    """Languages differ in the signs between digits, and in the order of a date's parts."""
-    text = as_shown([replace(word, stand_in="x") if word.fixed else word for word in words])
-    if not translated:
-        return Counter(re.findall(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*", straightened(text)))
-    ungrouped = re.sub(r"(?<=\d)[., '](?=\d{3}(?!\d))", "", text)
-    return Counter(str(int(digits)) for digits in re.findall(r"\d{1,100}", ungrouped))
-
-
-def _measures(words: Sequence[Word], lexicon: Lexicon) -> set[tuple[str, str]]:
-    """Each number with the symbol before or after it."""
-    found = set()
-    for first, second in pairwise(word.shown for word in words if not word.fixed):
-        short = second.isalpha() and len(second) <= _MAX_UNIT_LETTERS
-        symbol = short and (len(second) < 3 or not lexicon.lemma(second) or second == "bar")
-        if first[-1].isdigit() and (symbol or second in "%°€£$¥"):
-            if not function_words.is_function_word(second, lexicon.language):
-                found.add((first, second))
-        elif first in "€£$¥" and second[0].isdigit():
-            found.add((second, first))
-    return found
+def _of_wording(
+    old: Sequence[Word], new: Sequence[Word], lexicon: Lexicon, brief: Brief
+) -> Iterator[str]:
+    whole = Aspect.EVERY_FACT in brief.keeps
+    if Aspect.NAMES in brief.keeps and not lexicon.capitalises_nouns:
+        yield from (f"adds the name {name}" for name in _names_only_in(new, old, lexicon))
+        yield from (f"leaves out {name}" for name in _names_only_in(old, new, lexicon) if whole)
+    if Aspect.QUOTATIONS in brief.keeps:
+        was, now = _quotations(old), _quotations(protected(new))
+        if (whole and was - now) or (was and now - was):
+            yield "changes a quotation"
+    if Aspect.NEGATIONS in brief.keeps and _changes_polarity(old, new, lexicon, whole):
+        yield "adds, drops or moves a negation"
 
 
 def _names_only_in(words: Sequence[Word], others: Sequence[Word], lexicon: Lexicon) -> list[str]:
     there = {straightened(word.shown).lower().removesuffix("'s") for word in others}
-    proper = (one for one in spelt_out(words) if one.istitle() and not lexicon.lemma(one))
+    first = (one for one in spelt_out(words) if one.istitle() and len(one) > 2)
+    named = (one for one in first if lexicon.has_name(one) or not lexicon.knows(one))
     return sorted(
         name
-        for name in capitalised(words).union(proper)
+        for name in capitalised(words).union(named)
         if name.lower() not in there
-        and not function_words.is_function_word(name, lexicon.language)
-        and (lexicon.has_name(name) or name in capitalised(words))
+        and (name == "May" or not function_words.is_function_word(name, lexicon.language))
+        # At the start of a sentence, it may be a typo that was mended.
+        and not any(spelling.is_respelling(name.lower(), one, lexicon, near=True) for one in there)
     )
 
 
-def _squeezed(words: Sequence[Word]) -> str:
-    return "".join(filter(str.isalnum, as_shown(words).lower()))
+def _quotations(words: Sequence[Word]) -> set[str]:
+    runs = (list(run) for quoted, run in groupby(words, lambda word: word.quoted) if quoted)
+    return {
+        "".join(filter(str.isalnum, as_shown(run).lower()))
+        for run in runs
+        if run[0].shown in QUOTE_MARKS
+    }
+
+
+def _changes_polarity(
+    old: Sequence[Word], new: Sequence[Word], lexicon: Lexicon, whole: bool
+) -> bool:
+    was, now = (function_words.expanded([w.shown for w in words]) for words in (old, new))
+    had, has = (function_words.negations(words, lexicon.language) for words in (was, now))
+    # "Unable" may become "not able" or "cannot", and the other way round.
+    hidden = [
+        [stem for word in words if word not in others and (stem := _negated_stem(word, lexicon))]
+        for words, others in ((was, now), (now, was))
+    ]
+    if has > had + len(hidden[0]) or (whole and had > has + len(hidden[1])):
+        return True
+    if (has <= had and set(hidden[0]) & set(now) - set(was)) or (
+        had <= has and set(hidden[1]) & set(was) - set(now)
+    ):
+        return True
+    before, after = _negated_words(was, lexicon), _negated_words(now, lexicon)
+    dropped = any(word in now and word not in after for word in before)
+    return dropped and not hidden[1] and (has < had or any(word in was for word in after - before))
+
+
+def _negated_stem(word: str, lexicon: Lexicon) -> str | None:
+    if word == "without":
+        return "with"
+    stems = (word.removeprefix(prefix) for prefix in spelling.NEGATIVE_PREFIXES[:-3])
+    return next((one for one in stems if word != one and len(one) > 3 and lexicon.lemma(one)), None)
+
+
+def _negated_words(words: Sequence[str], lexicon: Lexicon) -> set[str]:
+    """For each negation, the first word after it that is no function word."""
+    language = lexicon.language
+    scopes = (
+        words[at + 1 : at + 1 + _NEGATION_REACH]
+        for at, word in enumerate(words)
+        if function_words.negations([word], language)
+    )
+    return {
+        next((one for one in scope if not function_words.is_function_word(one, language)), "")
+        for scope in scopes
+    }
 
 
 def _spelt_as_before(old: Sequence[Word], new: Sequence[Word]) -> list[Word]:
     own = set(map(str.lower, spelt_out(old)))
-    theirs = {
-        other: word
-        for word in own
-        for other, _ in spelling.variants(word)
-        if other not in own and spelling.are_variants(word, other)
-    }
-    return [
-        replace(word, text=word.text[0] + theirs[word.text.lower()][1:])
-        if not word.fixed and word.text.lower() in theirs and not word.text.isupper()
-        else word
-        for word in new
-    ]
+    lemma = lexicon_for("en").lemma
+    lemmas = {lemma(word) for word in own}
+
+    def respelt(word: Word) -> Word:
+        text = word.text.lower()
+        if word.fixed or text in own or word.text.isupper() or not lemma(text):
+            return word
+        for other, _ in spelling.variants(text):
+            if lemma(other) and lemma(other) in lemmas and lemma(text) not in lemmas:
+                return replace(word, text=word.text[0] + other[1:])
+        return word
+
+    return list(map(respelt, new))

@@ -21,7 +21,7 @@ def _groups(text: str) -> list[list[str]]:
 # `_sound` to tell.
 _CONFUSED = _groups(
     """
-    then/than that/than their/there/they're to/too/two affect/effect affects/effects
+    then/than that/than their/there/they're to/too affect/effect affects/effects
     affected/effected lose/loose losing/loosing loses/looses accept/except weather/whether
     form/from quite/quiet were/where/we're of/have your/you're whose/who's right/write no/know
     new/knew hear/here peace/piece principal/principle complement/compliment stationary/stationery
@@ -32,6 +32,9 @@ _CONFUSED = _groups(
     loss/lose/lost lie/lay rise/raise personal/personnel defiantly/definitely manger/manager
     trail/trial do/make does/makes did/made doing/making good/well fell/feel
     """
+)
+_SHORTHAND = dict(
+    _groups("u/you ur/your thru/through tho/though coz/because pls/please esp/especially")
 )
 # The dictionary has one lemma for a form, and these forms are also words of their own.
 _SECOND_LEMMAS = dict(
@@ -53,12 +56,13 @@ _MIN_GUESSED = 6
 # Words of degree and number, whose endings change what they say.
 _NO_DERIVATION = re.compile(r"(hard|bare|scarce|near|late|short|four|six|seven|eigh|nine)(ly|ty?)")
 NUMERAL = re.compile(
-    r"(zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|half|dozen|hundred|thousand"
+    r"(zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|half|dozen|hundred|thousand"
     r"|\w+teen|(twen|thir|for|fif|six|seven|eigh|nine)ty|(m|b|tr)illion)(t?h)?"
 )
 _OPPOSING = re.compile(
     r"^(?:un(?!der|i[fotv])|non|dis|anti|hyp(?:er|o)|int(?:er|ra)|m[ai]cro|milli|kilo|mega|giga|nano|centi)|less"
 )
+NEGATIVE_PREFIXES = ("un", "in", "im", "il", "ir", "dis", "non", "mis", "de", "a")
 _SOUNDS = [
     ("ph", "f"),
     ("ck|ch(?=[nlr])|c(?![eihy])", "k"),
@@ -86,6 +90,15 @@ _VARIETIES = [
         (r"(?<=\w{3}[ea]l)l(?=ed|ing|er|or|ous)", "", r"(?<=\w{3}[ea]l)(?=ed|ing|er|or|ous)", "l"),
         (r"ae(?=[dmos]\w\w)", "e", r"(?<=[aefhklnp])e(?=[dmos]\w\w)", "ae"),
     ]
+]
+# Looser than the above, and so only for telling that two words which exist are the same word.
+_DIFFERENCES = [
+    (r"(?<=\w\w[aeio])ll|(?<=^wi)ll|(?<=ski)ll", "l"),
+    (r"(?<=[^f]\w)ou(?=r\w)|(?<=^m)ou(?=l|st)", "o"),
+    (r"(?<=\w\w)[ao]e(?=\w)", "e"),
+    (r"(?<=\w\w[tb])re(?=d$)", "ere"),
+    (r"(?<=log)u(?=e|ing)|e(?=able)|(?<=x)e$|(?<=og)h|(?<=cial)i(?=t[yi])", ""),
+    (r"(?<=practi)s", "c"),
 ]
 _VARIANT_STEMS = _groups("""
     grey/gray tyre/tire programme/program cheque/check plough/plow mould/mold sceptic/skeptic
@@ -142,33 +155,66 @@ class Variety:
 
 
 def are_variants(old: str, new: str) -> bool:
-    return lexicon_for("en").lemma(old) is not None and new in dict(variants(old))
+    """Whether both are right, each in its own variety."""
+    if lexicon_for("en").lemma(old) is None:
+        return False
+    return new in dict(variants(old)) or _without_variety(old) == _without_variety(new)
 
 
-def is_respelling(old: str, new: str, lexicon: Lexicon, after_number: bool = False) -> bool:
-    """Whether `old` is a slip for `new`. Both are in lower case, as below."""
+def _without_variety(word: str) -> str:
+    for spelling, common in _DIFFERENCES:
+        word = re.sub(spelling, common, word)
+    return word
+
+
+def is_respelling(old: str, new: str, lexicon: Lexicon, near: bool = False) -> bool:
+    """Whether `old` is a slip for `new`. Both are in lower case, as below.
+
+    `near` allows only one slip, in a word that does not exist.
+    """
     if not lexicon.knows(new):
         return False
     if _unaccented(old) == _unaccented(new):
-        return True
+        # An accent may be missing, but one that is there was put there on purpose.
+        loses = len(normalize("NFD", new)) < len(normalize("NFD", old))
+        return old.casefold() != new.casefold() and not loses and not new.isascii()
     if lexicon.knows(old):
-        return lexicon.language == "en" and _is_slip_into_word(old, new)
-    # A word's start holds what turns it into another unit or its opposite: mbar, atypical.
-    affixes = [_OPPOSING.findall(word) for word in (old, new)]
-    if old.startswith("un") and new.startswith(("in", "im", "il", "ir", "dis")):
-        affixes = [[], []]
-    if old.endswith(new) or new.endswith(old) or affixes[0] != affixes[1]:
-        return OSA.distance(old, new) == 1 and old[0] == new[0]
-    starts = {_sound(old)[0], _sound(new)[0]}
-    same_start = len(starts) == 1 or starts <= set("aeiou") or old[1::-1] == new[:2]
-    allowed = min(
-        _MAX_DISTANCE, (max(len(old), len(new)) + 1) // (2 if same_start and len(old) > 3 else 3)
-    )
-    # One unit, or one numeral, is only a few letters from the next.
-    if after_number or NUMERAL.fullmatch(new):
-        allowed = 1
+        return lexicon.language == "en" and not near and _is_slip_into_word(old, new)
     distance = OSA.distance(_unaccented(old), _unaccented(new))
-    return min(distance, OSA.distance(_sound(old), _sound(new))) <= allowed and len(old) > 2
+    # A word's start holds what turns it into another unit or its opposite: mbar, atypical.
+    if old.endswith(new) or new.endswith(old):
+        return distance == 1 and old[0] == new[0]
+    affixes = [_OPPOSING.findall(word) for word in (old, new)]
+    renegated = old.startswith("un") and new.startswith(("in", "im", "il", "ir", "dis"))
+    if affixes[0] != affixes[1] and not renegated:
+        return distance == 1 and old[0] == new[0]
+    if not renegated and (_is_prefixed(old, new) or _is_prefixed(new, old)):
+        return False
+    starts = {_sound(old)[0], _sound(new)[0]}
+    sounds_same = len(starts) == 1 or starts <= set("aeiou")
+    same_start = sounds_same or old[0] == new[0] or old[1::-1] == new[:2]
+    # One unit, or one numeral, is only a few letters from the next.
+    if near or NUMERAL.fullmatch(new):
+        return distance == 1 and same_start
+    if not same_start:
+        return distance == 1 and function_words.is_function_word(new, lexicon.language)
+    allowed = min(_MAX_DISTANCE, (max(len(old), len(new)) + 1) // (2 if len(old) > 3 else 3))
+    if len(old) < 3 or min(distance, OSA.distance(_sound(old), _sound(new))) > allowed:
+        return False
+    # "Exluded" is nearer to "excluded" than to "included".
+    doubtful = distance > 1 and (old[:2] != new[:2] or lexicon.language != "en")
+    nearer = {lexicon.lemma(one) for one in _neighbours(old, lexicon)} if doubtful else set()
+    return not nearer or lexicon.lemma(new) in nearer
+
+
+def _is_prefixed(word: str, other: str) -> bool:
+    """Whether it is more like the other without its first letters."""
+    distance = OSA.distance(word, other)
+    return len(word) > len(other) > _MIN_STEM - 1 and any(
+        OSA.distance(word[len(prefix) :], other) < distance
+        for prefix in NEGATIVE_PREFIXES
+        if word.startswith(prefix) and not other.startswith(prefix)
+    )
 
 
 def _is_slip_into_word(old: str, new: str) -> bool:
@@ -188,6 +234,14 @@ def only_neighbour(word: str, lexicon: Lexicon, vocabulary: Container[str]) -> s
     """The word that is one slip away. Those that the document uses come first."""
     if len(word) < _MIN_STEM or not word.isalpha() or lexicon.knows(word):
         return None
+    found = [one for one in _neighbours(word, lexicon) if is_respelling(word, one, lexicon)]
+    used = [one for one in found if one in vocabulary]
+    found = used or found * (len(word) >= _MIN_GUESSED)
+    return found[0] if len(found) == 1 else None
+
+
+def _neighbours(word: str, lexicon: Lexicon) -> list[str]:
+    """The words that are one slip away, and start with the same letter."""
     splits = [(word[:at], word[at:]) for at in range(1, len(word) + 1)]
     edits = {
         head + middle + tail[dropped:]
@@ -198,14 +252,16 @@ def only_neighbour(word: str, lexicon: Lexicon, vocabulary: Container[str]) -> s
             *((letter, cut) for letter in ascii_lowercase for cut in (0, 1)),
         ]
     }
-    found = [one for one in edits if lexicon.lemma(one) and is_respelling(word, one, lexicon)]
-    used = [one for one in found if one in vocabulary]
-    found = used or found * (len(word) >= _MIN_GUESSED)
-    return found[0] if len(found) == 1 else None
+    return [one for one in edits if lexicon.lemma(one)]
 
 
 def are_confused(old: str, new: str, lexicon: Lexicon) -> bool:
-    return lexicon.language == "en" and any(old in words and new in words for words in _CONFUSED)
+    if lexicon.language != "en":
+        return False
+    pairs = ({old, new}, {lexicon.lemma(old), lexicon.lemma(new)})
+    return _SHORTHAND.get(old) == new or any(
+        len(pair) == 2 and pair.issubset(words) for pair in pairs for words in _CONFUSED
+    )
 
 
 def is_inflection(old: str, new: str, lexicon: Lexicon) -> bool:
@@ -230,7 +286,8 @@ def is_inflection(old: str, new: str, lexicon: Lexicon) -> bool:
 
 
 def _unaccented(word: str) -> str:
-    return "".join(sign for sign in normalize("NFD", word) if not combining(sign))
+    untied = word.casefold().replace("\u0153", "oe").replace("\u00e6", "ae")
+    return "".join(sign for sign in normalize("NFD", untied) if not combining(sign))
 
 
 def _sound(word: str) -> str:

@@ -9,7 +9,7 @@ from headlong.editing import function_words, spelling
 from headlong.editing.context import Context
 from headlong.editing.lexicon import Lexicon
 from headlong.editing.phrase_corrections import same_sense
-from headlong.editing.words import SENTENCE_ENDS, Word, straightened
+from headlong.editing.words import SENTENCE_ENDS, Word, as_shown, straightened
 
 _JOINERS = frozenset("-'")
 # Names so long and so few that a slip in one cannot be meant for another.
@@ -27,6 +27,9 @@ def corrected_word(context: Context, i: int, j: int) -> Word | None:
     was, now = straightened(old.shown), straightened(new.shown)
     if old.protected or new.fixed or not (was[0].isalpha() and now[0].isalpha()):
         return None
+    # The shift key was held too long.
+    if re.fullmatch("[A-Z]{2}[a-z]{2,}", was) and now == was.title() and lexicon.lemma(was):
+        return new
     if context.is_fact(i):
         slip = now in _CALENDAR and not lexicon.has_name(was) and not lexicon.lemma(was)
         return new if slip and spelling.is_respelling(was.lower(), now.lower(), lexicon) else None
@@ -39,7 +42,11 @@ def corrected_word(context: Context, i: int, j: int) -> Word | None:
     noun = lexicon.capitalises_nouns and spelling.is_inflection(was, now, lexicon)
     if named and not noun and not context.is_function_word(new, i):
         return None
+    # An unknown word with a capital may be a name, so it takes a close likeness.
+    unknown_name = was[0].isupper() and not lexicon.knows(was) and "'" not in was
     was, lower = was.lower(), now.lower()
+    if unknown_name and not _is_surely_slip(was, lower, lexicon):
+        return None
     english = lexicon.language == "en"
     if english and spelling.are_variants(was, lower):
         return None
@@ -47,6 +54,11 @@ def corrected_word(context: Context, i: int, j: int) -> Word | None:
         if _is_same_word(context, i, was, option):
             return new if option == lower else replace(new, text=now[0] + option[1:])
     return None
+
+
+def _is_surely_slip(was: str, now: str, lexicon: Lexicon) -> bool:
+    same_start = was[0] == now[0] or function_words.is_function_word(now, lexicon.language)
+    return same_start and OSA.distance(was, now) <= 1 + (len(was) > _MIN_JOINED)
 
 
 def only_spelling(context: Context, i: int) -> Word | None:
@@ -63,23 +75,49 @@ def _is_same_word(context: Context, i: int, was: str, now: str) -> bool:
     language = lexicon.language
     if was.replace("'", "") == now.replace("'", ""):
         return not {was, now} & {"we'll", "he'll", "she'll"} or "'" in now
-    if spelling.are_confused(was, now, lexicon):
-        numeral = "two" in (was, now) or context.is_number(i + 1) or context.is_fact(i + 1)
-        negative = function_words.negations([was]) != function_words.negations([now])
-        slip = (was, now) == ("of", "have") and _follows_modal(context, i)
-        return slip if "have" in (was, now) else not negative and not (numeral and "to" in was)
+    # The dictionary has "école", and no "l'école".
+    if language != "en" and "'" in was and was.partition("'")[:2] == now.partition("'")[:2]:
+        was, now = was.partition("'")[2], now.partition("'")[2]
+    negative = [function_words.negations([word], language) for word in (was, now)]
+    if lexicon.knows(was) or negative[0]:
+        if negative[0] != negative[1]:
+            return False
+    elif was.endswith(("nt", "'t")) and not now.endswith("t") and lexicon.language == "en":
+        # As in "dosnt".
+        return spelling.is_inflection(was, now, lexicon) or now.endswith(("ts", "ted", "ting"))
+    counted, counts = context.is_number(i - 1), context.is_number(i + 1)
+    if spelling.are_confused(was, now, lexicon) and not counted:
+        if "of" in (was, now):
+            return now == "have" and _follows_modal(context, i)
+        return not (was in ("to", "too", "from", "by") and (counts or context.is_fact(i + 1)))
     grammatical = [function_words.is_function_word(word, language) for word in (was, now)]
     if all(grammatical):
         return same_sense(context, i, i + 1, [now])
     was, now = (word.removesuffix("'s") for word in (was, now))
-    english = language == "en"
-    negates = function_words.negations([was]) != function_words.negations([now])
-    if english and negates and lexicon.lemma(was):
-        return False
-    if spelling.is_respelling(was, now, lexicon, after_number=context.is_number(i - 1)):
+    if spelling.is_respelling(was, now, lexicon, near=counted or (counts and lexicon.knows(was))):
         return True
-    inflects = not (english and any(grammatical))
-    return was == now or (inflects and spelling.is_inflection(was, now, lexicon))
+    if language == "en" and (any(grammatical) or (counted and _miscounts(context, i, now))):
+        return was == now
+    return was == now or spelling.is_inflection(was, now, lexicon)
+
+
+def _miscounts(context: Context, i: int, now: str) -> bool:
+    """Whether a noun would stop agreeing with the number before it."""
+    was, number = context.old[i].shown, context.old[i - 1].shown.lower()
+    if number in ("1", "one"):
+        return now == f"{was}s" and context.old[i - 2].shown.lower() not in (
+            "no",
+            "every",
+            "each",
+            "if",
+            "when",
+        )
+    # As in "two hundred" and "a five year old".
+    singular = spelling.NUMERAL.fullmatch(now) or as_shown(context.old[i + 1 : i + 2]) in (
+        "old",
+        "-",
+    )
+    return was in (f"{now}s", f"{now}es") and not singular
 
 
 def _follows_modal(context: Context, i: int) -> bool:
@@ -120,6 +158,9 @@ def joins(context: Context, old: range, new: range) -> bool:
     # As a suffix, "full" loses a letter.
     slips = slips or (was[-1] == "full" and letters[0][:-1] == letters[1])
     if was == now or OSA.distance(*letters) > slips or not "".join(letters).isalpha():
+        return False
+    # "Co-operate" and "cooperate" are both right.
+    if "-" in was and len(now) == 1 and (len(was[0]) < 4 or lexicon.lemma("".join(was))):
         return False
     if "not" in was and any(word.endswith("n't") for word in now):
         return False

@@ -31,7 +31,7 @@ _TYPEWRITTEN = str.maketrans(
     | dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-")
     | {"\u2026": "..."}
 )
-_STARTERS = frozenset('"\u201c\u201e\u00ab\u2018')
+_STARTERS = frozenset(':"\u201c\u201e\u00ab\u2018')
 _UNTIED = str.maketrans({ligature: normalize("NFKC", ligature) for ligature in LIGATURES})
 
 

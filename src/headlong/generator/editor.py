@@ -37,7 +37,7 @@ _FAITHFUL = {
 # An answer may have twice the tokens of its piece, and this many more.
 _SPARE_TOKENS = 48
 _LEAST_ROOM = 8
-_OUT_OF_REACH = "The only prose is in code, HTML or front matter, which is never edited."
+_OUT_OF_REACH = "The only prose is in HTML, a link, code or front matter, and is not edited."
 
 
 @dataclass(frozen=True)
