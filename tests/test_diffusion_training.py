@@ -63,7 +63,8 @@ def test_it_learns_and_every_kind_of_rule_keeps_what_it_learned(trained):
 
 @pytest.mark.parametrize("attention", ["full", "causal"])
 def test_the_other_forms_learn_too(rows, tmp_path, trained, attention):
-    train(rows, tmp_path / "model", attention=attention)
+    # With fewer steps, the processor's rounding decides whether every token has been learned.
+    train(rows, tmp_path / "model", attention=attention, steps=300)
     assert answers(tmp_path / "model")[0] == list(PAIRS.values())
     if attention == "causal":
         texts, passes = answers(

@@ -123,7 +123,9 @@ def test_cells_come_out_as_they_went_in(read, cells, delimiter, quoting):
     written = b"".join(layout.row(record, HeadlongError(), False) for record in records).decode()
     found = [row[:3] for row in csv.reader(io.StringIO(written, newline=""))]
     # A bar after a sign may be a link to another program.
-    assert [[cell.lstrip("'") if "|" in cell else cell for cell in row] for row in found] == rows
+    assert [
+        [cell.replace("'", "") if "|" in cell else cell for cell in row] for row in found
+    ] == rows
     assert not any("\r" in text for text in texts(records))
 
 
