@@ -396,6 +396,12 @@ def test_a_language_without_a_dictionary_is_reported(chat):
     assert (done.changed, "no dictionary" in done.skipped[0].reason) == (False, True)
 
 
+def test_facts_that_distract_a_model_are_hidden_from_it(chat):
+    model = scripted(chat, replacing("hold Z", "holds Z", " l.", " liters."))
+    assert model.edit("The tank hold 15 l.").text == "The tank holds 15 l."
+    assert model.asked == ["The tank hold 15 l.", "The tank hold Z1."]
+
+
 def test_dropped_changes_are_listed(chat):
     done = proofread(chat, "Fine.\n\nIt have 15 doors.", replacing("have 15", "has 150"))
     assert [(one.line, one.text, one.answer) for one in done.dropped] == [(3, "15", "150")]

@@ -27,6 +27,8 @@ class Revision:
     dropped: tuple[Objection, ...] = ()
     # Sentences of which the answer says nothing that can be used.
     unanswered: tuple[Objection, ...] = ()
+    # The piece again, with those facts hidden, if all that the answer did was to alter facts.
+    second_try: "Piece | None" = None
 
     @property
     def unanswered_length(self) -> int:

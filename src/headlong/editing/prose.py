@@ -1,20 +1,21 @@
 """Prose in pieces: sentences for a model behind an encoder, and paragraphs for a chat model."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
 from headlong.editing import chatter
 from headlong.editing.blocks import Block
 from headlong.editing.briefs import Brief
+from headlong.editing.changes import FACT
 from headlong.editing.house_style import HouseStyle
 from headlong.editing.passages import passages
-from headlong.editing.piece import Piece, Revision
+from headlong.editing.piece import Objection, Piece, Revision
 from headlong.editing.proofreading import proofread
 from headlong.editing.protection import protected
 from headlong.editing.rewriting import rewritten
-from headlong.editing.stand_ins import StandIns
+from headlong.editing.stand_ins import StandIns, fresh_names
 from headlong.editing.words import Word, as_shown, as_written, sentences
 from headlong.files.document import Document
 from headlong.text.tokenizer import Tokenizer
@@ -83,7 +84,15 @@ class ProseCutter:
         if text == shown:
             return Revision(as_written(old))
         if self.brief.only_corrects:
-            return proofread(old, text, style, open_ended)
+            revision = proofread(old, text, style, open_ended)
+            if revision.unanswered or revision.text != as_written(old):
+                return revision
+            # A small model that is busy respelling a unit may overlook the fault beside it.
+            distracted = {change.reason for change in revision.dropped} == {FACT}
+            if not distracted:
+                return revision
+            again = self._piece(_hidden(old, revision.dropped), open_ended, style)
+            return replace(revision, second_try=again)
         return Revision(rewritten(old, text, style, self.brief))
 
     def _cut(self, words: list[Word]) -> Iterator[tuple[list[Word], bool]]:
@@ -121,6 +130,23 @@ class ProseCutter:
 
     def _count(self, words: list[Word]) -> int:
         return len(self.tokenizer.encode(as_shown(words), special=False))
+
+
+def _hidden(words: list[Word], changes: Sequence[Objection]) -> list[Word]:
+    """A unit shares one stand-in with its number."""
+    names = fresh_names(as_shown(words))
+    result: list[Word] = []
+    for word in words:
+        if not word.gap or not any(one.start <= word.start < one.end for one in changes):
+            result.append(word)
+        elif result and result[-1].gap and result[-1].text[-1].isdigit():
+            number = result.pop()
+            text = number.text + number.closing + word.gap + word.opening + word.text
+            measure = replace(number, text=text, closing=word.closing)
+            result.append(replace(measure, stand_in=next(names), protected=True))
+        else:
+            result.append(replace(word, stand_in=next(names), protected=True))
+    return result
 
 
 def _has_prose(words: list[Word]) -> bool:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, unknown_name
@@ -127,8 +128,13 @@ class Editor:
     ) -> None:
         """A small model that loses its way in a paragraph often manages its sentences."""
         failed = {at: pieces[at].split() for at, one in enumerate(revisions) if one.unanswered}
-        tasks = (self._task(part) for parts in failed.values() for part in parts)
+        seconds = {at: one.second_try for at, one in enumerate(revisions) if one.second_try}
+        tasks = map(self._task, chain(seconds.values(), *failed.values()))
         with closing(self._runner.in_order(tasks, batch_size)) as outcomes:
+            for at, piece in seconds.items():
+                second = revise(document, piece, next(outcomes), stats)
+                if second.text != revisions[at].text and not second.unanswered:
+                    revisions[at] = second
             for at, parts in failed.items():
                 again = [revise(document, part, next(outcomes), stats) for part in parts]
                 whole = joined(document.text, pieces[at].start, pieces[at].end, parts, again)
