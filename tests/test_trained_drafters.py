@@ -348,7 +348,9 @@ def test_version_1_knows_a_model_by_this_fingerprint(t5):
 
 
 def test_version_1_names_these_parts():
-    assert {n: " ".join(f.name for f in fields(t)) for n, t in design_files._TYPES.items()} == {
+    for kind, names in design_files._STORED.values():
+        assert set(names.values()) == {field.name for field in fields(kind)}
+    assert {kind: " ".join(names) for kind, (_, names) in design_files._STORED.items()} == {
         "Design": "kind span networks masks head shortlist ngrams",
         "Network": "operations result spread head",
         "Projection": "weights norm bias activation gated",
@@ -361,7 +363,7 @@ def test_version_1_names_these_parts():
         "Angles": "frequencies out",
         "Rotate": "buffer heads angles",
         "Store": "buffer offset plane",
-        "Attend": "queries out plane heads scale cross distance_bias window radius",
+        "Attend": "queries out heads scale cross distance_bias window radius plane",
         "KeepOutputs": "buffers",
     }
 

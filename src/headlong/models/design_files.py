@@ -1,13 +1,10 @@
-"""A trained drafter's two files. docs/training.md gives the format.
-
-The names of the classes in `_TYPES` and of their fields are part of it.
-"""
+"""A trained drafter's two files. docs/training.md gives the format."""
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -25,10 +22,33 @@ Arrays: TypeAlias = dict[str, npt.NDArray[Any]]
 FORMAT, FORMAT_VERSION = "headlong-drafter", 1
 CONFIG, WEIGHTS = "config.json", "drafter.safetensors"
 
-_TYPES = {
-    kind.__name__: kind
-    for kind in (Design, Network, op.Projection, op.Norm, *get_args(op.Operation))
+
+def _fields(same: str, **renamed: str) -> dict[str, str]:
+    """From each field's name in a file to its name in the code."""
+    return {name: name for name in same.split()} | renamed
+
+
+# The format's own names, which must never change: they also name the tensors of a training run.
+_STORED: dict[str, tuple[type, dict[str, str]]] = {
+    "Design": (Design, _fields("kind span networks masks head shortlist ngrams")),
+    "Network": (Network, _fields("operations result spread head")),
+    "Projection": (op.Projection, _fields("weights norm bias activation gated")),
+    "Norm": (op.Norm, _fields("weight epsilon bias")),
+    "Embed": (op.Embed, _fields("table scale out")),
+    "Load": (op.Load, _fields("out")),
+    "AddPositions": (op.AddPositions, _fields("table offset out")),
+    "Normalise": (op.Normalise, _fields("norm source out add_to_out offset groups")),
+    "Linear": (op.Linear, _fields("projection source out add_to_out")),
+    "Angles": (op.Angles, _fields("frequencies out")),
+    "Rotate": (op.Rotate, _fields("buffer heads angles")),
+    "Store": (op.Store, _fields("buffer offset", plane="plane")),
+    "Attend": (
+        op.Attend,
+        _fields("queries out heads scale cross distance_bias window radius", plane="plane"),
+    ),
+    "KeepOutputs": (op.KeepOutputs, _fields("buffers")),
 }
+_STORED_NAMES = {kind: name for name, (kind, _) in _STORED.items()}
 
 
 @dataclass(frozen=True)
@@ -86,9 +106,9 @@ def flatten(design: Design) -> tuple[object, Arrays]:
             return [encode(item, f"{path}.{index}") for index, item in enumerate(value)]
         if isinstance(value, dict):
             return {key: encode(item, f"{path}.{key}".lstrip(".")) for key, item in value.items()}
-        if type(value).__name__ in _TYPES:
-            members = {field.name: getattr(value, field.name) for field in fields(value)}
-            return {"type": type(value).__name__, "fields": encode(members, path)}
+        if kind := _STORED_NAMES.get(type(value)):
+            members = {stored: getattr(value, name) for stored, name in _STORED[kind][1].items()}
+            return {"type": kind, "fields": encode(members, path)}
         return value
 
     return encode(design, ""), arrays
@@ -139,7 +159,8 @@ def _decode(description: object, arrays: Arrays, shared: Callable[[str], Tensor]
             case {"type": "Array", "name": str(name)}:
                 return arrays[name]
             case {"type": str(kind), "fields": dict(members)}:
-                return _TYPES[kind](**decode(members))
+                build, names = _STORED[kind]
+                return build(**{names[stored]: decode(item) for stored, item in members.items()})
             case dict():
                 return {key: decode(item) for key, item in value.items()}
             case []:
