@@ -28,7 +28,7 @@ if(HEADLONG_SANITIZE)
 endif()
 
 if(HEADLONG_KERNEL_CHECK)
-  add_executable(_engine tests/kernel_check.cpp)
+  add_executable(_engine tests/backends/native/kernel_check.cpp)
   set_target_properties(_engine PROPERTIES OUTPUT_NAME kernel_check)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -3,7 +3,7 @@ BIN := .venv/bin
 CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/*)
 SANITIZE ?= address,undefined
 SANITIZED := build/$(if $(filter thread,$(SANITIZE)),tsan,asan)
-SANITIZED_TESTS ?= tests/test_engine_calls.py tests/test_engine.py tests/test_any_setting.py
+SANITIZED_TESTS ?= tests/backends/native/test_engine_calls.py tests/backends/native/test_engine.py tests/engine/test_any_setting.py
 # Python is built without the sanitizer, whose library must then be loaded first.
 RUNTIME = $(shell $(CXX) -print-file-name=lib$(notdir $(SANITIZED)).so)
 
@@ -26,15 +26,15 @@ test-arm: .venv/.tools
 
 # Needs a PyTorch that is built for CUDA.
 test-gpu: .venv/.built .venv/.dev
-	HEADLONG_TEST_GPU=1 $(BIN)/pytest tests/test_gpu.py
+	HEADLONG_TEST_GPU=1 $(BIN)/pytest tests/backends/torch/test_gpu.py
 
 # The lowest transformers that pyproject.toml allows, put in front of the one in .venv.
 # The newer hub client in .venv declares a pytest plugin that the older one lacks.
 test-lowest: .venv/.built .venv/.dev
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target build/lowest --group lowest
 	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/pytest -p no:huggingface_hub \
-		tests/test_hub.py tests/test_config_settings.py tests/test_generation_settings.py \
-		tests/test_tokenizer_settings.py
+		tests/checkpoint/test_hub.py tests/api/test_config_settings.py tests/api/test_generation_settings.py \
+		tests/tokenizer/test_tokenizer_settings.py
 
 test-sanitized: .venv/.built .venv/.dev
 	$(BIN)/cmake -S . -B $(SANITIZED) -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
@@ -53,7 +53,7 @@ lint: .venv/.built .venv/.dev
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python tools/methods_table.py --check
 	$(BIN)/python tools/surface.py --check
-	$(BIN)/clang-format --dry-run --Werror $(CPP) benchmarks/*.cpp tests/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(CPP) benchmarks/*.cpp tests/backends/native/*.cpp
 	ls csrc/kernels/*.cpp csrc/*.cpp | xargs -n 1 -P 4 $(BIN)/clang-tidy --quiet -p build
 
 format: .venv/.built .venv/.dev
@@ -61,7 +61,7 @@ format: .venv/.built .venv/.dev
 	$(BIN)/python tools/surface.py
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CPP) benchmarks/*.cpp tests/*.cpp
+	$(BIN)/clang-format -i $(CPP) benchmarks/*.cpp tests/backends/native/*.cpp
 
 # Dependency groups need pip 25.1.
 .venv/.tools: pyproject.toml

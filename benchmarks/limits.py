@@ -14,8 +14,8 @@ import headlong
 from benchmarks.engine import bandwidth_meter
 from benchmarks.workloads import WORKLOADS, add_row_arguments
 from headlong.backends.machine import usable_cores
-from headlong.backends.native.low_bit import NativeCopy
-from headlong.backends.native.stack import Head, NativeStack
+from headlong.backends.native.quantized import NativeCopy
+from headlong.backends.native.runner import Head, NativeStack
 from headlong.bench.passes import time_passes
 
 _PARTS = ("reading", "checking", "drafting")

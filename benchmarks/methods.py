@@ -10,8 +10,8 @@ import headlong
 from benchmarks.contenders import Contender, Output
 from benchmarks.race import Lap, race
 from benchmarks.workloads import WORKLOADS, add_row_arguments
-from headlong.parts import registry
-from headlong.parts.method import Role
+from headlong.core.method import Role
+from headlong.engine import registry
 
 _SMALLER_CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # For each workload: its rows, and second models with the same vocabulary and with another.

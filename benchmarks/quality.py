@@ -9,9 +9,9 @@ import numpy as np
 
 import headlong
 from benchmarks.workloads import WORKLOADS, add_row_arguments
+from headlong.core.batch import Floats
 from headlong.core.draft import Draft, Origin
 from headlong.core.precision import PRECISIONS, Precision
-from headlong.core.rows import Floats
 
 
 def log_probabilities(model: headlong.Model, prompt: str, answer: Sequence[int]) -> Floats:

@@ -16,8 +16,8 @@ import sacrebleu
 import headlong
 from benchmarks.gleu import gleu
 from benchmarks.workloads import SMALL_CHAT, SMALL_T5
-from headlong.backends.pytorch.judges import classifier
-from headlong.parts.guides import anchor
+from headlong.backends.torch.judges import classifier
+from headlong.search.guides import anchor
 
 _TINY_CHAT, _FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-base"
 _GPT2, _DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"

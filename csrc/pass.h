@@ -10,7 +10,7 @@ namespace headlong {
 
 using Indices = std::vector<std::int32_t>;
 
-// One sequence's rows: see headlong.core.rows.Rows.
+// One sequence's rows: see headlong.core.batch.Rows.
 struct Segment {
   Indices tokens;
   Indices positions;

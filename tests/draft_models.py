@@ -9,8 +9,8 @@ import torch
 from support import answer_of, path_to
 
 import headlong
-from headlong.decoding.answer import Answer
-from headlong.parts.draft_models.token_map import MappedStack
+from headlong.engine.answer import Answer
+from headlong.speculative.draft_models.token_map import MappedStack
 
 PROMPT = list(range(40, 52))
 ENDLESS = {"eos_token_id": [], "max_new_tokens": 24}

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from headlong.parts.sampling import gumbel_noise
+from headlong.sampling.sampler import gumbel_noise
 
 MASK = tiny.VOCABULARY - 1
 BLOCK = 4

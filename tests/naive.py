@@ -7,8 +7,8 @@ import tiny
 import torch
 import transformers
 
-from headlong.parts.exploring.rollouts import SEED_STRIDE
-from headlong.parts.sampling import gumbel_noise
+from headlong.sampling.sampler import gumbel_noise
+from headlong.search.rollouts import SEED_STRIDE
 
 PROMPT = "the cat sat on the mat"
 # With so many, the answers of a random model end at all sorts of lengths.

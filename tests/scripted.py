@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from headlong import HeadlongError, Result, Stats
-from headlong.generator.model import Model
+from headlong.api.model import Model
 
 
 @dataclass

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
+from headlong.core.backend import Backend
 from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
-from headlong.core.rows import Backend
-from headlong.parts.drafter import Room
-from headlong.parts.registry import parse_drafter
-from headlong.parts.target import Experience, Target
+from headlong.engine.registry import parse_drafter
+from headlong.speculative.drafter import Room
+from headlong.speculative.target import Experience, Target
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"

@@ -8,20 +8,20 @@ import numpy as np
 import pytest
 from support import finished
 
+from headlong.core.backend import Backend
 from headlong.core.costs import CostCurve
 from headlong.core.draft import Shape
 from headlong.core.options import Options
 from headlong.core.request import Request
-from headlong.core.rows import Backend
-from headlong.decoding.answer import Answer
-from headlong.decoding.scheduler import Scheduler
-from headlong.decoding.speculate import speculate
-from headlong.parts.draft_models.interface import CacheSharing
-from headlong.parts.drafter import Drafter
-from headlong.parts.drafters.modelling.fixed_shape import Writing
-from headlong.parts.drawing import Dice
-from headlong.parts.registry import parse_drafter, parse_verifier
-from headlong.parts.sampling import Sampler
+from headlong.engine.answer import Answer
+from headlong.engine.registry import parse_drafter, parse_verifier
+from headlong.engine.scheduler import Scheduler
+from headlong.engine.speculate import speculate
+from headlong.sampling.distributions import Dice
+from headlong.sampling.sampler import Sampler
+from headlong.speculative.draft_models.base import CacheSharing
+from headlong.speculative.draft_models.fixed_shape import Writing
+from headlong.speculative.drafter import Drafter
 
 SIZE = 3
 PROMPT = (0,)

@@ -10,19 +10,19 @@ from dataclasses import fields
 import pytest
 import tiny
 from drafters import KINDS
+from files.test_formats import ROWS, as_parquet, as_table
 from masked import save_masked
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from seeds import over_seeds
-from test_formats import ROWS, as_parquet, as_table
 
 import headlong
 from headlong import HeadlongError
 from headlong.core.options import FIELDS
+from headlong.engine import registry
 from headlong.files.formats import open_rows
 from headlong.files.glossary import read_glossary
 from headlong.files.template import Template
-from headlong.parts import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore::headlong.HeadlongWarning")
 

@@ -4,8 +4,8 @@ import re
 import sys
 from pathlib import Path
 
-from headlong.parts import registry
-from headlong.parts.method import Role
+from headlong.core.method import Role
+from headlong.engine import registry
 
 PAGE = Path(__file__).parent.parent / "docs" / "methods.md"
 HEADINGS = {

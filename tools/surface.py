@@ -17,7 +17,7 @@ import typer
 import headlong
 from headlong.cli import app
 from headlong.core.options import FIELDS
-from headlong.parts import registry
+from headlong.engine import registry
 from headlong.server.app import build_app
 from headlong.server.settings import Settings
 from headlong.training import kinds

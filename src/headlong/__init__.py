@@ -9,9 +9,9 @@ from headlong.core.result import Chunk, Hypothesis, Logprob, Result, Stats
 from headlong.editing.result import Edit, Skipped
 
 if TYPE_CHECKING:
+    from headlong.api.loading import load
+    from headlong.api.model import Model
     from headlong.dropin import custom_generate
-    from headlong.generator.loading import load
-    from headlong.generator.model import Model
 
 __all__ = [
     "Chunk",
@@ -33,8 +33,8 @@ __all__ = [
 
 # These bring in numpy and the engine, which `headlong --help` should not wait for.
 _LAZY = {
-    "load": "headlong.generator.loading",
-    "Model": "headlong.generator.model",
+    "load": "headlong.api.loading",
+    "Model": "headlong.api.model",
     "custom_generate": "headlong.dropin",
 }
 

@@ -4,13 +4,13 @@ import statistics
 from collections.abc import Sequence
 from contextlib import closing
 
+from headlong.core.batch import Steps
 from headlong.core.draft import Draft, Origin, Shape
 from headlong.core.request import Request
 from headlong.core.result import Stats
-from headlong.core.rows import Steps
-from headlong.core.sequence import PREFILL_ROWS
-from headlong.decoding.scheduler import Job, Scheduler
-from headlong.decoding.speculate import read_input
+from headlong.engine.scheduler import Job, Scheduler
+from headlong.engine.speculate import read_input
+from headlong.kvcache.sequence import PREFILL_ROWS
 
 
 class Scorer:

@@ -6,18 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from headlong.api.runner import Runner
 from headlong.bench.likelihood import Scorer
 from headlong.bench.passes import time_passes
 from headlong.bench.probes import Perfect, Tally, Watched
 from headlong.bench.report import CEILING, EXACT, PLAIN, MethodReport, Report, Speed
 from headlong.core.errors import HeadlongError, HeadlongWarning, missing_extra
+from headlong.core.method import Guarantee
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.core.result import Result
-from headlong.generator.runner import Runner
-from headlong.parts.drafter import Drafter
-from headlong.parts.method import Guarantee
-from headlong.parts.registry import parse_drafter, parse_unmasking, parse_verifier
+from headlong.engine.registry import parse_drafter, parse_unmasking, parse_verifier
+from headlong.speculative.drafter import Drafter
 
 # Deeper guesses are too rare for their rates to mean much.
 _POSITIONS = 16

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from headlong.core.draft import ROOT, Draft, Origin, Shape
-from headlong.decoding.scheduler import Scheduler
+from headlong.engine.scheduler import Scheduler
 
 ROW_COUNTS = (1, 2, 4, 6, 8, 12, 16, 32, 64)
 

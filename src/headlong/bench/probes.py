@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from headlong.core.batch import Scores, Steps
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.request import Request
-from headlong.core.rows import Scores, Steps
-from headlong.parts.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
-from headlong.parts.target import Target
+from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.target import Target
 
 
 @dataclass

@@ -15,8 +15,8 @@ import numpy as np
 import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 
+from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError, first_line, missing_extra
-from headlong.core.rows import Floats
 
 if TYPE_CHECKING:
     import torch

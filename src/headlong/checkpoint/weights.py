@@ -8,8 +8,8 @@ import numpy as np
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, missing
 from headlong.checkpoint.tensors import FLOAT_TYPES, Tensor, read_pickled, read_safetensors, widen
+from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError, brief
-from headlong.core.rows import Floats
 
 # In order of preference.
 _READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_pickled}

@@ -30,8 +30,8 @@ from headlong.files.outputs import check_output
 from headlong.files.template import column_key
 
 if TYPE_CHECKING:
+    from headlong.api.runner import Runner
     from headlong.bench.measuring import Sample
-    from headlong.generator.runner import Runner
 
 _PICTURES = [".png", ".svg", ".pdf"]
 
@@ -66,7 +66,7 @@ def bench(
     from rich.console import Console
 
     from headlong.bench import display, measuring
-    from headlong.parts.registry import parse_drafter, parse_verifier
+    from headlong.engine.registry import parse_drafter, parse_verifier
 
     loading, options = split_flags(flags)
     options["num_beams"] = 1  # Whatever the checkpoint asks for.

@@ -60,8 +60,8 @@ def edit(
     **flags: Any,
 ) -> None:
     """Proofread or rewrite files, and show what changes."""
-    from headlong.generator.editor import Assignment, Editor
-    from headlong.generator.traces import tracing
+    from headlong.api.editor import Assignment, Editor
+    from headlong.api.traces import tracing
 
     loading, options = split_flags(flags)
     checks.integer("--batch-size", batch_size, low=1)

@@ -69,14 +69,14 @@ def with_shared_flags(command: Command, unused: Collection[str] = ()) -> Command
 
 def split_flags(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords for `load` and for a request. Bad options fail here, before any download."""
-    from headlong.files.glossary import read_glossary
-    from headlong.parts.registry import (
+    from headlong.engine.registry import (
         parse_drafter,
         parse_guides,
         parse_search,
         parse_unmasking,
         parse_verifier,
     )
+    from headlong.files.glossary import read_glossary
 
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     loading = {name: given.pop(name) for name in _LOADING if name in given}

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import headlong
+from headlong.api.terms import with_terms_of
 from headlong.cli.flags import Encoding, ModelName, Trace, split_flags, with_shared_flags
 from headlong.cli.terminal import harmless, report, speed
 from headlong.core.errors import HeadlongError
@@ -16,7 +17,6 @@ from headlong.files.outputs import trace_path
 from headlong.files.results import json_line
 from headlong.files.sources import read_text
 from headlong.files.template import Template
-from headlong.text.terms import with_terms_of
 
 
 @with_shared_flags

@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
+from headlong.api.terms import with_terms_of
 from headlong.cli.terminal import report
 from headlong.core.errors import HeadlongError
 from headlong.files.encoding import display_name
 from headlong.files.formats import FORMATS, Reader, open_rows
 from headlong.files.records import Record
 from headlong.files.template import Template, braced_names
-from headlong.text.terms import with_terms_of
 
 Source = Annotated[
     str,

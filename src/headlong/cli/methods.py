@@ -13,7 +13,7 @@ def methods(
     from rich.console import Console
     from rich.table import Table
 
-    from headlong.parts import registry
+    from headlong.engine import registry
 
     described = [registry.describe(method) for method in registry.METHODS]
     if as_json:

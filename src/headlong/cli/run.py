@@ -37,7 +37,7 @@ from headlong.files.resuming import Output, Tally, bookmark_of, open_output, rea
 from headlong.files.sources import version_of
 
 if TYPE_CHECKING:
-    from headlong.generator.rows import Answered, Asked
+    from headlong.api.rows import Answered, Asked
 
 # Answers this many rows, in their order.
 Answerer: TypeAlias = "Callable[[Iterable[Asked], int], Iterator[Answered]]"
@@ -111,8 +111,8 @@ def _here(
     batch_size: int,
     trace: Path | None,
 ) -> Iterator[Answerer]:
-    from headlong.generator.rows import answer_rows
-    from headlong.generator.traces import tracing
+    from headlong.api.rows import answer_rows
+    from headlong.api.traces import tracing
 
     with tracing(headlong.load(model, **loading)._runner, trace) as runner:
         runner.builder.options(options)

@@ -10,9 +10,9 @@ import typer
 import headlong
 from headlong.cli.terminal import report
 from headlong.core.errors import HeadlongError
+from headlong.core.method import parse_choice
 from headlong.files import filters
 from headlong.models import diffusion
-from headlong.parts.method import parse_choice
 from headlong.training.budget import Budget
 from headlong.training.course import start_accelerator
 from headlong.training.diffusion.corpus import build_corpus

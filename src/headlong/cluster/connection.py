@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from headlong.api.loading import load
+from headlong.api.model import Model
 from headlong.backends.machine import usable_cores
 from headlong.cluster.patching import patchable, unsafe_ray
 from headlong.core.errors import HeadlongError, first_line, missing_extra
-from headlong.generator.loading import load
-from headlong.generator.model import Model
 
 LOCAL = "local"
 

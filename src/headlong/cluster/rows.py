@@ -10,9 +10,9 @@ from typing import Any
 import ray
 import ray.data
 
+from headlong.api.rows import Answered, Asked, answer_rows
 from headlong.cluster.connection import Crew
 from headlong.core.errors import HeadlongError, HeadlongWarning, first_line
-from headlong.generator.rows import Answered, Asked, answer_rows
 
 # A worker gets this many batches at a time. Its batch runs empty at the end of each such parcel.
 _PARCEL_BATCHES = 4

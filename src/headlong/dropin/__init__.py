@@ -5,12 +5,12 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from headlong.api.load_options import Wishes
+from headlong.api.model import Model, with_named_draft
+from headlong.api.placement import require_torch
 from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.options import draft_text
-from headlong.generator.model import Model, with_named_draft
-from headlong.generator.placing import require_torch
-from headlong.generator.wishes import Wishes
-from headlong.parts.registry import parse_drafter
+from headlong.engine.registry import parse_drafter
 
 
 def custom_generate(

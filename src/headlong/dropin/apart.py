@@ -6,15 +6,15 @@ from typing import Any
 import torch
 import transformers
 
+from headlong.core.batch import Scores
 from headlong.core.request import Request
-from headlong.core.rows import Scores
-from headlong.decoding.answer import Answer
-from headlong.decoding.scheduler import Job, Scheduler
-from headlong.decoding.speculate import speculate
 from headlong.dropin.call import Call
 from headlong.dropin.passes import logits_of, run_jobs
-from headlong.parts.drafter import Drafter
-from headlong.parts.verifiers.exact import ExactMatch
+from headlong.engine.answer import Answer
+from headlong.engine.scheduler import Job, Scheduler
+from headlong.engine.speculate import speculate
+from headlong.speculative.drafter import Drafter
+from headlong.speculative.verifiers.exact import ExactMatch
 
 # These keep no state, and treat each row of a batch by itself.
 _ROW_BY_ROW = {

@@ -7,18 +7,18 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from headlong.backends.pytorch import limits
-from headlong.backends.pytorch.objects import fingerprint
+from headlong.api.assistants import supply_assistants
+from headlong.api.load_options import Wishes
+from headlong.api.placement import Placed, place_object
+from headlong.backends.torch import limits
+from headlong.backends.torch.objects import fingerprint
 from headlong.checkpoint.files import already_here
 from headlong.core.errors import HeadlongError, HeadlongWarning
-from headlong.decoding.scheduler import Scheduler
 from headlong.dropin.call import UnfitError
-from headlong.generator.assistants import supply_assistants
-from headlong.generator.placing import Placed, place_object
-from headlong.generator.wishes import Wishes
-from headlong.parts.memory.keeping import Keeping
-from headlong.text.loading import load_tokenizer
-from headlong.text.tokenizer import Tokenizer
+from headlong.engine.scheduler import Scheduler
+from headlong.speculative.retrieval.stores import Keeping
+from headlong.tokenizer.base import Tokenizer
+from headlong.tokenizer.loading import load_tokenizer
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+from headlong.core.batch import Steps
 from headlong.core.request import Request
-from headlong.core.rows import Steps
-from headlong.decoding.scheduler import Job, Scheduler
-from headlong.decoding.stepwise import Stepwise
 from headlong.dropin.call import Call
 from headlong.dropin.passes import logits_of, run_jobs
-from headlong.parts.drafter import Drafter
+from headlong.engine.scheduler import Job, Scheduler
+from headlong.engine.stepwise import Stepwise
+from headlong.speculative.drafter import Drafter
 
 
 class Generated(NamedTuple):

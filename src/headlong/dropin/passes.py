@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from headlong.backends.pytorch.scores import TorchScores
-from headlong.core.rows import Scores
-from headlong.decoding.scheduler import Job, Scheduler
+from headlong.backends.torch.scores import TorchScores
+from headlong.core.batch import Scores
+from headlong.engine.scheduler import Job, Scheduler
 
 
 def run_jobs(scheduler: Scheduler, jobs: Sequence[Job]) -> None:

@@ -7,14 +7,14 @@ from numbers import Integral
 import torch
 from transformers import EosTokenCriteria
 
+from headlong.api.prompts import PromptEncoder
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.dropin.call import Call
 from headlong.dropin.engines import Engine
-from headlong.generator.prompts import PromptEncoder
-from headlong.text.tokenizer import Tokenizer
+from headlong.tokenizer.base import Tokenizer
 
 # The tokens that a chat template puts between two special ones, as in a role's name.
 _LONGEST_HEADER = 4

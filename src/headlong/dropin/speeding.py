@@ -5,7 +5,8 @@ from typing import Any
 
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from headlong.backends.pytorch.encoder import Encoder
+from headlong.api.load_options import Wishes
+from headlong.backends.torch.encoder import Encoder
 from headlong.core.draft import Shape
 from headlong.core.request import Request
 from headlong.dropin.apart import can_run_apart, run_apart
@@ -13,8 +14,7 @@ from headlong.dropin.call import Call, UnfitError
 from headlong.dropin.engines import Engine, engine_for
 from headlong.dropin.in_step import Generated, run_in_step
 from headlong.dropin.requests import requests_for
-from headlong.generator.wishes import Wishes
-from headlong.parts.drafter import Drafter
+from headlong.speculative.drafter import Drafter
 
 
 def speed_up(call: Call, prediction: object, drafter: Drafter, wishes: Wishes) -> Any:

@@ -18,7 +18,7 @@ from headlong.editing.rewriting import rewritten
 from headlong.editing.stand_ins import StandIns, fresh_names
 from headlong.editing.words import Word, as_shown, as_written, sentences
 from headlong.files.document import Document
-from headlong.text.tokenizer import Tokenizer
+from headlong.tokenizer.base import Tokenizer
 
 # Small models start to drop sentences from a longer text.
 _MOST_TOKENS = 192

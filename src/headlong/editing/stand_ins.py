@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import count
 
 from headlong.editing.words import Word
-from headlong.text.tokenizer import Tokenizer
+from headlong.tokenizer.base import Tokenizer
 
 _LONGEST_STAND_IN = 80
 _REMEMBERED_WORDS = 2**14

@@ -9,8 +9,8 @@ from safetensors.numpy import save
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import locate
 from headlong.checkpoint.weights import Weights
+from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
-from headlong.core.rows import Floats
 
 FORMAT, FORMAT_VERSION = "headlong-filter", 1
 _NAMES = ("first.weight", "first.bias", "second.weight", "second.bias")

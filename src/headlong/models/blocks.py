@@ -7,8 +7,8 @@ import numpy as np
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
+from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError, NotNativeError, brief
-from headlong.core.rows import Floats
 from headlong.models import operations as op
 
 # The engine's limit on layers, on heads and on the size of a head.

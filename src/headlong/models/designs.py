@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from headlong.core.rows import Floats
+from headlong.core.batch import Floats
 from headlong.models import operations as op
 
 # A tensor whose name starts so stands for one of the target's, and is not stored with a drafter.
@@ -36,7 +36,7 @@ class Design:
     head: op.Projection
     # The target's token for each of the head's rows.
     shortlist: npt.NDArray[np.int32]
-    # See parts/trained/rescoring.py.
+    # See speculative/trained/rescoring.py.
     ngrams: npt.NDArray[np.int32]
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
+from headlong.core.backend import Masking
 from headlong.core.errors import HeadlongError, brief, unknown_name
-from headlong.core.rows import Masking
 from headlong.models.llama import Llama
 from headlong.models.operations import Architecture
 from headlong.models.qwen import Qwen2

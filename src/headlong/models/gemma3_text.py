@@ -2,8 +2,8 @@
 
 from types import MappingProxyType
 
+from headlong.core.batch import Floats
 from headlong.core.errors import NotNativeError
-from headlong.core.rows import Floats
 from headlong.models.llama import Llama
 from headlong.models.operations import Architecture, Norm
 from headlong.models.rotary import rope_of_layers, rotary_frequencies

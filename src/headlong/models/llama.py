@@ -7,8 +7,8 @@ from types import MappingProxyType
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
 from headlong.core import checks
+from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
-from headlong.core.rows import Floats
 from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, projection
 from headlong.models.operations import Architecture, Buffer, Heads, Norm, Projection
 from headlong.models.rotary import rotary_frequencies

@@ -7,7 +7,8 @@ import numpy as np
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
 from headlong.core import checks
-from headlong.core.rows import Floats, Masking
+from headlong.core.backend import Masking
+from headlong.core.batch import Floats
 from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, equal_heads, projection
 from headlong.models.operations import Architecture, Norm, Projection
 from headlong.models.rotary import rope_of_layers, rotary_frequencies

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from headlong.checkpoint.tensors import Tensor
-from headlong.core.rows import Floats, Masking
+from headlong.core.backend import Masking
+from headlong.core.batch import Floats
 
 Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 

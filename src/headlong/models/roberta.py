@@ -5,8 +5,8 @@ from functools import partial
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
+from headlong.core.backend import Masking
 from headlong.core.errors import NotNativeError
-from headlong.core.rows import Masking
 from headlong.models.blocks import (
     MOST_OF_A_KIND,
     Layers,

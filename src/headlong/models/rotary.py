@@ -3,8 +3,8 @@
 import numpy as np
 
 from headlong.checkpoint.config import Config
+from headlong.core.batch import Floats
 from headlong.core.errors import NotNativeError, brief
-from headlong.core.rows import Floats
 
 
 def rotary_frequencies(config: Config, head_size: int, base: float = 10000.0) -> Floats:

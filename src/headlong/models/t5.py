@@ -11,8 +11,8 @@ import numpy.typing as npt
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
+from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
-from headlong.core.rows import Floats
 from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, projection
 from headlong.models.operations import Architecture, Heads, Norm, Program, Projection
 

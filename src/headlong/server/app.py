@@ -11,8 +11,8 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from headlong.api.model import Model
 from headlong.core.errors import HeadlongWarning
-from headlong.generator.model import Model
 from headlong.server.bodies import error_response, json_response
 from headlong.server.errors import ApiError
 from headlong.server.exchange import Exchange

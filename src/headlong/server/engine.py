@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from headlong.api.runner import Task
 from headlong.core.result import Chunk
-from headlong.decoding.scheduler import Scheduler
-from headlong.generator.runner import Task
+from headlong.engine.scheduler import Scheduler
 
 # A task's number in its request, and what one pass has added to it or why it failed.
 News: TypeAlias = tuple[int, list[Chunk] | BaseException]

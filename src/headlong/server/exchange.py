@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from headlong.core.result import Chunk, Result
-from headlong.decoding.scheduler import Tenant
+from headlong.engine.scheduler import Tenant
 from headlong.server.bodies import encode, encode_reply, error_response, parse_body, read_body
 from headlong.server.engine import News, Ticket
 from headlong.server.errors import ApiError, as_api_error

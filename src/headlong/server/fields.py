@@ -12,7 +12,7 @@ from typing import Any
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.options import FIELDS, Options
-from headlong.parts.registry import parse_guides, parse_search, parse_unmasking
+from headlong.engine.registry import parse_guides, parse_search, parse_unmasking
 from headlong.server.errors import ApiError, blaming
 from headlong.server.settings import (
     MAX_ANSWERS,
@@ -21,7 +21,7 @@ from headlong.server.settings import (
     MOST_TOP_LOGPROBS,
     Settings,
 )
-from headlong.text.chat import template_messages
+from headlong.tokenizer.chat import template_messages
 
 # These mean what the options of the same names do. None of them can name a model or a file.
 _OPTIONS = (

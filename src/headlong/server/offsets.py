@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from headlong.core.result import Logprob
-from headlong.text.tokenizer import Tokenizer
-from headlong.text.transcript import Detokenizer
+from headlong.tokenizer.base import Tokenizer
+from headlong.tokenizer.detokenizer import Detokenizer
 
 
 class Placed(NamedTuple):

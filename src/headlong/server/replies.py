@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+from headlong.api.runner import Task
 from headlong.core.errors import brief
 from headlong.core.result import Chunk, Logprob, Result
-from headlong.generator.runner import Task
 from headlong.server.fields import Order
 from headlong.server.offsets import Offsets, Placed, token_text
 from headlong.server.workers import check_cancelled
-from headlong.text.tokenizer import Tokenizer
+from headlong.tokenizer.base import Tokenizer
 
 # JSON has no infinity. This is what OpenAI writes for it.
 _IMPOSSIBLE = -9999.0

@@ -7,12 +7,12 @@ from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from headlong.api.diffusion import USUAL_MASKS
+from headlong.api.model import Model
+from headlong.api.runner import Runner, Task
 from headlong.core.errors import HeadlongError, TooLongError
-from headlong.decoding.scheduler import Tenant
-from headlong.generator.model import Model
-from headlong.generator.runner import Runner, Task
-from headlong.generator.unmasking import USUAL_MASKS
-from headlong.parts.registry import parse_guides, parse_search
+from headlong.engine.registry import parse_guides, parse_search
+from headlong.engine.scheduler import Tenant
 from headlong.server.engine import Engine
 from headlong.server.errors import ApiError, as_api_error
 from headlong.server.fields import Order
@@ -20,7 +20,7 @@ from headlong.server.metrics import Metrics
 from headlong.server.settings import MOST_PATHS, Settings
 from headlong.server.tenants import Tenants
 from headlong.server.workers import CancellableTokenizer, Workers, check_cancelled
-from headlong.text.tokenizer import Tokenizer
+from headlong.tokenizer.base import Tokenizer
 
 # On a CPU a pass of this many rows of a prompt is as efficient as a longer one, for which the other
 # requests would wait. The first figure is for a request that is alone.

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from headlong.decoding.scheduler import Scheduler, Tenant
+from headlong.engine.scheduler import Scheduler, Tenant
 
 # For each key. A tenant's tables can take tens of megabytes.
 MAX_SALTS = 16

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 
-from headlong.text.tokenizer import Tokenizer
+from headlong.tokenizer.base import Tokenizer
 
 Value = TypeVar("Value")
 

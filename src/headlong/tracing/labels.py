@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from headlong.core.request import Request
-from headlong.text.tokenizer import Tokenizer
-from headlong.text.transcript import Detokenizer
+from headlong.tokenizer.base import Tokenizer
+from headlong.tokenizer.detokenizer import Detokenizer
 
 
 def answer_labels(tokenizer: Tokenizer, request: Request, tokens: Sequence[int]) -> list[str]:

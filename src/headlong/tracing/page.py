@@ -11,8 +11,8 @@ import jinja2
 from headlong.core.request import Request
 from headlong.core.result import Result
 from headlong.core.trace import Pass, Phase
-from headlong.parts.registry import parse_search
-from headlong.text.tokenizer import Tokenizer
+from headlong.engine.registry import parse_search
+from headlong.tokenizer.base import Tokenizer
 from headlong.tracing.dependencies import dependencies
 from headlong.tracing.labels import answer_labels, guess_label
 from headlong.tracing.trees import OWN, lay_out

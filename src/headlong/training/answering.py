@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 
+from headlong.api.runner import Runner
 from headlong.backends.machine import usable_memory
 from headlong.core.errors import HeadlongError
-from headlong.generator.runner import Runner
 from headlong.training.budget import Budget
 from headlong.training.examples import Example, Shard
 from headlong.training.folder import Folder

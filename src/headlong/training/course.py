@@ -14,10 +14,10 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import InitProcessGroupKwargs
 
+from headlong.api.runner import Task
 from headlong.backends.machine import usable_cores
 from headlong.core.errors import HeadlongError
-from headlong.generator.runner import Task
-from headlong.parts.drafter import Drafter
+from headlong.speculative.drafter import Drafter
 from headlong.training.answering import Answering
 from headlong.training.budget import Budget
 from headlong.training.checkpoints import Progress

@@ -11,11 +11,11 @@ import torch
 from torch.nn import functional
 
 from headlong.core import checks
-from headlong.core.rows import Floats
+from headlong.core.batch import Floats
+from headlong.core.method import choice_option, count_option, number_option
 from headlong.models import operations as op
 from headlong.models.designs import Design, Network
-from headlong.parts.method import choice_option, count_option, number_option
-from headlong.parts.trained.loaded import MOST_SPAN
+from headlong.speculative.trained.loaded import MOST_SPAN
 from headlong.training.batches import BEYOND, Batch
 from headlong.training.materials import Materials
 from headlong.training.student import Student

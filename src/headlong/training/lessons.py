@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from headlong.core.errors import HeadlongError
-from headlong.parts.trained.rescoring import count_ngrams
-from headlong.parts.trained.writers import READING_STATE
+from headlong.speculative.trained.kinds import READING_STATE
+from headlong.speculative.trained.rescoring import count_ngrams
 from headlong.training.batches import Anchors
 from headlong.training.examples import Example
 from headlong.training.kind import Ids, Kind

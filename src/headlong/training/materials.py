@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from headlong.checkpoint.tensors import Tensor, widen
-from headlong.core.rows import Floats
+from headlong.core.batch import Floats
 from headlong.models import operations as op
 from headlong.models.design_files import read_design
 from headlong.models.designs import SHARED, Design, shared_names

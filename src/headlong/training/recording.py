@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from headlong.api.runner import Runner, Task
 from headlong.backends.native.variants import NativeVariants
+from headlong.core.batch import Floats, Scores
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
-from headlong.core.rows import Floats, Scores
-from headlong.core.sequence import CachedSequence
-from headlong.generator.runner import Runner, Task
-from headlong.parts.drafter import Drafter, Drafting, Room
-from headlong.parts.target import Target
+from headlong.kvcache.sequence import CachedSequence
+from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.target import Target
 from headlong.training.examples import Example
 
 # With this many, a pass is bound by arithmetic.

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from headlong.checkpoint.tensors import widen
-from headlong.core.rows import GIVEN
+from headlong.core.batch import GIVEN
 from headlong.models import operations as op
 from headlong.models.design_files import Arrays, flatten
 from headlong.models.designs import Design

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headlong.backends.native.grafts import fingerprint
+from headlong.api.loading import load
+from headlong.api.model import Model
+from headlong.api.trained import find_weights
+from headlong.backends.native.draft_heads import fingerprint
 from headlong.backends.native.variants import NativeVariants
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import locate, missing
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, NotNativeError
-from headlong.generator.loading import load
-from headlong.generator.model import Model
-from headlong.generator.trained import find_weights
 from headlong.models import find_architecture
 from headlong.models.design_files import TargetName, is_drafter
 from headlong.models.operations import Architecture

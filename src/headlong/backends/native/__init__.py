@@ -7,12 +7,12 @@ from headlong.backends.machine import usable_cores, usable_memory
 from headlong.backends.native import _engine
 from headlong.backends.native.assembler import Assembler
 from headlong.backends.native.plan import Layer, Plan
-from headlong.backends.native.stack import Decoder, NativeStack
+from headlong.backends.native.runner import Decoder, NativeStack
 from headlong.backends.native.variants import NativeVariants
 from headlong.core import checks
+from headlong.core.backend import Backend, Masking
 from headlong.core.errors import unknown_name
 from headlong.core.precision import Precision
-from headlong.core.rows import Backend, Masking
 from headlong.models.operations import Architecture
 
 KERNELS_VARIABLE = "HEADLONG_KERNELS"

@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 _Floats: TypeAlias = npt.NDArray[np.float32]
 _Ids: TypeAlias = Sequence[int]
-# The fields of headlong.core.rows.Rows after `stack`, in their order.
+# The fields of headlong.core.batch.Rows after `stack`, in their order.
 _Segment: TypeAlias = tuple[_Ids, _Ids, _Ids, _Ids, _Ids, Sequence[_Ids], _Ids, int]
 
 LARGEST: int

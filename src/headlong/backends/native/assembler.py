@@ -7,8 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from headlong.backends.native import _engine
-from headlong.backends.native.balance import SAMPLE_ROWS, balance
 from headlong.backends.native.plan import Layer, Plan, Step
+from headlong.backends.native.smoothing import SAMPLE_ROWS, balance
 from headlong.checkpoint.tensors import Tensor, widen
 from headlong.core.precision import Precision
 from headlong.models import operations as op

@@ -10,8 +10,8 @@ import numpy as np
 
 from headlong.backends.native import _engine
 from headlong.backends.native.plan import Plan, Step
-from headlong.backends.native.stack import Decoder, Head, NativeScores, segment_of
-from headlong.core.rows import Floats, Rows
+from headlong.backends.native.runner import Decoder, Head, NativeScores, segment_of
+from headlong.core.batch import Floats, Rows
 from headlong.models import operations as op
 
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from headlong.backends.native.attending import AttendingScores, AttendingStack
 from headlong.backends.native.layerwise import LayerwiseStack
-from headlong.backends.native.low_bit import NativeCopy
-from headlong.backends.native.stack import Decoder, NativeScores, NativeStack
+from headlong.backends.native.quantized import NativeCopy
+from headlong.backends.native.runner import Decoder, NativeScores, NativeStack
+from headlong.core.backend import Backend
+from headlong.core.batch import Floats, Scores
+from headlong.core.lru import Shelf
 from headlong.core.precision import Precision
-from headlong.core.rows import Backend, Floats, Scores
-from headlong.core.shelf import Shelf
 from headlong.models.operations import Embed
 
 _BITS: dict[Precision, int] = {"int8": 8, "int4": 4}

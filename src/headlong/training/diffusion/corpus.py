@@ -9,11 +9,11 @@ from typing import Any
 import tokenizers
 import transformers
 
+from headlong.api.prompts import PromptEncoder
 from headlong.checkpoint.files import locate
 from headlong.core.errors import HeadlongError, first_line
 from headlong.core.options import Options
-from headlong.generator.prompts import PromptEncoder
-from headlong.text.loading import adopt_tokenizer
+from headlong.tokenizer.loading import adopt_tokenizer
 
 # In place of a model's name.
 WORDS = "words"

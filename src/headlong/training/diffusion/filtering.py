@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from headlong.api.runner import Runner
+from headlong.core.batch import Floats, Steps
 from headlong.core.errors import HeadlongError
-from headlong.core.rows import Floats, Steps
+from headlong.diffusion.filtering import confidences
+from headlong.diffusion.rules import Commit, Filling
+from headlong.diffusion.state import Board
 from headlong.files.filters import filter_files
-from headlong.generator.runner import Runner
-from headlong.parts.kit import Kit
-from headlong.parts.unmasking.board import Board
-from headlong.parts.unmasking.filtering import confidences
-from headlong.parts.unmasking.part import Commit, Filling
+from headlong.search.context import Kit
 from headlong.training.budget import Budget
 from headlong.training.diffusion.kinds import Filter
 from headlong.training.folder import Folder

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from headlong.core.method import choice_option, count_option, number_option
 from headlong.models.diffusion import ATTENTIONS
-from headlong.parts.method import choice_option, count_option, number_option
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The kinds of drafter. A new one is a class here, and a way to run it in parts/trained."""
 
-from headlong.parts.method import parse_choice
+from headlong.core.method import parse_choice
 from headlong.training.kind import Kind
 from headlong.training.kinds.block import Block
 from headlong.training.kinds.heads import Heads, Hybrid, Speculator

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from headlong.core.rows import GIVEN, Floats
+from headlong.core.batch import GIVEN, Floats
+from headlong.core.method import number_option
 from headlong.models import operations as op
 from headlong.models.designs import Network
-from headlong.parts.method import number_option
 from headlong.training.batches import BEYOND, Batch
 from headlong.training.kind import Kind, chosen_layers, layers_option, spread_layers
 from headlong.training.materials import Materials

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from headlong.core.method import count_option
 from headlong.models import operations as op
 from headlong.models.designs import Network
-from headlong.parts.method import count_option
-from headlong.parts.trained.loaded import MOST_SPAN, SERIAL
+from headlong.speculative.trained.loaded import MOST_SPAN, SERIAL
 from headlong.training.batches import Batch
 from headlong.training.kind import Kind, chosen_layers, layers_option, span_option
 from headlong.training.materials import Materials, matrix

@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 
 from headlong.core.errors import HeadlongError, brief
+from headlong.core.method import text_option
 from headlong.models import operations as op
 from headlong.models.designs import Design, Network
-from headlong.parts.method import text_option
 from headlong.training.batches import BEYOND, Batch
 from headlong.training.kind import Ids, rate_option, run_lengths
 from headlong.training.kinds.stepwise import Stepwise

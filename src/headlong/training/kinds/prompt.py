@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from headlong.core.rows import Floats
+from headlong.core.batch import Floats
 from headlong.models.designs import Design, Network
 from headlong.training.batches import Batch
 from headlong.training.kind import Ids, Kind, rate_option, span_option

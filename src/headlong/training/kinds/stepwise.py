@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from headlong.core import checks
+from headlong.core.method import count_option
 from headlong.models.designs import Network
-from headlong.parts.method import count_option
 from headlong.training.batches import Batch
 from headlong.training.kind import Kind, chosen_layers, layers_option, spread_layers
 from headlong.training.materials import Materials

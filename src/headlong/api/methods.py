@@ -1,0 +1,87 @@
+"""The methods that a request names, and the reasons why some cannot go together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from headlong.core.backend import Backend
+from headlong.core.draft import Shape
+from headlong.core.errors import HeadlongError
+from headlong.core.method import Guarantee, Method
+from headlong.core.options import FIELDS, Options
+from headlong.engine import registry
+from headlong.search.base import Search
+from headlong.search.guides.base import Guide
+from headlong.speculative.verifiers.base import Verifier
+
+# An option that nothing reads is a mistake. But as in transformers, those that tune beam search
+# may stand idle where there is no search at all.
+_FOR_SOME = ("reward", "required_words", "glossary", "document", "sketch")
+_FOR_BEAMS = ("num_beams", "length_penalty", "early_stopping")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    verifier: Verifier
+    search: Search | None
+    guides: list[Guide]
+
+    @staticmethod
+    def of(options: Options, given: Mapping[str, object], backend: Backend) -> "Recipe":
+        if options.unmask or options.block_length:
+            raise HeadlongError("unmask and block_length are for diffusion models. Leave them out.")
+        verifier = registry.parse_verifier(options.verifier)
+        recipe = Recipe(verifier, registry.parse_search(options), registry.parse_guides(options))
+        recipe._check_use(options, given)
+        for guide in recipe.guides:
+            if guide.comes_last and verifier.guarantee is Guarantee.CHANGES_OUTPUT:
+                raise HeadlongError(
+                    f"The verifier {verifier.name} would break what {guide.name} promises."
+                )
+        if recipe.search:
+            recipe._check_search(recipe.search, options, backend)
+        elif options.num_return_sequences > 1:
+            raise HeadlongError(
+                "num_return_sequences needs a search, such as num_beams. For several samples, ask "
+                "once for each seed."
+            )
+        return recipe
+
+    @property
+    def methods(self) -> list[Method]:
+        return [*self.guides, *([self.search] if self.search else [])]
+
+    def uses(self, option: str) -> bool:
+        return any(option in method.uses for method in self.methods)
+
+    def _check_use(self, options: Options, given: Mapping[str, object]) -> None:
+        for name in _FOR_SOME + (_FOR_BEAMS if self.search else ()):
+            value = getattr(options, name)
+            is_set = value != FIELDS[name].default and (name, value) != ("num_beams", 1)
+            if is_set and given.get(name) is not None and not self.uses(name):
+                users = ", ".join(m.name for m in registry.METHODS if name in m.uses)
+                raise HeadlongError(f"No method of this request reads {name}. These do: {users}.")
+
+    def _check_search(self, search: Search, options: Options, backend: Backend) -> None:
+        name = f"The search {search.name}"
+        way_out = "" if options.search else " For no search, set num_beams to 1."
+        if search.samples is not None and search.samples != bool(options.temperature):
+            remedy = (
+                "samples. Set a temperature above"
+                if search.samples
+                else "does not sample. Set temperature to"
+            )
+            raise HeadlongError(f"{name} {remedy} 0.{way_out}")
+        if self.verifier.name != "exact":
+            raise HeadlongError(f"{name} checks its own drafts. Leave out verifier.{way_out}")
+        if backend.drafts is not Shape.TREE:
+            raise HeadlongError(f"{name} needs a model that can score a tree of tokens.{way_out}")
+        if not search.steerable and (self.guides or options.constraints):
+            raise HeadlongError(
+                f"{name} does not choose every token by the model's scores, so no guide, schema, "
+                "regex or grammar can hold it."
+            )
+        for guide in self.guides:
+            if guide.decides:
+                raise HeadlongError(f"{guide.name} leaves a search nothing to choose.{way_out}")
+        if options.num_return_sequences > (most := search.most_answers(options)):
+            raise HeadlongError(f"{name} finds {most} at most. Lower num_return_sequences.")

@@ -1,0 +1,155 @@
+"""A loaded model, and the ways to ask it for answers."""
+
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, TypeAlias
+
+from headlong.api.assistants import lend
+from headlong.api.placement import Placement
+from headlong.api.prompts import Prompt
+from headlong.api.runner import Runner, Task
+from headlong.api.traces import tracing
+from headlong.core import checks
+from headlong.core.errors import HeadlongError
+from headlong.core.options import DEFAULT_BATCH_SIZE
+from headlong.core.result import Chunk, Result
+from headlong.editing.briefs import choose_brief
+from headlong.editing.result import Edit
+from headlong.files.document import document_of
+
+TracePath: TypeAlias = str | os.PathLike[str] | None
+
+
+class Model:
+    """Made by `headlong.load`. Several threads may use one model; they then share its passes.
+
+    A prompt is a string, a list of chat messages, or a list of token ids. docs/options.md lists
+    the options.
+    """
+
+    def __init__(self, runner: Runner, placement: Placement) -> None:
+        self._runner = runner
+        self._placement = placement
+        self._loan = lend(runner.builder, placement)
+
+    @property
+    def backend(self) -> str:
+        """Either "native" or "torch"."""
+        return self._placement.backend
+
+    @property
+    def device(self) -> str:
+        """Such as "cpu" or "cuda:0"."""
+        return self._placement.device
+
+    @property
+    def precision(self) -> str:
+        """As given to `load`; for a model object on the torch back end, that of its weights."""
+        return self._placement.precision
+
+    def generate(self, prompt: Prompt, *, trace: TracePath = None, **options: Any) -> Result:
+        """One answer."""
+        with tracing(self._runner, trace) as runner:
+            task = runner.prepare(prompt, with_named_draft(options))
+            deque(runner.in_order([task], 1), maxlen=0)
+            return task.result()
+
+    def stream(
+        self, prompt: Prompt, *, trace: TracePath = None, **options: Any
+    ) -> Generator[Chunk, None, None]:
+        """One answer, piece by piece. Closing or dropping the stream stops the work on it."""
+
+        def chunks(task: Task, traced: ExitStack) -> Generator[Chunk, None, None]:
+            with traced:
+                yield from self._runner.stream(task)
+
+        # The request is checked now, and not when the first chunk is asked for.
+        with ExitStack() as traced:
+            runner = traced.enter_context(tracing(self._runner, trace))
+            return chunks(runner.prepare(prompt, with_named_draft(options)), traced.pop_all())
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        predictions: Sequence[object] | None = None,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        trace: TracePath = None,
+        **options: Any,
+    ) -> list[Result]:
+        """An answer for each prompt, in order, each as `generate` would give it.
+
+        `predictions` has a prediction, or None, for each prompt. All prompts are checked before
+        any is run.
+        """
+        batch_size = checks.integer("batch_size", batch_size, low=1)
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise checks.refuse("prompts", "a list of prompts", prompts)
+        named = with_named_draft(options)
+        self._runner.builder.options(named)
+        results = []
+        with tracing(self._runner, trace) as runner:
+            tasks = list(_tasks(runner, list(prompts), predictions, named))
+            with closing(runner.in_order(tasks, batch_size)) as outcomes:
+                for index, outcome in enumerate(outcomes):
+                    if isinstance(outcome, HeadlongError):
+                        raise HeadlongError(f"prompts[{index}]: {outcome}")
+                    results.append(outcome)
+        return results
+
+    def edit(
+        self,
+        document: str | os.PathLike[str],
+        instruction: str | None = None,
+        *,
+        preset: str | None = None,
+        kind: str | None = None,
+        lines: tuple[int, int] | None = None,
+        write: bool = False,
+        encoding: str | None = None,
+        min_similarity: float | None = None,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        trace: TracePath = None,
+        **options: Any,
+    ) -> Edit:
+        """Proofreads or rewrites a text, or the file at a path. See docs/editing.md."""
+        from headlong.api.editor import Assignment, Editor
+
+        batch_size = checks.integer("batch_size", batch_size, low=1)
+        brief = choose_brief(instruction, preset, min_similarity)
+        source = document_of(document, encoding, checks.flag("write", write))
+        assignment = Assignment.of(source, brief, kind, lines)
+        with tracing(self._runner, trace) as runner:
+            editor = Editor(runner, brief, with_named_draft(options))
+            (done,) = editor.edit([(source, editor.plan(assignment))], batch_size)
+        if write and done.changed:
+            source.write(done.text)
+        return done
+
+
+def _tasks(
+    runner: Runner,
+    prompts: list[Prompt],
+    predictions: Sequence[object] | None,
+    options: dict[str, Any],
+) -> Iterator[Task]:
+    if predictions is None:
+        predictions = [options.get("prediction")] * len(prompts)
+    elif options.get("prediction") is not None:
+        raise HeadlongError("Give prediction or predictions, not both.")
+    if len(checks.items("predictions", predictions, "a list")) != len(prompts):
+        raise HeadlongError(f"There are {len(prompts)} prompts but {len(predictions)} predictions.")
+    for index, (prompt, prediction) in enumerate(zip(prompts, predictions, strict=True)):
+        try:
+            yield runner.prepare(prompt, options | {"prediction": prediction})
+        except HeadlongError as error:
+            raise HeadlongError(f"prompts[{index}]: {error}") from None
+
+
+def with_named_draft(options: dict[str, Any]) -> dict[str, Any]:
+    """Options hold only text, so a model that is given as the draft goes by a name."""
+    if isinstance(draft := options.get("draft"), Model):
+        return options | {"draft": draft._loan.name}
+    return options

@@ -1,0 +1,108 @@
+"""From a user's prompt and options to a request."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from headlong.api.defaults import Defaults
+from headlong.api.prompts import USUAL_ANSWER_TOKENS, PromptEncoder
+from headlong.core import checks
+from headlong.core.errors import HeadlongError, missing_extra
+from headlong.core.options import Options
+from headlong.core.request import Request
+
+if TYPE_CHECKING:
+    from headlong.sampling.grammar import Grammars
+
+# Behind an encoder, a model without a table of positions has no other bound on its answer.
+LONGEST_ANSWER = 2**20
+
+
+@dataclass
+class RequestBuilder:
+    prompts: PromptEncoder
+    defaults: Defaults
+    vocabulary_size: int
+    longest_answer: int = LONGEST_ANSWER
+
+    def options(self, given: Mapping[str, object]) -> Options:
+        options = self.defaults.options.updated(given)
+        options.check_token_ids(self.vocabulary_size)
+        least, most = options.min_new_tokens, options.max_new_tokens
+        if given.get("min_new_tokens") is not None and least and most and least > most:
+            raise HeadlongError(f"min_new_tokens ({least}) is above max_new_tokens ({most}).")
+        if len(options.constraints) > 1:
+            raise HeadlongError(f"Give only one of {' and '.join(options.constraints)}.")
+        if options.source_language is not None:
+            self.prompts.language_token("source_language", options.source_language)
+        if given.get("num_beams") is None and (options.temperature or options.search):
+            # The checkpoint's beams are for its own way of decoding, and give way to another.
+            beams = None if options.temperature or options.num_beams == 1 else options.num_beams
+            options = replace(options, num_beams=beams)
+        self.defaults.check_applicable(options, given)
+        return options
+
+    def build(self, prompt: object, options: Options) -> Request:
+        tokens, focus, continued, dropped = self.prompts.encode(prompt, options)
+        if not tokens:
+            raise HeadlongError("The prompt is empty, so the model has nothing to go on from.")
+        checks.in_vocabulary("The prompt", tokens, self.vocabulary_size)
+        start = self.defaults.start_token
+        if options.target_language is not None:
+            language = self.prompts.language_token("target_language", options.target_language)
+            # The first mBART starts its decoder with the language. Later models write it next.
+            if start in self.prompts.tokenizer.languages.values() or (
+                not self.defaults.names_start_token and self.prompts.puts_language_last
+            ):
+                start = language
+            else:
+                options = replace(options, forced_bos_token_id=language)
+        decoder_prompt = tokens if start is None else [start]
+        least = options.min_new_tokens
+        constraint = None
+        if options.constraints:
+            # The grammar says where the answer may end, and a cut one must not seem whole.
+            least, options = least or 0, replace(options, forced_eos_token_id=())
+            opened = options.forced_bos_token_id is not None and len(decoder_prompt) == 1
+            constraint = self._grammars.compile(options, not continued, skipped=opened)
+        if least is None:
+            least = max(0, self.defaults.min_length - len(decoder_prompt))
+        # The prediction has no say in this: it must not change where the answer ends.
+        usual = max(USUAL_ANSWER_TOKENS, least, 2 * len(tokens))
+        return Request(
+            options=options,
+            vocabulary=self.prompts.tokenizer,
+            input=tokens,
+            focus=focus,
+            dropped=dropped,
+            predictions=self.prompts.predictions(options.prediction),
+            prompt=decoder_prompt,
+            continues_prompt=continued,
+            min_new_tokens=least,
+            max_new_tokens=self._answer_limit(options, len(decoder_prompt), usual),
+            seed=secrets.randbits(64) if options.seed is None else options.seed,
+            constraint=constraint,
+        )
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        if find_spec("llguidance") is None:
+            raise missing_extra("grammar", "A schema, a regex or a grammar")
+        from headlong.sampling.grammar import Grammars
+
+        return Grammars(self.prompts.tokenizer, self.vocabulary_size)
+
+    def _answer_limit(self, options: Options, prompt_tokens: int, usual: int) -> int:
+        limit = options.max_new_tokens
+        if limit is None and (total := self.defaults.max_length) is not None:
+            limit = total - prompt_tokens
+            if limit < 1:
+                raise HeadlongError(
+                    f"The prompt has {prompt_tokens} tokens, and the checkpoint's max_length is "
+                    f"{total}. Set max_new_tokens."
+                )
+        room = self.prompts.context_length - prompt_tokens
+        return min(limit or usual, self.longest_answer if self.prompts.has_encoder else room)

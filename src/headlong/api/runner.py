@@ -1,0 +1,173 @@
+"""Checks requests and runs them on one scheduler, for every front end."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from headlong.api.diffusion import for_masks, rules_for
+from headlong.api.methods import Recipe
+from headlong.api.requests import RequestBuilder
+from headlong.api.text_services import RequestDesk
+from headlong.core import custom
+from headlong.core.errors import HeadlongError
+from headlong.core.options import Options
+from headlong.core.request import Request
+from headlong.core.result import Chunk, Result
+from headlong.diffusion.rules import Commit
+from headlong.diffusion.state import Rules
+from headlong.engine import registry
+from headlong.engine.answer import Answer
+from headlong.engine.scheduler import Job, Scheduler, Tenant
+from headlong.engine.search import search
+from headlong.engine.speculate import speculate
+from headlong.engine.unmask import unmask
+from headlong.search.context import Kit
+from headlong.search.guides.base import Guidance
+from headlong.speculative.custom import Own
+from headlong.speculative.drafter import Drafter
+from headlong.speculative.plain import Plain
+
+# Results leave in order. Behind a slow request, this many batches may finish and wait for it.
+_WAITING_BATCHES = 8
+
+
+@dataclass(frozen=True)
+class Task:
+    """A request that has been checked, and not yet started."""
+
+    job: Job
+    answer: Answer
+    request: Request
+    # How many times the cache holds its input, and for each of those how many answers.
+    readings: int = 1
+    paths: int = 1
+
+    @property
+    def dropped(self) -> str:
+        """The prompt's characters that the tokenizer drops or replaces, each once."""
+        return self.request.dropped
+
+    def outcome(self) -> Result | HeadlongError:
+        if self.answer.result is not None:
+            return self.answer.result
+        if isinstance(self.job.error, HeadlongError):
+            return self.job.error
+        raise self.job.error or RuntimeError("The request has not finished.")
+
+    def result(self) -> Result:
+        if isinstance(outcome := self.outcome(), HeadlongError):
+            raise outcome
+        return outcome
+
+
+@dataclass(frozen=True)
+class Runner:
+    builder: RequestBuilder
+    scheduler: Scheduler
+    # Is shown each request before it starts.
+    watch: Callable[[Request, Drafter, Answer], None] | None = None
+    tenant: Tenant | None = None
+
+    def afresh(self) -> "Runner":
+        """The same weights with nothing learned or cached. The two must not run at once."""
+        return Runner(self.builder, self.scheduler.afresh())
+
+    def prepare(
+        self,
+        prompt: object,
+        given: Mapping[str, object],
+        drafter: Drafter | None = None,
+        commit: Commit | None = None,
+    ) -> Task:
+        """A `drafter` or a `commit` rule takes the place of that which the options name."""
+        started = time.perf_counter()
+        options = self.builder.options(given)
+        if masking := self.scheduler.backend.masking:
+            rules = rules_for(options, given, masking)
+            task = self._unmasking(prompt, options, replace(rules, commit=commit or rules.commit))
+        else:
+            task = self._writing(prompt, options, given, drafter)
+        task.answer.stats.seconds = time.perf_counter() - started
+        return task
+
+    def _unmasking(self, prompt: object, options: Options, rules: Rules) -> Task:
+        scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
+        desk = RequestDesk.open(self.builder, prompt, options, (), scheduler, tenant)
+        request = desk.request = for_masks(desk.request, self.builder, scheduler.backend)
+        answer = Answer(request, desk.transcript())
+        loop = unmask(scheduler, Kit(request, tenant.target, desk), rules, answer)
+        if self.watch:
+            self.watch(request, Plain(), answer)
+        readings = 1 + rules.commit.states()
+        slots = readings * (len(request.prompt) + request.max_new_tokens)
+        return Task(Job(loop, slots), answer, request, readings)
+
+    def _writing(
+        self, prompt: object, options: Options, given: Mapping[str, object], drafter: Drafter | None
+    ) -> Task:
+        own = draft if isinstance(draft := given.get("draft"), custom.Drafter) else None
+        recipe = Recipe.of(options, given, self.scheduler.backend)
+        scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
+        desk = RequestDesk.open(self.builder, prompt, options, recipe.methods, scheduler, tenant)
+        request, kit = desk.request, Kit(desk.request, tenant.target, desk)
+        drafter = drafter or (
+            Own(own, kit.context) if own else registry.parse_drafter(options.draft)
+        )
+        recipe.verifier.check(request, drafter)
+        drafter.prepare(request, tenant.target)
+        guidance = Guidance(recipe.guides, kit)
+        answer = Answer(request, desk.transcript(), guidance)
+        if recipe.search:
+            searching, sources = recipe.search.start(kit), drafter.sources(request, tenant.target)
+            loop = search(scheduler, searching, guidance, sources, answer, desk.transcript)
+        else:
+            loop = speculate(scheduler, request, drafter, recipe.verifier, answer, tenant, guidance)
+        if self.watch:
+            self.watch(request, drafter, answer)
+        readings, paths = 1 + kit.own_sides, recipe.search.width(options) if recipe.search else 1
+        slots = readings * (len(request.input) + paths * request.max_new_tokens)
+        return Task(Job(loop, slots), answer, request, readings, paths)
+
+    def stream(self, task: Task) -> Generator[Chunk, None, None]:
+        task.answer.chunks = chunks = deque[Chunk]()
+        try:
+            self.scheduler.submit(task.job)
+            while not task.job.done or chunks:
+                self.scheduler.run_until(lambda: chunks or task.job.done)
+                while chunks:
+                    yield chunks.popleft()
+            task.result()
+        finally:
+            task.job.cancelled = True
+
+    def in_order(
+        self, tasks: Iterable[Task | HeadlongError], batch_size: int
+    ) -> Generator[Result | HeadlongError, None, None]:
+        """Runs up to `batch_size` tasks at once, and takes a new one as soon as one ends."""
+        unstarted = iter(tasks)
+        queue: deque[Task | HeadlongError] = deque()
+        running: list[Job] = []
+        try:
+            while True:
+                running = [job for job in running if not job.done]
+                while len(running) < batch_size and len(queue) < _WAITING_BATCHES * batch_size:
+                    if (task := next(unstarted, None)) is None:
+                        break
+                    queue.append(task)
+                    if isinstance(task, Task):
+                        running.append(task.job)
+                        self.scheduler.submit(task.job)
+                if not queue:
+                    return
+                if isinstance(queue[0], Task) and not queue[0].job.done:
+                    self._await_any(running)
+                while queue and (isinstance(queue[0], HeadlongError) or queue[0].job.done):
+                    task = queue.popleft()
+                    yield task if isinstance(task, HeadlongError) else task.outcome()
+        finally:
+            for job in running:
+                job.cancelled = True
+
+    def _await_any(self, jobs: list[Job]) -> None:
+        self.scheduler.run_until(lambda: any(job.done for job in jobs))

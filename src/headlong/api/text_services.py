@@ -1,0 +1,137 @@
+"""One request's texts and judges, for the guides and searches that work on its tokens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any, Self
+
+from headlong.api.requests import RequestBuilder
+from headlong.core.batch import Floats
+from headlong.core.errors import missing_extra
+from headlong.core.lru import Shelf
+from headlong.core.method import Method
+from headlong.core.options import Options
+from headlong.core.request import Request
+from headlong.engine.scheduler import Scheduler, Tenant
+from headlong.files.filters import read_filter
+from headlong.kvcache.sequence import CachedSequence
+from headlong.search.context import Reward
+from headlong.tokenizer.chat import template_messages
+from headlong.tokenizer.detokenizer import Transcript
+
+# Enough tokens before a stop string to tell its spacing and its characters.
+_STOP_CONTEXT = 8
+
+
+class _Filters(Shelf[Sequence[Floats]]):
+    def __init__(self) -> None:
+        super().__init__(4)
+
+
+@dataclass
+class RequestDesk:
+    builder: RequestBuilder
+    request: Request
+    # The prompt as it was given.
+    given: Any
+    scheduler: Scheduler
+    tenant: Tenant
+
+    @classmethod
+    def open(
+        cls,
+        builder: RequestBuilder,
+        prompt: object,
+        options: Options,
+        methods: Sequence[Method],
+        scheduler: Scheduler,
+        tenant: Tenant,
+    ) -> Self:
+        desk = cls(builder, builder.build(prompt, options), prompt, scheduler, tenant)
+        if methods:
+            text = desk.prompt
+            for method in methods:
+                text = method.reword(text, options)
+            if text != desk.prompt:
+                desk.request = builder.build(desk._with(text), options)
+            if options.sketch and not options.prediction:
+                desk.request = replace(
+                    desk.request, predictions=builder.prompts.predictions(options.sketch)
+                )
+        return desk
+
+    @cached_property
+    def prompt(self) -> str:
+        if isinstance(self.given, str):
+            return self.given
+        if self._is_chat:
+            return str(template_messages(self.given)[-1].get("content", ""))
+        return self.builder.prompts.tokenizer.decode(self.given)
+
+    def reworded(self, text: str) -> Request:
+        options = replace(self.request.options, max_new_tokens=self.request.max_new_tokens)
+        options = replace(options, json_schema=None, regex=None, grammar=None, prediction="")
+        prompt = self._with(text)
+        # Without any token, a decoder has nothing to go on from.
+        if prompt == "" and not self.builder.prompts.encode(prompt, options).tokens:
+            prompt = list(options.eos_token_id[:1]) or "\n"
+        return self.builder.build(prompt, options)
+
+    def transcript(self, before: Sequence[int] = ()) -> Transcript:
+        request = self.request
+        context = [*(request.prompt if request.continues_prompt else ()), *before]
+        tokenizer, exact = self.builder.prompts.tokenizer, request.constraint is not None
+        return Transcript(tokenizer, context, request.options.stop, exact)
+
+    def text(self, path: Sequence[int]) -> str:
+        transcript, ends, pieces = self.transcript(), self.request.options.eos_token_id, []
+        for token in path:
+            if token in ends or transcript.stopped:
+                break
+            pieces.append(transcript.push(token))
+        return "".join([*pieces, transcript.finish()])
+
+    def stops(self, path: Sequence[int]) -> bool:
+        reach = _STOP_CONTEXT + max(len(stop.encode()) for stop in self.request.options.stop)
+        transcript = self.transcript(path[:-reach])
+        for token in path[-reach:]:
+            transcript.push(token)
+        return transcript.stopped
+
+    def encode(self, text: str) -> list[int]:
+        return self.builder.prompts.tokenizer.encode_answer(text)
+
+    def classifier(self, name: str) -> Reward:
+        _need_torch("A classifier as the reward")
+        from headlong.backends.torch.judges import classifier
+
+        return classifier(name)
+
+    def embedder(self, name: str) -> Callable[[Sequence[str]], Floats]:
+        _need_torch("Judging by meaning")
+        from headlong.backends.torch.judges import embedder
+
+        return embedder(name)
+
+    def filter(self, name: str) -> Sequence[Floats]:
+        return self.scheduler.target.supplies.of(_Filters).get(name, lambda: read_filter(name))
+
+    @property
+    def requests(self) -> int:
+        return max(1, self.scheduler.requests)
+
+    def new_sequence(self) -> CachedSequence:
+        return self.scheduler.new_sequence(self.tenant)
+
+    @property
+    def _is_chat(self) -> bool:
+        return not isinstance(self.given, str) and isinstance(self.given[0], Mapping)
+
+    def _with(self, text: str) -> object:
+        return [*self.given[:-1], {**self.given[-1], "content": text}] if self._is_chat else text
+
+
+def _need_torch(purpose: str) -> None:
+    if find_spec("torch") is None:
+        raise missing_extra("torch", purpose)

@@ -1,0 +1,78 @@
+"""A seq2seq model's encoder. Its states wait here for the sequence's decoder."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from headlong.backends.torch.devices import upload
+from headlong.backends.torch.network import Network
+from headlong.backends.torch.scores import TorchScores
+from headlong.core.batch import Rows, Scores
+
+_NO_SCORES = TorchScores(torch.empty(0), [])
+
+
+class Encoder:
+    def __init__(self, network: Network) -> None:
+        # By the owner of the rows: [tokens, width].
+        self.states: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
+        self._network = network
+        self._known: dict[tuple[int, ...], torch.Tensor] = {}
+        self._output_type: Any = None
+
+    def run(self, batch: Sequence[Rows]) -> list[Scores]:
+        unknown = []
+        for rows in batch:
+            if (states := self._known.get(tuple(rows.tokens))) is None:
+                unknown.append(rows)
+            else:
+                self.states[rows.owner] = states
+        with self._network.running():
+            for group in self._of_like_length(unknown):
+                self._encode(group)
+        return [_NO_SCORES] * len(batch)
+
+    @contextmanager
+    def knowing(self, states: Mapping[tuple[int, ...], torch.Tensor]) -> Iterator[None]:
+        """Spares the work for inputs that the caller has already encoded."""
+        self._known.update(states)
+        try:
+            yield
+        finally:
+            for tokens in states:
+                self._known.pop(tokens, None)
+
+    def as_output(self, states: torch.Tensor) -> Any:
+        """The states as the model's own encoder would hand them over."""
+        return self._output_type(last_hidden_state=states[None])
+
+    def _of_like_length(self, batch: list[Rows]) -> list[list[Rows]]:
+        """A group ends where its padding would cost more than another call."""
+        groups: list[list[Rows]] = []
+        padding = 0
+        for rows in sorted(batch, key=lambda rows: -len(rows.tokens)):
+            if groups:
+                padding += len(groups[-1][0].tokens) - len(rows.tokens)
+            if not groups or padding > 4 * self._network.free_rows:
+                groups.append([])
+                padding = 0
+            groups[-1].append(rows)
+        return groups
+
+    def _encode(self, group: list[Rows]) -> None:
+        network, lengths = self._network, [len(rows.tokens) for rows in group]
+        padding = [network.pad_token or 0] * lengths[0]
+        padded = [token for rows in group for token in [*rows.tokens, *padding][: lengths[0]]]
+        tokens, ends = upload(network.device, padded, lengths)
+        mask = None
+        if lengths[-1] < lengths[0]:
+            mask = (torch.arange(lengths[0], device=network.device) < ends[:, None]).long()
+        output = network.model.get_encoder()(
+            input_ids=tokens.view(len(group), -1), attention_mask=mask, return_dict=True
+        )
+        self._output_type = type(output)
+        for rows, states in zip(group, output.last_hidden_state, strict=True):
+            self.states[rows.owner] = states[: len(rows.tokens)]

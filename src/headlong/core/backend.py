@@ -1,0 +1,119 @@
+"""A loaded model as the engine sees it, and the cheaper forms of its decoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from headlong.core.batch import Floats, Scores, Stack
+from headlong.core.draft import Shape
+
+
+class Variant(Stack, Protocol):
+    @property
+    def pass_bytes(self) -> int:
+        """The bytes of weights that a pass reads."""
+
+    @property
+    def row_products(self) -> int:
+        """The multiply-adds of one row."""
+
+
+class Shortlisted(Variant, Protocol):
+    """Scores only some tokens. The others' logits are minus infinity."""
+
+    def restrict(self, tokens: Sequence[int]) -> None:
+        """This is quick if the tokens start with those that it had."""
+
+
+class LowBitCopy(Protocol):
+    """The decoder with its weights rounded. It is built a matrix at a time."""
+
+    @property
+    def bytes(self) -> int:
+        """Once it is built."""
+
+    @property
+    def stack(self) -> Variant | None:
+        """None until it is built."""
+
+    def has_room(self) -> bool:
+        """Whether the machine can spare the memory."""
+
+    def build_some(self) -> None: ...
+
+    def shortlisted(self, tokens: Sequence[int]) -> Shortlisted:
+        """Once it is built."""
+
+
+class Variants(Protocol):
+    @property
+    def block_layers(self) -> Sequence[int]:
+        """For each attention or feed-forward block in turn, its layer. Both count from 0."""
+
+    @property
+    def layerwise(self) -> Stack:
+        """The decoder with the head on every layer. Of n rows, score l * n + i is row i's at l."""
+
+    @property
+    def attending(self) -> Stack:
+        """The decoder, with scores that also tell `attention`."""
+
+    def attention(self, scores: Scores) -> Floats:
+        """The last layer's, from each output of the first rows to each entry of their table."""
+
+    def skipping(self, blocks: frozenset[int]) -> Variant:
+        """The decoder without these blocks."""
+
+    def first_layers(self, count: int) -> Variant:
+        """The decoder that exits after so many layers."""
+
+    def hidden_state(self, scores: Scores, row: int) -> Floats:
+        """What the head reads for a row of the scores of the decoder, a variant or a graft."""
+
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        """What a row with a given vector needs, to stand for one of these."""
+
+    def twin(self) -> "Backend":
+        """The same weights with a cache of their own, which another thread may use."""
+
+    def low_bit(self, bits: int) -> LowBitCopy | None:
+        """The one copy with 4 or 8 bits, or None if the model's own weights have no more."""
+
+
+@dataclass(frozen=True)
+class Masking:
+    """How a model that sees both ways is asked about a position."""
+
+    # The token that stands there. None until the tokenizer has named it.
+    token: int | None
+    # The row that speaks of a position stands this many before it.
+    shift: int = 0
+    # If given, a row sees only the prompt, the earlier blocks of this size, and its own block.
+    block: int | None = None
+    # Whether it fills the gaps of a text, and does not answer it.
+    fills_gaps: bool = False
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A loaded model, as the decoding loops see it."""
+
+    decoder: Stack
+    encoder: Stack | None
+    vocabulary_size: int
+    slot_bytes: int
+    # How many slots the machine's memory can comfortably hold.
+    slot_budget: int
+    # The bytes of weights that a decoder pass reads, and the multiply-adds of one of its rows.
+    pass_bytes: int
+    row_products: int
+    # The share of those multiply-adds that only rows with scores need.
+    head_share: float
+    # The widest draft that the decoder can check and roll back.
+    drafts: Shape = Shape.TREE
+    # Whether the keys that one sequence left in its slots can serve another.
+    shares_slots: bool = True
+    # How many rows a pass carries for free, where the bytes of the weights do not tell.
+    free_rows: float | None = None
+    variants: Variants | None = None
+    masking: Masking | None = None

@@ -1,1 +1,0 @@
-"""The decoding loop, the cache's tables, and the scheduler that batches loops."""

@@ -1,0 +1,57 @@
+"""A closing phrase that is written in advance, so that the end token does not come too soon."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from headlong.core.errors import HeadlongError
+from headlong.core.method import count_option, number_option, text_option
+from headlong.diffusion.rules import Score
+from headlong.diffusion.state import Board
+from headlong.search.context import Kit
+
+
+@dataclass(frozen=True)
+class SuffixAnchor(Score):
+    name = "suffix-anchor"
+    summary = (
+        "Writes a phrase near the end of the answer, and lowers the confidence of the masks close "
+        "to it, less so as the answer fills. The formula is ours: a factor of 1 - strength "
+        "exp(-distance / reach) times the share of masks that are left."
+    )
+    paper = "Suffix-Anchored Confidence Modulation (2026)"
+
+    text: str = text_option(" The answer is", "The phrase.")
+    after: int = count_option(8, 0, 2**16, "The masks that follow it.")
+    strength: float = number_option(0.9, 0, 1, "The share of confidence that its neighbours lose.")
+    reach: float = number_option(4.0, 0.01, 1e6, "The distance over which that fades.")
+
+    def start(self, kit: Kit) -> Callable[[Board], Callable[[int, float, int], float]]:
+        masking, tokens = kit.target.backend.masking, kit.desk.encode(self.text)
+        assert masking is not None
+        if masking.block or masking.fills_gaps:
+            raise HeadlongError(
+                f"{self.name} needs a model that sees a whole answer, as LLaDA does."
+            )
+        if not 0 < len(tokens) < kit.request.max_new_tokens - self.after:
+            raise HeadlongError(
+                f"{self.name} needs a text, and room before it. Raise max_new_tokens."
+            )
+        if masking.token in tokens or max(tokens) >= kit.target.backend.vocabulary_size:
+            raise HeadlongError(f"The text of {self.name} has a token that the model cannot write.")
+
+        def prepare(board: Board) -> Callable[[int, float, int], float]:
+            end = board.end - self.after
+            first = end - len(tokens)
+            board.state = (*board.state[:first], *tokens, *board.state[end:])
+            masks = len(board.masks())
+
+            def weigh(position: int, confidence: float, left: int) -> float:
+                distance = max(first - 1 - position, position - end)
+                return confidence * (
+                    1 - self.strength * math.exp(-distance / self.reach) * left / masks
+                )
+
+            return weigh
+
+        return prepare

@@ -1,0 +1,1 @@
+"""The scheduler, and the three decoding loops that it batches."""

@@ -1,0 +1,148 @@
+"""An answer as it grows. Every limit is applied token by token, however many a pass brings."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from headlong.core.batch import Floats, Scores
+from headlong.core.draft import Distribution, Draft, Origin
+from headlong.core.request import Request
+from headlong.core.result import Chunk, FinishReason, Hypothesis, Logprob, Result, Stats
+from headlong.core.trace import Trace
+from headlong.sampling.distributions import Dice, Thrower, distribution_of
+from headlong.sampling.selector import Chooser, Guiding
+
+
+class Transcript(Protocol):
+    """Turns tokens into text, and watches for stop strings."""
+
+    stopped: bool
+
+    def push(self, token: int) -> str: ...
+
+    def finish(self) -> str: ...
+
+
+class Answer:
+    def __init__(
+        self, request: Request, transcript: Transcript, guidance: Guiding | None = None
+    ) -> None:
+        self.trace = Trace()
+        self.tokens: list[int] = []
+        self.stats = Stats(prompt_tokens=len(request.input))
+        self.result: Result | None = None
+        self.sequences: list[Hypothesis] | None = None
+        # Appended to by whichever thread runs the passes, and emptied by the reader of a stream.
+        self.chunks: deque[Chunk] | None = None
+        self._request = request
+        self._chooser = Chooser(request, guidance)
+        self._transcript = transcript
+        self._finish_reason: FinishReason | None = None
+        self._texts: list[str] = []
+        self._logprobs: list[Logprob] = []
+        self._streamed = 0
+        self._from_draft = False
+        self._clock_started = time.perf_counter()
+
+    @property
+    def finished(self) -> bool:
+        return self._finish_reason is not None
+
+    def start_clock(self) -> None:
+        self.trace.start_clock()
+        self._clock_started = time.perf_counter()
+
+    def choose(self, scores: Scores, row: int) -> int:
+        return self._chooser.choose(scores, row, self.tokens)
+
+    def logits(self, scores: Scores, row: int) -> Floats:
+        logits = self._chooser.processed(scores, row, self.tokens)
+        if (sampler := self._chooser.sampler) is None or logits.max() == -np.inf:
+            return logits
+        kept, _ = sampler.candidates(logits)
+        filtered = np.full_like(logits, -np.inf)
+        filtered[kept] = logits[kept]
+        return filtered
+
+    def distribution(
+        self, scores: Scores, row: int, ahead: Sequence[int] = ()
+    ) -> Distribution | None:
+        return distribution_of(self._chooser, scores, row, [*self.tokens, *ahead])
+
+    def dice(self) -> Dice:
+        return Dice(self._request.seed, Thrower.VERIFIER, len(self.tokens))
+
+    def append(self, token: int, scores: Scores, row: int, *, from_draft: bool) -> None:
+        if from_draft != self._from_draft:
+            self._stream()
+            self._from_draft = from_draft
+        wanted = self._request.options.logprobs
+        self.add(
+            token, None if wanted is None else self._chooser.logprob(scores, row, token, wanted)
+        )
+
+    def add(self, token: int, logprob: Logprob | None = None) -> None:
+        if logprob:
+            self._logprobs.append(logprob)
+        self.tokens.append(token)
+        ended = token in self._request.options.eos_token_id
+        text = "" if ended else self._transcript.push(token)
+        if ended or self._transcript.stopped or len(self.tokens) >= self._request.max_new_tokens:
+            text += self._transcript.finish()
+            whole = ended or self._transcript.stopped or self._request.ends_at_limit
+            self._finish_reason = "stop" if whole else "length"
+        self._texts.append(text)
+
+    def hypothesis(self, score: float) -> Hypothesis:
+        assert self._finish_reason is not None
+        return Hypothesis(
+            text="".join(self._texts),
+            token_ids=self.tokens.copy(),
+            finish_reason=self._finish_reason,
+            logprobs=self._logprobs_from(0),
+            score=float(score),
+        )
+
+    def end_pass(self, draft: Draft, accepted: Sequence[int]) -> None:
+        self.trace.end_pass(draft, accepted, len(self.tokens))
+        stats = self.stats
+        stats.passes += 1
+        stats.drafted += len(draft)
+        stats.accepted += len(accepted)
+        if predicted := draft.origins.count(Origin.PREDICTION):
+            right = sum(draft.origins[node] is Origin.PREDICTION for node in accepted)
+            stats.accepted_prediction_tokens += right
+            stats.rejected_prediction_tokens += predicted - right
+        self.publish()
+
+    def publish(self) -> None:
+        """Streams the new tokens, and the result once there is one."""
+        if self._finish_reason is not None:
+            self.stats.seconds += time.perf_counter() - self._clock_started
+            self.result = Result(
+                text="".join(self._texts),
+                token_ids=self.tokens,
+                finish_reason=self._finish_reason,
+                logprobs=self._logprobs_from(0),
+                stats=self.stats,
+                sequences=self.sequences,
+            )
+        self._stream()
+
+    def _logprobs_from(self, first: int) -> list[Logprob] | None:
+        return None if self._request.options.logprobs is None else self._logprobs[first:]
+
+    def _stream(self) -> None:
+        first, self._streamed = self._streamed, len(self.tokens)
+        if self.chunks is not None and first < len(self.tokens):
+            chunk = Chunk(
+                text="".join(self._texts[first:]),
+                token_ids=self.tokens[first:],
+                from_draft=self._from_draft,
+                logprobs=self._logprobs_from(first),
+                result=self.result,
+            )
+            self.chunks.append(chunk)

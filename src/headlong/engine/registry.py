@@ -1,0 +1,76 @@
+"""Every method, by name. A new one is a file of its own and a line in a METHODS."""
+
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from headlong import diffusion
+from headlong.core.method import Method, parse_choice
+from headlong.core.options import Options
+from headlong.search import guides
+from headlong.search import methods as searches
+from headlong.search.base import Search
+from headlong.search.guides.base import Guide
+from headlong.search.guides.custom import Own
+from headlong.speculative import verifiers
+from headlong.speculative.baselines.bandit import Bandit
+from headlong.speculative.drafter import Drafter
+from headlong.speculative.registry import DRAFTERS, choose_drafter
+from headlong.speculative.verifiers.base import Verifier
+
+METHODS: list[type[Method]] = [
+    *DRAFTERS,
+    # Its arms are the other drafters.
+    Bandit,
+    *verifiers.METHODS,
+    *searches.METHODS,
+    *guides.METHODS,
+    *diffusion.METHODS,
+]
+
+Part = TypeVar("Part", bound=Method)
+
+
+def parse(spec: str, kind: type[Part]) -> Part:
+    methods = {method.name: method for method in METHODS if issubclass(method, kind)}
+    return parse_choice(spec, methods, kind.role)
+
+
+def parse_drafter(spec: str) -> Drafter:
+    return choose_drafter(spec, [method for method in METHODS if issubclass(method, Drafter)])
+
+
+def parse_verifier(spec: str) -> Verifier:
+    return parse(spec, Verifier)  # type: ignore[type-abstract]
+
+
+def parse_search(options: Options) -> Search | None:
+    """Some options ask for a search by themselves."""
+    implied = "beam" if (options.num_beams or 1) > 1 else None
+    spec = options.search or ("dba" if options.required_words or options.glossary else implied)
+    return parse(spec, Search) if spec else None  # type: ignore[type-abstract]
+
+
+def parse_guides(options: Options) -> list[Guide]:
+    return [
+        parse(guide, Guide) if isinstance(guide, str) else Own(guide)  # type: ignore[type-abstract]
+        for guide in options.guides
+    ]
+
+
+def parse_unmasking(options: Options) -> list[Method]:
+    methods = {method.name: method for method in diffusion.METHODS}
+    return [parse_choice(spec, methods, "rule for unmasking") for spec in options.unmask]
+
+
+def describe(method: type[Method]) -> dict[str, Any]:
+    return {
+        "name": method.name,
+        "role": str(method.role),
+        "guarantee": str(method.guarantee),
+        "paper": method.paper,
+        "summary": method.summary,
+        "options": {
+            option.name: {"default": option.default, "description": option.metadata["description"]}
+            for option in fields(method)
+        },
+    }

@@ -1,0 +1,310 @@
+"""Runs the rows of many loops together, one pass at a time.
+
+There is no thread of its own: whoever waits for an answer runs the passes, for all requests.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import cast
+from weakref import WeakSet
+
+from headlong.core.backend import Backend
+from headlong.core.batch import Rows, Scores, Steps
+from headlong.core.costs import CostCurve
+from headlong.core.errors import HeadlongError, OutOfMemoryError
+from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
+from headlong.kvcache.slots import Slots
+from headlong.speculative.draft_models.assistants import Assistants
+from headlong.speculative.target import Experience, Target
+
+# A pass takes no further request beyond this many rows.
+_PASS_ROWS = 1024
+# So many smaller requests may go ahead of one that waits for room in the cache.
+_MOST_OVERTAKES = 64
+_KEPT_PREFIX_BYTES = 256 * 2**20
+
+
+@dataclass(eq=False)
+class Job:
+    loop: Steps[None]
+    # The most slots that it will hold.
+    slots: int
+    rows: Rows | None = None
+    done: bool = False
+    error: Exception | None = None
+    # May be set from any thread, and by a finaliser. It takes effect before the next pass.
+    cancelled: bool = False
+    overtaken: int = 0
+    thread: int = field(default_factory=threading.get_ident)
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """All that is kept of earlier requests. Tenants share passes, and nothing of their texts."""
+
+    target: Target
+    prefixes: Prefixes
+
+    def sibling(self) -> "Tenant":
+        """Another tenant, whose prefixes take their room from the same share as this one's."""
+        experience = Experience()
+        return Tenant(
+            replace(self.target, experience=experience), self.prefixes.salted(experience.salt)
+        )
+
+
+class Scheduler:
+    def __init__(
+        self,
+        backend: Backend,
+        reuse_prefixes: bool = True,
+        slots: Slots | None = None,
+        supplies: Experience | None = None,
+    ) -> None:
+        self.backend = backend
+        self.costs = CostCurve(
+            backend.pass_bytes / backend.row_products, backend.head_share, backend.free_rows
+        )
+        self.target = Target(
+            backend, supplies or Experience(), curves={backend.decoder: self.costs}
+        )
+        self.slots = slots or Slots()
+        self._reuses_prefixes = reuse_prefixes
+        self._fixed_budget: int | None = None
+        # How much of a prompt one pass reads, for a request that is alone and for one among others.
+        self.prefill_rows = PREFILL_ROWS, PREFILL_ROWS
+        # Whether the requests for which a pass had no room come first in the next. Otherwise the
+        # oldest do, so that later ones find their prefixes.
+        self.takes_turns = False
+        self.tenant = Tenant(self.target, self._new_prefixes(1))
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []
+        self._stepping = threading.Lock()
+        self._stepper: int | None = None
+        self._stepped = threading.Condition()
+        _SCHEDULERS.add(self)
+
+    @property
+    def requests(self) -> int:
+        return len(self._running)
+
+    @property
+    def slot_budget(self) -> int:
+        """The most slots that running requests may hold together.
+
+        A second model holds the same tokens in a cache of its own, out of the same memory. No
+        cache shrinks, so each counts for as long as it is loaded, whichever requests use it.
+        """
+        if self._fixed_budget is not None:
+            return self._fixed_budget
+        own, others = self.backend.slot_bytes, self.target.supplies.of(Assistants).slot_bytes
+        return self.backend.slot_budget * own // (own + others)
+
+    @slot_budget.setter
+    def slot_budget(self, slots: int) -> None:
+        self._fixed_budget = slots
+
+    def afresh(self) -> "Scheduler":
+        """One that shares only the cache's memory, and what the user supplied, with this one."""
+        return Scheduler(self.backend, self._reuses_prefixes, self.slots, self.target.supplies)
+
+    def new_tenants(self, count: int) -> list[Tenant]:
+        """They divide the room for prefixes among them, so none can push out another's."""
+        return [
+            Tenant(replace(self.target, experience=Experience()), self._new_prefixes(count))
+            for _ in range(count)
+        ]
+
+    def _new_prefixes(self, tenants: int) -> Prefixes:
+        room = min(_KEPT_PREFIX_BYTES // self.backend.slot_bytes, self.slot_budget // 4)
+        reuses = self._reuses_prefixes and self.backend.shares_slots
+        return Prefixes(self.slots, max(1, room // tenants) if reuses else 0)
+
+    def new_sequence(self, tenant: Tenant | None = None) -> CachedSequence:
+        return CachedSequence(self.backend.decoder, self.slots, (tenant or self.tenant).prefixes)
+
+    def submit(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def run_until(self, ready: Callable[[], object]) -> None:
+        """`ready` must come true by the time that the caller's jobs are done."""
+        if self._stepper == threading.get_ident():
+            raise HeadlongError(
+                "A reward, a guide or a drafter cannot use the model that it works for. Load the "
+                "model a second time for it."
+            )
+        while not ready():
+            with self._stepped:
+                if self._stepping.locked():
+                    # The timeout covers a wake-up that an interrupt in another thread swallowed.
+                    self._stepped.wait(timeout=1)
+                    continue
+            try:
+                with self._stepping:
+                    if not ready():
+                        self._step()
+            finally:
+                with self._stepped:
+                    self._stepped.notify_all()
+
+    def step(self) -> None:
+        """One pass, for a thread that has no other work than to run them."""
+        with self._stepping:
+            self._step()
+
+    def _step(self) -> None:
+        """If this is interrupted, the next step runs the same rows again, which does no harm."""
+        try:
+            self._stepper = threading.get_ident()
+            for job in self._running:
+                if job.cancelled:
+                    self._end(job, HeadlongError("The request was cancelled."))
+            self._admit()
+            self._run_drafting_alone()
+            if batch := self._next_batch():
+                self._run(batch)
+        finally:
+            self._stepper = None
+
+    def _run_drafting_alone(self) -> None:
+        """A drafting model's passes are short, so a request that is alone takes them in a row."""
+        while len(self._running) == 1 and not self._waiting:
+            job = self._running[0]
+            if job.cancelled or job.rows is None or job.rows.stack is self.backend.decoder:
+                return
+            self._run([(job, job.rows)])
+
+    def _admit(self) -> None:
+        self._running = [job for job in self._running if not job.done]
+        if not self._waiting:
+            return
+        free = self.slot_budget - sum(job.slots for job in self._running)
+        blocked: Job | None = None
+        for job in list(self._waiting):
+            if job.slots > free and self._running and not job.cancelled:
+                blocked = blocked or job
+            elif blocked is None or blocked.overtaken < _MOST_OVERTAKES:
+                # It leaves the queue last, so that an interrupt can neither lose nor double it.
+                if job not in self._running:
+                    self._running.append(job)
+                self._waiting.remove(job)
+                free -= job.slots
+                if blocked:
+                    blocked.overtaken += 1
+
+    def _next_batch(self) -> list[tuple[Job, Rows]]:
+        """Encoders and drafting models go first, so that all requests meet in the decoder."""
+        batches: dict[object, list[tuple[Job, Rows]]] = {}
+        rows = 0
+        left_out = []
+        for job in self._running:
+            if rows >= _PASS_ROWS:
+                left_out.append(job)
+                continue
+            # A loop starts only when a pass has room for it, to find the prefixes of earlier ones.
+            if job.rows is None and not job.cancelled:
+                self._resume(job, None)
+            if job.rows is not None:
+                batches.setdefault(job.rows.stack, []).append((job, job.rows))
+                rows += sum(len(part.tokens) for part in job.rows.parts)
+        if left_out and self.takes_turns:
+            self._running = left_out + self._running[: -len(left_out)]
+        decoding = batches.pop(self.backend.decoder, [])
+        return next(iter(batches.values()), decoding)
+
+    def _run(self, batch: list[tuple[Job, Rows]]) -> None:
+        all_rows = [rows for _, rows in batch]
+        stack = all_rows[0].stack
+        curve = self.target.curves.get(stack)
+        started = curve.start_timing() if curve else 0.0
+        try:
+            all_scores = stack.run(all_rows)
+        except MemoryError:
+            for job, _ in batch:
+                self._end(job, OutOfMemoryError())
+            return
+        except Exception:
+            # If no request fails by itself, this came from a signal handler.
+            if self._end_those_that_fail(batch):
+                return
+            raise
+        for (job, _), scores in zip(batch, all_scores, strict=True):
+            self._resume(job, scores)
+        if curve:
+            parts = [part for rows in all_rows for part in rows.parts]
+            scored = sum(part.outputs for part in parts)
+            unscored = sum(len(part.tokens) for part in parts) - scored
+            curve.observe(scored, unscored, time.perf_counter() - started)
+
+    def _end_those_that_fail(self, batch: list[tuple[Job, Rows]]) -> bool:
+        """Rows that cannot be run would otherwise come up again, in every other request's wait."""
+        for job, rows in batch:
+            try:
+                rows.stack.run([rows])
+            except Exception as error:
+                self._end(job, error)
+        return any(job.done for job, _ in batch)
+
+    def _resume(self, job: Job, scores: Scores | None) -> None:
+        try:
+            job.rows = job.loop.send(cast("Scores", scores))
+        except StopIteration:
+            self._end(job)
+        except MemoryError:
+            self._end(job, OutOfMemoryError())
+        except HeadlongError as error:
+            self._end(job, error)
+        except BaseException as error:
+            # A fault in one request is raised to its own caller alone. But what is raised in the
+            # main thread may come from a signal handler, and is then meant for that thread's call.
+            if (
+                isinstance(error, Exception)
+                and threading.current_thread() is not threading.main_thread()
+            ):
+                self._end(job, error)
+            else:
+                self._end(job, HeadlongError(f"Stopped by {error!r} in a pass that it shared."))
+                raise
+
+    def _end(self, job: Job, error: Exception | None = None) -> None:
+        if not job.done:
+            job.loop.close()
+            job.rows, job.error, job.done = None, error, True
+
+
+_SCHEDULERS: WeakSet[Scheduler] = WeakSet()
+_paused_for_fork: list[Scheduler] = []
+_forking = threading.Lock()
+
+
+def _pause_all() -> None:
+    """A child must not inherit a pass that a thread it lacks has left half done."""
+    _forking.acquire()
+    for scheduler in list(_SCHEDULERS):
+        scheduler._stepping.acquire()
+        _paused_for_fork.append(scheduler)
+
+
+def _resume_all(in_child: bool) -> None:
+    while _paused_for_fork:
+        scheduler = _paused_for_fork.pop()
+        scheduler._stepping.release()
+        if in_child:
+            scheduler._stepped = threading.Condition()
+            for job in (*scheduler._waiting, *scheduler._running):
+                job.cancelled |= job.thread != threading.get_ident()
+        with scheduler._stepped:
+            scheduler._stepped.notify_all()
+    _forking.release()
+
+
+os.register_at_fork(
+    before=_pause_all,
+    after_in_parent=lambda: _resume_all(in_child=False),
+    after_in_child=lambda: _resume_all(in_child=True),
+)

@@ -1,0 +1,106 @@
+"""The loop for searches: a search asks about paths, and the best that it finds is the answer."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from headlong.core.batch import Steps
+from headlong.core.draft import NO_DRAFT
+from headlong.core.errors import HeadlongError
+from headlong.core.result import Hypothesis, Stats
+from headlong.core.trace import Phase, Trace
+from headlong.engine.answer import Answer, Transcript
+from headlong.engine.scheduler import Scheduler
+from headlong.engine.speculate import prefill, read_input
+from headlong.kvcache.sequence import CachedSequence
+from headlong.kvcache.token_tree import Path, TokenTree
+from headlong.search.base import Found, Searching
+from headlong.search.guides.base import Guidance
+from headlong.search.proposer import Scout
+from headlong.search.scorer import Explorer
+from headlong.speculative.drafter import Sources
+
+
+def search(
+    scheduler: Scheduler,
+    searching: Searching,
+    guidance: Guidance,
+    sources: Sources,
+    answer: Answer,
+    new_transcript: Callable[[], Transcript],
+) -> Steps[None]:
+    kit, request = guidance.kit, guidance.kit.request
+    answer.start_clock()
+    sequence = kit.desk.new_sequence()
+    opening = _opening(scheduler, guidance, sequence, answer)
+    with (
+        closing(kit),
+        closing(
+            TokenTree(sequence, scheduler.backend.decoder, opening, request.prompt[-1])
+        ) as tree,
+        closing(Scout(kit, sources, lambda: scheduler.requests)) as scout,
+    ):
+        witness = _Witness(answer, streams=request.options.logprobs is None)
+        found = yield from searching(Explorer(tree, guidance, scout, witness))
+        if not (found := found[: request.options.num_return_sequences]):
+            raise HeadlongError(
+                "The search found no answer that the options allow. Loosen the bans or the "
+                "constraint, or raise max_new_tokens."
+            )
+        answers = [answer, *(Answer(request, new_transcript()) for _ in found[1:])]
+        for one, (path, _) in zip(answers, found, strict=True):
+            yield from _write(one, path, tree if request.options.logprobs is not None else None)
+        answer.trace.lap(Phase.CHECKING)
+        answer.sequences = _hypotheses(answers, found)
+        answer.trace.extend_pass(len(answer.tokens))
+        answer.publish()
+
+
+def _opening(
+    scheduler: Scheduler, guidance: Guidance, sequence: CachedSequence, answer: Answer
+) -> Steps[None]:
+    stats, trace = answer.stats, answer.trace
+    *unread, _ = yield from read_input(scheduler, guidance.kit.request, sequence, stats, trace)
+    if unread:
+        yield from prefill(sequence, unread, stats, trace)
+    sequence.offer_for_reuse()
+    trace.lap(Phase.READING)
+
+
+@dataclass
+class _Witness:
+    answer: Answer
+    # Log-probabilities are known only at the end, and a token must not leave without its own.
+    streams: bool
+
+    @property
+    def stats(self) -> Stats:
+        return self.answer.stats
+
+    @property
+    def trace(self) -> Trace:
+        return self.answer.trace
+
+    def settle(self, path: Path) -> None:
+        """The last token waits, since the answer must not end before the search does."""
+        for token in path[len(self.answer.tokens) : -1] if self.streams else ():
+            self.answer.add(token)
+
+    def count_pass(self) -> None:
+        self.answer.end_pass(NO_DRAFT, ())
+
+
+def _write(answer: Answer, path: Path, tree: TokenTree | None) -> Steps[None]:
+    """With a tree, the path is scored once more, for its log-probabilities."""
+    if tree:
+        tree.rewind()
+        yield from tree.score([path[:-1]])
+    while not answer.finished and (length := len(answer.tokens)) < len(path):
+        if tree:
+            answer.append(path[length], *tree.row(path[:length]), from_draft=False)
+        else:
+            answer.add(path[length])
+
+
+def _hypotheses(answers: Sequence[Answer], found: Sequence[Found]) -> list[Hypothesis]:
+    return [one.hypothesis(score) for one, (_, score) in zip(answers, found, strict=True)]

@@ -1,0 +1,125 @@
+"""The speculative loop: guess, check every guess in one pass, keep what stands."""
+
+from collections.abc import Sequence
+from contextlib import closing, nullcontext, suppress
+
+from headlong.core.batch import Steps
+from headlong.core.draft import NO_DRAFT, Draft, Drawing, Shape
+from headlong.core.errors import NotFiniteError
+from headlong.core.request import Request
+from headlong.core.result import Stats
+from headlong.core.trace import NO_TRACE, Phase, Trace
+from headlong.engine.answer import Answer
+from headlong.engine.scheduler import Scheduler, Tenant
+from headlong.kvcache.sequence import CachedSequence
+from headlong.search.guides.base import Guidance
+from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.verifiers.base import Verifier
+
+
+def speculate(
+    scheduler: Scheduler,
+    request: Request,
+    drafter: Drafter,
+    verifier: Verifier,
+    answer: Answer,
+    tenant: Tenant | None = None,
+    guidance: Guidance | None = None,
+) -> Steps[None]:
+    tenant = tenant or scheduler.tenant
+    answer.start_clock()
+    lap = answer.trace.lap
+    with (
+        closing(scheduler.new_sequence(tenant)) as sequence,
+        closing(drafter.start(request, tenant.target)) as drafting,
+        closing(guidance.kit) if guidance else nullcontext(),
+    ):
+        certain = yield from read_input(scheduler, request, sequence, answer.stats, answer.trace)
+        lap(Phase.READING)
+        while not answer.finished:
+            length = len(answer.tokens)
+            depth = request.max_new_tokens - length - 1
+            draft = yield from next_draft(
+                scheduler, drafting, depth, sequence, certain, verifier.drawing, guidance
+            )
+            lap(Phase.DRAFTING)
+
+            if guidance:
+                yield from guidance.follow(tuple(answer.tokens), draft)
+            scores = yield (rows := sequence.rows(certain, draft))
+            # The prompt's last row is the one that gives the first token.
+            answer.trace.lap_model((len(certain) - 1) / len(rows.tokens))
+            accepted = verifier.verify(draft, scores, answer)
+            lap(Phase.CHECKING)
+
+            sequence.accept(accepted)
+            with suppress(NotFiniteError):
+                drafting.observe(draft, scores)
+            with suppress(NotFiniteError):
+                drafting.advance(answer.tokens[length:])
+            lap(Phase.DRAFTING)
+            answer.end_pass(draft, accepted)
+            if length == 0 or answer.finished:
+                sequence.offer_for_reuse()
+            certain = answer.tokens[-1:]
+
+
+def next_draft(
+    scheduler: Scheduler,
+    drafting: Drafting,
+    depth: int,
+    sequence: CachedSequence,
+    unread: Sequence[int],
+    drawing: Drawing = Drawing.ANY,
+    guidance: Guidance | None = None,
+) -> Steps[Draft]:
+    """As much of the drafter's proposal as the answer has room for, and the back end can take."""
+    backend = scheduler.backend
+    if backend.drafts is Shape.NONE:
+        return NO_DRAFT
+    room = Room(
+        depth,
+        scheduler.costs,
+        sequence,
+        unread,
+        scheduler.requests,
+        drawing,
+        backend.vocabulary_size,
+        guidance.kit.sides if guidance else {},
+    )
+    try:
+        proposal = drafting.propose(room)
+        draft = proposal if isinstance(proposal, Draft) else (yield from proposal)
+    except NotFiniteError:
+        return NO_DRAFT
+    return draft.within(depth, backend.vocabulary_size).cut_to(backend.drafts)
+
+
+def read_input(
+    scheduler: Scheduler,
+    request: Request,
+    sequence: CachedSequence,
+    stats: Stats,
+    trace: Trace = NO_TRACE,
+) -> Steps[list[int]]:
+    """Returns the end of the prompt, which is left to share its pass with the first draft."""
+    if encoder := scheduler.backend.encoder:
+        yield sequence.encoder_rows(encoder, request.input)
+    else:
+        stats.reused_tokens = sequence.reuse(request.prompt[:-1])
+    while len(rest := request.prompt[len(sequence.tokens) :]) > (
+        rows := scheduler.prefill_rows[scheduler.requests > 1]
+    ):
+        yield from prefill(sequence, rest[:rows], stats, trace)
+    return list(rest)
+
+
+def prefill(
+    sequence: CachedSequence, tokens: Sequence[int], stats: Stats, trace: Trace
+) -> Steps[None]:
+    """A pass that only reads a part of the prompt."""
+    yield sequence.rows(tokens, scored=False)
+    sequence.accept()
+    stats.passes += 1
+    trace.lap(Phase.READING)
+    trace.end_pass(NO_DRAFT, (), 0)

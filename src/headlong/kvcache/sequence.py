@@ -1,0 +1,154 @@
+"""One sequence's place in the cache. Accepting or rolling back a draft only edits lists."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from headlong.core.batch import GIVEN, Rows, Stack
+from headlong.core.draft import NO_DRAFT, Draft
+from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.slots import Slots
+
+# A longer prompt is read in several passes. That bounds the working memory, and the time for
+# which other requests and Ctrl-C must wait.
+PREFILL_ROWS = 512
+# A sequence takes slots in runs, so that its keys lie together in memory even in a batch.
+_RUN_SLOTS = 16
+
+
+class CachedSequence:
+    def __init__(self, decoder: Stack, slots: Slots, prefixes: Prefixes) -> None:
+        self.tokens: list[int] = []
+        self._decoder = decoder
+        self._slots = slots
+        self._prefixes = prefixes
+        self._table: list[int] = []
+        self._source: list[int] = []
+        # The last rows that were handed out. They join the sequence once they have been run.
+        self._new_tokens: list[int] = []
+        self._new_slots: list[int] = []
+        self._new_certain = 0
+        # Slots that are held and empty. Branches share this list.
+        self._spare: list[int] = []
+        # In a branch: how many of the first entries of the table belong to the trunk.
+        self._borrowed: int | None = None
+        self._trunk: CachedSequence | None = None
+
+    @property
+    def held(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The slots of its tokens, and those of its encoder's."""
+        return self._table, self._source
+
+    def branch(self, decoder: Stack | None = None, length: int | None = None) -> Self:
+        """Goes on from here, or from the first `length` tokens, and with another stack if given.
+
+        It must be closed before this one changes.
+        """
+        branch = copy.copy(self)
+        branch.tokens, branch._table = self.tokens[:length], self._table[:length]
+        branch._decoder, branch._new_slots = decoder or self._decoder, []
+        branch._borrowed, branch._trunk = len(branch._table), self._trunk or self
+        return branch
+
+    def reuse(self, tokens: Sequence[int]) -> int:
+        """Starts from the longest cached prefix of `tokens`, and returns its length."""
+        self._table = self._prefixes.borrow(tokens)
+        self.tokens = list(tokens[: len(self._table)])
+        return len(self.tokens)
+
+    def offer_for_reuse(self) -> None:
+        # Behind an encoder, a token's keys depend on the source too.
+        if not self._source:
+            self._prefixes.keep(self.tokens, self._table)
+
+    def encoder_rows(self, encoder: Stack, tokens: Sequence[int]) -> Rows:
+        count = len(tokens)
+        self._source = source = self._slots.take(count)
+        prefixes, extras = [count] * count, [()] * count
+        return Rows(encoder, tokens, range(count), source, source, prefixes, extras, owner=self)
+
+    def rows(self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True) -> Rows:
+        """Rows for the next tokens, and for a draft that hangs from the last of them."""
+        self._new_certain = len(certain)
+        self._new_tokens = [*certain, *draft.tokens]
+        parents, vectors = draft.parents, None
+        if probes := draft.probes:
+            self._new_tokens += [GIVEN] * len(probes.parents)
+            parents, vectors = [*parents, *probes.parents], probes.vectors
+        self._new_slots = self.take(len(self._new_tokens))
+        start = len(self._table)
+        first_node = start + len(certain)
+        positions = list(range(start, first_node))
+        prefixes = list(range(start + 1, first_node + 1))
+        extras: list[tuple[int, ...]] = [()] * len(certain)
+        for entry, parent in enumerate(parents, first_node):
+            row = len(certain) + parent
+            positions.append(positions[row] + 1)
+            # A node that sees every entry before its own needs no list.
+            unbroken = prefixes[row] == entry
+            prefixes.append(prefixes[row] + unbroken)
+            extras.append(() if unbroken else (*extras[row], entry))
+        return Rows(
+            self._decoder,
+            self._new_tokens,
+            positions,
+            self._new_slots,
+            self._table + self._new_slots,
+            prefixes,
+            extras,
+            self._source,
+            outputs=len(parents) + 1 if scored else 0,
+            owner=self._trunk or self,
+            vectors=vectors,
+        )
+
+    def own(self, tokens: Sequence[int]) -> Sequence[int]:
+        """The ids that `rows` would put in the rows for these tokens."""
+        return tokens
+
+    def accept(self, nodes: Sequence[int] = ()) -> None:
+        """Keeps the certain tokens of the last rows and these nodes; the rest is rolled back."""
+        certain, slots, self._new_slots = self._new_certain, self._new_slots, []
+        rows = [*range(certain), *(certain + node for node in nodes)]
+        kept = [slots[row] for row in rows]
+        if len(kept) < len(slots):
+            self._spare[:0] = sorted(set(slots).difference(kept))
+        self._table += kept
+        self.tokens += [self._new_tokens[row] for row in rows]
+
+    def roll_back(self, length: int) -> None:
+        """Keeps only the first tokens, and none of the last rows. This is not for a branch."""
+        dropped, self._new_slots = self._table[length:] + self._new_slots, []
+        del self.tokens[length:], self._table[length:]
+        self._slots.release(dropped)
+
+    def close(self) -> None:
+        own = self._table[self._borrowed :] + self._new_slots
+        source, self.tokens, self._table, self._new_slots, self._source = (
+            self._source,
+            [],
+            [],
+            [],
+            [],
+        )
+        if self._trunk is None:
+            spare, self._spare = self._spare, []
+            self._slots.release(own + source + spare)
+        else:
+            self._spare[:0] = own
+
+    def extend(self, tokens: Iterable[int], slots: Sequence[int]) -> None:
+        """Adds tokens whose keys are already in these slots, which came from `take`."""
+        self.tokens += tokens
+        self._table += slots
+
+    def give_back(self, slots: Sequence[int]) -> None:
+        self._spare[:0] = sorted(slots)
+
+    def take(self, count: int) -> list[int]:
+        """Empty slots, which must be given back or added before the sequence closes."""
+        if (missing := count - len(self._spare)) > 0:
+            self._spare += self._slots.take(missing + -missing % _RUN_SLOTS)
+        taken = self._spare[:count]
+        del self._spare[:count]
+        return taken

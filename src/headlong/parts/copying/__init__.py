@@ -1,1 +1,0 @@
-"""Finding the place in a known text from which the model is copying."""

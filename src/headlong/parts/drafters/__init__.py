@@ -1,1 +1,0 @@
-"""Drafters guess what the model will say next."""

@@ -1,1 +1,0 @@
-"""What every search stands on: scores for any path, and drafts that save passes."""

@@ -1,1 +1,0 @@
-"""What followed the same tokens before: in this request, in earlier ones, and in a corpus."""

@@ -1,0 +1,69 @@
+"""Distributions and random numbers, for drafters that sample and the verifiers that check them."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+
+from headlong.core.batch import Floats, Scores
+from headlong.core.draft import Distribution
+from headlong.sampling.sampler import Doubles, Sampler
+from headlong.sampling.selector import Chooser
+
+
+class Thrower(IntEnum):
+    DRAFTER = 0
+    VERIFIER = 1
+    SEARCH = 2
+
+
+class Dice:
+    """One side's random numbers for the pass that starts after `length` tokens of the answer.
+
+    Every pass adds a token, so a position that is drafted twice meets new numbers. They are
+    independent of the other side's, and of the noise with which `Chooser` samples.
+    """
+
+    def __init__(self, seed: int, thrower: Thrower, length: int) -> None:
+        entropy = np.random.SeedSequence(seed % 2**64, spawn_key=(int(thrower), length))
+        self._generator = np.random.Generator(np.random.PCG64(entropy))
+
+    def happens(self, chance: float) -> bool:
+        return bool(self._generator.random() < chance)
+
+    def draw(self, weights: Doubles) -> int:
+        """A place, in proportion to its weight. One without weight is never drawn."""
+        totals = np.cumsum(weights)
+        return int(np.searchsorted(totals / totals[-1], self._generator.random(), side="right"))
+
+    def draw_distinct(self, weights: Doubles, count: int) -> list[int]:
+        """Without replacement; fewer if fewer have any weight."""
+        left, drawn = weights.copy(), list[int]()
+        while len(drawn) < count and left.any():
+            drawn.append(self.draw(left))
+            left[drawn[-1]] = 0
+        return drawn
+
+
+def distribution_of(
+    chooser: Chooser, scores: Scores, row: int, answer: Sequence[int]
+) -> Distribution | None:
+    """After penalties, temperature and filters. None if every token is banned."""
+    logits = chooser.processed(scores, row, answer)
+    return None if logits.max() == -np.inf else distribution_from(chooser.sampler, logits)
+
+
+def distribution_from(sampler: Sampler | None, logits: Floats) -> Distribution:
+    if sampler is None:
+        return point_mass(int(logits.argmax()), len(logits))
+    tokens, scaled = sampler.candidates(logits)
+    weights = np.exp(scaled)
+    distribution = np.zeros(len(logits))
+    distribution[tokens] = weights / weights.sum()
+    return distribution
+
+
+def point_mass(token: int, vocabulary_size: int) -> Distribution:
+    distribution = np.zeros(vocabulary_size)
+    distribution[token] = 1.0
+    return distribution

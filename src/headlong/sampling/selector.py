@@ -1,0 +1,171 @@
+"""From one row's scores to the next token."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Protocol, TypeAlias, cast
+
+import numpy as np
+
+from headlong.core.batch import Floats, Scores
+from headlong.core.errors import HeadlongError
+from headlong.core.request import Request
+from headlong.core.result import Logprob
+from headlong.sampling.processors import processors_for
+from headlong.sampling.sampler import Sampler, gumbel_noise, likeliest, log_softmax
+
+# A guess at a sampled token looks no further down. The rest seldom hold a twentieth of the mass.
+_SAMPLED_CANDIDATES = 48
+_FEW_BANS = 32
+
+
+# Tokens with their log-probabilities.
+Top: TypeAlias = list[tuple[int, float]]
+
+
+class Guiding(Protocol):
+    def apply(self, logits: Floats, path: tuple[int, ...]) -> Floats: ...
+
+
+class _Bans(set[int]):
+    """Stands in for the logits, and notes which of them a processor bans."""
+
+    def __setitem__(self, tokens: int | Sequence[int], value: float) -> None:
+        self.update(np.ravel(tokens).tolist())
+
+
+class Chooser:
+    """Keeps no state: `answer` is always the tokens before the one that is asked about."""
+
+    def __init__(self, request: Request, guidance: Guiding | None = None) -> None:
+        """Drafters give no `guidance`: it knows only the paths that the target has scored."""
+        self._request = request
+        self._guidance = guidance or None
+        self._processors = processors_for(request)
+        self._constraint = request.constraint and request.constraint.fresh()
+        self.end_tokens = request.options.eos_token_id
+        self.sampler = None
+        if (options := request.options).temperature > 0:
+            self.sampler = Sampler(
+                options.temperature, options.top_k, options.top_p, options.min_p, request.seed
+            )
+
+    def choose(self, scores: Scores, row: int, answer: Sequence[int]) -> int:
+        if self.sampler is None and not self.processes(answer):
+            return scores.best(row)
+        logits = self.usable(scores, row, answer)
+        return self.sampler.sample(logits, len(answer)) if self.sampler else int(logits.argmax())
+
+    def usable(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
+        """The processed logits, of which one is finite."""
+        logits = self.processed(scores, row, answer)
+        best = int(logits.argmax())
+        if logits[best] == -np.inf and self._constraint:
+            cause = (
+                self._constraint.failure or "the options or the vocabulary leave no token for it"
+            )
+            raise HeadlongError(
+                f"The constraint cannot be met after {len(answer)} tokens: {cause}."
+            )
+        if logits[best] == -np.inf:
+            raise HeadlongError(
+                f"The options ban every token after {len(answer)} tokens of the answer. Loosen "
+                "suppress_tokens, bad_words_ids, no_repeat_ngram_size, min_new_tokens or a guide."
+            )
+        return logits
+
+    def processed(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
+        """The logits after penalties, bans and guides."""
+        return self._process(scores.logits(row), answer)
+
+    def logprobs(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
+        """What a search adds up. As in transformers, the penalties act on log-probabilities."""
+        logprobs = self._process(scores.logits(row) - np.float32(scores.log_sum_exp(row)), answer)
+        rescaled = self._guidance or self._request.options.renormalize_logits
+        if rescaled and logprobs.max() > -np.inf:
+            logprobs = log_softmax(logprobs).astype(np.float32)
+        return np.minimum(logprobs, 0, out=logprobs) if self.never_rises else logprobs
+
+    def top(
+        self, scores: Scores, row: int, answer: Sequence[int], count: int, also: Sequence[int] = ()
+    ) -> Top:
+        """The best of those, then any of `also` that are not among them; none that is banned."""
+        if not also and (banned := self._mere_bans(answer)) is not None:
+            best, total = scores.top(row, count + len(banned)), scores.log_sum_exp(row)
+            allowed = (
+                [entry for entry in best if entry[0] not in banned][:count] if banned else best
+            )
+            return [(token, logit - total if logit < total else 0.0) for token, logit in allowed]
+        logprobs = self.logprobs(scores, row, answer)
+        tokens = list(dict.fromkeys([*likeliest(logprobs, count).tolist(), *also]))
+        pairs = zip(tokens, logprobs[tokens].tolist(), strict=True)
+        return [(token, logprob) for token, logprob in pairs if logprob > -np.inf]
+
+    @cached_property
+    def never_rises(self) -> bool:
+        """Whether no token can raise the score of a path."""
+        options = self._request.options
+        gains = [-options.presence_penalty, -options.frequency_penalty]
+        raised = max(gains + [bias for _, bias in options.logit_bias]) > 0
+        return bool(self._guidance or options.renormalize_logits or not raised)
+
+    def _mere_bans(self, answer: Sequence[int]) -> Collection[int] | None:
+        """The banned tokens, if they are few and nothing else changes the log-probabilities."""
+        if self._constraint or self._guidance:
+            return None
+        if not (acting := [one for one in self._processors if len(answer) in one.during]):
+            return ()
+        if self._request.options.renormalize_logits or not all(one.only_bans for one in acting):
+            return None
+        bans, history = _Bans(), np.array([*self._request.prompt, *answer])
+        for processor in acting:
+            processor.apply(cast("Floats", bans), history)
+        return bans if len(bans) <= _FEW_BANS else None
+
+    def _process(self, logits: Floats, answer: Sequence[int]) -> Floats:
+        if any(len(answer) in processor.during for processor in self._processors):
+            history = np.array([*self._request.prompt, *answer])
+            for processor in self._processors:
+                if len(answer) in processor.during:
+                    processor.apply(logits, history)
+        if self._constraint:
+            logits[~self._constraint.allowed(answer)] = -np.inf
+        return self._guidance.apply(logits, tuple(answer)) if self._guidance else logits
+
+    def favourites(
+        self, scores: Scores, row: int, answer: Sequence[int], count: int
+    ) -> list[tuple[int, float]]:
+        """A drafting model's guesses at what `choose` will give the target, best first.
+
+        A sampled guess uses the target's own noise. Each comes with its score, on the scale of the
+        logits. There may be none.
+        """
+        sampler = self.sampler
+        wanted = count if sampler is None else max(count, _SAMPLED_CANDIDATES)
+        if self.processes(answer):
+            logits = self.processed(scores, row, answer)
+            top = [(int(token), float(logits[token])) for token in likeliest(logits, wanted)]
+            top = [(token, logit) for token, logit in top if logit > -np.inf]
+        else:
+            top = scores.top(row, wanted)
+        if sampler is None or not top:
+            return top
+        places, scaled = sampler.candidates(np.array([logit for _, logit in top], np.float32))
+        tokens = np.array([token for token, _ in top])[places]
+        noisy = (scaled + gumbel_noise(sampler.seed, len(answer), tokens)) * sampler.temperature
+        return [(int(tokens[at]), float(noisy[at])) for at in likeliest(noisy, count)]
+
+    def logprob(self, scores: Scores, row: int, token: int, alternatives: int) -> Logprob:
+        total = scores.log_sum_exp(row)
+
+        def entry(token: int, logit: float, top: tuple[Logprob, ...] = ()) -> Logprob:
+            text = self._request.vocabulary.decode([token], special=True)
+            return Logprob(token_id=token, token=text, logprob=logit - total, top=top)
+
+        top = tuple(entry(*best) for best in scores.top(row, alternatives))
+        return entry(token, float(scores.logits(row)[token]), top)
+
+    def processes(self, answer: Sequence[int]) -> bool:
+        """Whether anything changes the logits after so many tokens."""
+        if self._constraint or self._guidance:
+            return True
+        return any(len(answer) in processor.during for processor in self._processors)

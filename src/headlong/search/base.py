@@ -1,0 +1,47 @@
+"""What a search must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeAlias
+
+from headlong.core.batch import Steps
+from headlong.core.method import Guarantee, Method, Role
+from headlong.core.options import Options
+from headlong.kvcache.token_tree import Path
+from headlong.search.context import Kit
+from headlong.search.scorer import Explorer
+
+
+class Found(NamedTuple):
+    """A finished answer, and what the search thought of it."""
+
+    path: Path
+    score: float
+
+
+# Returns its answers, best first.
+Searching: TypeAlias = Callable[[Explorer], Steps[list[Found]]]
+
+
+@dataclass(frozen=True)
+class Search(Method, ABC):
+    """It sees only the model's scores for the paths that it asks about, and never a draft."""
+
+    role = Role.SEARCH
+    guarantee = Guarantee.CHANGES_OUTPUT
+    # True if it needs a temperature above 0, False if it needs 0, and None if it takes either.
+    samples: ClassVar[bool | None] = False
+    # False if its answers are not made token by token, so that no guide or grammar can hold them.
+    steerable: ClassVar[bool] = True
+
+    @abstractmethod
+    def width(self, options: Options) -> int:
+        """How many answers' worth of tokens it may hold in the cache at once."""
+
+    def most_answers(self, options: Options) -> int:
+        return self.width(options)
+
+    @abstractmethod
+    def start(self, kit: Kit) -> Searching:
+        """Refuses what it cannot serve, and loads what it needs, in the caller's thread."""

@@ -1,0 +1,176 @@
+"""What one request's guides and search draw on: its text, rewards, and further models."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Protocol
+
+import numpy as np
+
+from headlong.core.batch import Floats, Stack, Steps
+from headlong.core.custom import Context
+from headlong.core.draft import Shape
+from headlong.core.errors import HeadlongError, brief
+from headlong.core.request import Request
+from headlong.kvcache.aux_scorer import Side
+from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
+from headlong.kvcache.token_tree import Path, TokenTree
+from headlong.sampling.sampler import Doubles
+from headlong.speculative.draft_models.assistants import Assistant, Assistants, names_checkpoint
+from headlong.speculative.target import Target
+
+# Scores several answers to one prompt. The last argument says whether they continue its text.
+Reward = Callable[[str, Sequence[str], bool], Sequence[object]]
+
+
+class Desk(Protocol):
+    """The services that need a tokenizer, a download or the scheduler."""
+
+    @property
+    def prompt(self) -> str:
+        """Its text; of a chat, the last message."""
+
+    def reworded(self, text: str) -> Request:
+        """The request with this text in place of that one."""
+
+    def text(self, path: Sequence[int]) -> str:
+        """As the result would have it."""
+
+    def stops(self, path: Sequence[int]) -> bool:
+        """Whether its last token completes a stop string."""
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def classifier(self, name: str) -> Reward: ...
+
+    def embedder(self, name: str) -> Callable[[Sequence[str]], Floats]:
+        """It gives a vector of length 1 for each text."""
+
+    def filter(self, name: str) -> Sequence[Floats]:
+        """The weights and biases of its two layers."""
+
+    @property
+    def requests(self) -> int:
+        """How many share the passes at present."""
+
+    def new_sequence(self) -> CachedSequence: ...
+
+
+@dataclass
+class Kit:
+    """It is made in the caller's thread, and touches no cache before the request starts."""
+
+    request: Request
+    target: Target
+    desk: Desk
+    sides: dict[object, Side] = field(default_factory=dict)
+    # How many of them take room in the target's own cache.
+    own_sides: int = 0
+
+    def context(self, path: Sequence[int]) -> Context:
+        desk = self.desk
+        return Context(
+            prompt=desk.prompt, token_ids=tuple(path), encode=desk.encode, decode=desk.text
+        )
+
+    def rewards(self, method: str) -> Callable[[Sequence[Path]], Doubles]:
+        """It gives a row for each path, with a column for each reward."""
+        if not (given := self.request.options.reward):
+            raise HeadlongError(f"{method} needs a reward: a function, or a classifier's name.")
+        rewards = [
+            self.desk.classifier(one) if isinstance(one, str) else _one_by_one(one) for one in given
+        ]
+
+        def score(paths: Sequence[Path]) -> Doubles:
+            texts = [self.desk.text(path) for path in paths]
+            distinct = list(dict.fromkeys(texts))
+            asked = self.desk.prompt, distinct, self.request.continues_prompt
+            table = np.array([[_finite(value) for value in reward(*asked)] for reward in rewards])
+            return table.T[[distinct.index(text) for text in texts]]
+
+        return score
+
+    def assistant(self, name: str, method: str) -> Assistant:
+        if not names_checkpoint(name):
+            raise HeadlongError(
+                f"{method} needs a second model: a folder, or a hub name with its owner, as in "
+                f"{method}:model=NAME."
+            )
+        assistant, request = self.target.supplies.of(Assistants).get(name), self.request
+        size = assistant.backend.vocabulary_size
+        if not assistant.mapped.tokens.same_ids or max(*request.input, *request.prompt) >= size:
+            raise HeadlongError(f"The second model of {method} must have the target's tokenizer.")
+        # The rules for masks that take a second model promise nothing, and have no other back end.
+        if assistant.lacks_guarantee and not self.target.backend.masking:
+            raise HeadlongError(
+                f"The second model of {method} has a say in the answer, and runs only on the torch "
+                "back end, where a draft or a batch may turn a near tie between two tokens. Choose "
+                "an architecture of the native engine, or set backend to 'torch' to accept that."
+            )
+        longest = len(request.prompt) + request.max_new_tokens
+        if len(request.input) > assistant.longest_input or longest > assistant.longest_text:
+            raise HeadlongError(
+                f"The second model of {method} has room for only {assistant.longest_text} tokens. "
+                "Shorten the input, or lower max_new_tokens."
+            )
+        return assistant
+
+    def second(self, name: str, method: str) -> Side:
+        """A second model that reads the same prompt. All who name it share its passes."""
+        assistant = self.assistant(name, method)
+        if name not in self.sides:
+            stack = assistant.mapped
+            sequence = CachedSequence(stack, assistant.slots, Prefixes(assistant.slots, 0))
+            encoder = assistant.backend.encoder
+            self.sides[name] = Side(_tree(sequence, stack, encoder, self.request))
+        return self.sides[name]
+
+    def own(self, method: str, text: str | None = None, stack: Stack | None = None) -> Side:
+        """The target itself, with another text as its prompt or in another form."""
+        backend = self.target.backend
+        if backend.drafts is not Shape.TREE:
+            raise HeadlongError(f"{method} needs a model that can score a tree, and this cannot.")
+        request = self.request if text is None else self.desk.reworded(text)
+        if request.max_new_tokens < self.request.max_new_tokens:
+            raise HeadlongError(
+                f"With the prompt of {method}, there is room for {request.max_new_tokens} tokens. "
+                "Shorten the input, or lower max_new_tokens."
+            )
+        tree = _tree(self.desk.new_sequence(), stack or backend.decoder, backend.encoder, request)
+        self.own_sides += 1
+        return self.sides.setdefault(self.own_sides, Side(tree))
+
+    def close(self) -> None:
+        for side in self.sides.values():
+            side.tree.close()
+
+
+def _tree(
+    sequence: CachedSequence, stack: Stack, encoder: Stack | None, request: Request
+) -> TokenTree:
+    *before, last = request.prompt
+
+    def opening() -> Steps[None]:
+        if encoder:
+            yield sequence.encoder_rows(encoder, request.input)
+        else:
+            sequence.reuse(before)
+        while rest := before[len(sequence.tokens) :]:
+            yield sequence.rows(rest[:PREFILL_ROWS], scored=False)
+            sequence.accept()
+
+    return TokenTree(sequence, stack, opening(), last)
+
+
+def _one_by_one(function: Callable[[str, str], object]) -> Reward:
+    return lambda prompt, answers, _: [function(prompt, answer) for answer in answers]
+
+
+def _finite(value: object) -> float:
+    if callable(item := getattr(value, "item", None)) and getattr(value, "ndim", 0) == 0:
+        value = item()
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise HeadlongError(f"A reward must be a finite number, not {brief(value)}.")
+    return float(value)

@@ -1,0 +1,126 @@
+"""Keeps the answer within a budget of divergence from a trusted model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headlong.core.batch import Floats, Steps
+from headlong.core.draft import Draft, Origin
+from headlong.core.errors import HeadlongError
+from headlong.core.method import count_option, model_option, number_option
+from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.sequence import CachedSequence
+from headlong.kvcache.slots import Slots
+from headlong.kvcache.token_tree import Path
+from headlong.sampling.sampler import Doubles, log_softmax
+from headlong.search.context import Kit
+from headlong.search.guides.base import Adjust, Guide
+from headlong.search.guides.shaping import Ledger, finite_logprobs
+
+_PROMPT_ROWS = 64
+_ROUNDS = 24
+# A mixture that leaves less than this share of the allowance unused is close enough.
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Anchored(Guide):
+    name = "anchored"
+    summary = (
+        "Samples from the geometric mixture with a safe model that is nearest to the target, "
+        "while the KL divergence from the safe model stays under k a token. A prompt that the "
+        "target knows much better than the safe model starts it in debt."
+    )
+    paper = (
+        "He et al. (2026), Anchored Decoding: Provably Reducing Copyright Risk for Any Language "
+        "Model"
+    )
+    samples = comes_last = True
+
+    model: str = model_option("The safe model, with the same tokenizer.")
+    k: float = number_option(0.15, 0, 1000, "The budget for each token, in nats.")
+    debt: int = count_option(5, 0, 1024, "The prompt's tokens that the debt is the mean of.")
+
+    def start(self, kit: Kit) -> Adjust:
+        options = kit.request.options
+        if options.top_k or options.top_p < 1 or options.min_p or options.search:
+            raise HeadlongError(
+                "Any further choice would break the budget of anchored. Leave out search, and set "
+                "top_k to 0, top_p to 1 and min_p to 0."
+            )
+        return _Anchoring(self, kit)
+
+    def opening(self, adjust: Adjust) -> Steps[None]:
+        assert isinstance(adjust, _Anchoring)
+        return adjust.weigh_prompt()
+
+
+class _Anchoring:
+    def __init__(self, options: Anchored, kit: Kit) -> None:
+        self._options, self._kit = options, kit
+        self._safe = kit.second(options.model, options.name)
+        self._assistant = kit.assistant(options.model, options.name)
+        self._debt = 0.0
+        self._spent = Ledger[float]()
+
+    def weigh_prompt(self) -> Steps[None]:
+        kit, request = self._kit, self._kit.request
+        if not self._options.debt or len(prompt := request.prompt) < 2:
+            return
+        risky = yield from _logprobs(prompt, kit.desk.new_sequence())
+        slots: Slots = self._assistant.slots
+        stack = self._assistant.mapped
+        safe = yield from _logprobs(prompt, CachedSequence(stack, slots, Prefixes(slots, 0)))
+        # A special token prints as nothing.
+        plain = [bool(request.vocabulary.decode([token])) for token in prompt[1:]]
+        leads = np.sort(np.maximum(risky - safe, 0)[plain])[-self._options.debt :]
+        self._debt = float(leads.mean()) if len(leads) else 0.0
+
+    def __call__(self, logits: Floats, path: Path) -> Doubles:
+        temperature, allowed = self._kit.request.options.temperature, logits > -np.inf
+        spent = self._spent.before(path) or 0.0
+        allowance = max(0.0, (len(path) + 1) * self._options.k - self._debt - spent)
+        safe = log_softmax(finite_logprobs(self._safe.logits(path))[allowed] / temperature)
+        risky = log_softmax(logits[allowed].astype(np.float64) / temperature)
+        mixture, divergence = _nearest(safe, risky, allowance)
+        self._spent.note(path, spent + divergence)
+        mixed = np.full(len(logits), -np.inf)
+        mixed[allowed] = mixture * temperature
+        return mixed
+
+
+def _nearest(safe: Doubles, risky: Doubles, allowance: float) -> tuple[Doubles, float]:
+    """Newton's method, with bisection where that leaves the bracket. It never overspends."""
+    gap, best = risky - safe, (safe, 0.0)
+    low, high, weight = 0.0, 1.0, 1.0
+    for _ in range(_ROUNDS if allowance else 0):
+        mixture = log_softmax(safe + weight * gap)
+        shares = np.exp(mixture)
+        divergence = float((shares * (mixture - safe)).sum())
+        if divergence <= allowance:
+            low, best = weight, (mixture, divergence)
+            if weight == 1 or divergence >= (1 - _TOLERANCE) * allowance:
+                break
+        else:
+            high = weight
+        slope = weight * float((shares * (gap - (shares * gap).sum()) ** 2).sum())
+        aim = (1 - _TOLERANCE / 2) * allowance
+        weight -= (divergence - aim) / slope if slope else np.inf
+        weight = weight if low < weight < high else (low + high) / 2
+    return best
+
+
+def _logprobs(prompt: Sequence[int], sequence: CachedSequence) -> Steps[Doubles]:
+    """Of each token but the first."""
+    logprobs = []
+    try:
+        for start in range(0, len(prompt) - 1, _PROMPT_ROWS):
+            first, *rest = prompt[start : start + _PROMPT_ROWS]
+            scores = yield sequence.rows([first], Draft.chain(rest, Origin.INPUT))
+            sequence.accept(range(len(rest)))
+            for row, token in enumerate(prompt[start + 1 : start + _PROMPT_ROWS + 1]):
+                logprobs.append(float(scores.logits(row)[token]) - scores.log_sum_exp(row))
+    finally:
+        sequence.close()
+    return np.array(logprobs)

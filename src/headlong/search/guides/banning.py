@@ -1,0 +1,63 @@
+"""Bans tokens by their characters, and gives their probability to the others."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from headlong.core import checks
+from headlong.core.batch import Floats, Tokens
+from headlong.core.lru import Shelf
+from headlong.core.method import text_option
+from headlong.kvcache.token_tree import Path
+from headlong.search.context import Kit
+from headlong.search.guides.base import Adjust, Guide
+
+_MOST_CHARACTERS = 1024
+
+
+class _Banned(Shelf[Tokens]):
+    def __init__(self) -> None:
+        super().__init__(16)
+
+
+@dataclass(frozen=True)
+class Banning(Guide):
+    name = "gidle"
+    summary = (
+        "Bans the tokens with certain characters, and subtracts the logarithm of the mass that "
+        "all bans leave. That changes the scores that a search adds up, and no single choice. A "
+        "character that is written byte by byte is not seen."
+    )
+    paper = (
+        "Lee (2025), (G)I-DLE: Generative Inference via Distribution-preserving Logit Exclusion "
+        "with KL Divergence Minimization for Constrained Decoding"
+    )
+
+    characters: str = text_option("", "The characters to ban, with ranges as in 0-9.")
+
+    def start(self, kit: Kit) -> Adjust:
+        checks.integer(
+            "The length of gidle's characters", len(self.characters), 0, _MOST_CHARACTERS
+        )
+        banned = kit.target.experience.of(_Banned).get(self.characters, lambda: self._tokens(kit))
+
+        def adjust(logits: Floats, path: Path) -> Floats:
+            # A search rescales whatever its guides leave.
+            logits[banned] = -np.inf
+            return logits
+
+        return adjust
+
+    def _tokens(self, kit: Kit) -> Tokens:
+        if not (spans := re.findall("(.)(?:-(.))?", self.characters, re.DOTALL)):
+            return np.zeros(0, np.intp)
+        ranges = ("-".join(map(re.escape, sorted([a, b or a]))) for a, b in spans)
+        pattern, vocabulary = re.compile(f"[{''.join(ranges)}]"), kit.request.vocabulary
+
+        def text(token: int) -> str:
+            """Decoded alone, a word of some vocabularies loses the space before it."""
+            return " " * vocabulary.spell(token).startswith(" ") + vocabulary.decode([token])
+
+        tokens = range(kit.target.backend.vocabulary_size)
+        return np.flatnonzero([bool(pattern.search(text(token))) for token in tokens])

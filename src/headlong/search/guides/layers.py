@@ -1,0 +1,83 @@
+"""Decodes from the layer near the top that is surest of the next token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headlong.core.batch import Floats, Rows, Scores, Stack
+from headlong.core.errors import HeadlongError
+from headlong.core.method import count_option
+from headlong.sampling.sampler import likeliest, log_softmax
+from headlong.search.context import Kit
+from headlong.search.guides.base import Adjust, Guide
+
+
+@dataclass(frozen=True)
+class ConfidentLayer(Guide):
+    name = "confident"
+    summary = (
+        "Puts the head on the last layers, and goes down from the top while the entropy falls. "
+        "Penalties and earlier guides carry over to that layer. It runs the model a second time."
+    )
+    paper = (
+        "Zhang et al. (2026), Deeper is Not Always Better: Mitigating the Alignment Tax via "
+        "Confident Layer Decoding"
+    )
+
+    window: int = count_option(10, 1, 256, "How many of the last layers may be chosen.")
+
+    def start(self, kit: Kit) -> Adjust:
+        backend = kit.target.backend
+        if (variants := backend.variants) is None:
+            raise HeadlongError("confident reads every layer, which needs the native back end.")
+        layers = range(variants.block_layers[-1] + 1)[-self.window :]
+        side = kit.own(self.name, stack=_Shift(backend.decoder, variants.layerwise, layers))
+        return lambda logits, path: logits + side.logits(path)
+
+
+@dataclass(frozen=True)
+class _Shift:
+    """Its logits are what the chosen layer's differ by from the last layer's."""
+
+    decoder: Stack
+    layerwise: Stack
+    layers: range
+
+    def run(self, batch: Sequence[Rows]) -> list[Scores]:
+        return [self._scores(rows) for rows in batch]
+
+    def _scores(self, rows: Rows) -> Scores:
+        if not (count := rows.outputs):
+            return self.decoder.run([rows])[0]
+        (scores,) = self.layerwise.run([rows])
+        # The back end projects rows in their order. Going up, a row's choice moves to each layer
+        # that is no less sure than the one below it.
+        chosen, entropies, logits = {}, dict[int, float](), {}
+        for layer in self.layers:
+            for row in range(count):
+                logits[row] = scores.logits(layer * count + row)
+                logprobs = log_softmax(logits[row])
+                entropy = -(np.exp(logprobs) * logprobs).sum()
+                if entropy <= entropies.get(row, np.inf):
+                    chosen[row] = logits[row]
+                entropies[row] = entropy
+        return _Held([chosen[row] - logits[row] for row in range(count)])
+
+
+@dataclass(frozen=True)
+class _Held:
+    rows: list[Floats]
+
+    def best(self, row: int) -> int:
+        return int(self.rows[row].argmax())
+
+    def top(self, row: int, count: int) -> list[tuple[int, float]]:
+        logits = self.rows[row]
+        return [(int(token), float(logits[token])) for token in likeliest(logits, count)]
+
+    def logits(self, row: int) -> Floats:
+        return self.rows[row].copy()
+
+    def log_sum_exp(self, row: int) -> float:
+        return float(np.logaddexp.reduce(self.rows[row]))

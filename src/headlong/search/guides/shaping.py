@@ -1,0 +1,44 @@
+"""Small things that several guides do to logits."""
+
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from headlong.core.batch import Floats, Tokens
+from headlong.kvcache.token_tree import Path
+from headlong.sampling.sampler import Doubles, likeliest, log_softmax
+
+Entry = TypeVar("Entry")
+
+# In place of the logit of a token that a second model lacks: small, and safe in any sum.
+_UNHEARD_OF = -80.0
+
+
+def best_allowed(logits: Floats | Doubles, count: int) -> Tokens:
+    tokens = likeliest(logits, count)
+    return tokens[logits[tokens] > -np.inf]
+
+
+def only(tokens: Tokens, values: Floats | Doubles | float, size: int) -> Floats:
+    """Logits that ban every other token."""
+    logits = np.full(size, -np.inf, np.float32)
+    logits[tokens] = values
+    return logits
+
+
+def finite_logprobs(logits: Floats) -> Doubles:
+    return np.maximum(log_softmax(logits), _UNHEARD_OF)
+
+
+class Ledger(Generic[Entry]):
+    """What a guide has worked out for each path. The paths themselves would take far more room."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, int], Entry] = {}
+
+    def before(self, path: Path) -> Entry | None:
+        """The entry of its parent, if it has one."""
+        return self._entries[len(path) - 1, hash(path[:-1])] if path else None
+
+    def note(self, path: Path, entry: Entry) -> None:
+        self._entries[len(path), hash(path)] = entry

@@ -1,0 +1,132 @@
+"""Searches that sample several continuations, and keep one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from headlong.core.batch import Steps
+from headlong.core.method import count_option, number_option
+from headlong.core.options import Options
+from headlong.kvcache.token_tree import Path
+from headlong.sampling.sampler import Doubles, softmax
+from headlong.search.base import Found, Search, Searching
+from headlong.search.context import Kit
+from headlong.search.rollouts import for_tokens, roll
+from headlong.search.scorer import Explorer
+
+Rewards = Callable[[Sequence[Path]], Doubles]
+
+_WEIGHT_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Sampling(Search):
+    samples = True
+
+    n: int = count_option(8, 1, 256, "The samples.")
+
+    def width(self, options: Options) -> int:
+        return self.n
+
+
+@dataclass(frozen=True)
+class FirstFinish(Sampling):
+    name = "first-finish"
+    summary = "Samples n answers in step, and returns the one that ends first."
+    paper = (
+        "Agarwal et al. (2025), First Finish Search: Efficient Test-Time Scaling in Large Language "
+        "Models"
+    )
+
+    def start(self, kit: Kit) -> Searching:
+        return self._search
+
+    def _search(self, explorer: Explorer) -> Steps[list[Found]]:
+        wanted, lengths = explorer.request.options.num_return_sequences, list[int]()
+
+        def beaten(length: int) -> bool:
+            return len(lengths) >= wanted and length >= sorted(lengths)[wanted - 1]
+
+        rollouts = yield from roll(
+            explorer,
+            [()] * self.n,
+            lambda rollout: beaten(len(rollout.path)),
+            ended=lambda rollout: lengths.append(len(rollout.path)),
+        )
+        paths = [rollout.path for rollout in rollouts if explorer.ended(rollout.path)]
+        paths.sort(key=lambda path: (len(path), not explorer.stopped(path)))
+        return [Found(path, -len(path)) for path in paths]
+
+
+@dataclass(frozen=True)
+class BestOfN(Sampling):
+    name = "best-of-n"
+    summary = "Samples n answers, and returns the one with the best sum of rewards."
+    uses = ("reward",)
+
+    def start(self, kit: Kit) -> Searching:
+        return partial(self._search, kit.rewards(self.name))
+
+    def _search(self, rewards: Rewards, explorer: Explorer) -> Steps[list[Found]]:
+        paths = [rollout.path for rollout in (yield from roll(explorer, [()] * self.n))]
+        values = rewards(paths).sum(axis=1).tolist()
+        return sorted(map(Found, paths, values), key=lambda found: -found.score)
+
+
+@dataclass(frozen=True)
+class Blockwise(Sampling):
+    name = "blockwise"
+    summary = (
+        "Controlled decoding: samples n blocks, keeps the one with the best sum of rewards, and "
+        "goes on from it. The rewards stand for the paper's trained scorers of unfinished text."
+    )
+    paper = "Mudgal et al. (2024), Controlled Decoding from Language Models"
+    uses = ("reward",)
+
+    block: int = count_option(16, 1, 2**16, "The tokens in a block.")
+
+    def most_answers(self, options: Options) -> int:
+        return 1
+
+    def start(self, kit: Kit) -> Searching:
+        return partial(self._search, kit.rewards(self.name))
+
+    def worth(self, values: Doubles) -> Doubles:
+        """Of each block, from its row of rewards."""
+        return np.asarray(values.sum(axis=1))
+
+    def _search(self, rewards: Rewards, explorer: Explorer) -> Steps[list[Found]]:
+        best = Found((), 0.0)
+        while not explorer.ended(best.path):
+            explorer.keep([best.path], best.path)
+            blocks = yield from roll(explorer, [best.path] * self.n, for_tokens(self.block))
+            worth = self.worth(rewards([block.path for block in blocks]))
+            best = Found(blocks[worth.argmax()].path, worth.max())
+        return [best]
+
+
+@dataclass(frozen=True)
+class WorstCase(Blockwise):
+    name = "rmod"
+    summary = (
+        "Blockwise decoding that weights several rewards in the way that is worst for the blocks "
+        "at hand, so that none is given up for the others. They must be on one scale."
+    )
+    paper = "Son et al. (2025), Robust Multi-Objective Controlled Decoding of Large Language Models"
+
+    strength: float = number_option(
+        0.5, 1e-6, 1e6, "The paper's lambda: how far to leave the model."
+    )
+
+    def worth(self, values: Doubles) -> Doubles:
+        """Exponentiated gradient descent on log sum exp(lambda w.V), with steps that shrink."""
+        logits = np.zeros(values.shape[1])
+        for step in range(1, _WEIGHT_STEPS + 1):
+            policy = softmax(self.strength * (values * softmax(logits)).sum(axis=1))
+            expected = (policy[:, None] * values).sum(axis=0)
+            if not (spread := np.ptp(expected)):
+                break
+            logits -= (expected - expected.min()) / spread / np.sqrt(step)
+        return np.asarray((values * softmax(logits)).sum(axis=1))

@@ -1,0 +1,109 @@
+"""Chooses each line of a reasoning by where it leads."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from headlong.core.batch import Steps
+from headlong.core.method import count_option, number_option
+from headlong.core.options import Options
+from headlong.kvcache.token_tree import Path
+from headlong.sampling.distributions import Dice, Thrower
+from headlong.sampling.sampler import Doubles, softmax
+from headlong.search.base import Found, Search, Searching
+from headlong.search.context import Kit
+from headlong.search.rollouts import roll, to_mark
+from headlong.search.scorer import Explorer
+
+_GAIN_TEMPERATURE = 0.1
+_CLUSTERING_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class Foresight(Search):
+    name = "phi"
+    summary = (
+        "Foresight decoding: samples next lines for each beam, drops the unlikely ones, and rolls "
+        "the rest out to the end. Lines stay by how much surer their rollout is than the last, and "
+        "by how many rollouts resemble it. The last choice, with its rollout, is the answer."
+    )
+    paper = (
+        "Xu et al. (2025), phi-Decoding: Adaptive Foresight Sampling for Balanced Inference-Time "
+        "Exploration and Exploitation"
+    )
+    samples = True
+
+    beams: int = count_option(4, 1, 32, "The lines of reasoning that it keeps.")
+    n: int = count_option(4, 1, 32, "The next lines that it samples for each.")
+    least: int = count_option(4, 1, 64, "The fewest lines to choose with foresight.")
+    most: int = count_option(8, 1, 64, "The most.")
+    consensus: float = number_option(
+        0.79, 0, 1, "It ends once one cluster has more than this share."
+    )
+    sigma: float = number_option(1.0, 0, 100, "Drops lines so many deviations below the mean.")
+
+    def width(self, options: Options) -> int:
+        return self.beams * self.n
+
+    def most_answers(self, options: Options) -> int:
+        return 1
+
+    def start(self, kit: Kit) -> Searching:
+        return self._search
+
+    def _search(self, explorer: Explorer) -> Steps[list[Found]]:
+        request, numbers = explorer.request, count()
+        dice, a_line = Dice(request.seed, Thrower.SEARCH, 0), to_mark(explorer, "\n")
+        # Each beam with the mean log-probability of the rollout that it was chosen for.
+        beams: list[tuple[Path, float]] = [((), 0.0)] * self.beams
+        for depth in count(1):
+            starts = [beam for beam in beams for _ in range(self.n)]
+            samples = [next(numbers) for _ in starts]
+            lines = yield from roll(explorer, [path for path, _ in starts], a_line, samples)
+            before = np.array([sureness for _, sureness in starts])
+            means = np.array([line.mean_logprob for line in lines])
+            grown = np.array([bool(line.logprobs) for line in lines])
+            means = np.where(grown, means, before)
+            likely = np.count_nonzero(means > means.mean() - self.sigma * means.std())
+            kept = np.sort(np.argsort(-means, kind="stable")[: max(likely, self.beams)])
+
+            samples = [next(numbers) for _ in kept]
+            futures = yield from roll(explorer, [lines[at].path for at in kept], samples=samples)
+            pairs = zip(futures, means[kept], strict=True)
+            sureness = np.array([one.mean_logprob if one.logprobs else own for one, own in pairs])
+            shares = _cluster_shares([explorer.kit.desk.text(one.path) for one in futures])
+            weights = (softmax((sureness - before[kept]) / _GAIN_TEMPERATURE) + softmax(shares)) / 2
+
+            chosen = dice.draw_distinct(weights, self.beams)
+            beams = [(futures[at].start, sureness[at]) for at in chosen]
+            going = [path for path, _ in beams if not explorer.ended(path)]
+            agreed = depth >= self.least and shares.max() > self.consensus
+            if agreed or depth >= self.most or not going:
+                break
+            explorer.keep(going)
+        return [Found(futures[chosen[0]].path, sureness[chosen[0]])]
+
+
+def _cluster_shares(texts: Sequence[str]) -> Doubles:
+    """For each text, the share of the texts in its cluster: 2-means over TF-IDF."""
+    counts = [Counter(re.findall(r"\w+", text.lower())) for text in texts]
+    words = sorted(set().union(*counts))
+    table = np.array([[one[word] for word in words] for one in counts], np.float64)
+    table *= 1 + np.log((1 + len(texts)) / (1 + np.count_nonzero(table, axis=0)))
+    table /= np.maximum(np.linalg.norm(table, axis=1, keepdims=True), 1e-12)
+
+    def distances(centre: Doubles) -> Doubles:
+        return np.asarray(((table - centre) ** 2).sum(axis=1))
+
+    # It starts from the most unusual text, and the text that is furthest from that.
+    odd = table[distances(table.mean(axis=0)).argmax()]
+    apart = distances(odd) < distances(table[distances(odd).argmax()])
+    for _ in range(_CLUSTERING_ROUNDS):
+        if apart.all() or not apart.any():
+            break
+        apart = distances(table[apart].mean(axis=0)) < distances(table[~apart].mean(axis=0))
+    return np.asarray(np.where(apart, apart.mean(), 1 - apart.mean()))

@@ -1,0 +1,131 @@
+"""Answers with a passage of a document, word for word."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+
+import numpy as np
+
+from headlong.core.batch import Floats, Steps
+from headlong.core.errors import HeadlongError
+from headlong.core.method import count_option
+from headlong.core.options import Options
+from headlong.kvcache.token_tree import Path
+from headlong.search.base import Found, Search, Searching
+from headlong.search.context import Kit
+from headlong.search.scorer import Explorer
+
+
+@dataclass(frozen=True)
+class _Opening:
+    """The passages that start at one sentence, shortest first, each with the end token."""
+
+    passages: list[Path]
+
+    @property
+    def tokens(self) -> Path:
+        return self.passages[0]
+
+
+@dataclass(frozen=True)
+class Evidence(Search):
+    name = "cfic"
+    summary = (
+        "Quotes from the document. It follows the likeliest openings of its sentences until each "
+        "names one sentence, and then skips to the sentence after which the end token is "
+        "likeliest. The document is put before a prompt that lacks it. The paper also tunes the "
+        "model for this."
+    )
+    paper = "Qian et al. (2024), Grounding Language Model with Chunking-Free In-Context Retrieval"
+    uses = ("document",)
+    steerable = False
+
+    k: int = count_option(3, 1, 64, "The openings that it follows.")
+    sentences: int = count_option(3, 1, 64, "The most sentences in a passage.")
+
+    def width(self, options: Options) -> int:
+        return self.k
+
+    def reword(self, prompt: str, options: Options) -> str:
+        return prompt if options.document.strip() in prompt else f"{options.document}\n\n{prompt}"
+
+    def start(self, kit: Kit) -> Searching:
+        options = kit.request.options
+        if not (options.document.strip() and options.eos_token_id):
+            raise HeadlongError("cfic needs a document, and an end token.")
+        if options.truncate:
+            raise HeadlongError(
+                "cfic quotes only from a document that it reads whole. Leave out truncate."
+            )
+        spans, openings = _sentences(options.document), dict[Path, _Opening]()
+        for first, (start, _) in enumerate(spans):
+            texts = (
+                options.document[start:end] for _, end in spans[first : first + self.sentences]
+            )
+            passages = list(takewhile(bool, (_written(kit, text) for text in texts)))
+            if passages:
+                openings.setdefault(passages[0], _Opening(passages))
+        if not openings:
+            raise HeadlongError(
+                "No sentence of the document both fits in max_new_tokens and can be written by "
+                "this model's tokenizer."
+            )
+        return partial(self._search, list(openings.values()))
+
+    def _search(self, openings: list[_Opening], explorer: Explorer) -> Steps[list[Found]]:
+        # Each start with its log-probability, and the openings that have it.
+        going: list[tuple[Path, float, list[_Opening]]] = [((), 0.0, openings)]
+        named: list[tuple[float, _Opening]] = []
+        while going:
+            yield from explorer.score([path for path, _, _ in going])
+            longer = []
+            for path, logprob, members in going:
+                logprobs, groups = _logprobs(explorer, path), dict[int, list[_Opening]]()
+                for member in members:
+                    groups.setdefault(member.tokens[len(path)], []).append(member)
+                longer += [((*path, t), logprob + float(logprobs[t]), g) for t, g in groups.items()]
+            best = sorted(longer, key=lambda start: -start[1])[: self.k]
+            named += [
+                (total / len(path), group[0]) for path, total, group in best if len(group) == 1
+            ]
+            going = [start for start in best if len(start[2]) > 1]
+        named.sort(key=lambda pair: -pair[0])
+        found = []
+        for score, opening in named[: explorer.request.options.num_return_sequences]:
+            yield from explorer.score([passage[:-1] for passage in opening.passages])
+            ends = [_logprobs(explorer, one[:-1])[one[-1]] for one in opening.passages]
+            found.append(Found(opening.passages[np.argmax(ends)], score))
+        return found
+
+
+def _logprobs(explorer: Explorer, path: Path) -> Floats:
+    """The model's own: a quotation is not subject to penalties."""
+    scores, row = explorer.tree.row(path)
+    return scores.logits(row) - scores.log_sum_exp(row)
+
+
+def _sentences(text: str) -> list[tuple[int, int]]:
+    import sentencex
+
+    spans, end = [], 0
+    for piece in sentencex.segment(
+        "en", re.sub(r"(?<=\S)\r?\n(?=\S)", lambda f: " " * len(f[0]), text)
+    ):
+        if words := piece.split():
+            start = end = text.index(words[0], end)
+            for word in words:
+                end = text.index(word, end) + len(word)
+            spans.append((start, end))
+    return spans
+
+
+def _written(kit: Kit, text: str) -> Path:
+    """Some tokenizers cannot keep line ends and runs of spaces. Any other change gives ()."""
+    request, desk = kit.request, kit.desk
+    spaced = request.continues_prompt and not request.vocabulary.starts_with_space
+    first = request.options.forced_bos_token_id
+    opening = [first] if first is not None and len(request.prompt) == 1 else []
+    path = (*opening, *desk.encode(" " * spaced + text), request.options.eos_token_id[0])
+    fits = len(path) <= request.max_new_tokens and max(path) < kit.target.backend.vocabulary_size
+    return path if fits and desk.text(path).split() == text.split() else ()

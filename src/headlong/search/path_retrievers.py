@@ -1,0 +1,54 @@
+"""The sources that need no model, for each of many paths."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from headlong.core.request import shared_length
+from headlong.kvcache.token_tree import Path
+from headlong.speculative.nodes import Guess, Guesser
+
+
+class Followers:
+    """One guesser follows what all paths share, and learns from it. The rest only imagine."""
+
+    def __init__(self, start: Callable[[], Guesser]) -> None:
+        self._start = start
+        self._shared: Path = ()
+        self._leader: Guesser | None = None
+        self._led = 0
+        self._imagined: dict[Path, Guesser] = {}
+
+    def guesses(self, path: Path, depth: int) -> Iterator[Guess]:
+        return self._after(path).guesses(depth)
+
+    def keep(self, paths: Sequence[Path]) -> None:
+        if paths:
+            first, last = min(paths), max(paths)
+            self._shared = first[: shared_length(first, last)]
+
+    def tidy(self, paths: Sequence[Path]) -> None:
+        """Drops the guessers that lie behind all of these."""
+        shortest = min(map(len, paths))
+        self._imagined = {p: one for p, one in self._imagined.items() if len(p) >= shortest}
+
+    def close(self) -> None:
+        if self._leader:
+            self._lead().close()
+
+    def _lead(self) -> Guesser:
+        leader = self._leader = self._leader or self._start()
+        for token in self._shared[self._led :]:
+            leader.advance(token)
+        self._led = len(self._shared)
+        return leader
+
+    def _after(self, path: Path) -> Guesser:
+        if path in self._imagined:
+            return self._imagined[path]
+        leader, length = self._lead(), len(path)
+        while length > self._led and path[:length] not in self._imagined:
+            length -= 1
+        guesser = (self._imagined[path[:length]] if length > self._led else leader).imagine()
+        for token in path[length:]:
+            guesser.advance(token)
+        self._imagined[path] = guesser
+        return guesser

@@ -1,0 +1,209 @@
+"""Guesses which paths a search will ask about next."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Protocol, TypeAlias, TypeVar
+
+from headlong.core.batch import Scores, Steps
+from headlong.core.draft import NO_DRAFT, ROOT
+from headlong.core.errors import NotFiniteError
+from headlong.kvcache.token_tree import Path, TokenTree
+from headlong.sampling.selector import Chooser, Top
+from headlong.search.context import Kit
+from headlong.search.lookahead_stats import AllProspects, Prospects
+from headlong.search.path_retrievers import Followers
+from headlong.speculative.draft_models.base import CacheSharing
+from headlong.speculative.draft_models.selection import open_model
+from headlong.speculative.drafter import Room, Sources
+from headlong.speculative.sizing import worth_their_rows
+
+_CHEAP = ""
+_USUAL_RATES = {False: 0.9, True: 0.65}
+# Below this, a cheap source's guess is no ground for running a search ahead.
+_CONFIDENT = 0.5
+_LONGEST_CHAIN = 48
+_CURIOUS_ONE_IN = 8
+
+
+class Holder(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+
+Beam = TypeVar("Beam", bound=Holder)
+# One step of a search, from its beams and their best tokens to the beams that may come next.
+Stepper: TypeAlias = Callable[[Sequence[Beam], Sequence[Top]], Sequence[Beam]]
+
+
+class Scout:
+    def __init__(self, kit: Kit, sources: Sources, requests: Callable[[], int]) -> None:
+        self._request, self._target = request, target = kit.request, kit.target
+        self._sources, self._requests = sources, requests
+        self._costs = target.curves[target.backend.decoder]
+        self._followers = sources.cheap and Followers(sources.cheap)
+        model = sources.model and open_model(sources.model, request, target)
+        self._model = model if isinstance(model, CacheSharing) else None
+        self._chooser = Chooser(request)
+        self._all = target.experience.of(AllProspects)
+        # Once they are woken, the cheap sources take time for the rest of the request.
+        self._all.requests += 1
+        self._curious = bool(request.predictions) or self._all.requests % _CURIOUS_ONE_IN == 0
+        # The last round: its source, its depth, and the length of its beams.
+        self._round: tuple[Prospects, int, int] | None = None
+
+    @staticmethod
+    def idle(kit: Kit) -> "Scout":
+        return Scout(kit, Sources(), lambda: 1)
+
+    def keep(self, paths: Sequence[Path]) -> None:
+        if self._followers:
+            self._followers.keep(paths)
+
+    def observe(self, scores: Scores, needed: Sequence[Path]) -> None:
+        if self._model:
+            with suppress(NotFiniteError):
+                self._model.observe(NO_DRAFT, scores)
+            self._model.advance([path[-1] for path in needed if path])
+
+    def close(self) -> None:
+        if self._followers:
+            self._followers.close()
+
+    def chains(self, paths: Sequence[Path]) -> list[Path]:
+        """Each path, followed by the guesses at how it goes on."""
+        rows = []
+        for path in paths:
+            rows += [path, *self._continuations(path, self._requests() * len(paths))]
+        if self._followers:
+            self._followers.tidy(paths)
+        return rows
+
+    def _continuations(self, path: Path, rivals: int) -> list[Path]:
+        if not self._followers or not (depth := self._room(path)):
+            return []
+        guesses = islice(
+            self._followers.guesses(path, depth), self._sources.depth or _LONGEST_CHAIN
+        )
+        if self._sources.depth is None:
+            room = Room(depth, self._costs, None, path[-1:] or [0], rivals)  # type: ignore[arg-type]
+            guesses = islice(worth_their_rows(guesses, room), None)
+        paths = {ROOT: path}
+        for node, guess in enumerate(guesses):
+            if guess.parent in paths and self._usable(guess.token):
+                paths[node] = (*paths[guess.parent], guess.token)
+        return list(paths.values())[1:]
+
+    def beams(
+        self,
+        tree: TokenTree,
+        beams: Sequence[Beam],
+        read: Callable[[Path], Top],
+        step: Stepper[Beam],
+        count: int,
+    ) -> Steps[list[Path]]:
+        """Runs the search ahead: on the target's scores where it has them, and else on guesses."""
+        length = len(beams[0].path)
+        if self._round:
+            prospects, depth, before = self._round
+            prospects.learn(depth, length - before - 1)
+        self._round = None
+        width = self._request.options.num_beams or len(beams)
+        if (choice := self._choose(tree, beams, width)) is None:
+            return []
+        source, depth = choice
+        prospects, guesses = self._prospects(source, width), list[Path]()
+        started = time.perf_counter()
+        model = self._model if source != _CHEAP else None
+        with (
+            closing(tree.branch(model.stack if model else tree.stack)) as branch,
+            suppress(NotFiniteError),
+        ):
+            for _ in range(depth):
+                unknown = [beam.path for beam in beams if not tree.knows(beam.path)]
+                tops = {b.path: read(b.path) for b in beams if tree.knows(b.path)}
+                if model:
+                    yield from branch.score(unknown)
+                for path in unknown:
+                    tops[path] = (
+                        self._chooser.top(*branch.row(path), path, count)
+                        if model
+                        else self._cheap_top(path)
+                    )
+                if not (ahead := step(beams, [tops[beam.path] for beam in beams])):
+                    break
+                beams = ahead
+                guesses += [beam.path for beam in beams if not tree.knows(beam.path)]
+        if not model:
+            guesses += self._lead(beams[0].path, depth, tree)
+        spent = 0.0 if model else time.perf_counter() - started
+        prospects.note_work(len(guesses) / depth / width, spent / depth)
+        self._round = prospects, depth, length
+        return guesses
+
+    def _choose(self, tree: TokenTree, beams: Sequence[Beam], width: int) -> tuple[str, int] | None:
+        """The source and the depth that promise the quickest steps."""
+        room, model, followers = self._room(beams[0].path), self._model, self._followers
+        names = [_CHEAP] * bool(followers) + [self._sources.model or ""] * bool(model)
+        if not room or not names:
+            return None
+        if followers:
+            followers.tidy([beam.path for beam in beams])
+        if fixed := self._sources.depth:
+            return names[-1], min(fixed, room)
+        requests, rows = self._requests(), sum(not tree.knows(beam.path) for beam in beams)
+        plain, bids = self._costs.smooth_seconds(requests * width), []
+        for name in names:
+            prospects = self._prospects(name, width)
+            drafting = model.costs.seconds(requests * width) if model and name != _CHEAP else 0.0
+            pace, depth = prospects.plan(self._costs, drafting, rows, width, requests)
+            hope = prospects.record.optimism() if name != _CHEAP or self._curious else 1.0
+            bids.append((pace / hope, name, min(depth, room)))
+        chosen = None
+        for pace, name, depth in sorted(bids):
+            asked = chosen is None and pace < plain
+            if asked and self._ready(name, beams[0].path, plain - pace):
+                chosen = name, depth
+            elif asked and name == _CHEAP:
+                self._prospects(name, width).learn(1, 0)
+            self._prospects(name, width).record.count(chosen == (name, depth))
+        return chosen
+
+    def _ready(self, source: str, best: Path, saving: float) -> bool:
+        if source == _CHEAP:
+            top = self._cheap_top(best)
+            return bool(top) and top[0][1] >= math.log(_CONFIDENT)
+        assert self._model is not None
+        if not self._model.ready:
+            self._model.note_missed(saving)
+        return self._model.ready
+
+    def _prospects(self, source: str, width: int) -> Prospects:
+        if (source, width) not in self._all:
+            self._all[source, width] = Prospects.assumed(_USUAL_RATES[source == _CHEAP])
+        return self._all[source, width]
+
+    def _cheap_top(self, path: Path) -> Top:
+        assert self._followers
+        guesses = islice(self._followers.guesses(path, 1), 2)
+        return [
+            (g.token, math.log(g.chance)) for g in guesses if g.chance and self._usable(g.token)
+        ]
+
+    def _lead(self, best: Path, depth: int, tree: TokenTree) -> list[Path]:
+        """The best beam goes a round further, since its rows tell where new beams will branch."""
+        paths = []
+        for _ in range(min(depth, self._room(best))):
+            if not (top := self._cheap_top(best)) or top[0][1] < math.log(_CONFIDENT):
+                break
+            paths.append(best := (*best, top[0][0]))
+        return [path for path in paths if not tree.knows(path)]
+
+    def _room(self, path: Path) -> int:
+        """The last token of an answer needs no row."""
+        return max(0, self._request.max_new_tokens - len(path) - 1)
+
+    def _usable(self, token: int) -> bool:
+        return 0 <= token < self._target.backend.vocabulary_size

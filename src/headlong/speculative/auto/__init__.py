@@ -1,0 +1,1 @@
+"""The default drafter, which picks the fastest proposer for each pass."""

@@ -1,0 +1,202 @@
+"""Chooses a drafter and a draft length for each round, as a multi-armed bandit."""
+
+import copy
+import math
+import random
+import re
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Self
+
+from headlong.core import checks
+from headlong.core.batch import Scores, Steps
+from headlong.core.draft import Draft, Drawing
+from headlong.core.errors import HeadlongError
+from headlong.core.method import choice_option, text_option
+from headlong.core.request import Request
+from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.registry import DRAFTERS, choose_drafter
+from headlong.speculative.target import Target
+
+_MOST_ALTERNATIVES = 16
+# The chance that a confidence bound fails.
+_DOUBT = 0.5
+
+
+@dataclass(frozen=True)
+class Bandit(Drafter):
+    name = "bandit"
+    summary = (
+        "BanditSpec. Each pair of a drafter and a length is an arm, and each round plays one, by "
+        "upper confidence bounds or by exponential weights. Every request starts afresh."
+    )
+    paper = "Hou et al. (2025), BanditSpec: Adaptive Speculative Decoding via Bandit Algorithms"
+
+    arms: str = text_option(
+        "copy+recycle+suffix",
+        "Drafters, joined by plus signs, with semicolons for the commas between their options.",
+    )
+    lengths: str = text_option("4", "How far ahead a draft may reach, joined by plus signs.")
+    rule: str = choice_option(["ucb", "exp3"], "ucb or exp3.")
+    reward: str = choice_option(["tokens", "speed"], "A round's tokens, or speed: tokens a second.")
+
+    def __post_init__(self) -> None:
+        self.drafters()
+        self.depths()
+
+    def drafters(self) -> list[Drafter]:
+        specs = _alternatives("arms", self.arms)
+        if any(spec.partition(":")[0].strip() == self.name for spec in specs):
+            raise HeadlongError("A bandit cannot be an arm of a bandit: list its arms instead.")
+        return [choose_drafter(spec.replace(";", ","), DRAFTERS) for spec in specs]
+
+    def depths(self) -> list[int]:
+        return [
+            checks.integer(
+                "Each of bandit's lengths",
+                int(text) if text.isdecimal() and len(text) < 10 else text,
+                high=MOST_DRAFT_TOKENS,
+            )
+            for text in _alternatives("lengths", self.lengths)
+        ]
+
+    def prepare(self, request: Request, target: Target) -> None:
+        for drafter in self.drafters():
+            drafter.prepare(request, target)
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        draftings = []
+        with ExitStack() as opened:
+            for drafter in self.drafters():
+                draftings.append(drafter.start(request, target))
+                opened.callback(draftings[-1].close)
+            opened.pop_all()
+        return _Playing(self, draftings, request.seed)
+
+
+def _alternatives(option: str, text: str) -> list[str]:
+    # No drafter's name starts with a digit, so such a plus belongs to an arm: model=skip-1+2.
+    separator = r"\+(?![0-9])" if option == "arms" else r"\+"
+    listed = [part.strip() for part in re.split(separator, text)]
+    if not all(listed) or len(listed) > _MOST_ALTERNATIVES:
+        wanted = f"1 to {_MOST_ALTERNATIVES} values, joined by plus signs"
+        raise checks.refuse(f"bandit's {option}", wanted, text)
+    return listed
+
+
+class UpperBounds:
+    """Plays each arm once, and then the one whose mean reward could plausibly be highest."""
+
+    def __init__(self, arms: int) -> None:
+        self._plays = [0] * arms
+        self._rewards = [0.0] * arms
+
+    def choose(self, span: float) -> int:
+        """`span` is the distance from the lowest reward to the highest."""
+        if 0 in self._plays:
+            return self._plays.index(0)
+        arms, rounds = len(self._plays), sum(self._plays)
+
+        def bound(arm: int) -> float:
+            plays = self._plays[arm]
+            surprise = 1 + 2 * math.log(arms * rounds**2 * math.sqrt(1 + plays) / _DOUBT)
+            return (self._rewards[arm] + span / 2 * math.sqrt((1 + plays) * surprise)) / plays
+
+        return max(range(arms), key=bound)
+
+    def record(self, arm: int, reward: float, span: float) -> None:
+        self._plays[arm] += 1
+        self._rewards[arm] += reward
+
+
+class ExponentialWeights:
+    """Draws an arm, the less often the more it is estimated to have lost."""
+
+    def __init__(self, arms: int, seed: int) -> None:
+        self._losses = [0.0] * arms
+        self._rounds = 0
+        self._random = random.Random(seed)
+
+    def probabilities(self) -> list[float]:
+        arms, least = len(self._losses), min(self._losses)
+        rate = math.sqrt(math.log(arms) / ((self._rounds + 1) * arms))
+        weights = [math.exp(rate * (least - loss)) for loss in self._losses]
+        total = sum(weights)
+        return [weight / total for weight in weights]
+
+    def choose(self, span: float) -> int:
+        return self._random.choices(range(len(self._losses)), self.probabilities())[0]
+
+    def record(self, arm: int, reward: float, span: float) -> None:
+        self._losses[arm] += (1 - reward / span) / self.probabilities()[arm]
+        self._rounds += 1
+
+
+@dataclass(slots=True)
+class _Round:
+    arm: int
+    started: float
+    # Beside a prompt, the time of a pass says nothing about the arm.
+    reads_prompt: bool
+    seconds: float = 0.0
+    tokens: int = 0
+
+
+class _Playing(Drafting):
+    """All drafters follow the answer. Only the one that was played sees its draft's scores."""
+
+    def __init__(self, options: Bandit, draftings: list[Drafting], seed: int) -> None:
+        self._draftings = draftings
+        self._arms = list(product(range(len(draftings)), options.depths()))
+        count = len(self._arms)
+        self._rule = (
+            UpperBounds(count) if options.rule == "ucb" else ExponentialWeights(count, seed)
+        )
+        self._by_speed = options.reward == "speed"
+        # No speed is known to be the highest, so the highest so far stands in for it.
+        self._span = 0.0 if self._by_speed else max(*options.depths(), 1)
+        self._round: _Round | None = None
+
+    def propose(self, room: Room) -> Draft | Steps[Draft]:
+        if self._round is not None and self._round.tokens:
+            self._reward(self._round)
+        arm = self._rule.choose(self._span)
+        self._round = _Round(arm, time.perf_counter(), room.prompt_rows > 0)
+        drafter, depth = self._arms[arm]
+        # A sampled draft would make the answer depend on which arm was played.
+        room = replace(room, depth=min(depth, room.depth), drawing=Drawing.ANY)
+        return self._draftings[drafter].propose(room)
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        if played := self._round:
+            for number, drafting in enumerate(self._draftings):
+                own = number == self._arms[played.arm][0]
+                (drafting.observe if own else drafting.overhear)(draft, scores)
+            played.seconds = time.perf_counter() - played.started
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        if self._round:
+            self._round.tokens += len(tokens)
+        for drafting in self._draftings:
+            drafting.advance(tokens)
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._draftings = [drafting.fork() for drafting in self._draftings]
+        forked._rule, forked._round = copy.deepcopy(self._rule), copy.copy(self._round)
+        return forked
+
+    def close(self) -> None:
+        for drafting in self._draftings:
+            drafting.close()
+
+    def _reward(self, played: _Round) -> None:
+        if not self._by_speed:
+            self._rule.record(played.arm, min(played.tokens - 1, self._span), self._span)
+        elif played.seconds and not played.reads_prompt:
+            speed = played.tokens / played.seconds
+            self._span = max(self._span, speed)
+            self._rule.record(played.arm, speed, self._span)

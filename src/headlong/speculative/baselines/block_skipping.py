@@ -1,0 +1,82 @@
+"""Drafts from the target without the blocks that the prompt's domain can best spare."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from headlong.core.batch import Scores, Steps
+from headlong.core.draft import Draft
+from headlong.core.lru import Shelf
+from headlong.core.method import count_option, number_option, text_option
+from headlong.core.request import Request
+from headlong.speculative.baselines.block_search import Atlas, survey
+from headlong.speculative.baselines.examples import Examples
+from headlong.speculative.draft_models.layer_skip import Shortened, variants_of
+from headlong.speculative.draft_models.rounds import Chains
+from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.target import Target
+
+
+class _Atlases(Shelf[Atlas]):
+    def __init__(self) -> None:
+        super().__init__(most=4)
+
+
+@dataclass(frozen=True)
+class NearestDomain(Drafter):
+    name = "knn-ssd"
+    summary = (
+        "Drafts a chain with the target less some blocks: those found for the domain of the "
+        "example whose hidden state is nearest the prompt's. The search is greedy, not Bayesian, "
+        "and runs on first use."
+    )
+    paper = (
+        "Song et al. (2025), KNN-SSD: Enabling Dynamic Self-Speculative Decoding via Nearest "
+        "Neighbor Layer Set Optimization"
+    )
+
+    examples: str = text_option(
+        "", "A JSON Lines file with a domain and a prompt on each line, in place of built-in ones."
+    )
+    skip: float = number_option(0.4, 0.0, 1.0, "The share of the blocks to leave out.")
+    length: int = count_option(8, 1, 128, "The longest draft.")
+    confidence: float = number_option(0.4, 0.0, 1.0, "Stop after a token less likely than this.")
+
+    def prepare(self, request: Request, target: Target) -> None:
+        self._atlas(target)
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return _Skipping(self, request, target, self._atlas(target))
+
+    def _atlas(self, target: Target) -> Atlas:
+        variants, store = variants_of(target), target.supplies.of(Examples)
+        count = round(self.skip * len(variants.block_layers))
+        changed = None
+        with suppress(OSError, ValueError):
+            changed = self.examples and Path(os.path.expanduser(self.examples)).stat().st_mtime_ns  # noqa: PTH111
+        return target.supplies.of(_Atlases).get(
+            (self.examples, changed, count),
+            lambda: survey(variants.twin(), store.read(self.examples), count, store),
+        )
+
+
+class _Skipping(Chains):
+    def __init__(
+        self, options: NearestDomain, request: Request, target: Target, atlas: Atlas
+    ) -> None:
+        self._target, self._atlas, self._placed = target, atlas, False
+        # This one never drafts. The target's first pass shows which is to take its place.
+        model = self._without(atlas.skipped[0])
+        super().__init__(request, model, options.length, lambda q: q.max() >= options.confidence)
+
+    def propose(self, room: Room) -> Steps[Draft]:
+        return super().propose(room if self._placed else replace(room, depth=0))
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        if not self._placed:
+            state = variants_of(self._target).hidden_state(scores, 0)
+            self.model, self._placed = self._without(self._atlas.nearest(state)), True
+
+    def _without(self, blocks: frozenset[int]) -> Shortened:
+        return Shortened(variants_of(self._target).skipping(blocks), self._target)

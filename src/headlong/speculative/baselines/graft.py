@@ -1,0 +1,128 @@
+"""Prunes a drafting model's tree where the model is unsure, and fills up with recycled tokens."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from headlong.core.batch import Scores, Steps
+from headlong.core.draft import ROOT, Draft, Origin
+from headlong.core.method import count_option, number_option, text_option
+from headlong.core.request import Request
+from headlong.speculative.baselines.recycling_table import DEEPEST_TEMPLATE
+from headlong.speculative.baselines.token_recycling import Recycling
+from headlong.speculative.draft_models.base import Footing
+from headlong.speculative.draft_models.rounds import Rounds
+from headlong.speculative.draft_models.selection import open_model, prepare_model
+from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.retrieval.successors import shares_of
+from headlong.speculative.target import Target
+from headlong.speculative.trees import Tree
+
+# The depths at which drafting may stop, and the share of the draft that the model then keeps.
+_CHECKPOINTS = {1: 8 / 60, 2: 24 / 60, 4: 40 / 60}
+# A token's confidence is its share among this many favourites.
+_FAVOURITES = 8
+
+
+@dataclass(frozen=True)
+class Graft(Drafter):
+    name = "graft"
+    summary = (
+        "Grows a drafting model's tree, stops early where its best path is unsure, and gives the "
+        "freed rows to recycled tokens. The checkpoints' depths and thresholds are our own."
+    )
+    paper = (
+        "Shen et al. (2026), Draft Less, Retrieve More: Hybrid Tree Construction for Speculative "
+        "Decoding"
+    )
+
+    model: str = text_option("int4", "The drafting model.")
+    length: int = count_option(15, 1, MOST_DRAFT_TOKENS, "The tokens in a draft.")
+    depth: int = count_option(6, 1, DEEPEST_TEMPLATE, "The longest branch.")
+    width: int = count_option(3, 1, _FAVOURITES, "The nodes that are expanded at each depth.")
+    confidence: float = number_option(
+        0.4, 0, 1, "Drafting stops if the best path is less likely than this to its depth's power."
+    )
+
+    def prepare(self, request: Request, target: Target) -> None:
+        prepare_model(self.model, request, target)
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return _Grafting(self, request, target)
+
+
+class _Path(NamedTuple):
+    tokens: tuple[int, ...]
+    chance: float
+
+
+class _Grafting(Rounds):
+    def __init__(self, options: Graft, request: Request, target: Target) -> None:
+        super().__init__(request, open_model(options.model, request, target))
+        self._options = options
+        self._recycling = Recycling(request, target, options.length, options.depth)
+
+    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
+        paths = yield from self._pruned(footing, min(self._options.depth, room.depth))
+        return self._recycling.filled(_tree_of(paths)[0], room)
+
+    def idle(self, room: Room) -> Draft:
+        return self._recycling.propose(room)
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        super().observe(draft, scores)
+        self._recycling.observe(draft, scores)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        super().advance(tokens)
+        self._recycling.advance(tokens)
+
+    def fork(self) -> Self:
+        forked = super().fork()
+        forked._recycling = self._recycling.fork()
+        return forked
+
+    def _pruned(self, footing: Footing, deepest: int) -> Steps[list[_Path]]:
+        sequence, unread = footing
+        options, budget = self._options, self._options.length
+        if len(unread) > 1:
+            yield sequence.rows(unread[:-1], scored=False)
+            sequence.accept()
+        # A sequence keeps no trees, so each depth is read in a branch, from the root on. The root
+        # joins the sequence itself only after that.
+        root = sequence.rows(unread[-1:])
+        paths = tips = self._children([_Path((), 1.0)], [ROOT], (yield root))
+        for depth in range(1, deepest):
+            if not tips:
+                break
+            if depth in _CHECKPOINTS and tips[0].chance < options.confidence**depth:
+                budget = math.ceil(budget * _CHECKPOINTS[depth])
+                break
+            tree, nodes = _tree_of(tips[: options.width])
+            with closing(sequence.branch(root.stack)) as branch:
+                scores = yield branch.rows(unread[-1:], tree.draft())
+                tips = self._children(tips[: options.width], nodes, scores)
+            paths = paths + tips
+        sequence.accept()
+        # No path is likelier than its parent, and the sort is stable, so parents stay ahead.
+        return sorted(paths, key=lambda path: -path.chance)[:budget]
+
+    def _children(self, tips: list[_Path], nodes: list[int], scores: Scores) -> list[_Path]:
+        children = []
+        for (tokens, chance), node in zip(tips, nodes, strict=True):
+            answer = [*self.answer, *tokens]
+            favourites = self.picker.favourites(scores, node + 1, answer, _FAVOURITES)
+            children += [
+                _Path((*tokens, token), chance * share)
+                for token, share in shares_of(favourites)[: self._options.width]
+                if token not in self.picker.end_tokens
+            ]
+        return sorted(children, key=lambda path: -path.chance)
+
+
+def _tree_of(paths: list[_Path]) -> tuple[Tree, list[int]]:
+    """With the node in which each path ends."""
+    tree = Tree()
+    return tree, [tree.add_path(path.tokens, Origin.MODEL) for path in paths]

@@ -1,0 +1,154 @@
+"""Fixed-point iteration: what the target makes of one chain of guesses is the next chain."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from headlong.core.batch import Scores
+from headlong.core.draft import Distribution, Draft, Drawing, Origin
+from headlong.core.method import count_option
+from headlong.core.request import Request
+from headlong.sampling.distributions import Dice, Thrower, distribution_of, point_mass
+from headlong.sampling.selector import Chooser
+from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.target import Target
+
+_PARALLEL_DECODING = (
+    "Santilli et al. (2023), Accelerating Transformer Inference for Translation via Parallel "
+    "Decoding"
+)
+# Each guess of a sampled window holds a number for every token of the vocabulary.
+_LONGEST_WINDOW = 128
+
+
+@dataclass(frozen=True)
+class Jacobi(Drafter):
+    name = "pj"
+    summary = (
+        "Parallel Jacobi decoding: guesses the whole answer, up to 1,024 tokens at a time, and "
+        "replaces every guess in each pass. It starts from repeats of the last token, not padding."
+    )
+    paper = _PARALLEL_DECODING
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return _Iterating(request, target, lambda done: _rest_of_block(done, MOST_DRAFT_TOKENS))
+
+
+@dataclass(frozen=True)
+class BlockJacobi(Drafter):
+    name = "pgj"
+    summary = (
+        "Parallel Gauss-Seidel Jacobi decoding: as pj, on one block of the answer after another."
+    )
+    paper = _PARALLEL_DECODING
+
+    block: int = count_option(3, 1, MOST_DRAFT_TOKENS, "The tokens in a block.")
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return _Iterating(request, target, lambda done: _rest_of_block(done, self.block))
+
+
+@dataclass(frozen=True)
+class HybridJacobi(BlockJacobi):
+    name = "hgj"
+    summary = "Hybrid Gauss-Seidel Jacobi decoding: as pgj up to a length, then one token a pass."
+
+    until: int = count_option(0, 0, 2**20, "Where the blocks end; 0 is the input's length.")
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        end = self.until or len(request.input) - request.focus
+        return _Iterating(
+            request, target, lambda done: min(_rest_of_block(done, self.block), end - done - 1)
+        )
+
+
+@dataclass(frozen=True)
+class SpeculativeJacobi(Drafter):
+    name = "sjd"
+    summary = (
+        "Speculative Jacobi decoding, when the verifier is rejection: samples a sliding window of "
+        "guesses from the last pass's distributions. Under exact it uses the target's own noise."
+    )
+    paper = (
+        "Teng et al. (2025), Accelerating Auto-regressive Text-to-Image Generation with "
+        "Training-free Speculative Jacobi Decoding"
+    )
+    gives_distributions = True
+
+    window: int = count_option(8, 1, _LONGEST_WINDOW, "The guesses in a draft.")
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return _Resampling(request, target, lambda done: self.window)
+
+
+def _rest_of_block(done: int, block: int) -> int:
+    """Without its last token, which needs no row: the row before it yields it."""
+    return block - done % block - 1
+
+
+class _Iterating(Drafting):
+    """Its lists are replaced and never changed, so a shallow copy is a fork."""
+
+    def __init__(self, request: Request, target: Target, size: Callable[[int], int]) -> None:
+        """`size` gives the number of guesses from the length of the answer."""
+        self._request = request
+        self._vocabulary_size = target.backend.vocabulary_size
+        self._size = size
+        self._chooser = Chooser(request)
+        self._answer: list[int] = []
+        self._guesses: list[int] = []
+
+    def propose(self, room: Room) -> Draft:
+        count = self._count(room)
+        guesses = self._guesses[:count]
+        guesses += (guesses or [room.unread[-1]])[-1:] * (count - len(guesses))
+        return Draft.chain(guesses, Origin.MODEL)
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        self._guesses = []
+        for row in range(len(draft) + 1):
+            before = [*self._answer, *draft.tokens[:row]]
+            if not (favourites := self._chooser.favourites(scores, row, before, 1)):
+                break
+            self._guesses.append(favourites[0][0])
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._answer = [*self._answer, *tokens]
+        self._guesses = self._guesses[len(tokens) :]
+
+    def _count(self, room: Room) -> int:
+        return max(0, min(self._size(len(self._answer)), room.depth))
+
+
+class _Resampling(_Iterating):
+    """Keeps distributions between passes, never guesses: one that has been tested is biased."""
+
+    _distributions: Sequence[Distribution] = ()
+    _sampling = False
+
+    def propose(self, room: Room) -> Draft:
+        self._sampling = room.drawing is not Drawing.ANY and self._chooser.sampler is not None
+        if not self._sampling:
+            return super().propose(room)
+        count = self._count(room)
+        dice = Dice(self._request.seed, Thrower.DRAFTER, len(self._answer))
+        distributions = list(self._distributions[:count])
+        guesses = [dice.draw(distribution) for distribution in distributions]
+        filler, missing = (guesses or room.unread)[-1], count - len(guesses)
+        guesses += [filler] * missing
+        distributions += [point_mass(filler, self._vocabulary_size)] * missing
+        return replace(Draft.chain(guesses, Origin.MODEL), distributions=distributions)
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        if not self._sampling:
+            super().observe(draft, scores)
+            return
+        self._distributions = found = list[Distribution]()
+        for row in range(len(draft) + 1):
+            before = [*self._answer, *draft.tokens[:row]]
+            if (distribution := distribution_of(self._chooser, scores, row, before)) is None:
+                break
+            found.append(distribution)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        super().advance(tokens)
+        self._distributions = self._distributions[len(tokens) :]

@@ -1,0 +1,61 @@
+"""Goes on as an earlier request or the corpus did after the same tokens."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Self
+
+from headlong.core.draft import NO_DRAFT, Draft, Origin
+from headlong.core.method import count_option
+from headlong.core.request import Request
+from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.retrieval.stores import Archives
+from headlong.speculative.retrieval.suffix_index import BREAK, extended, followed
+from headlong.speculative.target import Target
+
+
+@dataclass(frozen=True)
+class LongestSuffix(Drafter):
+    name = "suffix"
+    summary = (
+        "Finds the answer's last tokens in earlier requests or the corpus, and drafts what "
+        "followed the longest match. A repeated request starts from its earlier answer."
+    )
+
+    length: int = count_option(32, 1, MOST_DRAFT_TOKENS, "The longest draft.")
+    ratio: int = count_option(2, 1, MOST_DRAFT_TOKENS, "The most guesses for each matched token.")
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return _Following(self, Archives(request, target))
+
+
+class _Following(Drafting):
+    def __init__(self, options: LongestSuffix, archives: Archives) -> None:
+        self._options = options
+        self._archives = archives
+        self._context, self._match = archives.start()
+        self._answer: list[int] = []
+
+    def propose(self, room: Room) -> Draft:
+        if self._match is None:
+            return NO_DRAFT
+        archive, end, matched = self._match
+        length = min(self._options.length, self._options.ratio * matched, room.depth)
+        ahead = archive.tokens[end : end + length]
+        return Draft.chain(list(takewhile(lambda token: token != BREAK, ahead)), Origin.MEMORY)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._answer += tokens
+        for token in tokens:
+            self._context = extended(self._context, token)
+            self._match = self._archives.longest(self._context, followed(self._match, token))
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._answer = self._answer.copy()
+        return forked
+
+    def close(self) -> None:
+        self._archives.file(self._answer)
+        self._answer = []

@@ -1,0 +1,78 @@
+"""Drafts the commonest follower of the longest n-gram that the request has seen."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from headlong.core.draft import Draft, Origin
+from headlong.core.method import count_option
+from headlong.core.request import Request
+from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.retrieval.ngrams import NGrams
+from headlong.speculative.retrieval.suffix_index import Context
+from headlong.speculative.target import Target
+
+
+@dataclass(frozen=True)
+class BackingOff(Drafter):
+    name = "anpd"
+    summary = (
+        "Adaptive N-gram Parallel Decoding. Counts the n-grams of the input, the prediction and "
+        "the answer so far, and drafts a chain of commonest followers, backing off to bigrams."
+    )
+    paper = (
+        "Ou et al. (2024), Lossless Acceleration of Large Language Model via Adaptive N-gram "
+        "Parallel Decoding"
+    )
+
+    length: int = count_option(7, 1, MOST_DRAFT_TOKENS, "The longest draft.")
+    order: int = count_option(5, 2, 16, "The longest n-gram, with its follower.")
+
+    def prepare(self, request: Request, target: Target) -> None:
+        request.index(_given_ngrams, self.order)
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return _Counting(self, request)
+
+
+def _given_ngrams(request: Request, order: int) -> NGrams:
+    ngrams = NGrams()
+    for text in (*request.predictions[:1], request.input):
+        for end, token in enumerate(text):
+            for start in range(max(0, end + 1 - order), end):
+                ngrams.count(tuple(text[start:end]), token)
+    return ngrams
+
+
+class _Counting(Drafting):
+    def __init__(self, options: BackingOff, request: Request) -> None:
+        self._options = options
+        self._ngrams = request.index(_given_ngrams, options.order).fork()
+        self._context: Context = tuple(request.prompt[1 - options.order :])
+
+    def propose(self, room: Room) -> Draft:
+        context = self._context
+        chain: list[int] = []
+        while len(chain) < min(self._options.length, room.depth):
+            known = (self._ngrams.after(context[skip:]) for skip in range(len(context)))
+            if (followers := next(filter(None, known), None)) is None:
+                break
+            # Among equals, the latest wins.
+            chain.append(max(reversed(list(followers)), key=followers.__getitem__))
+            context = self._after(context, chain[-1])
+        return Draft.chain(chain, Origin.MEMORY)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            for skip in range(len(self._context)):
+                self._ngrams.count(self._context[skip:], token)
+            self._context = self._after(self._context, token)
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._ngrams = self._ngrams.fork()
+        return forked
+
+    def _after(self, context: Context, token: int) -> Context:
+        return (*context, token)[1 - self._options.order :]

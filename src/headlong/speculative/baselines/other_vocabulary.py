@@ -1,0 +1,93 @@
+"""Chains from a second model whose tokenizer is not the target's."""
+
+from dataclasses import dataclass
+
+from headlong.core.batch import Steps
+from headlong.core.draft import Draft, Origin
+from headlong.core.errors import HeadlongError
+from headlong.core.method import count_option, text_option
+from headlong.core.request import Request
+from headlong.speculative.draft_models.assistant_model import SecondModel
+from headlong.speculative.draft_models.assistants import Assistant, Assistants, names_checkpoint
+from headlong.speculative.draft_models.base import Footing
+from headlong.speculative.draft_models.retokenize import continuation, recode
+from headlong.speculative.draft_models.rounds import Chains, Rounds
+from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.target import Target
+
+
+@dataclass(frozen=True)
+class _WithSecondModel(Drafter):
+    paper = (
+        "Timor et al. (2025), Accelerating LLM Inference with Lossless Speculative Decoding "
+        "Algorithms for Heterogeneous Vocabularies"
+    )
+
+    model: str = text_option("", "The second model: a folder or a hub name.")
+    length: int = count_option(5, 1, 128, "The tokens that it writes for a draft.")
+
+    def prepare(self, request: Request, target: Target) -> None:
+        if not names_checkpoint(self.model):
+            raise HeadlongError(
+                f"{self.name} needs a second model: {self.name}:model=FOLDER, or a hub name with "
+                "its owner."
+            )
+        self.assistant(target)
+
+    def assistant(self, target: Target) -> Assistant:
+        return target.supplies.of(Assistants).get(self.model)
+
+
+@dataclass(frozen=True)
+class SharedTokens(_WithSecondModel):
+    name = "tli"
+    summary = (
+        "A second model with another tokenizer writes a chain of the tokens that both vocabularies "
+        "have. When sampling, it draws with the target's own noise."
+    )
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return Chains(request, SecondModel(self.assistant(target), request, target), self.length)
+
+
+@dataclass(frozen=True)
+class ThroughText(_WithSecondModel):
+    name = "slem"
+    summary = (
+        "A second model with another tokenizer writes its likeliest tokens, and their text is "
+        "tokenised for the target."
+    )
+
+    def prepare(self, request: Request, target: Target) -> None:
+        super().prepare(request, target)
+        if self.assistant(target).target_tokenizer is None:
+            raise HeadlongError(
+                "slem needs the target's tokenizer, and there is none beside its files. Choose "
+                "another draft."
+            )
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return _Writing(request, self.assistant(target), target, self.length)
+
+
+class _Writing(Rounds):
+    model: SecondModel
+
+    def __init__(self, request: Request, assistant: Assistant, target: Target, length: int) -> None:
+        super().__init__(request, SecondModel(assistant, request, target, own_scores=True))
+        assert assistant.target_tokenizer is not None
+        self._ours, self._theirs = assistant.tokenizer, assistant.target_tokenizer
+        self._length = length
+
+    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
+        sequence, unread = footing
+        written: list[int] = []
+        while len(written) < min(self._length, room.depth):
+            token = (yield sequence.rows(unread)).best(0)
+            sequence.accept()
+            if token in self._ours.special_tokens:
+                break
+            written.append(token)
+            unread = [~token]
+        recoded = recode(self.model.context, written, self._ours, self._theirs)
+        return Draft.chain(continuation(recoded, self._theirs)[: room.depth], Origin.MODEL)

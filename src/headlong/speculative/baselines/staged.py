@@ -1,0 +1,175 @@
+"""Speculation in two stages: something still cheaper drafts for the drafting model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Self
+
+from headlong.core.batch import Scores, Steps
+from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
+from headlong.core.method import count_option, text_option
+from headlong.core.request import Request
+from headlong.speculative.baselines.heap_tree import grow_tree
+from headlong.speculative.draft_models.base import DraftModel, Footing
+from headlong.speculative.draft_models.rounds import Rounds
+from headlong.speculative.draft_models.selection import MODEL_HELP, open_model, prepare_model
+from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.nodes import Guesser, as_draft
+from headlong.speculative.retrieval.combined import cheap_sources
+from headlong.speculative.retrieval.source import known_sources
+from headlong.speculative.target import Target
+
+_NO_MODEL = "none"
+
+# Given the tokens that the drafting model has added since the last call, and the greatest depth.
+_Stage = Callable[[Sequence[int], int], Steps[Draft]]
+
+
+@dataclass(frozen=True)
+class Staged(Drafter):
+    name = "staged"
+    summary = (
+        "The sources that need no model draft for a drafting model, which drafts a tree for the "
+        "target. With a small model, that drafts trees for the drafting model, whose chain the "
+        "target checks."
+    )
+    paper = (
+        "Spector and Re (2023), Accelerating LLM Inference with Staged Speculative Decoding; "
+        "Zhang et al. (2025), Speculative Decoding Meets Quantization: Compatibility Evaluation "
+        "and Hierarchical Framework Design"
+    )
+
+    model: str = text_option("int4", MODEL_HELP)
+    small: str = text_option(_NO_MODEL, "A model that drafts for the drafting model, or none.")
+    depth: int = count_option(6, 1, 128, "The longest branch.")
+    width: int = count_option(2, 1, 8, "Without a small model, its tokens at each depth.")
+    inner_length: int = count_option(6, 1, 128, "The tokens in a draft for the drafting model.")
+
+    def prepare(self, request: Request, target: Target) -> None:
+        prepare_model(self.model, request, target)
+        if self.small == _NO_MODEL:
+            request.index(known_sources)
+        else:
+            prepare_model(self.small, request, target)
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        model = open_model(self.model, request, target)
+        if self.small == _NO_MODEL:
+            return _OverSources(self, request, model, cheap_sources(request, target))
+        return _OverModel(self, request, model, open_model(self.small, request, target))
+
+
+class _Staging(Rounds):
+    def __init__(self, options: Staged, request: Request, model: DraftModel) -> None:
+        super().__init__(request, model)
+        self.options = options
+
+    def check_stages(self, room: Room, footing: Footing, stage: _Stage, width: int) -> Steps[Draft]:
+        """The model's best tokens form a trunk, and its runners-up are leaves."""
+        sequence, unread = footing
+        trunk, tip = self.answer.copy(), ROOT
+        end = len(trunk) + min(self.options.depth, room.depth)
+        tokens: list[int] = []
+        parents: list[int] = []
+        told, ended = len(trunk), False
+        while not ended:
+            depth = end - len(trunk) - 1
+            staged = (yield from stage(trunk[told:], depth)) if depth else NO_DRAFT
+            staged = staged.within(depth, room.vocabulary_size)
+            told = len(trunk)
+            scores = yield sequence.rows(unread, staged)
+            path = [ROOT]
+            while True:
+                ranked = [t for t, _ in self.picker.favourites(scores, path[-1] + 1, trunk, width)]
+                children = [token for token in ranked if token not in self.picker.end_tokens]
+                parents += [tip] * len(children)
+                tip = len(tokens)
+                tokens += children
+                trunk += ranked[:1]
+                ended = not children or children[0] != ranked[0] or len(trunk) == end
+                if ended or (node := staged.child(path[-1], trunk[-1])) is None:
+                    break
+                path.append(node)
+            sequence.accept(path[1:])
+            unread = trunk[-1:]
+        return Draft(tokens, parents, [Origin.MODEL] * len(tokens)).depth_first()
+
+
+class _OverSources(_Staging):
+    def __init__(
+        self, options: Staged, request: Request, model: DraftModel, cheap: Guesser
+    ) -> None:
+        super().__init__(options, request, model)
+        self._cheap = cheap
+
+    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
+        imagined = self._cheap.imagine()
+
+        def stage(added: Sequence[int], depth: int) -> Steps[Draft]:
+            yield from ()
+            for token in added:
+                imagined.advance(token)
+            return as_draft(list(islice(imagined.guesses(depth), self.options.inner_length)))
+
+        return self.check_stages(room, footing, stage, self.options.width)
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        super().observe(draft, scores)
+        self._cheap.observe(draft, scores)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        super().advance(tokens)
+        for token in tokens:
+            self._cheap.advance(token)
+
+    def fork(self) -> Self:
+        forked = super().fork()
+        forked._cheap = self._cheap.fork()
+        return forked
+
+    def close(self) -> None:
+        super().close()
+        self._cheap.close()
+
+
+class _OverModel(_Staging):
+    def __init__(
+        self, options: Staged, request: Request, model: DraftModel, small: DraftModel
+    ) -> None:
+        super().__init__(options, request, model)
+        self._small = small
+
+    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
+        trunk = self.answer.copy()
+
+        def stage(added: Sequence[int], depth: int) -> Steps[Draft]:
+            if small is None:
+                return NO_DRAFT
+            trunk.extend(added)
+            here = Footing(small.sequence, added or small.unread)
+            return (
+                yield from grow_tree(self.picker, here, trunk, self.options.inner_length, depth)
+            )
+
+        try:
+            small = yield from self._small.resume(room, self.answer)
+            return (yield from self.check_stages(room, footing, stage, width=1))
+        finally:
+            self._small.pause()
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        super().observe(draft, scores)
+        self._small.observe(draft, scores)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        super().advance(tokens)
+        self._small.advance(tokens)
+
+    def fork(self) -> Self:
+        forked = super().fork()
+        forked._small = self._small.fork()
+        return forked
+
+    def close(self) -> None:
+        super().close()
+        self._small.close()

@@ -1,0 +1,177 @@
+"""A second model. It keeps a cache of its own, in its own tokens, from one round to the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+from weakref import WeakKeyDictionary
+
+from headlong.core.batch import Rows, Stack, Steps
+from headlong.core.costs import CostCurve
+from headlong.core.draft import NO_DRAFT, Draft
+from headlong.core.request import Request, shared_length
+from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
+from headlong.speculative.draft_models.assistants import Assistant
+from headlong.speculative.draft_models.base import DraftModel, Footing
+from headlong.speculative.draft_models.retokenize import LOOK_BEHIND, recode
+from headlong.speculative.drafter import Room
+from headlong.speculative.target import Target
+
+_KEPT_PREFIX_BYTES = 64 * 2**20
+
+
+@dataclass
+class _Learned:
+    costs: CostCurve | None = None
+
+
+class _ByAssistant(WeakKeyDictionary[Assistant, _Learned]):
+    pass
+
+
+class _KeptPrefixes(WeakKeyDictionary[Assistant, Prefixes]):
+    """Among the supplies, since the slots of a tenant that is gone must still be freed."""
+
+
+class _OwnSequence(CachedSequence):
+    """Is given the target's tokens, and holds the second model's.
+
+    The target may have no token for one of those. So own token t can also be given, as ~t.
+    """
+
+    def __init__(self, stack: Stack, assistant: Assistant, prefixes: Prefixes) -> None:
+        super().__init__(stack, assistant.slots, prefixes)
+        self._to_own = assistant.mapped.tokens.to_own
+        self._last_position = assistant.longest_text - 1
+
+    def rows(self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True) -> Rows:
+        rows = super().rows(
+            self.own(certain), replace(draft, tokens=self.own(draft.tokens)), scored
+        )
+        # The last draft before the model's limit may reach beyond it.
+        rows.positions = [min(position, self._last_position) for position in rows.positions]
+        return rows
+
+    def own(self, tokens: Sequence[int]) -> list[int]:
+        """The model never chooses a token that it lacks, so any may stand in for such a guess."""
+        to_own = self._to_own
+        return [
+            ~token if token < 0 else max(0, int(to_own[token])) if token < len(to_own) else 0
+            for token in tokens
+        ]
+
+
+class SecondModel(DraftModel):
+    def __init__(
+        self, assistant: Assistant, request: Request, target: Target, own_scores: bool = False
+    ) -> None:
+        """With `own_scores`, the scores are over the second model's vocabulary instead."""
+        self._assistant, self._request, self._target = assistant, request, target
+        self._own_scores = own_scores
+        self._stack: Stack = assistant.backend.decoder if own_scores else assistant.mapped
+        kept_bytes = _KEPT_PREFIX_BYTES if assistant.reuses_prefixes else 0
+        fresh = Prefixes(assistant.slots, kept_bytes // assistant.backend.slot_bytes)
+        kept = target.supplies.of(_KeptPrefixes).setdefault(assistant, fresh)
+        self._learned = target.experience.of(_ByAssistant).setdefault(assistant, _Learned())
+        self._sequence = _OwnSequence(self._stack, assistant, kept.salted(target.experience.salt))
+        self._source, self.context = self._beginning()
+        # How much of the answer is in `context`, and how much of that is known to be in the cache.
+        self._taken = self._cached = 0
+        self._answered = 0
+        self._started = False
+        self._missed_seconds = 0.0
+
+    @property
+    def costs(self) -> CostCurve:
+        ours, theirs = self._assistant.backend, self._target.backend
+        return self._learned.costs or self._target.curves[theirs.decoder].scaled(
+            ours.pass_bytes / theirs.pass_bytes, ours.row_products / theirs.row_products
+        )
+
+    @property
+    def ready(self) -> bool:
+        """It catches up once waiting has cost as much, which never loses more than half."""
+        length = len(self.context) + self._answered - self._taken
+        unread = max(0, length - len(self._sequence.tokens))
+        backlog = unread + (0 if self._started else len(self._source))
+        costs = self.costs
+        # A backlog that no more than doubles its step is part of an ordinary round.
+        affordable = costs.seconds(1, backlog) <= 2 * costs.seconds(1) + self._missed_seconds
+        return affordable and self._fits(length)
+
+    def note_missed(self, seconds: float) -> None:
+        self._missed_seconds += seconds
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._answered += len(tokens)
+
+    def resume(self, room: Room, answer: Sequence[int]) -> Steps[Footing | None]:
+        self._take(answer)
+        context, sequence = self.context, self._sequence
+        if not self._fits(len(context)):
+            return None
+        self._target.curves[self._stack] = self._learned.costs = self.costs
+        self._missed_seconds = 0.0
+        if not self._started:
+            self._started = True
+            if encoder := self._assistant.backend.encoder:
+                yield sequence.encoder_rows(encoder, self._source)
+            else:
+                sequence.reuse(context[:-1])
+        cached = min(self._cached, len(sequence.tokens), len(context) - 1)
+        sequence.roll_back(cached + shared_length(sequence.tokens[cached:], context[cached:-1]))
+        unread = [~token for token in context[len(sequence.tokens) :]]
+        while len(unread) > PREFILL_ROWS:
+            yield sequence.rows(unread[:PREFILL_ROWS], scored=False)
+            sequence.accept()
+            del unread[:PREFILL_ROWS]
+        return Footing(sequence, unread)
+
+    def pause(self) -> None:
+        sequence, cached = self._sequence, self._cached
+        sequence.roll_back(len(sequence.tokens))
+        self._cached += shared_length(sequence.tokens[cached:], self.context[cached:])
+
+    def fork(self) -> Self:
+        """The fork reads the text anew if it is ever asked to draft."""
+        forked = type(self)(self._assistant, self._request, self._target, self._own_scores)
+        forked._answered = self._answered
+        return forked
+
+    def close(self) -> None:
+        self._sequence.offer_for_reuse()
+        self._sequence.close()
+        # A curve would keep the model in memory after the target has let go of it.
+        self._target.curves.pop(self._stack, None)
+
+    def _fits(self, length: int) -> bool:
+        assistant = self._assistant
+        if assistant.backend.encoder and not 0 < len(self._source) <= assistant.longest_input:
+            return False
+        return 0 < length <= assistant.longest_text
+
+    def _beginning(self) -> tuple[list[int], list[int]]:
+        """What its encoder reads, and what its decoder reads before the answer."""
+        assistant, request = self._assistant, self._request
+        start = assistant.start_token
+        if assistant.mapped.tokens.same_ids:
+            source = self._readable(request.input) if assistant.backend.encoder else []
+            return source, self._readable(request.prompt)
+        text = request.vocabulary.decode(request.input)
+        given = self._readable(assistant.tokenizer.encode(text, special=True))
+        return ([], given) if start is None else (given, [start])
+
+    def _take(self, answer: Sequence[int]) -> None:
+        assistant, context, taken = self._assistant, self.context, self._taken
+        new, self._taken = answer[taken:], len(answer)
+        if not assistant.mapped.tokens.same_ids:
+            assert assistant.target_tokenizer is not None
+            old = [*self._request.prompt[-LOOK_BEHIND:], *answer[:taken][-LOOK_BEHIND:]]
+            removed, new = recode(old, new, assistant.target_tokenizer, assistant.tokenizer)
+            del context[max(0, len(context) - len(self._readable(removed))) :]
+            self._cached = min(self._cached, len(context))
+        context += self._readable(new)
+
+    def _readable(self, tokens: Sequence[int]) -> list[int]:
+        size = self._assistant.backend.vocabulary_size
+        return [token for token in tokens if token < size]

@@ -1,0 +1,79 @@
+"""The second models and trained drafters that a target has been given. The front end loads them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from headlong.core.backend import Backend
+from headlong.core.errors import HeadlongError, brief
+from headlong.core.lru import Shelf
+from headlong.kvcache.slots import Slots
+from headlong.speculative.draft_models.retokenize import Tokenizing
+from headlong.speculative.draft_models.token_map import MappedStack
+from headlong.speculative.target import Target
+from headlong.speculative.trained.loaded import Trained
+
+_MOST_LOADED = 4
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Assistant:
+    """A second model, with a cache that only one target's passes use."""
+
+    backend: Backend
+    # Its decoder, with scores over the target's vocabulary.
+    mapped: MappedStack
+    tokenizer: Tokenizing
+    target_tokenizer: Tokenizing | None
+    # The most tokens that its encoder and its decoder can read.
+    longest_input: int
+    longest_text: int
+    start_token: int | None
+    # Whether recent prompts may stay in its cache.
+    reuses_prefixes: bool
+    # Whether its logits depend on the other rows of a pass, while the target's do not.
+    lacks_guarantee: bool = False
+    slots: Slots = field(default_factory=Slots)
+
+
+def _cannot_load(name: str) -> Assistant:
+    raise HeadlongError("This model cannot be given a second model. Choose another draft.")
+
+
+class Assistants:
+    def __init__(self, load: Callable[[str], Assistant | Trained] = _cannot_load) -> None:
+        self._load = load
+        self._loaded = Shelf[Assistant | Trained](_MOST_LOADED)
+
+    @property
+    def slot_bytes(self) -> int:
+        """What one token takes in the caches of all second models together."""
+        loaded = self._loaded.contents()
+        return sum(one.backend.slot_bytes for one in loaded if isinstance(one, Assistant))
+
+    def find(self, name: str) -> Assistant | Trained:
+        return self._loaded.get(name, lambda: self._load(name))
+
+    def get(self, name: str) -> Assistant:
+        if isinstance(found := self.find(name), Trained):
+            raise HeadlongError(
+                f"{brief(name)} is a trained drafter of the kind {found.kind}, which this method "
+                "cannot run. Give it as the draft by itself, or as the model of auto or trained."
+            )
+        if found.backend.masking:
+            raise HeadlongError(
+                f"{brief(name)} fills masks, which this method cannot use. To draft with a "
+                "diffusion model, give it as the model of specdiff."
+            )
+        return found
+
+
+def find_trained(name: str, target: Target) -> Trained | None:
+    found = target.supplies.of(Assistants).find(name) if names_checkpoint(name) else None
+    return found if isinstance(found, Trained) else None
+
+
+def names_checkpoint(text: str) -> bool:
+    """A folder, or a hub name with its owner. A bare word is more likely a misspelt method."""
+    is_folder = os.path.isdir(os.path.expanduser(text))  # noqa: PTH111, PTH112 (they never raise)
+    return is_folder or "/" in text.partition(":")[0]

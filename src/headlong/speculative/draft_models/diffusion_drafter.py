@@ -1,0 +1,117 @@
+"""A diffusion model drafts for a causal one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from headlong.core.batch import Scores, Steps
+from headlong.core.draft import NO_DRAFT, Distribution, Draft, Drawing, Origin
+from headlong.core.errors import HeadlongError
+from headlong.core.method import count_option, model_option
+from headlong.core.request import Request
+from headlong.kvcache.bidirectional import Sheet
+from headlong.sampling.distributions import Dice, Thrower, distribution_of
+from headlong.sampling.selector import Chooser
+from headlong.speculative.draft_models.assistants import Assistant, Assistants, names_checkpoint
+from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.merging import merged
+from headlong.speculative.target import Target
+
+
+@dataclass(frozen=True)
+class Diffusing(Drafter):
+    name = "specdiff"
+    summary = (
+        "A diffusion model with the target's tokenizer writes the whole draft in a few passes. Our "
+        "choice: each pass fills the next stretch from the left, which keeps the ratio test exact."
+    )
+    paper = (
+        "Christopher et al. (2025), Speculative Diffusion Decoding: Accelerating Language "
+        "Generation through Diffusion"
+    )
+    gives_distributions = True
+
+    model: str = model_option("The diffusion model.")
+    length: int = count_option(16, 1, 256, "The tokens in a draft.")
+    steps: int = count_option(1, 1, 256, "The passes that write it.")
+
+    def prepare(self, request: Request, target: Target) -> None:
+        self._assistant(target)
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return _Filling(self, self._assistant(target), request)
+
+    def _assistant(self, target: Target) -> Assistant:
+        found = (
+            target.supplies.of(Assistants).find(self.model)
+            if names_checkpoint(self.model)
+            else None
+        )
+        masking = found.backend.masking if isinstance(found, Assistant) else None
+        if not isinstance(found, Assistant) or masking is None or masking.fills_gaps:
+            raise HeadlongError("specdiff needs a diffusion model, as in specdiff:model=NAME.")
+        if not found.mapped.tokens.same_ids:
+            raise HeadlongError("The model of specdiff must have the target's tokenizer.")
+        return found
+
+
+class _Filling(Drafting):
+    def __init__(self, options: Diffusing, assistant: Assistant, request: Request) -> None:
+        masking = assistant.backend.masking
+        assert masking is not None
+        self._options, self._assistant, self._request = options, assistant, request
+        self._sheet = Sheet(assistant.mapped, masking, assistant.slots, len(request.prompt))
+        self._chooser, self._answer = Chooser(request), list[int]()
+
+    def propose(self, room: Room) -> Steps[Draft]:
+        sheet, options, answer = self._sheet, self._options, self._answer.copy()
+        known, mask = [*self._request.prompt, *answer], sheet.masking.token or 0
+        end = len(known) + min(options.length, room.depth)
+        size = sheet.block_around(end - 1).stop
+        if (
+            size > self._assistant.longest_text
+            or max(known) >= self._assistant.backend.vocabulary_size
+        ):
+            return NO_DRAFT
+        samples = room.drawing is not Drawing.ANY and self._chooser.sampler is not None
+        dice = Dice(self._request.seed, Thrower.DRAFTER, len(answer)) if samples else None
+        drawn_from: list[Distribution] = []
+        stretch, going = -(-options.length // options.steps), True
+        while going and (first := sheet.start + len(answer)) < end:
+            state = (*self._request.prompt, *answer, *[mask] * (size - first))
+            span = range(first, min(first + stretch, end))
+            view = sheet.exact_view(state, span)
+            sheet.forget_from(len(known))
+            scores = yield sheet.rows([state], [span], view)
+            going = all(
+                self._add(scores, row, answer, dice, drawn_from) for row in range(len(span))
+            )
+        return merged([answer[len(self._answer) :]], Origin.MODEL, [drawn_from] if dice else None)
+
+    def _add(
+        self,
+        scores: Scores,
+        row: int,
+        answer: list[int],
+        dice: Dice | None,
+        drawn_from: list[Distribution],
+    ) -> bool:
+        """Returns whether the draft goes on."""
+        chooser, before = self._chooser, len(answer)
+        if dice is None:
+            answer += [token for token, _ in chooser.favourites(scores, row, answer, 1)]
+        elif (distribution := distribution_of(chooser, scores, row, answer)) is not None:
+            drawn_from.append(distribution)
+            answer.append(dice.draw(distribution))
+        return len(answer) > before and answer[-1] not in chooser.end_tokens
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._answer += tokens
+
+    def fork(self) -> Self:
+        forked = type(self)(self._options, self._assistant, self._request)
+        forked.advance(self._answer)
+        return forked
+
+    def close(self) -> None:
+        self._sheet.close()

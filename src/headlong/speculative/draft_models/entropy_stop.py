@@ -1,0 +1,40 @@
+"""A chain that ends where the drafting model is in doubt."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headlong.core.batch import Floats
+from headlong.core.method import count_option, number_option, text_option
+from headlong.core.request import Request
+from headlong.speculative.draft_models.rounds import Chains
+from headlong.speculative.draft_models.selection import MODEL_HELP, open_model, prepare_model
+from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting
+from headlong.speculative.target import Target
+
+
+@dataclass(frozen=True)
+class EntropyStop(Drafter):
+    name = "svip"
+    summary = (
+        "A drafting model writes a chain, and stops after the first token that came from a "
+        "distribution of high entropy."
+    )
+    paper = (
+        "Zhang et al. (2024), Draft Model Knows When to Stop: A Self-Verification Length Policy "
+        "for Speculative Decoding"
+    )
+
+    model: str = text_option("int4", MODEL_HELP)
+    entropy: float = number_option(0.6, 0.0, 100.0, "Stop above this entropy, in nats.")
+    length: int = count_option(40, 1, MOST_DRAFT_TOKENS, "The longest draft.")
+
+    def prepare(self, request: Request, target: Target) -> None:
+        prepare_model(self.model, request, target)
+
+    def start(self, request: Request, target: Target) -> Drafting:
+        return Chains(request, open_model(self.model, request, target), self.length, self._is_sure)
+
+    def _is_sure(self, beliefs: Floats) -> bool:
+        possible = beliefs[beliefs > 0]
+        return float(-(possible * np.log(possible)).sum()) <= self.entropy

@@ -1,0 +1,129 @@
+"""The target's own decoder in fewer bits, under a shortlist of its vocabulary."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headlong.core.backend import LowBitCopy, Shortlisted
+from headlong.core.batch import Scores, Stack, Steps
+from headlong.core.costs import CostCurve
+from headlong.core.draft import Draft, Drawing
+from headlong.core.request import Request
+from headlong.speculative.draft_models.base import CacheSharing, Footing
+from headlong.speculative.draft_models.shortlist import Shortlist, within_vocabulary
+from headlong.speculative.drafter import Room
+from headlong.speculative.target import Target
+
+# A row of the copy takes this share of the time of the target's, until it is timed.
+_ROW_SHARE = 0.65
+# Rounding a weight takes about as long as this many passes take to read it.
+_BUILDING_PASSES = 16
+# A stream stalls for no longer than this many passes at a time.
+_STALL_PASSES = 4
+# A wrong guess wastes the rest of its draft, and brings the next pass of the target forward.
+_MISS_PASSES = 1.2
+# After a longer one, the first row's logits would have to be computed again.
+_LONGEST_LEARNED_DRAFT = 64
+_HEAD_BYTES_A_WEIGHT = 4.5 / 8
+
+
+@dataclass
+class _Learned:
+    shortlist: Shortlist
+    shortlisted: Shortlisted | None = None
+    # The tokens that `shortlisted` scores.
+    listed: list[int] | None = None
+    costs: CostCurve | None = None
+    # What the copy would have saved so far, in passes: the first ones are slower than the rest.
+    missed_passes: float = 0.0
+
+
+class _ByCopy(dict[LowBitCopy, _Learned]):
+    pass
+
+
+class LowBit(CacheSharing):
+    def __init__(self, copy: LowBitCopy, request: Request, target: Target) -> None:
+        self._copy = copy
+        self._target = target
+        self._target_costs = target.curves[target.backend.decoder]
+        by_copy = target.experience.of(_ByCopy)
+        if copy not in by_copy:
+            by_copy[copy] = _Learned(Shortlist(target.backend.vocabulary_size))
+        self._learned = by_copy[copy]
+        self._drafted = self._learning = self._sampled = False
+        self._included_in: list[int] | None = None
+        texts = [request.input, *request.predictions, request.options.eos_token_id]
+        self._given = within_vocabulary(texts, target.backend.vocabulary_size)
+
+    @property
+    def costs(self) -> CostCurve:
+        share = self._copy.bytes / self._target.backend.pass_bytes
+        return self._learned.costs or self._target_costs.scaled(share, _ROW_SHARE)
+
+    @property
+    def ready(self) -> bool:
+        return self._copy.stack is not None
+
+    def note_missed(self, seconds: float) -> None:
+        """Builds the copy once waiting has cost as much, which never loses more than half."""
+        one_pass = self._target_costs.seconds(1)
+        self._learned.missed_passes += seconds / one_pass
+        if self._learned.missed_passes < _BUILDING_PASSES:
+            return
+        if not self._copy.has_room():
+            self._learned.missed_passes = 0.0
+            return
+        started = time.perf_counter()
+        while not self.ready and time.perf_counter() - started < _STALL_PASSES * one_pass:
+            self._copy.build_some()
+        self._target_costs.excuse(time.perf_counter() - started)
+
+    def resume(self, room: Room, answer: Sequence[int]) -> Steps[Footing | None]:
+        self._sampled = room.drawing is not Drawing.ANY
+        return super().resume(room, answer)
+
+    @property
+    def stack(self) -> Stack:
+        started = time.perf_counter()
+        while (whole := self._copy.stack) is None:
+            self._copy.build_some()
+        # A sampled draft shapes the answer, which must not depend on what earlier requests taught.
+        stack = (None if self._sampled else self._shortlisted()) or whole
+        self._target.curves[stack] = self._learned.costs = self.costs
+        self._target_costs.excuse(time.perf_counter() - started)
+        self._drafted = True
+        return stack
+
+    def _shortlisted(self) -> Shortlisted | None:
+        learned, backend = self._learned, self._target.backend
+        shortlist = learned.shortlist
+        head_bytes = backend.row_products * backend.head_share * _HEAD_BYTES_A_WEIGHT
+        shortlist.refresh(_MISS_PASSES * backend.pass_bytes / head_bytes)
+        if shortlist.tokens is not self._included_in:
+            shortlist.include(self._given)
+            self._included_in = shortlist.tokens
+        if not shortlist.tokens:
+            return None
+        if learned.shortlisted is None:
+            learned.shortlisted = self._copy.shortlisted(shortlist.tokens)
+        elif shortlist.tokens is not learned.listed:
+            learned.shortlisted.restrict(shortlist.tokens)
+        learned.listed = shortlist.tokens
+        return learned.shortlisted
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        # While the copy is idle, its shortlist is not worth the time.
+        self._learning, self._drafted = self._drafted, False
+        if self._learning and len(draft) < _LONGEST_LEARNED_DRAFT:
+            self._learned.shortlist.learn(scores.logits(0))
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        for token in tokens if self._learning else ():
+            self._learned.shortlist.note_written(token, token in self._given)
+
+    def close(self) -> None:
+        super().close()
+        # A curve would keep the shortlist's head in memory after its tenant has gone.
+        if (shortlisted := self._learned.shortlisted) is not None:
+            self._target.curves.pop(shortlisted, None)

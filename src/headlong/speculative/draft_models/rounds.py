@@ -1,0 +1,109 @@
+"""What the recipes on a drafting model share: its rounds, its beliefs, and a plain chain."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+
+from headlong.core.batch import Floats, Scores, Steps
+from headlong.core.draft import NO_DRAFT, Draft, Origin
+from headlong.core.request import Request
+from headlong.sampling.selector import Chooser
+from headlong.speculative.draft_models.base import DraftModel, Footing
+from headlong.speculative.drafter import Drafting, Room
+
+# Whether a chain goes on, given the distribution that its last token came from.
+GoesOn = Callable[[Floats], bool]
+
+
+class Picker:
+    """Turns a drafting model's scores into guesses, under the request's options."""
+
+    def __init__(self, request: Request) -> None:
+        self._chooser = Chooser(request)
+        self.favourites = self._chooser.favourites
+        # These need no row: the row before an end token yields it.
+        self.end_tokens = self._chooser.end_tokens
+
+    def beliefs(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
+        """The distribution that would be sampled; for a greedy request, that at temperature 1.
+
+        The row must have a favourite.
+        """
+        logits = self._chooser.processed(scores, row, answer)
+        if sampler := self._chooser.sampler:
+            tokens, scaled = sampler.candidates(logits)
+            weights = np.zeros_like(logits)
+            weights[tokens] = np.exp(scaled)
+        else:
+            weights = np.exp(logits - logits.max())
+        weights /= weights.sum()
+        return weights
+
+    def chain(
+        self, footing: Footing, answer: Sequence[int], length: int, goes_on: GoesOn | None = None
+    ) -> Steps[Draft]:
+        sequence, unread = footing
+        trunk = list(answer)
+        while len(trunk) < len(answer) + length:
+            scores = yield sequence.rows(unread)
+            sequence.accept()
+            unread = [token for token, _ in self.favourites(scores, 0, trunk, 1)]
+            if not unread or unread[0] in self.end_tokens:
+                break
+            stops = goes_on is not None and not goes_on(self.beliefs(scores, 0, trunk))
+            trunk += unread
+            if stops:
+                break
+        return Draft.chain(trunk[len(answer) :], Origin.MODEL)
+
+
+class Rounds(Drafting):
+    """Runs a round of its model for each draft."""
+
+    def __init__(self, request: Request, model: DraftModel) -> None:
+        self.picker = Picker(request)
+        self.model = model
+        self.answer: list[int] = []
+
+    @abstractmethod
+    def grow(self, room: Room, footing: Footing) -> Steps[Draft]: ...
+
+    def idle(self, room: Room) -> Draft:
+        """The draft while the model cannot run."""
+        return NO_DRAFT
+
+    def propose(self, room: Room) -> Steps[Draft]:
+        try:
+            footing = (yield from self.model.resume(room, self.answer)) if room.depth else None
+            return self.idle(room) if footing is None else (yield from self.grow(room, footing))
+        finally:
+            self.model.pause()
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        self.model.observe(draft, scores)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self.answer += tokens
+        self.model.advance(tokens)
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked.model, forked.answer = self.model.fork(), self.answer.copy()
+        return forked
+
+    def close(self) -> None:
+        self.model.close()
+
+
+class Chains(Rounds):
+    def __init__(
+        self, request: Request, model: DraftModel, length: int, goes_on: GoesOn | None = None
+    ) -> None:
+        super().__init__(request, model)
+        self.length, self.goes_on = length, goes_on
+
+    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
+        return self.picker.chain(footing, self.answer, min(self.length, room.depth), self.goes_on)

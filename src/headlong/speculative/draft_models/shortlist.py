@@ -1,0 +1,73 @@
+"""The tokens that a drafting head scores: those that the target has lately found plausible."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from headlong.core.batch import Floats, Tokens
+
+# The list is the whole vocabulary, or one of these shares of it.
+_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
+# It is drawn up anew after this many tokens, then twice as many, and so on up to the last figure.
+_FIRST_INTERVAL, _LONGEST_INTERVAL = 24, 1024
+# The share of the old evidence that outlasts a new list.
+_KEPT = 0.7
+_REMEMBERED_TOKENS = 1024
+# Each share is held to have missed this many tokens more than it did, over that share.
+_CAUTION = 0.1
+
+
+class Shortlist:
+    """Ranks tokens by their mean logit, which tells a text's language after one sentence."""
+
+    def __init__(self, vocabulary_size: int) -> None:
+        self._totals = np.zeros(vocabulary_size, np.float32)
+        self._written = np.zeros(vocabulary_size, np.bool_)
+        # Each token's place when the list was last drawn up, and those of the tokens since written.
+        self._ranks: Tokens | None = None
+        self._written_ranks: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)
+        self._interval = self._until_due = _FIRST_INTERVAL
+        self._listed = np.zeros(vocabulary_size, np.bool_)
+        # Empty while the whole head is the better choice. It is replaced, never changed.
+        self.tokens: list[int] = []
+
+    def learn(self, logits: Floats) -> None:
+        self._totals += logits
+
+    def note_written(self, token: int, given: bool) -> None:
+        """`given` tokens stand in the request, and are listed whatever their rank."""
+        self._until_due -= 1
+        self._written[token] = True
+        if self._ranks is not None:
+            self._written_ranks.append(0 if given else int(self._ranks[token]))
+
+    def refresh(self, miss_cost: float) -> None:
+        """`miss_cost` is what a missing token costs, in readings of the whole head."""
+        if self._until_due > 0:
+            return
+        size = len(self._totals)
+        order = np.argsort(np.where(self._written, -np.inf, -self._totals))
+        self._ranks = np.empty_like(order)
+        self._ranks[order] = np.arange(size)
+        self._totals *= _KEPT
+        if self._interval == _LONGEST_INTERVAL:
+            self._written[:] = False
+        self._interval = self._until_due = min(2 * self._interval, _LONGEST_INTERVAL)
+
+        written = np.array(self._written_ranks)
+        costs = {0: 1.0}
+        for share in _SHARES if len(written) else ():
+            misses = np.count_nonzero(written >= int(size * share)) + _CAUTION / share
+            costs[int(size * share)] = share + miss_cost * misses / len(written)
+        self._listed = self._ranks < min(costs, key=costs.__getitem__)
+        self.tokens = np.flatnonzero(self._listed).tolist()
+
+    def include(self, given: set[int]) -> None:
+        if self.tokens and (missing := [token for token in given if not self._listed[token]]):
+            self._listed[missing] = True
+            self.tokens = self.tokens + missing
+
+
+def within_vocabulary(texts: Sequence[Sequence[int]], size: int) -> set[int]:
+    return {token for text in texts for token in text if token < size}

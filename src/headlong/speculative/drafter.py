@@ -1,0 +1,137 @@
+"""What a drafter must do, and what it is told."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Self
+
+from headlong.core.batch import Scores, Steps
+from headlong.core.checks import LARGEST_COUNT
+from headlong.core.costs import CostCurve
+from headlong.core.draft import Draft, Drawing
+from headlong.core.errors import HeadlongError
+from headlong.core.method import Guarantee, Method, Role
+from headlong.core.request import Request
+from headlong.kvcache.aux_scorer import Side
+from headlong.kvcache.sequence import CachedSequence
+from headlong.speculative.nodes import Guesser, as_draft
+from headlong.speculative.target import Target
+
+# No draft is larger. Far fewer rows already keep a processor busy.
+MOST_DRAFT_TOKENS = 1024
+
+
+@dataclass(slots=True)
+class Room:
+    """The pass that a draft will join."""
+
+    # A guess further ahead than this cannot be used.
+    depth: int
+    costs: CostCurve
+    # The target's cache, for a cheaper form of the target to branch from.
+    sequence: CachedSequence
+    # The certain tokens that the target has not read: the end of the prompt, or the last token.
+    unread: Sequence[int]
+    # The requests that share the pass, this one included.
+    requests: int = 1
+    # How the verifier would like the guesses to be chosen.
+    drawing: Drawing = Drawing.ANY
+    # A tokenizer can have more tokens than its model, and no model may be given those.
+    vocabulary_size: int = LARGEST_COUNT
+    # The second models of the request's guides, by name.
+    sides: Mapping[object, Side] = field(default_factory=dict)
+
+    @property
+    def prompt_rows(self) -> int:
+        return len(self.unread) - 1
+
+
+class Drafting(ABC):
+    """A drafter's state for one request. Nothing it does can change the answer."""
+
+    @abstractmethod
+    def propose(self, room: Room) -> Draft | Steps[Draft]:
+        """A drafter that runs a model is a generator: it yields rows, and returns its draft."""
+
+    def observe(self, draft: Draft, scores: Scores) -> None:  # noqa: B027
+        """The target's scores for what was sent: row 0 follows the root, row i + 1 node i."""
+
+    def overhear(self, draft: Draft, scores: Scores) -> None:  # noqa: B027
+        """The same, for a pass whose draft was another drafter's."""
+
+    @abstractmethod
+    def advance(self, tokens: Sequence[int]) -> None:
+        """These tokens were added to the answer. One pass's tokens may come in several calls."""
+
+    def fork(self) -> Self:
+        """A copy that can go on differently. State that changes in place must override this."""
+        return copy.copy(self)
+
+    def close(self) -> None:  # noqa: B027
+        """The request has ended, in whatever way."""
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What may draft for a search, which has many paths at once."""
+
+    cheap: Callable[[], Guesser] | None = None
+    # A form of the target that shares its cache.
+    model: str | None = None
+    # How far ahead to guess, or None for as far as pays.
+    depth: int | None = None
+
+
+@dataclass(frozen=True)
+class Drafter(Method, ABC):
+    role = Role.DRAFTER
+    guarantee = Guarantee.SAME_TOKENS
+
+    @property
+    def gives_distributions(self) -> bool:
+        """Whether it samples its guesses when a verifier asks. Setting it in a subclass will do."""
+        return False
+
+    def prepare(self, request: Request, target: Target) -> None:
+        """Refuses what it cannot serve, and loads what it needs.
+
+        This runs in the caller's thread, while another may be running passes.
+        """
+
+    def sources(self, request: Request, target: Target) -> Sources:
+        """After `prepare`, for a request that searches."""
+        raise HeadlongError(
+            f"The drafter {self.name} follows a single answer, and a search has many. Draft with "
+            "auto, copy, model or none, or set num_beams to 1 if you did not ask for a search."
+        )
+
+    @abstractmethod
+    def start(self, request: Request, target: Target) -> Drafting: ...
+
+
+class Likeliest(Drafting):
+    """Drafts a fixed number of a guesser's likeliest guesses."""
+
+    def __init__(self, guesser: Guesser, count: int) -> None:
+        self._guesser = guesser
+        self._count = count
+
+    def propose(self, room: Room) -> Draft:
+        return as_draft(list(islice(self._guesser.guesses(room.depth), self._count)))
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        self._guesser.observe(draft, scores)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            self._guesser.advance(token)
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._guesser = self._guesser.fork()
+        return forked
+
+    def close(self) -> None:
+        self._guesser.close()

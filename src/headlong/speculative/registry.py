@@ -1,0 +1,67 @@
+"""The drafters, by name. A new one is a file of its own and a line here."""
+
+from collections.abc import Sequence
+
+from headlong.core.errors import unknown_name
+from headlong.core.method import parse_choice
+from headlong.speculative.auto.drafter import Auto
+from headlong.speculative.baselines import jacobi
+from headlong.speculative.baselines.block_skipping import NearestDomain
+from headlong.speculative.baselines.early_exit import DynamicExit
+from headlong.speculative.baselines.graft import Graft
+from headlong.speculative.baselines.heap_tree import HeapTree
+from headlong.speculative.baselines.longest_suffix import LongestSuffix
+from headlong.speculative.baselines.lookahead import Lookahead
+from headlong.speculative.baselines.ngram_backoff import BackingOff
+from headlong.speculative.baselines.other_vocabulary import SharedTokens, ThroughText
+from headlong.speculative.baselines.staged import Staged
+from headlong.speculative.baselines.token_recycling import Recycle
+from headlong.speculative.baselines.tree_search import TrigramSearch
+from headlong.speculative.draft_models.amateur import Amateur
+from headlong.speculative.draft_models.assistants import names_checkpoint
+from headlong.speculative.draft_models.diffusion_drafter import Diffusing
+from headlong.speculative.draft_models.entropy_stop import EntropyStop
+from headlong.speculative.draft_models.fixed_shape import FixedShape
+from headlong.speculative.drafter import Drafter
+from headlong.speculative.plain import Plain
+from headlong.speculative.retrieval.edit_aware import Copy
+from headlong.speculative.retrieval.input_guided import InputGuided
+from headlong.speculative.trained.drafter import Learned
+
+DRAFTERS: list[type[Drafter]] = [
+    Auto,
+    Plain,
+    InputGuided,
+    Copy,
+    FixedShape,
+    EntropyStop,
+    Learned,
+    Amateur,
+    Diffusing,
+    Recycle,
+    LongestSuffix,
+    BackingOff,
+    TrigramSearch,
+    Graft,
+    HeapTree,
+    Staged,
+    SharedTokens,
+    ThroughText,
+    DynamicExit,
+    NearestDomain,
+    jacobi.Jacobi,
+    jacobi.BlockJacobi,
+    jacobi.HybridJacobi,
+    jacobi.SpeculativeJacobi,
+    Lookahead,
+]
+
+
+def choose_drafter(spec: str, drafters: Sequence[type[Drafter]]) -> Drafter:
+    """A second model by itself, whatever characters its name holds, stands for `auto` with it."""
+    by_name = {drafter.name: drafter for drafter in drafters}
+    if (name := spec.partition(":")[0].strip()) in by_name:
+        return parse_choice(spec, by_name, Drafter.role)
+    if names_checkpoint(spec):
+        return Auto(model=spec)
+    raise unknown_name("drafter", name, [*by_name, "a model", "a trained drafter's folder"])

@@ -1,0 +1,71 @@
+"""What each kind of evidence for a token is worth: a prior, corrected by the answers so far.
+
+Evidence adds up to a weight for each token, beside a weight of 1 for all the tokens that have
+none. A token's probability is its part of the total.
+"""
+
+import math
+from bisect import bisect_right
+from itertools import accumulate
+from typing import TypeAlias
+
+from headlong.speculative.retrieval.suffix_index import WHOLE
+
+# A kind, the token that it speaks for, and its weight.
+Evidence: TypeAlias = tuple[int, int, float]
+
+# The grades of the aligner's probability, of a match's length, and of how often a context was seen.
+_PROBABILITIES = (0.3, 0.9)
+_LENGTHS = (3, 4, 5, 8, 16, 32, WHOLE)
+_SIGHTINGS = (2, 4, 10)
+
+# A source's kinds are its grades, twice: for a token that is new, and for one that an earlier
+# source has spoken for. The aligner's evidence is its own odds, graded by their size.
+_PRIORS = (
+    (0.8, 1.0, 1.0),
+    (0.05, 0.15, 0.3, 0.45, 0.8, 3, 8, 40, 0.6, 0.8, 1.5, 2.5, 5, 9, 20, 90),
+    (0.05, 0.15, 0.3, 0.45, 0.8, 3, 8, 40, 0.6, 0.8, 1.5, 2.5, 5, 9, 20, 90),
+    (0.3, 0.4, 0.55, 0.6, 0.13, 0.33, 0.55, 0.9),
+    (0.09, 0.2, 0.3, 0.6, 0.12, 0.35, 0.5, 0.7),
+    (0.06, 0.15, 0.35, 0.6, 0.08, 0.3, 0.4, 0.5),
+)
+COPIED, EARLIER, IN_CORPUS, AFTER_PAIR, AFTER_TOKEN, TRIGRAM, _ = accumulate(
+    map(len, _PRIORS), initial=0
+)
+SECONDED_MATCH, SECONDED_SHARE = len(_LENGTHS) + 1, len(_SIGHTINGS) + 1
+
+# A trial tells as much as the variance of its outcome. The prior counts for this much, and what is
+# known fades past _MEMORY, to follow a change of task.
+_PRIOR_INFORMATION = 3.0
+_MEMORY = 30.0
+
+
+def probability_grade(probability: float) -> int:
+    return bisect_right(_PROBABILITIES, probability)
+
+
+def length_grade(length: int) -> int:
+    return bisect_right(_LENGTHS, length)
+
+
+def sightings_grade(seen: int) -> int:
+    return bisect_right(_SIGHTINGS, seen)
+
+
+class Worth:
+    """Holds numbers only, never text."""
+
+    def __init__(self) -> None:
+        self.of = [prior for source in _PRIORS for prior in source]
+        self._information = [_PRIOR_INFORMATION] * len(self.of)
+
+    def record(self, evidence: list[Evidence], weights: dict[int, float], written: int) -> None:
+        """One step of Newton's method on the likelihood of the token that was written."""
+        worth, information = self.of, self._information
+        total = 1 + sum(weights.values())
+        for kind, token, weight in evidence:
+            expected = weight / total
+            credit = weight / weights[token] if token == written and weight else 0.0
+            if (known := information[kind]) < _MEMORY:
+                information[kind] = known + expected * (1 - expected)
+            worth[kind] *= math.exp((credit - expected) / known)

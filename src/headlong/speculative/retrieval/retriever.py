@@ -1,0 +1,163 @@
+"""One tree from the aligner, the archives and the successors, with calibrated chances."""
+
+import copy
+from collections.abc import Iterator
+from typing import NamedTuple, Self, TypeAlias
+
+from headlong.core.batch import Scores
+from headlong.core.draft import Draft, Origin
+from headlong.core.request import Request
+from headlong.speculative.nodes import Guess, Guesser
+from headlong.speculative.retrieval import evidence as kinds
+from headlong.speculative.retrieval.aligner import Aligner, Votes
+from headlong.speculative.retrieval.evidence import (
+    Evidence,
+    Worth,
+    length_grade,
+    probability_grade,
+    sightings_grade,
+)
+from headlong.speculative.retrieval.recycler import Learner
+from headlong.speculative.retrieval.stores import Archives, kept
+from headlong.speculative.retrieval.successors import WIDTH, Shares, Successors
+from headlong.speculative.retrieval.suffix_index import BREAK, Context, Match, extended, followed
+from headlong.speculative.target import Target
+from headlong.speculative.trees import Branch, likeliest_first
+
+# Beside a guess that is this likely, others seldom earn a row, so nothing is looked up.
+_SURE = 0.8
+# A row's share counts as its odds, but a share of 1 is no certainty.
+_WHOLE_SHARE = 1.3
+# The aligner's probabilities can round to a sum of 1, whose odds have no value.
+_LEAST_UNCLAIMED = 1e-4
+
+
+class _Outlook(NamedTuple):
+    """What is expected after one context."""
+
+    context: Context
+    votes: Votes
+    match: Match | None
+    sure: bool
+    evidence: list[Evidence]
+    # Empty where the aligner speaks alone.
+    weights: dict[int, float]
+
+
+# A node is its parent's outlook and its own token.
+_Node: TypeAlias = tuple[_Outlook, int]
+
+
+class _Worths(dict[bool, Worth]):
+    """For sampled answers, and for greedy ones."""
+
+
+class Recall(Guesser):
+    """Every token of the answer shows what its evidence was worth, drafted or not."""
+
+    def __init__(self, request: Request, target: Target, aligner: Aligner) -> None:
+        sampled = request.options.temperature > 0
+        self._aligner = aligner
+        self._archives = Archives(request, target)
+        self._successors = kept(Successors, target)
+        self._worth = target.experience.of(_Worths).setdefault(sampled, Worth())
+        self._learner = Learner(request, target, self._successors)
+        self._end_tokens = request.options.eos_token_id
+        # None in a fork that only imagines.
+        self._answer: list[int] | None = []
+        context, match = self._archives.start()
+        self._now = self._outlook(context, aligner.votes, match)
+
+    def guesses(self, depth: int) -> Iterator[Guess]:
+        return likeliest_first(self._branches, depth, self._end_tokens)
+
+    def observe(self, draft: Draft, scores: Scores) -> None:
+        self._learner.observe(draft, scores)
+
+    def advance(self, token: int) -> None:
+        now = self._now
+        if self._answer is not None:
+            self._answer.append(token)
+            self._worth.record(now.evidence, now.weights, token)
+            self._learner.advance(now.context, token, now.sure)
+        self._aligner.advance(token)
+        self._now = self._outlook(
+            extended(now.context, token), self._aligner.votes, followed(now.match, token)
+        )
+
+    def fork(self) -> Self:
+        return self._copy(self._aligner.fork(), copy.copy(self._answer))
+
+    def imagine(self) -> Self:
+        return self._copy(self._aligner.imagine(), None)
+
+    def close(self) -> None:
+        self._archives.file(self._answer or ())
+        self._answer = None
+
+    def _copy(self, aligner: Aligner, answer: list[int] | None) -> Self:
+        forked = copy.copy(self)
+        forked._aligner, forked._answer = aligner, answer
+        if answer is not None:
+            forked._learner = copy.copy(self._learner)
+        forked._now = self._now._replace(votes=aligner.votes)
+        return forked
+
+    def _branches(self, node: _Node | None) -> Iterator[Branch[_Node]]:
+        if node is None:
+            outlook = self._now
+        else:
+            (context, votes, match, _, _, _), token = node
+            votes = self._aligner.votes_after(votes[token]) if token in votes else {}
+            outlook = self._outlook(extended(context, token), votes, followed(match, token))
+        votes, weights = outlook.votes, outlook.weights
+        if not weights:
+            for token, probability, origin, _ in self._aligner.branches(votes):
+                yield token, probability, origin, (outlook, token)
+            return
+        total = 1 + sum(weights.values())
+        for token, weight in weights.items():
+            origin = votes[token][0][0].source.origin if token in votes else Origin.MEMORY
+            yield token, weight / total, origin, (outlook, token)
+
+    def _outlook(self, context: Context, votes: Votes, match: Match | None) -> _Outlook:
+        sure = self._aligner.confidence(votes) >= _SURE
+        if sure and match is None:
+            return _Outlook(context, votes, None, True, [], {})
+        worth = self._worth.of
+        evidence = self._copied(votes) if votes else []
+        weights = {token: weight for _, token, weight in evidence}
+        if not sure:
+            match = self._archives.longest(context, match)
+        if match is not None and (token := match.archive.tokens[match.end]) != BREAK:
+            kind = kinds.EARLIER if match.archive is self._archives.history else kinds.IN_CORPUS
+            kind += length_grade(match.length) + kinds.SECONDED_MATCH * (token in weights)
+            weights[token] = weights.get(token, 0.0) + worth[kind]
+            evidence.append((kind, token, worth[kind]))
+            sure = sure or worth[kind] >= _SURE / (1 - _SURE)
+        for source, (seen, shares) in () if sure else self._rows(context):
+            graded = source + sightings_grade(seen)
+            for token, share in shares:
+                kind = graded + kinds.SECONDED_SHARE if token in weights else graded
+                weight = worth[kind] * share / (_WHOLE_SHARE - share)
+                weights[token] = weights.get(token, 0.0) + weight
+                evidence.append((kind, token, weight))
+        return _Outlook(context, votes, match, sure, evidence, weights)
+
+    def _copied(self, votes: Votes) -> list[Evidence]:
+        branches = list(self._aligner.branches(votes))
+        unclaimed = max(1 - sum([branch[1] for branch in branches]), _LEAST_UNCLAIMED)
+        evidence = []
+        for token, probability, _, _ in branches:
+            kind = kinds.COPIED + probability_grade(probability)
+            evidence.append((kind, token, self._worth.of[kind] * probability / unclaimed))
+        return evidence
+
+    def _rows(self, context: Context) -> Iterator[tuple[int, tuple[int, Shares]]]:
+        rows = self._successors.rows
+        if row := rows.get(context[-2:]):
+            yield kinds.AFTER_PAIR, row
+        if corpus := self._archives.corpus:
+            yield kinds.TRIGRAM, corpus.trigrams.after(context, WIDTH)
+        if row := rows.get(context[-1:]):
+            yield kinds.AFTER_TOKEN, row

@@ -1,0 +1,71 @@
+"""What a model may keep of texts, and where. Every table that outlives a request is got here."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from headlong.core.request import Request
+from headlong.speculative.retrieval.ngrams import Trigrams
+from headlong.speculative.retrieval.suffix_index import BREAK, SUFFIXES, Archive, Context, Match
+from headlong.speculative.target import Target
+
+Table = TypeVar("Table")
+
+_HISTORY_TOKENS = 2**17
+# Only the end of a longer input is kept, so that a few of them cannot push out all answers.
+_INPUT_TOKENS = 1024
+
+
+class Corpus:
+    def __init__(self, texts: Iterable[Sequence[int]]) -> None:
+        joined = [token for text in texts for token in (BREAK, *text)]
+        self.archive = Archive(len(joined) + 1)
+        self.archive.add(joined)
+        self.trigrams = Trigrams(joined)
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """The user's wishes, among a target's supplies."""
+
+    corpus: Corpus | None = None
+    remember: bool = True
+
+
+def kept(kind: Callable[[], Table], target: Target) -> Table:
+    """The target's table of this kind or, if it must not remember, one for this request alone."""
+    return target.experience.of(kind) if target.supplies.of(Keeping).remember else kind()
+
+
+class _History(Archive):
+    def __init__(self) -> None:
+        super().__init__(_HISTORY_TOKENS)
+
+
+class Archives:
+    """One request's view of the earlier requests and the corpus."""
+
+    def __init__(self, request: Request, target: Target) -> None:
+        keeping = target.supplies.of(Keeping)
+        self.history = target.experience.of(_History) if keeping.remember else None
+        self.corpus = keeping.corpus
+        found = (self.history, self.corpus and self.corpus.archive)
+        self._archives = [archive for archive in found if archive]
+        self._opening = (*request.input[request.focus :][-_INPUT_TOKENS:], BREAK)
+        if request.continues_prompt:
+            self._opening = self._opening[:-1]
+
+    def start(self) -> tuple[Context, Match | None]:
+        """Before the answer's first token."""
+        context = self._opening[-SUFFIXES[-1] :]
+        repeated = self.history.after_opening(self._opening) if self.history else None
+        return context, self.longest(context, repeated)
+
+    def longest(self, context: Context, match: Match | None) -> Match | None:
+        for archive in self._archives:
+            match = archive.longer(context, match)
+        return match
+
+    def file(self, answer: Sequence[int]) -> None:
+        if self.history and answer:
+            self.history.add([*self._opening, *answer], len(self._opening))

@@ -1,0 +1,98 @@
+"""One round of a trained drafter: its passes, and the columns that they give."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from headlong.core.backend import Variants
+from headlong.core.batch import Floats, Scores, Steps
+from headlong.sampling.selector import Chooser
+from headlong.speculative.draft_models.layer_skip import Shortened
+from headlong.speculative.drafter import Room
+from headlong.speculative.proposer_stats import Work
+from headlong.speculative.trained.lattice import Column
+
+_OPTIONS = 6
+# Even the n-grams seldom raise a token from below this to where it earns a row.
+_LEAST_PROBABILITY = 0.005
+
+
+class Round:
+    def __init__(
+        self,
+        room: Room,
+        networks: Mapping[str, Shortened],
+        variants: Variants,
+        chooser: Chooser,
+        answer: Sequence[int],
+        state: Floats | None,
+    ) -> None:
+        self.room = room
+        self.columns: list[Column] = []
+        # The unread token and then each column's best, and the hidden states that gave them.
+        self.tokens, self.states = [room.unread[-1]], [state]
+        self.work: Work = []
+        self._networks, self._variants, self._chooser = networks, variants, chooser
+        self._trunk = list(answer)
+        self._sequence = room.sequence.branch()
+
+    def close(self) -> None:
+        self._sequence.close()
+
+    def pass_seconds(self, network: str) -> float:
+        return self._networks[network].costs.seconds(self.room.requests)
+
+    def run(
+        self,
+        network: str,
+        tokens: Sequence[int],
+        vectors: Floats | None = None,
+        two_way: bool = False,
+    ) -> Steps[Scores]:
+        """The rows join the round's text."""
+        rows = self._sequence.rows(tokens)
+        rows.stack, rows.vectors, rows.outputs = self._networks[network].stack, vectors, len(tokens)
+        if two_way:
+            rows.prefixes = [len(rows.table)] * len(tokens)
+        self.work.append((self._networks[network].costs, len(tokens)))
+        scores = yield rows
+        self._sequence.accept()
+        return scores
+
+    def judge(self, network: str, tokens: Sequence[int], vectors: Floats) -> Steps[list[float]]:
+        """A number for each row, from a network whose rows see only each other."""
+        with closing(self._sequence.branch(self._networks[network].stack, 0)) as apart:
+            rows = apart.rows(tokens)
+            rows.vectors, rows.outputs = vectors, len(tokens)
+            self.work.append((self._networks[network].costs, len(tokens)))
+            scores = yield rows
+        return [float(scores.logits(row)[0]) for row in range(len(tokens))]
+
+    def step(self, network: str, takes_state: bool = False) -> Steps[bool]:
+        """Guesses one more token, if there is room. Returns whether another could follow."""
+        vectors = self.vectors(-1) if takes_state else None
+        scores = yield from self.run(network, self.tokens[-1:], vectors)
+        self.states.append(self._variants.hidden_state(scores, 0))
+        return self.read(scores, [0]) and len(self.columns) < self.room.depth
+
+    def vectors(self, first: int, end: int | None = None) -> Floats:
+        return np.array(self.states[first:end])
+
+    def read(self, scores: Scores, rows: Sequence[int]) -> bool:
+        """Takes a column from each row. Returns False if the last best token ends the answer."""
+        chooser = self._chooser
+        for row in rows:
+            favourites = chooser.favourites(scores, row, self._trunk, _OPTIONS)
+            if not favourites:
+                return False
+            if chooser.sampler is None:
+                total = max(scores.log_sum_exp(row), favourites[0][1])
+            else:
+                total = float(np.logaddexp.reduce([score for _, score in favourites]))
+            best, *others = [(token, math.exp(score - total)) for token, score in favourites]
+            self.columns.append([best, *(one for one in others if one[1] >= _LEAST_PROBABILITY)])
+            self.tokens.append(best[0])
+            self._trunk.append(best[0])
+        return self.tokens[-1] not in chooser.end_tokens

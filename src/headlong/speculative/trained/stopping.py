@@ -1,0 +1,78 @@
+"""Rules for how far a stepwise drafter goes."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from headlong.core.batch import Steps
+from headlong.speculative.trained.calibration import Calibration
+from headlong.speculative.trained.round import Round
+
+# Pacer checks its draft after every so many tokens.
+PACER_BLOCK = 3
+# That the next guess is right, before anything is known of it.
+_USUAL_CHANCE = 0.75
+
+
+class Rule(NamedTuple):
+    write: Callable[[Round, float], Steps[None]]
+    threshold: float = 0.0
+    # The network that it needs beside the drafter's own.
+    judge: str | None = None
+
+
+def while_it_pays(current: Round, calibration: Calibration, pace: float) -> Steps[None]:
+    """`pace` is the seconds that a token usually takes."""
+    seconds, requests, chance = current.room.costs.smooth_seconds, current.room.requests, 1.0
+    while (yield from current.step("step")):
+        chance *= calibration.chance(current.columns[-1][0][1])
+        rows = requests * (len(current.columns) + 1)
+        cost = current.pass_seconds("step") + seconds(rows + requests) - seconds(rows)
+        if chance * _USUAL_CHANCE * pace < cost:
+            return
+
+
+def _fixed(current: Round, _: float) -> Steps[None]:
+    while (yield from current.step("step")):
+        pass
+
+
+def _while_confident(current: Round, least: float) -> Steps[None]:
+    while (yield from current.step("step")) and current.columns[-1][0][1] > least:
+        pass
+
+
+def _by_token(current: Round, most_risk: float) -> Steps[None]:
+    chance = 1.0
+    while 1 - chance <= most_risk and (yield from current.step("step")):
+        (logit,) = yield from current.judge("token", current.tokens[-1:], current.vectors(-1))
+        chance *= _probability(logit)
+
+
+def _by_round(current: Round, _: float) -> Steps[None]:
+    length = math.inf
+    if current.states[0] is not None:
+        (length,) = yield from current.judge("round", current.tokens, current.vectors(0))
+    while len(current.columns) + 0.5 <= length and (yield from current.step("step")):
+        pass
+
+
+def _by_block(current: Round, least: float) -> Steps[None]:
+    while (yield from current.step("step")):
+        if len(current.columns) % PACER_BLOCK == 0:
+            logits = yield from current.judge("block", current.tokens[1:], current.vectors(1))
+            if math.prod(map(_probability, logits[-PACER_BLOCK:])) < least:
+                return
+
+
+def _probability(logit: float) -> float:
+    return (1 + math.tanh(logit / 2)) / 2
+
+
+RULES = {
+    "fixed": Rule(_fixed),
+    "kangaroo": Rule(_while_confident, 0.6),
+    "specdec++": Rule(_by_token, 0.6, "token"),
+    "adaeagle": Rule(_by_round, judge="round"),
+    "pacer": Rule(_by_block, 0.5, "block"),
+}

@@ -1,0 +1,62 @@
+"""Building trees: from a rule for a node's children, or node by node."""
+
+import heapq
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import TypeAlias, TypeVar
+
+from headlong.core.draft import ROOT, Draft, Origin
+from headlong.speculative.nodes import Guess
+
+State = TypeVar("State")
+# A token, its probability once its parent is right, its origin, and what its children come from.
+Branch: TypeAlias = tuple[int, float, Origin, State]
+
+
+def likeliest_first(
+    branches: Callable[[State | None], Iterable[Branch[State]]],
+    depth: int,
+    end_tokens: Container[int],
+) -> Iterator[Guess]:
+    """`branches` is given None for the root, and a node's state only once the node was taken."""
+    heap: list[tuple[float, int, int, int, Branch[State]]] = []
+    state: State | None = None
+    node, level, chance, arrival = ROOT, 0, 1.0, 0
+    while True:
+        for branch in branches(state) if level < depth else ():
+            # An end token needs no row: the row before it yields it.
+            if branch[0] not in end_tokens:
+                arrival += 1
+                heapq.heappush(heap, (-chance * branch[1], arrival, node, level + 1, branch))
+        if not heap:
+            return
+        negated, _, parent, level, (token, probability, origin, state) = heapq.heappop(heap)
+        node, chance = node + 1, -negated
+        yield Guess(token, parent, origin, probability, chance)
+
+
+class Tree:
+    """A draft as it is put together, in which no node has two equal children."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[int, int], int] = {}
+        self._origins: list[Origin] = []
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def add(self, parent: int, token: int, origin: Origin) -> int:
+        node = self._nodes.setdefault((parent, token), len(self._nodes))
+        if node == len(self._origins):
+            self._origins.append(origin)
+        return node
+
+    def add_path(self, tokens: Iterable[int], origin: Origin) -> int:
+        node = ROOT
+        for token in tokens:
+            node = self.add(node, token, origin)
+        return node
+
+    def draft(self) -> Draft:
+        """With the nodes in the order of their arrival."""
+        tokens = [token for _, token in self._nodes]
+        return Draft(tokens, [parent for parent, _ in self._nodes], self._origins)

@@ -1,0 +1,20 @@
+"""Verifiers decide how much of a draft stands."""
+
+from headlong.core.method import Method
+from headlong.speculative.verifiers.block import Block, MultiPathBlock
+from headlong.speculative.verifiers.exact import ExactMatch
+from headlong.speculative.verifiers.near_best import NearBest
+from headlong.speculative.verifiers.rejection import RecursiveRejection, Rejection
+from headlong.speculative.verifiers.relaxed import EntropyAware, Fuzzy, Grouped
+
+METHODS: list[type[Method]] = [
+    ExactMatch,
+    Rejection,
+    RecursiveRejection,
+    Block,
+    MultiPathBlock,
+    NearBest,
+    Fuzzy,
+    EntropyAware,
+    Grouped,
+]
