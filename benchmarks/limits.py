@@ -14,8 +14,8 @@ import headlong
 from benchmarks.engine import bandwidth_meter
 from benchmarks.workloads import WORKLOADS, add_row_arguments
 from headlong.backends.machine import usable_cores
-from headlong.backends.native.quantized import NativeCopy
-from headlong.backends.native.runner import Head, NativeStack
+from headlong.backends.native.quantized import NativeQuantizedCopy
+from headlong.backends.native.runner import LMHead, NativeRunner
 from headlong.bench.passes import time_passes
 
 _PARTS = ("reading", "checking", "drafting")
@@ -59,18 +59,18 @@ def engine_seconds(backend: Any) -> Iterator[Counter[str]]:
 
         return mock.patch.object(owner, name, call)
 
-    def of_pass(stack: object, batch: Any, _: object) -> str:
-        if stack is not backend.decoder:
-            return "reading" if stack is backend.encoder else "drafting"
+    def of_pass(runner: object, batch: Any, _: object) -> str:
+        if runner is not backend.decoder:
+            return "reading" if runner is backend.encoder else "drafting"
         return "reading" if len(batch[0].tokens) > batch[0].outputs else "checking"
 
     def of_head(head: object, *_: object) -> str:
         return "checking" if head is backend.decoder.head else "drafting"
 
     with (
-        timed(NativeStack, "score", of_pass),
-        timed(Head, "project", of_head),
-        timed(NativeCopy, "build_some", lambda _: "drafting"),
+        timed(NativeRunner, "score", of_pass),
+        timed(LMHead, "project", of_head),
+        timed(NativeQuantizedCopy, "build_some", lambda _: "drafting"),
     ):
         yield spent
 

@@ -9,9 +9,9 @@ TASKS = ("copy", "reverse", "sort", "shuffle")
 _SHORTEST, _LONGEST = 6, 20
 
 
-def example(task: str, dice: random.Random) -> dict[str, str]:
-    items = dice.sample(string.ascii_lowercase, dice.randint(_SHORTEST, _LONGEST))
-    answers = items, items[::-1], sorted(items), dice.sample(items, len(items))
+def example(task: str, rng: random.Random) -> dict[str, str]:
+    items = rng.sample(string.ascii_lowercase, rng.randint(_SHORTEST, _LONGEST))
+    answers = items, items[::-1], sorted(items), rng.sample(items, len(items))
     answer = dict(zip(TASKS, answers, strict=True))[task]
     return {"input": f"{task} {' '.join(items)} =", "output": " ".join(answer), "category": task}
 
@@ -29,9 +29,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    dice = random.Random(given.seed)
+    rng = random.Random(given.seed)
     for number in range(given.rows):
-        print(json.dumps(example(TASKS[number % len(TASKS)], dice)))
+        print(json.dumps(example(TASKS[number % len(TASKS)], rng)))
 
 
 if __name__ == "__main__":

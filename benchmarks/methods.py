@@ -20,7 +20,7 @@ _SAMPLES = {
     "chat": (2, _SMALLER_CHAT, "openai-community/gpt2"),
     "proofread": (4, _SMALLER_CHAT, "openai-community/gpt2"),
 }
-_MOST_TOKENS = 48
+_MAX_TOKENS = 48
 _TEMPERATURE = 0.8
 _PLAIN = "none"
 _VARIANTS = {
@@ -83,7 +83,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[Entry, Lap]:
         for key, entry in runnable.items()
     }
     found = workload.read(arguments.data, arguments.first, arguments.rows or rows)
-    laps = race(contenders, workload.prompts(found), _MOST_TOKENS)
+    laps = race(contenders, workload.prompts(found), _MAX_TOKENS)
     return {runnable[key]: lap for key, lap in laps.items()}
 
 

@@ -22,7 +22,7 @@ def log_probabilities(model: headlong.Model, prompt: str, answer: Sequence[int])
         if encoder := scheduler.backend.encoder:
             encoder.run([sequence.encoder_rows(encoder, request.input)])
         rows = sequence.rows(request.prompt, Draft.chain(answer[:-1], Origin.OUTPUT))
-        (scores,) = rows.stack.run([rows])
+        (scores,) = rows.runner.run([rows])
         return np.array([scores.logits(at) - scores.log_sum_exp(at) for at in range(len(answer))])
 
 

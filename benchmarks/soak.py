@@ -58,11 +58,11 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=32)
     given = parser.parse_args()
-    dice, model, cases = random.Random(0), headlong.load(given.model, precision="int8"), []
+    rng, model, cases = random.Random(0), headlong.load(given.model, precision="int8"), []
     for row in WORKLOADS["proofread"].read(given.data, given.first, given.rows or _DISTINCT):
-        options: dict[str, Any] = dice.choice(_EXTRAS) | {"max_new_tokens": dice.randint(1, 16)}
+        options: dict[str, Any] = rng.choice(_EXTRAS) | {"max_new_tokens": rng.randint(1, 16)}
         plain = model.generate(row["input"], draft="none", **options).text
-        prediction = dice.choice(["", row["input"], plain])
+        prediction = rng.choice(["", row["input"], plain])
         cases.append((row["input"], options | {"prediction": prediction}, plain))
 
     with server(given.model, "--precision", "int8") as (address, process):

@@ -83,8 +83,8 @@ def translation(data: Path) -> Lines:
     used = sum(r.stats.passes for r in found) / sum(4 * r.stats.passes - 3 for r in beams)
     yield "best-first", f"{bleu(found)}, from {used:.0%} of beam's rows"
 
-    dice, held = random.Random(0), []
-    words = [dice.sample(re.findall("[A-Za-zäöüß]{2,}", one), 1) for one in references]
+    rng, held = random.Random(0), []
+    words = [rng.sample(re.findall("[A-Za-zäöüß]{2,}", one), 1) for one in references]
     for prompt, required in zip(prompts, words, strict=True):
         held.append(model(SMALL_T5).generate(prompt, required_words=required, max_new_tokens=128))
     for name, results in (("beam", beams), ("dba", held)):

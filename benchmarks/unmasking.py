@@ -100,8 +100,8 @@ def main() -> None:
     for name in ("--filter", "--judge", "--drafting-for", "--plot"):
         parser.add_argument(name, type=Path)
     given = parser.parse_args()
-    dice = random.Random(_SEED)
-    rows = [example(TASKS[number % len(TASKS)], dice) for number in range(given.rows)]
+    rng = random.Random(_SEED)
+    rows = [example(TASKS[number % len(TASKS)], rng) for number in range(given.rows)]
     found = measure(given.drafting_for or given.model, rows, contenders(given))
     for one in found:
         same = sum(map(list.__eq__, one.answers, found[0].answers))

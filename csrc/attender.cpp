@@ -16,28 +16,28 @@ struct Band {
   int reach;
 };
 
-std::vector<Sight> source_sights(const Pass& pass) {
-  std::vector<Sight> sights;
+std::vector<AttentionMask> source_masks(const Pass& pass) {
+  std::vector<AttentionMask> masks;
   for (const Span& span : pass.spans()) {
     require(!span.segment->source.empty(), "cross-attention needs a source");
-    sights.insert(sights.end(), span.count, {0, size_of(span.segment->source), nullptr, 0});
+    masks.insert(masks.end(), span.count, {0, size_of(span.segment->source), nullptr, 0});
   }
-  return sights;
+  return masks;
 }
 
-std::vector<Sight> sights_up_to(const Pass& pass, int ahead) {
-  std::vector<Sight> sights = pass.sights();
-  for (Sight& sight : sights) {
-    if (sight.extra_count == 0) sight.prefix = std::min(sight.prefix, sight.position + ahead + 1);
+std::vector<AttentionMask> masks_up_to(const Pass& pass, int ahead) {
+  std::vector<AttentionMask> masks = pass.masks();
+  for (AttentionMask& mask : masks) {
+    if (mask.extra_count == 0) mask.prefix = std::min(mask.prefix, mask.position + ahead + 1);
   }
-  return sights;
+  return masks;
 }
 
-int reach_of(const Sight& sight) {
-  return sight.extra_count > 0 ? sight.extras[sight.extra_count - 1] + 1 : sight.prefix;
+int reach_of(const AttentionMask& mask) {
+  return mask.extra_count > 0 ? mask.extras[mask.extra_count - 1] + 1 : mask.prefix;
 }
 
-std::vector<Band> cut_bands(const Pass& pass, const std::vector<Sight>& sights, bool cross,
+std::vector<Band> cut_bands(const Pass& pass, const std::vector<AttentionMask>& masks, bool cross,
                             int tallest) {
   std::vector<Band> bands;
   for (const Span& span : pass.spans()) {
@@ -46,7 +46,7 @@ std::vector<Band> cut_bands(const Pass& pass, const std::vector<Sight>& sights, 
       Band band{cross ? &span.segment->source : &span.segment->table, first,
                 std::min(tallest, end - first), 0};
       for (int row = first; row < first + band.rows; ++row) {
-        band.reach = std::max(band.reach, reach_of(sights[row]));
+        band.reach = std::max(band.reach, reach_of(masks[row]));
       }
       bands.push_back(band);
     }
@@ -56,10 +56,10 @@ std::vector<Band> cut_bands(const Pass& pass, const std::vector<Sight>& sights, 
 
 }  // namespace
 
-void Attender::check(const Cache& cache) const {
-  within(plane, 0, cache.planes() - 1, "the plane");
+void Attender::check(const KVCache& cache) const {
+  within(layer, 0, cache.layers() - 1, "the layer");
   within(heads, 1, 1 << 12, "the head count");
-  within(window, 1, kLargest, "the window");
+  within(window, 1, kMaxSize, "the window");
   within(ahead, 0, cross ? 0 : window - 1, "the keys ahead");
   require(heads % cache.heads() == 0, "the key heads must divide the query heads");
   const int biases = size_of(distance_bias);
@@ -67,13 +67,13 @@ void Attender::check(const Cache& cache) const {
           "a distance bias needs an odd number of values for each head");
 }
 
-void Attender::apply(Engine& engine, const Cache& cache, const Pass& pass, Strided queries,
+void Attender::apply(Engine& engine, const KVCache& cache, const Pass& pass, Strided queries,
                      Strided out) const {
   const int group = heads / cache.heads();
-  std::vector<Sight> own;
-  if (cross || ahead > 0) own = cross ? source_sights(pass) : sights_up_to(pass, ahead);
-  const std::vector<Sight>& sights = cross || ahead > 0 ? own : pass.sights();
-  const std::vector<Band> bands = cut_bands(pass, sights, cross, divide_up(kBandQueries, group));
+  std::vector<AttentionMask> own;
+  if (cross || ahead > 0) own = cross ? source_masks(pass) : masks_up_to(pass, ahead);
+  const std::vector<AttentionMask>& masks = cross || ahead > 0 ? own : pass.masks();
+  const std::vector<Band> bands = cut_bands(pass, masks, cross, divide_up(kBandQueries, group));
   for (const Band& band : bands) {
     const std::size_t floats =
         engine.kernels.attention_scratch(band.rows * group, band.reach, cache.head_size());
@@ -92,7 +92,7 @@ void Attender::apply(Engine& engine, const Cache& cache, const Pass& pass, Strid
     const Workspace& workspace = engine.workspaces[thread];
     const auto** keys = workspace.pointers.data<const float*>();
     for (int entry = 0; entry < band.reach; ++entry) {
-      keys[entry] = cache.key(plane, key_head, (*band.table)[entry]);
+      keys[entry] = cache.key(layer, key_head, (*band.table)[entry]);
     }
     const std::ptrdiff_t first_head = std::ptrdiff_t{key_head} * group;
     const auto corner = [&](Strided rows) {
@@ -102,7 +102,7 @@ void Attender::apply(Engine& engine, const Cache& cache, const Pass& pass, Strid
     engine.kernels.attend(
         {.queries = corner(queries),
          .out = corner(out),
-         .sights = &sights[band.first],
+         .masks = &masks[band.first],
          .rows = band.rows,
          .heads = group,
          .head_size = cache.head_size(),

@@ -9,7 +9,7 @@
 namespace headlong {
 
 struct Attender {
-  int plane;
+  int layer;
   int heads;
   float scale;
   int window;  // The most keys that a row attends to: the latest.
@@ -18,8 +18,8 @@ struct Attender {
   // If not 0, the window ends so many keys after the row's own position.
   int ahead = 0;
 
-  void check(const Cache& cache) const;
-  void apply(Engine& engine, const Cache& cache, const Pass& pass, Strided queries,
+  void check(const KVCache& cache) const;
+  void apply(Engine& engine, const KVCache& cache, const Pass& pass, Strided queries,
              Strided out) const;
 };
 

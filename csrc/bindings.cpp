@@ -52,7 +52,7 @@ auto exclusive(Result (Owner::*method)(Arguments...)) {
 
 template <class Array>
 int extent(const Array& array, std::size_t axis) {
-  return within(static_cast<std::int64_t>(array.shape(axis)), 0, kLargest, "an array's extent");
+  return within(static_cast<std::int64_t>(array.shape(axis)), 0, kMaxSize, "an array's extent");
 }
 
 std::vector<float> to_vector(const Floats& array) {
@@ -77,20 +77,22 @@ Storage storage_of(const Weights& weights) {
 }
 
 Matrix pack(Engine& engine, const std::vector<Weights>& arrays, bool gated, Precision precision,
-            const std::optional<Floats>& balance) {
+            const std::optional<Floats>& smoothing) {
   std::vector<MatrixPart> parts;
   parts.reserve(arrays.size());
   for (const Weights& array : arrays) {
     parts.push_back({static_cast<const std::byte*>(array.data()), extent(array, 0),
                      extent(array, 1), storage_of(array)});
   }
-  const Rounding rounding{precision, balance ? to_vector(*balance) : std::vector<float>()};
-  return exclusively(engine, [&] { return Matrix(engine, parts, gated, rounding); });
+  const Quantization quantization{precision,
+                                  smoothing ? to_vector(*smoothing) : std::vector<float>()};
+  return exclusively(engine, [&] { return Matrix(engine, parts, gated, quantization); });
 }
 
-Matrix rounded(Engine& engine, const Matrix& source, Precision precision, const Floats& balance) {
-  const Rounding rounding{precision, to_vector(balance)};
-  return exclusively(engine, [&] { return Matrix(engine, source, rounding); });
+Matrix quantize(Engine& engine, const Matrix& source, Precision precision,
+                const Floats& smoothing) {
+  const Quantization quantization{precision, to_vector(smoothing)};
+  return exclusively(engine, [&] { return Matrix(engine, source, quantization); });
 }
 
 NewFloats run(Program& program, std::vector<SegmentFields> fields, int result,
@@ -152,29 +154,29 @@ void bind_weights(nb::module_& module) {
 }
 
 void bind_program(nb::module_& module) {
-  nb::class_<Cache>(module, "Cache")
+  nb::class_<KVCache>(module, "KVCache")
       .def(nb::init<std::shared_ptr<Engine>, int, int, int>())
-      .def_prop_ro("slot_bytes", &Cache::slot_bytes)
-      .def("read", [](const Cache& cache, int plane, const std::vector<int>& slots) {
-        return to_array(exclusively(*cache.engine(), [&] { return cache.read(plane, slots); }),
+      .def_prop_ro("slot_bytes", &KVCache::slot_bytes)
+      .def("read", [](const KVCache& cache, int layer, const std::vector<int>& slots) {
+        return to_array(exclusively(*cache.engine(), [&] { return cache.read(layer, slots); }),
                         {slots.size(), 2, static_cast<std::size_t>(cache.heads()),
                          static_cast<std::size_t>(cache.head_size())});
       });
   nb::class_<Attender>(module, "Attender")
-      .def("__init__", [](Attender* self, int plane, int heads, float scale, int window, bool cross,
+      .def("__init__", [](Attender* self, int layer, int heads, float scale, int window, bool cross,
                           const Floats& bias, int ahead) {
-        new (self) Attender{plane, heads, scale, window, cross, to_vector(bias), ahead};
+        new (self) Attender{layer, heads, scale, window, cross, to_vector(bias), ahead};
       });
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Cache>>())
+      .def(nb::init<std::shared_ptr<KVCache>>())
       .def("add_buffer", exclusive(&Program::add_buffer))
       .def("add_embed", exclusive(&Program::add_embed))
       .def("add_load", exclusive(&Program::add_load))
       .def("add_positions", exclusive(&Program::add_positions))
       .def("add_normalise", exclusive(&Program::add_normalise))
       .def("add_linear", exclusive(&Program::add_linear))
-      .def("add_angles", exclusive(&Program::add_angles))
-      .def("add_rotate", exclusive(&Program::add_rotate))
+      .def("add_rope_table", exclusive(&Program::add_rope_table))
+      .def("add_rope", exclusive(&Program::add_rope))
       .def("add_store", exclusive(&Program::add_store))
       .def("add_attend", exclusive(&Program::add_attend))
       .def("add_keep_outputs", exclusive(&Program::add_keep_outputs))
@@ -182,24 +184,24 @@ void bind_program(nb::module_& module) {
 }
 
 void bind_head(nb::module_& module) {
-  nb::class_<Head>(module, "Head")
+  nb::class_<LMHeadKernel>(module, "LMHeadKernel")
       .def(nb::init<std::shared_ptr<Engine>, Projection>())
       .def("project",
-           [](Head& head, const Floats& hidden) {
+           [](LMHeadKernel& head, const Floats& hidden) {
              require(hidden.ndim() == 2, "hidden states must be a matrix");
              return exclusively(head.engine(), [&] {
                return head.project(hidden.data(), extent(hidden, 0), extent(hidden, 1));
              });
            })
       .def("logits",
-           [](const Head& head, int row) {
+           [](const LMHeadKernel& head, int row) {
              std::vector<float> logits =
                  exclusively(head.engine(), [&] { return head.logits(row); });
              const std::size_t count = logits.size();
              return to_array(std::move(logits), {count});
            })
       .def("logits_of",
-           [](Head& head, const Floats& hidden, int row, const std::vector<int>& tokens) {
+           [](LMHeadKernel& head, const Floats& hidden, int row, const std::vector<int>& tokens) {
              require(hidden.ndim() == 2, "hidden states must be a matrix");
              const int width = extent(hidden, 1);
              const std::ptrdiff_t index = within(row, 0, extent(hidden, 0) - 1, "the row");
@@ -208,10 +210,10 @@ void bind_head(nb::module_& module) {
              });
            })
       .def("top",
-           [](const Head& head, int row, int count) {
+           [](const LMHeadKernel& head, int row, int count) {
              return exclusively(head.engine(), [&] { return head.top(row, count); });
            })
-      .def("log_sum_exp", [](const Head& head, int row) {
+      .def("log_sum_exp", [](const LMHeadKernel& head, int row) {
         return exclusively(head.engine(), [&] { return head.log_sum_exp(row); });
       });
 }
@@ -224,14 +226,14 @@ void bind(nb::module_& module) {
     for (const Kernels* kernels : runnable_kernels()) names.emplace_back(kernels->name);
     return names;
   });
-  module.attr("LARGEST") = kLargest;
-  module.attr("MOST_THREADS") = kMostThreads;
+  module.attr("MAX_SIZE") = kMaxSize;
+  module.attr("MAX_THREADS") = kMaxThreads;
   bind_weights(module);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const std::string&, int>())
       .def("pack", pack, nb::arg(), nb::arg(), nb::arg("precision") = Precision::kFull,
-           nb::arg("balance") = nb::none())
-      .def("round", rounded);
+           nb::arg("smoothing") = nb::none())
+      .def("quantize", quantize);
   bind_program(module);
   bind_head(module);
 }

@@ -8,7 +8,7 @@
 namespace headlong {
 
 // Bounds every size and position, so that sums and small multiples of them fit an int.
-constexpr int kLargest = 1 << 24;
+constexpr int kMaxSize = 1 << 24;
 
 inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -26,7 +26,7 @@ inline int within(std::int64_t value, std::int64_t lowest, std::int64_t highest,
 
 template <class Container>
 int size_of(const Container& items) {
-  return within(static_cast<std::int64_t>(items.size()), 0, kLargest, "a list's length");
+  return within(static_cast<std::int64_t>(items.size()), 0, kMaxSize, "a list's length");
 }
 
 constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }

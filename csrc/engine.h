@@ -12,7 +12,7 @@
 
 namespace headlong {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 
 // One thread's own working space.
 struct alignas(128) Workspace {
@@ -24,7 +24,7 @@ struct alignas(128) Workspace {
 struct Engine {
   Engine(const std::string& kernel_set, int threads)
       : kernels(kernels_named(kernel_set)),
-        pool(within(threads, 1, kMostThreads, "the thread count")),
+        pool(within(threads, 1, kMaxThreads, "the thread count")),
         workspaces(threads) {}
 
   const Kernels& kernels;

@@ -5,12 +5,12 @@
 
 namespace headlong {
 
-Head::Head(std::shared_ptr<Engine> engine, Projection projection)
+LMHeadKernel::LMHeadKernel(std::shared_ptr<Engine> engine, Projection projection)
     : engine_(std::move(engine)), projection_(std::move(projection)) {
   projection_.matrix().check_packed_for(*engine_);
 }
 
-std::vector<int> Head::project(const float* hidden, int rows, int width) {
+std::vector<int> LMHeadKernel::project(const float* hidden, int rows, int width) {
   require(width == projection_.matrix().inputs(), "the hidden states do not fit the head");
   const std::ptrdiff_t stride = padded_stride(vocabulary());
   rows_ = 0;
@@ -24,19 +24,21 @@ std::vector<int> Head::project(const float* hidden, int rows, int width) {
   return best;
 }
 
-const float* Head::row_of(int row) const {
+const float* LMHeadKernel::row_of(int row) const {
   return logits_.data() + within(row, 0, rows_ - 1, "the row") * padded_stride(vocabulary());
 }
 
-std::vector<float> Head::logits(int row) const { return {row_of(row), row_of(row) + vocabulary()}; }
+std::vector<float> LMHeadKernel::logits(int row) const {
+  return {row_of(row), row_of(row) + vocabulary()};
+}
 
-std::vector<std::pair<int, float>> Head::top(int row, int count) const {
+std::vector<std::pair<int, float>> LMHeadKernel::top(int row, int count) const {
   using Entry = std::pair<int, float>;
   const auto better = [](const Entry& a, const Entry& b) {
     return a.second != b.second ? a.second > b.second : a.first < b.first;
   };
   const float* logits = row_of(row);
-  const std::size_t wanted = within(count, 0, kLargest, "the count");
+  const std::size_t wanted = within(count, 0, kMaxSize, "the count");
   std::vector<Entry> heap;  // The worst entry is at the front.
   for (int token = 0; wanted > 0 && token < vocabulary(); ++token) {
     if (std::isnan(logits[token])) continue;
@@ -53,7 +55,8 @@ std::vector<std::pair<int, float>> Head::top(int row, int count) const {
   return heap;
 }
 
-std::vector<float> Head::logits_of(const float* hidden, int width, const std::vector<int>& tokens) {
+std::vector<float> LMHeadKernel::logits_of(const float* hidden, int width,
+                                           const std::vector<int>& tokens) {
   require(width == projection_.matrix().inputs(), "the hidden state does not fit the head");
   float* sparse = sparse_logits_.reserve(padded_stride(vocabulary()));
   projection_.apply_to_panels_of(*engine_, const_cast<float*>(hidden), tokens, sparse);
@@ -63,7 +66,7 @@ std::vector<float> Head::logits_of(const float* hidden, int width, const std::ve
   return logits;
 }
 
-float Head::log_sum_exp(int row) const {
+float LMHeadKernel::log_sum_exp(int row) const {
   const FloatMode mode;
   return engine_->kernels.log_sum_exp(row_of(row), vocabulary());
 }

@@ -9,9 +9,9 @@
 
 namespace headlong {
 
-class Head {
+class LMHeadKernel {
  public:
-  Head(std::shared_ptr<Engine> engine, Projection projection);
+  LMHeadKernel(std::shared_ptr<Engine> engine, Projection projection);
 
   [[nodiscard]] Engine& engine() const { return *engine_; }
 

@@ -10,7 +10,7 @@ Storage storage_for(Precision precision, Storage stored, const Kernels& kernels)
   switch (precision) {
     case Precision::kBFloat16:
       if (kernels.multiplies_pairs) return Storage::kBFloat16Pairs;
-      // Without the instructions, rounding gains only where it saves bytes.
+      // Without the instructions, quantization gains only where it saves bytes.
       return stored == Storage::kFloat32 ? Storage::kBFloat16 : stored;
     case Precision::kInt8:
       return Storage::kInt8;
@@ -25,12 +25,12 @@ Storage storage_for(Precision precision, Storage stored, const Kernels& kernels)
 }  // namespace
 
 Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
-               const Rounding& rounding)
+               const Quantization& quantization)
     : kernels_(&engine.kernels), gated_(gated) {
   require(!parts.empty(), "a matrix needs at least one part");
   require(!gated || (parts.size() == 2 && parts[0].outputs == parts[1].outputs),
           "a gated matrix needs two parts of one shape");
-  inputs_ = within(parts[0].inputs, 1, kLargest, "a matrix's input count");
+  inputs_ = within(parts[0].inputs, 1, kMaxSize, "a matrix's input count");
   const Storage storage = parts[0].storage;
   const std::ptrdiff_t weight_bytes = storage == Storage::kFloat32 ? 4 : 2;
 
@@ -42,7 +42,7 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
       rows.push_back(part.data + row * weight_bytes * inputs_);
     }
   }
-  outputs_ = within(size_of(rows) / (gated ? 2 : 1), 1, kLargest, "a matrix's output count");
+  outputs_ = within(size_of(rows) / (gated ? 2 : 1), 1, kMaxSize, "a matrix's output count");
 
   const std::ptrdiff_t width = std::ptrdiff_t{2} * kernels_->lanes;
   std::vector<const std::byte*> sources(panel_count() * width);
@@ -51,10 +51,11 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
     sources[lane] = row < 0 ? nullptr : rows[row];
   }
 
-  panels_ = kernels_->empty_panels(storage_for(rounding.precision, storage, *kernels_), inputs_);
-  require(rounding.balance.empty() || rounding.precision >= Precision::kInt8,
+  panels_ =
+      kernels_->empty_panels(storage_for(quantization.precision, storage, *kernels_), inputs_);
+  require(quantization.smoothing.empty() || quantization.precision >= Precision::kInt8,
           "only integer weights can be balanced");
-  const std::vector<float> factors = scale_inputs(rounding.balance);
+  const std::vector<float> factors = scale_inputs(quantization.smoothing);
   memory_ = engine.arena.take(bytes());
   panels_.data = memory_.get();
   for (Workspace& workspace : engine.workspaces) {
@@ -66,30 +67,30 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
       kernels_->pack(&sources[panel * width], inputs_, storage, packed);
       return;
     }
-    auto* unrounded = engine.workspaces[thread].floats.data<std::byte>();
-    kernels_->pack(&sources[panel * width], inputs_, storage, unrounded);
+    auto* unquantized = engine.workspaces[thread].floats.data<std::byte>();
+    kernels_->pack(&sources[panel * width], inputs_, storage, unquantized);
     Panels exact = kernels_->empty_panels(storage, inputs_);
-    exact.data = unrounded;
-    kernels_->round_panel(exact, factors.data(), panels_.storage, packed);
+    exact.data = unquantized;
+    kernels_->quantize_panel(exact, factors.data(), panels_.storage, packed);
   });
 }
 
-Matrix::Matrix(Engine& engine, const Matrix& source, const Rounding& rounding)
+Matrix::Matrix(Engine& engine, const Matrix& source, const Quantization& quantization)
     : kernels_(&engine.kernels),
       inputs_(source.inputs_),
       outputs_(source.outputs_),
       gated_(source.gated_) {
   source.check_packed_for(engine);
-  require(rounding.precision >= Precision::kInt8, "a copy must be in integers");
-  panels_ = kernels_->empty_panels(storage_for(rounding.precision, {}, *kernels_), inputs_);
-  const std::vector<float> factors = scale_inputs(rounding.balance);
+  require(quantization.precision >= Precision::kInt8, "a copy must be in integers");
+  panels_ = kernels_->empty_panels(storage_for(quantization.precision, {}, *kernels_), inputs_);
+  const std::vector<float> factors = scale_inputs(quantization.smoothing);
   memory_ = engine.arena.take(bytes());
   panels_.data = memory_.get();
   engine.pool.run(panel_count(), [&](int panel, int /*thread*/) {
     Panels one = source.panels_;
     one.data += panel * one.panel_bytes;
-    kernels_->round_panel(one, factors.data(), panels_.storage,
-                          memory_.get() + panel * panels_.panel_bytes);
+    kernels_->quantize_panel(one, factors.data(), panels_.storage,
+                             memory_.get() + panel * panels_.panel_bytes);
   });
 }
 
@@ -123,14 +124,14 @@ std::vector<float> Matrix::read(const std::vector<int>& rows) const {
   return weights;
 }
 
-std::vector<float> Matrix::scale_inputs(const std::vector<float>& balance) {
-  require(balance.empty() || size_of(balance) == inputs_,
-          "a balance needs a factor for each input");
-  std::vector<float> factors = balance;
+std::vector<float> Matrix::scale_inputs(const std::vector<float>& smoothing) {
+  require(smoothing.empty() || size_of(smoothing) == inputs_,
+          "smoothing needs a factor for each input");
+  std::vector<float> factors = smoothing;
   factors.resize(pad_to(inputs_, kGroup), 1.0F);
   input_scales_ = std::make_shared<std::vector<float>>();
   for (const float factor : factors) {
-    require(std::isnormal(factor), "a balance's factors must be finite and not zero");
+    require(std::isnormal(factor), "smoothing factors must be finite and not zero");
     input_scales_->push_back(1.0F / factor);
   }
   panels_.input_scales = input_scales_->data();

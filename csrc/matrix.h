@@ -17,10 +17,10 @@ struct MatrixPart {
 
 enum class Precision : std::uint8_t { kFull, kBFloat16, kInt8, kInt4 };
 
-struct Rounding {
+struct Quantization {
   Precision precision = Precision::kFull;
   // For integers: each input's weights are multiplied by its factor, and the input divided by it.
-  std::vector<float> balance;
+  std::vector<float> smoothing;
 };
 
 class Matrix {
@@ -28,9 +28,9 @@ class Matrix {
   // The parts' outputs follow each other. A gated matrix has two parts of one shape, the gate and
   // the values, and as many outputs as one of them.
   Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
-         const Rounding& rounding = {});
+         const Quantization& quantization = {});
   // A copy in integers.
-  Matrix(Engine& engine, const Matrix& source, const Rounding& rounding);
+  Matrix(Engine& engine, const Matrix& source, const Quantization& quantization);
 
   // Some of the rows of a matrix in 4 bits. Given the last selection from it, they follow that
   // one's rows in the same memory, which the earlier one does not notice.
@@ -60,7 +60,7 @@ class Matrix {
   [[nodiscard]] int source_row(int lane) const;
 
   // Returns the factors by which the weights are to be multiplied.
-  std::vector<float> scale_inputs(const std::vector<float>& balance);
+  std::vector<float> scale_inputs(const std::vector<float>& smoothing);
 
   const Kernels* kernels_;
   int inputs_ = 0;

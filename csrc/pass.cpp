@@ -9,17 +9,17 @@ namespace {
 
 int slot_limit(const Indices& slots) {
   int limit = 0;
-  for (const int slot : slots) limit = std::max(limit, within(slot, 0, kLargest, "a slot") + 1);
+  for (const int slot : slots) limit = std::max(limit, within(slot, 0, kMaxSize, "a slot") + 1);
   return limit;
 }
 
-Sight checked_sight(const Segment& segment, int row) {
+AttentionMask checked_mask(const Segment& segment, int row) {
   const int entries = size_of(segment.table);
   const Indices& extras = segment.extras[row];
   const int prefix = within(segment.prefixes[row], extras.empty() ? 1 : 0, entries, "a prefix");
   int lowest = prefix;
   for (const int extra : extras) lowest = within(extra, lowest, entries - 1, "an extra entry") + 1;
-  const int position = within(segment.positions[row], 0, kLargest, "a position");
+  const int position = within(segment.positions[row], 0, kMaxSize, "a position");
   return {position, prefix, extras.data(), size_of(extras)};
 }
 
@@ -41,13 +41,13 @@ void Pass::add(const Segment& segment) {
               size_of(segment.prefixes) == count && size_of(segment.extras) == count,
           "every row needs a token, a position, a slot, a prefix and a list of extras");
   within(segment.outputs, 0, count, "the output count");
-  within(rows() + count, 0, kLargest, "the row count");
+  within(rows() + count, 0, kMaxSize, "the row count");
   slots_written_ = std::max(slots_written_, slot_limit(segment.slots));
   slots_read_ = std::max({slots_read_, slot_limit(segment.table), slot_limit(segment.source)});
   spans_.push_back({&segment, rows(), count});
   tokens_.insert(tokens_.end(), segment.tokens.begin(), segment.tokens.end());
   slots_.insert(slots_.end(), segment.slots.begin(), segment.slots.end());
-  for (int row = 0; row < count; ++row) sights_.push_back(checked_sight(segment, row));
+  for (int row = 0; row < count; ++row) masks_.push_back(checked_mask(segment, row));
 }
 
 Indices Pass::keep_outputs() {
@@ -64,7 +64,7 @@ Indices Pass::keep_outputs() {
   };
   narrow(tokens_);
   narrow(slots_);
-  narrow(sights_);
+  narrow(masks_);
   return kept;
 }
 

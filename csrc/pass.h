@@ -48,7 +48,7 @@ class Pass {
   [[nodiscard]] const std::vector<Span>& spans() const { return spans_; }
   [[nodiscard]] const Indices& tokens() const { return tokens_; }
   [[nodiscard]] const Indices& slots() const { return slots_; }
-  [[nodiscard]] const std::vector<Sight>& sights() const { return sights_; }
+  [[nodiscard]] const std::vector<AttentionMask>& masks() const { return masks_; }
   // Throws unless the pass has such a vector, of this width.
   [[nodiscard]] const float* vector(int index, int width) const;
   // One more than the highest slot written, and than the highest slot read.
@@ -65,7 +65,7 @@ class Pass {
   std::vector<Span> spans_;
   Indices tokens_;
   Indices slots_;
-  std::vector<Sight> sights_;
+  std::vector<AttentionMask> masks_;
   int slots_written_ = 0;
   int slots_read_ = 0;
 };

@@ -13,7 +13,7 @@ constexpr int kChunkRows = 4;
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Cache> cache)
+Program::Program(std::shared_ptr<KVCache> cache)
     : engine_(cache->engine()), cache_(std::move(cache)) {}
 
 int Program::width(int buffer) const {
@@ -38,7 +38,7 @@ void Program::for_each_row(const Pass& pass, const Body& body) const {
 }
 
 int Program::add_buffer(int floats) {
-  buffers_.push_back({within(floats, 1, kLargest, "a buffer's width"), {}});
+  buffers_.push_back({within(floats, 1, kMaxSize, "a buffer's width"), {}});
   return size_of(buffers_) - 1;
 }
 
@@ -72,13 +72,13 @@ void Program::add_positions(const Matrix& table, int offset, int out) {
   within(offset, 0, table.outputs() - 1, "the positions' offset");
   const int spare = add_buffer(table.inputs());
   operations_.emplace_back([this, table, offset, spare, out](const Pass& pass) {
-    for (const Sight& sight : pass.sights()) {
-      within(sight.position, 0, table.outputs() - offset - 1, "a position");
+    for (const AttentionMask& mask : pass.masks()) {
+      within(mask.position, 0, table.outputs() - offset - 1, "a position");
     }
     for_each_row(pass, [&](int row) {
       float* values = row_of(out, row);
       float* added = row_of(spare, row);
-      const int entry = offset + pass.sights()[row].position;
+      const int entry = offset + pass.masks()[row].position;
       engine_->kernels.unpack(table.panels(), entry, table.inputs(), added);
       for (int at = 0; at < table.inputs(); ++at) values[at] += added[at];
     });
@@ -93,7 +93,7 @@ void Program::check_table(const Matrix& table, int out) const {
 
 void Program::add_normalise(const Norm& norm, int in, int out, int offset, int groups,
                             bool accumulate) {
-  const int room = std::min(width(in), width(out)) - within(offset, 0, kLargest, "the offset");
+  const int room = std::min(width(in), width(out)) - within(offset, 0, kMaxSize, "the offset");
   within(groups, 1, room / norm.size(), "the count of groups to normalise");
   operations_.emplace_back([this, norm, in, out, offset, groups, accumulate](const Pass& pass) {
     for_each_row(pass, [&](int row) {
@@ -115,7 +115,7 @@ void Program::add_linear(const Projection& projection, int in, int out, bool acc
   });
 }
 
-void Program::add_angles(const std::vector<float>& frequencies, int out) {
+void Program::add_rope_table(const std::vector<float>& frequencies, int out) {
   const int count = size_of(frequencies);
   require(width(out) == 2 * count, "the angles do not fit their buffer");
   operations_.emplace_back([this, frequencies, count, out](const Pass& pass) {
@@ -123,7 +123,7 @@ void Program::add_angles(const std::vector<float>& frequencies, int out) {
       float* angles = row_of(out, row);
       for (int at = 0; at < count; ++at) {
         // The product is rounded to float, as it was when the model was trained.
-        const double angle = static_cast<float>(pass.sights()[row].position) * frequencies[at];
+        const double angle = static_cast<float>(pass.masks()[row].position) * frequencies[at];
         angles[at] = static_cast<float>(std::cos(angle));
         angles[at + count] = static_cast<float>(std::sin(angle));
       }
@@ -131,7 +131,7 @@ void Program::add_angles(const std::vector<float>& frequencies, int out) {
   });
 }
 
-void Program::add_rotate(int buffer, int heads, int angles) {
+void Program::add_rope(int buffer, int heads, int angles) {
   const int head_size = width(angles);
   within(heads, 1, width(buffer) / head_size, "the count of heads to rotate");
   operations_.emplace_back([this, buffer, heads, head_size, angles](const Pass& pass) {
@@ -141,16 +141,16 @@ void Program::add_rotate(int buffer, int heads, int angles) {
   });
 }
 
-void Program::add_store(int buffer, int offset, int plane) {
+void Program::add_store(int buffer, int offset, int layer) {
   const std::ptrdiff_t size = cache_->head_size();
   const std::ptrdiff_t keys_width = cache_->heads() * size;
   within(offset, 0, width(buffer) - 2 * keys_width, "the keys' offset");
-  within(plane, 0, cache_->planes() - 1, "the plane");
-  operations_.emplace_back([this, buffer, offset, plane, size, keys_width](const Pass& pass) {
+  within(layer, 0, cache_->layers() - 1, "the layer");
+  operations_.emplace_back([this, buffer, offset, layer, size, keys_width](const Pass& pass) {
     for_each_row(pass, [&](int row) {
       const float* from = row_of(buffer, row) + offset;
       for (int head = 0; head < cache_->heads(); ++head, from += size) {
-        float* key = cache_->key(plane, head, pass.slots()[row]);
+        float* key = cache_->key(layer, head, pass.slots()[row]);
         std::copy_n(from, size, key);
         std::copy_n(from + keys_width, size, key + cache_->value_offset());
       }

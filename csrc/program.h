@@ -12,7 +12,7 @@ namespace headlong {
 
 class Program {
  public:
-  explicit Program(std::shared_ptr<Cache> cache);
+  explicit Program(std::shared_ptr<KVCache> cache);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
@@ -32,11 +32,11 @@ class Program {
   void add_normalise(const Norm& norm, int in, int out, int offset, int groups, bool accumulate);
   void add_linear(const Projection& projection, int in, int out, bool accumulate);
   // Writes the cosines, then the sines, of each row's position times the frequencies.
-  void add_angles(const std::vector<float>& frequencies, int out);
+  void add_rope_table(const std::vector<float>& frequencies, int out);
   // Turns the first `heads` heads of each row by its angles.
-  void add_rotate(int buffer, int heads, int angles);
+  void add_rope(int buffer, int heads, int angles);
   // Copies each row's keys, from column `offset`, and the values after them to the row's slot.
-  void add_store(int buffer, int offset, int plane);
+  void add_store(int buffer, int offset, int layer);
   void add_attend(const Attender& attender, int queries, int out);
   // Goes on with the rows that give an output, which move to the top of the buffers named.
   void add_keep_outputs(const std::vector<int>& buffers);
@@ -57,7 +57,7 @@ class Program {
   void for_each_row(const Pass& pass, const Body& body) const;
 
   std::shared_ptr<Engine> engine_;
-  std::shared_ptr<Cache> cache_;
+  std::shared_ptr<KVCache> cache_;
   std::vector<Buffer> buffers_;
   std::vector<std::function<void(Pass&)>> operations_;
 };

@@ -9,7 +9,7 @@ namespace {
 // A block of staged rows stays in a core's L2 cache while the weights stream past it.
 constexpr int kBlockBytes = 384 * 1024;
 // With fewer tiles than this in a block, streaming the weights again would cost more than it saves.
-constexpr int kLeastBlockTiles = 3;
+constexpr int kMinBlockTiles = 3;
 // A few microseconds of streaming: claiming a chunk is negligible, and the last one ends soon.
 constexpr std::ptrdiff_t kChunkBytes = std::ptrdiff_t{64} * 1024;
 
@@ -33,7 +33,7 @@ void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool a
   const Kernels& kernels = engine.kernels;
   const Panels& weights = matrix_.panels();
   const int fitting_tiles = kBlockBytes / 4 / weights.padded_inputs / kernels.tile_rows;
-  const int blocks = divide_up(rows, std::max(fitting_tiles, kLeastBlockTiles) * kernels.tile_rows);
+  const int blocks = divide_up(rows, std::max(fitting_tiles, kMinBlockTiles) * kernels.tile_rows);
   // A pass of few rows reads two panels at once.
   const int step = rows < kernels.tile_rows / 2 ? 2 : 1;
   const int panels = matrix_.panel_count();

@@ -10,7 +10,7 @@ from support import answer_of, path_to
 
 import headlong
 from headlong.engine.answer import Answer
-from headlong.speculative.draft_models.token_map import MappedStack
+from headlong.speculative.draft_models.token_map import MappedRunner
 
 PROMPT = list(range(40, 52))
 ENDLESS = {"eos_token_id": [], "max_new_tokens": 24}
@@ -69,13 +69,13 @@ def rounds(monkeypatch):
 @pytest.fixture
 def second_passes(monkeypatch):
     """The rows of each pass of any second model."""
-    passes, run = [], MappedStack.run
+    passes, run = [], MappedRunner.run
 
-    def spy(stack, batch):
+    def spy(runner, batch):
         passes.append(sum(len(rows.tokens) for rows in batch))
-        return run(stack, batch)
+        return run(runner, batch)
 
-    monkeypatch.setattr(MappedStack, "run", spy)
+    monkeypatch.setattr(MappedRunner, "run", spy)
     return passes
 
 

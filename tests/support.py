@@ -7,8 +7,8 @@ from headlong.core.backend import Backend
 from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.engine.registry import parse_drafter
-from headlong.speculative.drafter import Room
-from headlong.speculative.target import Experience, Target
+from headlong.speculative.drafter import DraftContext
+from headlong.speculative.target import Target, TenantState
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -28,7 +28,7 @@ def request_for(model, prompt, **options):
 
 def run_rows(*batch):
     """The logits of each sequence's output rows."""
-    scores = batch[0].stack.run(batch)
+    scores = batch[0].runner.run(batch)
     return [
         np.array([one.logits(row) for row in range(rows.outputs)])
         for rows, one in zip(batch, scores, strict=True)
@@ -81,14 +81,14 @@ def greedy_ids(model, prompt, count):
     return ids[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
 
 
-def target_of(experience=None):
+def target_of(tenant_state=None):
     """A target that cannot be run, for drafters that need no model."""
     backend = Backend(None, None, 2**16, 1, 1, 2, 1, 0.1)
-    return Target(backend, experience=experience or Experience())
+    return Target(backend, tenant_state=tenant_state or TenantState())
 
 
-def room_of(depth, costs=None, prompt_rows=0, requests=1):
-    return Room(depth, costs or CostCurve(2, 0.1), None, [0] * (prompt_rows + 1), requests)
+def draft_context(depth, costs=None, prompt_rows=0, requests=1):
+    return DraftContext(depth, costs or CostCurve(2, 0.1), None, [0] * (prompt_rows + 1), requests)
 
 
 def finished(proposal):
@@ -99,17 +99,17 @@ def finished(proposal):
     try:
         while True:
             rows = proposal.send(scores)
-            (scores,) = rows.stack.run([rows])
+            (scores,) = rows.runner.run([rows])
     except StopIteration as stop:
         return stop.value
 
 
-def replay(draft, request, answer, costs=None, experience=None, **room):
+def replay(draft, request, answer, costs=None, tenant_state=None, **context):
     """The size of each draft for a known answer, and how much of it was right."""
-    drafting = parse_drafter(draft).start(request, target_of(experience))
+    drafting = parse_drafter(draft).start(request, target_of(tenant_state))
     passes, done = [], 0
     while done < len(answer):
-        tree = finished(drafting.propose(room_of(999, costs, **room)))
+        tree = finished(drafting.propose(draft_context(999, costs, **context)))
         node, right = ROOT, 0
         while (
             done + right < len(answer)

@@ -10,18 +10,18 @@ from support import finished
 
 from headlong.core.backend import Backend
 from headlong.core.costs import CostCurve
-from headlong.core.draft import Shape
+from headlong.core.draft import DraftShape
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.engine.answer import Answer
 from headlong.engine.registry import parse_drafter, parse_verifier
 from headlong.engine.scheduler import Scheduler
 from headlong.engine.speculate import speculate
-from headlong.sampling.distributions import Dice
+from headlong.sampling.distributions import Rng
 from headlong.sampling.sampler import Sampler
-from headlong.speculative.draft_models.base import CacheSharing
-from headlong.speculative.draft_models.fixed_shape import Writing
-from headlong.speculative.drafter import Drafter
+from headlong.speculative.draft_models.base import SelfDraftModel
+from headlong.speculative.draft_models.fixed_shape import FixedShapeState
+from headlong.speculative.drafter import DraftMethod
 
 SIZE = 3
 PROMPT = (0,)
@@ -61,16 +61,16 @@ class _Table:
         return [_Scores(table_logits(self.model, text) for text in texts[-rows.outputs :])]
 
 
-class _OtherTable(CacheSharing):
+class _OtherTable(SelfDraftModel):
     costs = CostCurve(1, 0.1)
-    stack = None
+    runner = None
 
-    def __init__(self, stack):
-        self.stack = stack
+    def __init__(self, runner):
+        self.runner = runner
 
 
 @dataclass(frozen=True)
-class TableDrafter(Drafter):
+class TableDrafter(DraftMethod):
     """The drafter `model`, with a table that has nothing to do with the target's."""
 
     length: int = 2
@@ -78,7 +78,7 @@ class TableDrafter(Drafter):
 
     def start(self, request, target):
         model = _OtherTable(_Table(DRAFTING_TABLE, target.backend.decoder.cache))
-        return Writing(request, model, self.length, self.width)
+        return FixedShapeState(request, model, self.length, self.width)
 
 
 class _NoText:
@@ -91,7 +91,7 @@ class _NoText:
         return ""
 
 
-def answering(drafter, verifier, drafts=Shape.TREE, **options):
+def answering(drafter, verifier, drafts=DraftShape.TREE, **options):
     """A function from a seed to the result of table 0."""
     drafter = parse_drafter(drafter) if isinstance(drafter, str) else drafter
     verifier = parse_verifier(verifier) if isinstance(verifier, str) else verifier
@@ -137,9 +137,9 @@ def every_outcome(run):
         return int(tokens[fork(np.exp(scaled).tolist())])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Dice, "__init__", lambda *_: None)
-        patch.setattr(Dice, "happens", lambda _, p: bool(fork([max(1 - p, 0), min(p, 1)])))
-        patch.setattr(Dice, "draw", lambda _, weights: fork(weights.tolist()))
+        patch.setattr(Rng, "__init__", lambda *_: None)
+        patch.setattr(Rng, "happens", lambda _, p: bool(fork([max(1 - p, 0), min(p, 1)])))
+        patch.setattr(Rng, "draw", lambda _, weights: fork(weights.tolist()))
         patch.setattr(Sampler, "sample", sample)
         while unexplored:
             script, taken, probability = unexplored.pop(), [], 1.0

@@ -53,7 +53,7 @@ struct Product {
 };
 
 // A row sees the first `prefix` entries of its table, then the entries that `extras` lists.
-struct Sight {
+struct AttentionMask {
   int position;
   int prefix;
   const std::int32_t* extras;
@@ -64,7 +64,7 @@ struct Sight {
 struct AttentionTask {
   Strided queries;
   Strided out;
-  const Sight* sights;
+  const AttentionMask* masks;
   int rows;
   int heads;
   int head_size;
@@ -89,8 +89,8 @@ struct Kernels {
   // `sources` has one row of weights for each of the panel's outputs; a null row is zeros.
   void (*pack)(const std::byte* const* sources, int inputs, Storage storage, std::byte* panel);
   // Rounds one panel, times a factor for each input, to bfloat16 or to integers.
-  void (*round_panel)(const Panels& source, const float* factors, Storage storage,
-                      std::byte* panel);
+  void (*quantize_panel)(const Panels& source, const float* factors, Storage storage,
+                         std::byte* panel);
   void (*unpack)(const Panels& weights, int output, int inputs, float* out);
   // Of 4-bit weights: copies an output to a place that is still empty, in panels of the same shape.
   void (*copy_output)(const Panels& weights, int output, std::byte* panels, int place);

@@ -38,7 +38,7 @@ class Attention {
   void run() {
     stage_queries();
     int oldest = task_.key_count;
-    for (int row = 0; row < task_.rows; ++row) oldest = least(oldest, begin(task_.sights[row]));
+    for (int row = 0; row < task_.rows; ++row) oldest = least(oldest, begin(task_.masks[row]));
     for (int key = oldest - oldest % kPanelOutputs; key < task_.key_count; key += kPanelOutputs) {
       score_panel(key);
     }
@@ -55,11 +55,13 @@ class Attention {
             nullptr};
   }
 
-  [[nodiscard]] const Sight& sight(int query) const { return task_.sights[query / task_.heads]; }
+  [[nodiscard]] const AttentionMask& mask(int query) const {
+    return task_.masks[query / task_.heads];
+  }
 
   // Of the keys that a row sees, in their logical order, it attends to those from begin to end.
-  static int end(const Sight& seen) { return seen.prefix + seen.extra_count; }
-  [[nodiscard]] int begin(const Sight& seen) const {
+  static int end(const AttentionMask& seen) { return seen.prefix + seen.extra_count; }
+  [[nodiscard]] int begin(const AttentionMask& seen) const {
     const int window_end = task_.ahead > 0 ? seen.position + task_.ahead + 1 : end(seen);
     return most(0, least(window_end - task_.window, end(seen) - 1));
   }
@@ -136,7 +138,7 @@ class Attention {
     const int reach = task_.bias_reach;
     const std::ptrdiff_t head = query % task_.heads;
     const float* bias = task_.distance_bias + head * (2 * reach + 1) + reach;
-    const int position = sight(query).position;
+    const int position = mask(query).position;
     int key = 0;
     for (const int last = least(position - reach, count); key < last; ++key) {
       scores[key] += bias[-reach];
@@ -149,7 +151,7 @@ class Attention {
 
   // Turns a query's scores into weights that are not yet divided by their total.
   void soften(int query) {
-    const Sight& seen = sight(query);
+    const AttentionMask& seen = mask(query);
     float* scores = scores_ + query * stride_;
     const int count = end(seen);
     for (int extra = 0; extra < seen.extra_count; ++extra) {
@@ -224,27 +226,27 @@ class Attention {
   }
 
   void mix_alone(int query, int from, int to) {
-    const Sight& seen = sight(query);
+    const AttentionMask& seen = mask(query);
     mix_keys<1>(query, 1, from, to,
                 [&](int key) { return key < seen.prefix ? key : seen.extras[key - seen.prefix]; });
   }
 
   // The queries share each load of the values they all see. Before and after, each goes alone.
   void mix(int first, int height) {
-    int shared_end = sight(first).prefix;
+    int shared_end = mask(first).prefix;
     int shared_begin = 0;
     for (int query = first; query < first + height; ++query) {
-      shared_begin = most(shared_begin, begin(sight(query)));
-      shared_end = least(shared_end, sight(query).prefix);
+      shared_begin = most(shared_begin, begin(mask(query)));
+      shared_end = least(shared_end, mask(query).prefix);
     }
     shared_begin = least(shared_begin, shared_end);
     std::memset(mixed_ + first * padded_, 0, height * padded_ * sizeof(float));
     for (int query = first; query < first + height; ++query) {
-      mix_alone(query, begin(sight(query)), shared_begin);
+      mix_alone(query, begin(mask(query)), shared_begin);
     }
     mix_keys<kMixQueries>(first, height, shared_begin, shared_end, [](int key) { return key; });
     for (int query = first; query < first + height; ++query) {
-      mix_alone(query, most(shared_end, begin(sight(query))), end(sight(query)));
+      mix_alone(query, most(shared_end, begin(mask(query))), end(mask(query)));
       float* out = head_of(task_.out, query);
       const float* mixed = mixed_ + query * padded_;
       const float scale = 1.0F / totals_[query];

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/paired.h"
-#include "kernels/quantised.h"
+#include "kernels/quantized.h"
 
 namespace headlong::HEADLONG_TARGET {
 
@@ -20,9 +20,9 @@ inline void with_format(Storage storage, const Use& use) {
     case Storage::kFloat16:
       return use(Widened<Storage::kFloat16>{});
     case Storage::kInt8:
-      return use(Quantised<Int8Codes>{});
+      return use(Quantized<Int8Codes>{});
     case Storage::kInt4:
-      return use(Quantised<Int4Codes>{});
+      return use(Quantized<Int4Codes>{});
     case Storage::kBFloat16Pairs:
 #ifdef HEADLONG_AVX512_BF16
       return use(Paired{});
@@ -82,8 +82,8 @@ inline void copy_output(const Panels& weights, int output, std::byte* panels, in
   }
 }
 
-inline void round_panel(const Panels& source, const float* factors, Storage storage,
-                        std::byte* panel) {
+inline void quantize_panel(const Panels& source, const float* factors, Storage storage,
+                           std::byte* panel) {
   for (int first = 0; first < source.padded_inputs; first += kGroup) {
     WeightGroup group;
     read_group(source, first, group);

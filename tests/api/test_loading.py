@@ -66,7 +66,7 @@ def test_missing_and_damaged_files(folder, name, content, message):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "lacks the architecture 'mamba'.*'torch'"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_size": 64}, r"has the shape \(331, 54\)"),
         ({"hidden_size": "52"}, "'hidden_size' in .* must be a whole number"),
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),

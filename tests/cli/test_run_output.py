@@ -19,7 +19,7 @@ from headlong import HeadlongError, Result, Stats
 from headlong.files import resuming
 from headlong.files.formulas import guard_answer, guard_cell
 from headlong.files.records import Record
-from headlong.files.results import Layout
+from headlong.files.results import ResultLayout
 
 ROWS = 40
 FORMULAS = ["=1+1", " \t@SUM(A1)", "\r=1", "\uff1d1", "-LOG10 (5)", "+1+T.DIST.2T(1,1)"]
@@ -266,7 +266,7 @@ def test_an_unrelated_file_is_left_alone(command, stopped, tmp_path, rows):
 )
 def test_no_cell_becomes_a_formula(tmp_path, text, guarded):
     result = Result(text=text, token_ids=[], finish_reason="stop", logprobs=None, stats=Stats())
-    layout = Layout.of(tmp_path / "out.csv", ["=name", "text", "absent"])
+    layout = ResultLayout.of(tmp_path / "out.csv", ["=name", "text", "absent"])
     written = layout.row(Record(4, {"text": text, "=name": [1]}), result, True).decode()
     cell, answer = "'" * ("cell" in guarded) + text, "'" * ("answer" in guarded) + text
     assert list(csv.reader(io.StringIO(written.removeprefix("\ufeff"), newline=""))) == [

@@ -13,7 +13,7 @@ from tiny import VOCABULARY
 
 import headlong
 from headlong.core.costs import CostCurve
-from headlong.speculative.draft_models.token_map import MappedStack
+from headlong.speculative.draft_models.token_map import MappedRunner
 
 ENDLESS = {"max_new_tokens": 20, "eos_token_id": []}
 SAMPLED = {"temperature": 0.8, "seed": 1, **ENDLESS}
@@ -48,7 +48,7 @@ def test_rows_that_cannot_be_run_fail_only_their_own_request(llama, checkpoint, 
     def broken(*_):
         raise RuntimeError("broken")
 
-    monkeypatch.setattr(MappedStack, "run", broken)
+    monkeypatch.setattr(MappedRunner, "run", broken)
     assert answer_of(llama.generate([5], draft="none", **ENDLESS)) == answer_of(expected)
     with pytest.raises(RuntimeError, match="broken"):
         list(stream)

@@ -20,7 +20,7 @@ from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.method import Guarantee, Role
 from headlong.engine import registry
 from headlong.speculative.draft_models.amateur import Amateur
-from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.plain import Plain
 
 ALL_DRAFTERS = [method for method in registry.METHODS if method.role is Role.DRAFTER]
@@ -149,12 +149,14 @@ def test_a_drafter_with_more_to_say_keeps_to_its_room_and_so_does_its_fork(
         closing(open_sequence(model, request.input)) as sequence,
     ):
         rows = sequence.rows(request.prompt)
-        original.observe(NO_DRAFT, *rows.stack.run([rows]))
+        original.observe(NO_DRAFT, *rows.runner.run([rows]))
         sequence.accept()
         original.advance([token])
         with closing(original.fork()) as fork:
             for drafting in (fork, original):
-                draft = finished(drafting.propose(Room(2, CostCurve(4, 0.1), sequence, [token])))
+                draft = finished(
+                    drafting.propose(DraftContext(2, CostCurve(4, 0.1), sequence, [token]))
+                )
                 assert 1 <= max(draft.depths(), default=0) <= 2
 
 
@@ -200,7 +202,7 @@ def test_every_drafter_stays_in_its_room_and_forks(model, drafter, spec_of):
             if read:
                 run_rows(sequence.rows(read, scored=False))
                 sequence.accept()
-            draft = finished(drafting.propose(Room(3, CostCurve(4, 0.1), sequence, [last])))
+            draft = finished(drafting.propose(DraftContext(3, CostCurve(4, 0.1), sequence, [last])))
         assert all(ROOT <= parent < node for node, parent in enumerate(draft.parents))
         assert len(set(zip(draft.parents, draft.tokens, strict=True))) == len(draft)
         assert max(draft.depths(), default=0) <= 3
@@ -221,12 +223,12 @@ def test_every_drafter_stays_in_its_room_and_forks(model, drafter, spec_of):
     assert slots.in_use == held
 
 
-class Scripted(Drafting):
+class Scripted(DrafterState):
     def __init__(self, propose):
         self.tokens = []
         self._propose = propose
 
-    def propose(self, room):
+    def propose(self, context):
         return self._propose(self.tokens)
 
     def advance(self, tokens):
@@ -235,7 +237,7 @@ class Scripted(Drafting):
 
 def generate_with(propose, model, prompt, **options):
     @dataclass(frozen=True)
-    class Custom(Drafter):
+    class Custom(DraftMethod):
         name = "custom"
 
         def start(self, request, target):

@@ -74,7 +74,7 @@ def test_files_that_are_refused(tmp_path, content, options, message):
 
 
 def test_a_bad_line_is_one_bad_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "LONGEST_TEXT", 30000)
+    monkeypatch.setattr(records, "MAX_TEXT_LENGTH", 30000)
     bad = {
         "{broken": "not JSON",
         "[1]": "JSON object",

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from headlong import HeadlongError
 from headlong.files.formats import open_rows
 from headlong.files.glossary import read_glossary
-from headlong.files.results import Layout
+from headlong.files.results import ResultLayout
 
 UNQUOTED = 'id\ttext\n1\t"Come in.\n2\tThe door is open.\n3\tSit down."\n'
 SPEECH = ['"Come in.', "The door is open.", 'Sit down."']
@@ -119,7 +119,7 @@ def test_cells_come_out_as_they_went_in(read, cells, delimiter, quoting):
     table = csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting)
     table.writerows([["id", "text", "note"], *rows])
     records = read(text.getvalue())
-    layout = Layout(["id", "text", "note"], ",")
+    layout = ResultLayout(["id", "text", "note"], ",")
     written = b"".join(layout.row(record, HeadlongError(), False) for record in records).decode()
     found = [row[:3] for row in csv.reader(io.StringIO(written, newline=""))]
     # A bar after a sign may be a link to another program.
@@ -132,8 +132,8 @@ def test_cells_come_out_as_they_went_in(read, cells, delimiter, quoting):
 def test_a_number_of_json_keeps_its_digits(read):
     row = '{"input": "a", "price": 7.40, "more": [1e2, {"x": 0.12345678901234567890123}]'
     (record,) = read(row + "}", "a.jsonl")
-    assert Layout([]).row(record, HeadlongError(), True).decode().startswith(row)
-    assert Layout(["price"], ",").row(record, HeadlongError(), False).startswith(b'"7.40"')
+    assert ResultLayout([]).row(record, HeadlongError(), True).decode().startswith(row)
+    assert ResultLayout(["price"], ",").row(record, HeadlongError(), False).startswith(b'"7.40"')
 
 
 @pytest.mark.parametrize("name", ["63", "export.txt"])

@@ -13,7 +13,7 @@ from naive import ENDS, PROMPT, Naive, ids, letters, save_judge
 from tiny import END, VOCABULARY
 
 import headlong
-from headlong.sampling.distributions import Dice, Thrower
+from headlong.sampling.distributions import Rng, RngStream
 from headlong.search.methods.best_of_n import WorstCase
 from headlong.search.methods.phi import _cluster_shares
 
@@ -132,7 +132,7 @@ def test_phi(llama, naive):
     newline = naive.tokenizer("\n").input_ids[0]
     naive.limit = 24
     bias = np.eye(VOCABULARY)[newline] * 5
-    numbers, dice, beams = itertools.count(), Dice(5, Thrower.SEARCH, 0), [((), 0.0)] * 2
+    numbers, rng, beams = itertools.count(), Rng(5, RngStream.SEARCH, 0), [((), 0.0)] * 2
 
     def write(start, enough=lambda path: False):
         path = naive.write(start, 5, next(numbers), lambda p: naive.logprobs(p) + bias, enough)
@@ -150,7 +150,7 @@ def test_phi(llama, naive):
         futures = [write(path) for path, _, _ in lines]
         gains = [future[1] - line[2] for future, line in zip(futures, lines, strict=True)]
         shares = _cluster_shares([naive.text(path) for path, _ in futures])
-        chosen = dice.draw_distinct(softmax(np.array(gains) / 0.1) + softmax(shares), 2)
+        chosen = rng.draw_distinct(softmax(np.array(gains) / 0.1) + softmax(shares), 2)
         beams = [(lines[at][0], futures[at][1]) for at in chosen]
     options = SAMPLED | {"max_new_tokens": 24, "logit_bias": {newline: 5}}
     result = llama.generate(PROMPT, search="phi:beams=2,n=3,least=2,most=2", **options)

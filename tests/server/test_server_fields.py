@@ -10,7 +10,7 @@ from tiny import END
 
 from headlong.core.result import Logprob
 from headlong.server.offsets import Offsets
-from headlong.tokenizer.detokenizer import Transcript
+from headlong.tokenizer.detokenizer import TextStream
 
 # As Qwen3's does, it writes an empty thought when thinking is off.
 THINKING = (
@@ -154,7 +154,7 @@ def test_offsets_are_those_of_the_text_as_it_is_sent(
 ):
     tokenizer = real(name)._runner.builder.prompts.tokenizer
     monkeypatch.setattr(tokenizer, "tidies_spaces", tidies)
-    transcript, offsets, placed = Transcript(tokenizer, (), stops), Offsets(tokenizer, ()), []
+    transcript, offsets, placed = TextStream(tokenizer, (), stops), Offsets(tokenizer, ()), []
     for token in tokenizer.encode_answer(text):
         entry = Logprob(token_id=token, token="", logprob=0.0)
         placed += offsets.place(transcript.push(token), [entry], last=False)

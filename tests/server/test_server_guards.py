@@ -15,7 +15,7 @@ from servers import serving, user
 from tiny import END
 
 from headlong import HeadlongError
-from headlong.server.settings import LARGEST_BODY
+from headlong.server.settings import MAX_BODY_BYTES
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 # It runs until its client leaves.
@@ -107,7 +107,7 @@ def test_a_bad_body_is_refused(server, body, cause):
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):
-    assert refusal(server, CHAT, b"", {"Content-Length": str(LARGEST_BODY + 1)})[0] == 413
+    assert refusal(server, CHAT, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})[0] == 413
 
 
 def test_the_key_guards_every_route_but_health(server):

@@ -16,7 +16,7 @@ from headlong.server.replies import Reply
 from headlong.server.settings import Settings
 from headlong.speculative.draft_models.assistants import Assistants
 from headlong.speculative.retrieval.ngrams import NGrams
-from headlong.speculative.retrieval.source import Source
+from headlong.speculative.retrieval.source import CopySource
 from headlong.tokenizer import base as tokenizing
 
 # Only a failing test waits so long.
@@ -79,12 +79,12 @@ def test_the_event_loop_neither_parses_nor_tokenises_nor_formats(llama, monkeypa
 @pytest.mark.parametrize("draft", ["auto", "copy", "anpd", "aded"])
 def test_the_engine_does_not_index_a_prediction(llama, monkeypatch, draft):
     app = build_app(llama, Settings(name="m", options={"draft": draft}))
-    indexed, start, count = [], Source.__init__, NGrams.count
+    indexed, start, count = [], CopySource.__init__, NGrams.count
 
     def note(tokens):
         indexed.extend([threading.current_thread().name == "headlong-engine"] * tokens)
 
-    monkeypatch.setattr(Source, "__init__", lambda *a: note(len(a[2])) or start(*a))
+    monkeypatch.setattr(CopySource, "__init__", lambda *a: note(len(a[2])) or start(*a))
     monkeypatch.setattr(NGrams, "count", lambda *a: note(1) or count(*a))
     body = {"prompt": "the", "prediction": "the cat sat " * 1000, "max_tokens": 2}
     assert asyncio.run(ask(app, body)).status == 200

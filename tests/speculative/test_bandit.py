@@ -7,12 +7,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from support import answer_of, replay, request_for, room_of, target_of
+from support import answer_of, draft_context, replay, request_for, target_of
 
 import headlong
 from headlong.engine.registry import parse_drafter
 from headlong.speculative.baselines import bandit
-from headlong.speculative.baselines.bandit import ExponentialWeights, UpperBounds
+from headlong.speculative.baselines.bandit import Exp3, Ucb
 
 TEXT = " ".join(f"line {number} is here" for number in range(12))
 
@@ -22,7 +22,7 @@ def reward_of(arm, rng):
 
 
 def test_ucb_plays_the_highest_bound_from_each_arm_s_own_count():
-    rule, rng, rewards = UpperBounds(3), random.Random(0), [[], [], []]
+    rule, rng, rewards = Ucb(3), random.Random(0), [[], [], []]
 
     def bound(arm, rounds):
         if not (n := len(rewards[arm])):
@@ -39,7 +39,7 @@ def test_ucb_plays_the_highest_bound_from_each_arm_s_own_count():
 
 
 def test_exp3_weighs_each_loss_by_the_chance_of_seeing_it():
-    rule, rng, losses, plays = ExponentialWeights(3, 0), random.Random(0), [0, 0, 0], Counter()
+    rule, rng, losses, plays = Exp3(3, 0), random.Random(0), [0, 0, 0], Counter()
     for rounds in range(1, 600):
         weights = [math.exp(-math.sqrt(math.log(3) / (3 * rounds)) * loss) for loss in losses]
         chances = [weight / sum(weights) for weight in weights]
@@ -70,7 +70,7 @@ def test_speed_as_the_reward_prefers_what_is_quick(llama, monkeypatch):
     method = parse_drafter("bandit:arms=anpd,lengths=1+4,reward=speed")
     drafting, sizes = method.start(request_for(llama, [7] * 9), target_of()), Counter()
     for _ in range(300):
-        draft = drafting.propose(room_of(99))
+        draft = drafting.propose(draft_context(99))
         clock.now += 1 + len(draft) ** 2
         drafting.observe(draft, None)
         drafting.advance([7] * (len(draft) + 1))

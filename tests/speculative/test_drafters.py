@@ -3,14 +3,14 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import replay, request_for, room_of, target_of
+from support import draft_context, replay, request_for, target_of
 
 from headlong.core.costs import CostCurve
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.engine.registry import parse_drafter
-from headlong.speculative.target import Experience
+from headlong.speculative.target import TenantState
 
 TEXT = (
     "The old man and the boy walked to the harbour in the morning, and the boy carried the nets "
@@ -44,7 +44,7 @@ def test_iad_follows_the_paper_s_rule(source, answer):
     )
     drafting = parse_drafter("iad").start(request, target_of())
     for length in range(len(answer) + 1):
-        draft = drafting.propose(room_of(99))
+        draft = drafting.propose(draft_context(99))
         assert list(draft.tokens) == the_paper_s_draft(source, answer[:length])
         assert list(draft.parents) == list(range(ROOT, len(draft) - 1))
         drafting.advance(answer[length : length + 1])
@@ -111,10 +111,10 @@ def test_auto_drafts_far_while_copying_goes_well(chat):
 
 
 def test_auto_learns_to_draft_nothing(chat):
-    request, experience = request_for(chat, INSTRUCTION + TEXT), Experience()
+    request, tenant_state = request_for(chat, INSTRUCTION + TEXT), TenantState()
     sizes = []
     for first in range(20000, 21500, 10):
-        passes = replay("auto", request, list(range(first, first + 10)), experience=experience)
+        passes = replay("auto", request, list(range(first, first + 10)), tenant_state=tenant_state)
         sizes.append(sum(size for size, _ in passes))
     assert sizes[0] > 3
     assert sum(sizes[-5:]) <= 5

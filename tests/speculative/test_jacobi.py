@@ -10,7 +10,7 @@ from support import chain_logits, path_to, request_for, scheduler_of
 from tabular import DRAFTING_TABLE, PROMPT, TableDrafter, answering, table_logits
 
 import headlong
-from headlong.core.draft import Shape
+from headlong.core.draft import DraftShape
 from headlong.speculative.baselines import lookahead
 from headlong.speculative.draft_models import fixed_shape
 
@@ -92,7 +92,7 @@ def test_lookahead(width, size, kept):
 
 def test_lookahead_refuses_a_model_without_trees(llama):
     target = scheduler_of(llama).target
-    chains = replace(target, backend=replace(target.backend, drafts=Shape.CHAIN))
+    chains = replace(target, backend=replace(target.backend, drafts=DraftShape.CHAIN))
     with pytest.raises(headlong.HeadlongError, match="tree"):
         lookahead.Lookahead().prepare(request_for(llama, [7]), chains)
 
@@ -128,7 +128,7 @@ def test_paths_that_grow_abreast_get_the_scores_of_paths_alone(checkpoint, draft
     model = headlong.load(checkpoint("mistral"), threads=1)
     # The target drafts for itself, so that every distribution is known.
     monkeypatch.setattr(
-        "headlong.speculative.draft_models.quantized.LowBit.stack",
+        "headlong.speculative.draft_models.quantized.QuantizedModel.runner",
         scheduler_of(model).backend.decoder,
     )
     options = {"temperature": 1, "seed": 0, "max_new_tokens": 16, "eos_token_id": []}

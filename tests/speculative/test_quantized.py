@@ -28,7 +28,7 @@ def test_reading_gives_the_weights_that_are_multiplied(engine, precision):
     weights = rng.normal(size=(70, 45)).astype(np.float32)
     factors = rng.uniform(0.5, 2, 45).astype(np.float32) if "int" in precision else None
     matrix = engine.pack([weights], False, _engine.Precision[precision], factors)
-    head = _engine.Head(engine, _engine.Projection(matrix, None, None, NONE))
+    head = _engine.LMHeadKernel(engine, _engine.Projection(matrix, None, None, NONE))
     head.project(np.eye(45, dtype=np.float32))
     multiplied = np.array([head.logits(row) for row in range(45)]).T
     np.testing.assert_allclose(matrix.read(range(70)), multiplied, rtol=1e-5)
@@ -39,7 +39,7 @@ def test_a_copy_and_its_selections(engine):
     weights = rng.normal(size=(200, 70)).astype(np.float16)
     factors = rng.uniform(0.5, 2, 70).astype(np.float32)
     exact = engine.pack([weights], False)
-    copy = engine.round(exact, INT4, factors)
+    copy = engine.quantize(exact, INT4, factors)
     rows = engine.pack([weights], False, INT4, factors).read(range(200))
     np.testing.assert_array_equal(copy.read(range(200)), rows)
 
@@ -48,7 +48,7 @@ def test_a_copy_and_its_selections(engine):
     second = copy.select(chosen[37:], first)
     np.testing.assert_array_equal(first.read(range(37)), rows[chosen[:37]])
     np.testing.assert_array_equal(second.read(range(90)), rows[chosen])
-    head = _engine.Head(engine, _engine.Projection(exact, None, None, NONE))
+    head = _engine.LMHeadKernel(engine, _engine.Projection(exact, None, None, NONE))
     for misfit in [
         lambda: exact.select([0], None),
         lambda: first.select([0], None),
@@ -56,8 +56,8 @@ def test_a_copy_and_its_selections(engine):
         lambda: copy.select([200], None),
         lambda: copy.select(range(111), second),
         lambda: copy.select([0], copy),
-        lambda: engine.round(exact, INT4, factors).select([0], first),
-        lambda: engine.round(exact, _engine.Precision.full, factors),
+        lambda: engine.quantize(exact, INT4, factors).select([0], first),
+        lambda: engine.quantize(exact, _engine.Precision.full, factors),
         lambda: first.read([37]),
         lambda: head.logits_of(rows, 0, [200]),
         lambda: head.logits_of(rows, 200, [0]),
@@ -71,8 +71,8 @@ def test_a_copy_and_its_selections(engine):
 
 
 def built_copy(model, bits):
-    copy = scheduler_of(model).backend.variants.low_bit(bits)
-    while copy.stack is None:
+    copy = scheduler_of(model).backend.variants.quantized(bits)
+    while copy.runner is None:
         copy.build_some()
     return copy
 
@@ -84,25 +84,25 @@ def test_the_copy_scores_like_the_target_and_leaves_its_cache_alone(checkpoint, 
     model = headlong.load(checkpoint(kind))
     expected = chain_logits(model, source, text)[20:]
     copy, rest = built_copy(model, 8), Draft.chain(text[21:], Origin.INPUT)
-    assert copy.stack.pass_bytes >= copy.bytes
+    assert copy.runner.pass_bytes >= copy.bytes
     listed = sorted({*expected.argmax(axis=1).tolist(), *range(0, VOCABULARY, 5)})
     shortlisted = copy.shortlisted(listed[:3])
     shortlisted.restrict(listed)
-    assert shortlisted.pass_bytes < copy.stack.pass_bytes
+    assert shortlisted.pass_bytes < copy.runner.pass_bytes
 
     with closing(open_sequence(model, source)) as sequence:
         run_rows(sequence.rows(text[:20], scored=False))
         sequence.accept()
-        for stack in (copy.stack, shortlisted):
-            with closing(sequence.branch(stack)) as branch:
-                (scores,) = stack.run([branch.rows(text[20:21], rest)])
+        for runner in (copy.runner, shortlisted):
+            with closing(sequence.branch(runner)) as branch:
+                (scores,) = runner.run([branch.rows(text[20:21], rest)])
                 for row, logits in enumerate(expected):
                     for token, logit in scores.top(row, 3):
                         assert logit == pytest.approx(logits[token], abs=0.15 * float(logits.std()))
                         assert scores.logits(row)[token] == logit
                     assert logits[scores.best(row)] > logits.max() - 0.15 * logits.std()
                 scored = np.flatnonzero(np.isfinite(scores.logits(0))).tolist()
-                assert scored == (listed if stack is shortlisted else list(range(VOCABULARY)))
+                assert scored == (listed if runner is shortlisted else list(range(VOCABULARY)))
         np.testing.assert_array_equal(run_rows(sequence.rows(text[20:21], rest))[0], expected)
     assert scheduler_of(model).slots.in_use == 0
 
@@ -144,10 +144,10 @@ GERMAN = (
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.8}, {"repetition_penalty": 1.3}])
 def test_auto_builds_the_copy_once_it_would_have_paid(given_costs, options):
     model = headlong.load(T5, remember=False)
-    copy = scheduler_of(model).backend.variants.low_bit(4)
+    copy = scheduler_of(model).backend.variants.quantized(4)
     options |= {"seed": 5, "logprobs": 1}
     model.generate(GERMAN, max_new_tokens=8, **options)
-    assert copy.stack is None
+    assert copy.runner is None
     plain = model.generate(GERMAN, draft="none", **options)
     for _ in range(3):
         drafted = model.generate(GERMAN, **options)
@@ -158,7 +158,7 @@ def test_auto_builds_the_copy_once_it_would_have_paid(given_costs, options):
 def test_auto_does_without_the_copy_when_memory_is_short(given_costs, llama, monkeypatch):
     monkeypatch.setattr(quantized, "available_memory", lambda: 1000)
     llama.generate([5, 6, 7], min_new_tokens=200, max_new_tokens=200, temperature=5)
-    assert scheduler_of(llama).backend.variants.low_bit(4).stack is None
+    assert scheduler_of(llama).backend.variants.quantized(4).runner is None
     with pytest.raises(headlong.HeadlongError, match="memory is short"):
         llama.generate([5, 6, 7], draft="auto:model=int4")
 
@@ -166,7 +166,7 @@ def test_auto_does_without_the_copy_when_memory_is_short(given_costs, llama, mon
 def test_a_full_batch_builds_no_copy(given_costs, llama):
     prompts = [[token] for token in range(5, 69)]
     llama.generate_batch(prompts, batch_size=64, min_new_tokens=30, max_new_tokens=30, draft="auto")
-    assert scheduler_of(llama).backend.variants.low_bit(4).stack is None
+    assert scheduler_of(llama).backend.variants.quantized(4).runner is None
 
 
 def test_a_copy_must_have_fewer_bits(checkpoint):

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from support import (
     T5,
     answer_of,
+    draft_context,
     finished,
     open_sequence,
     path_to,
     replay,
     request_for,
-    room_of,
     run_rows,
     scheduler_of,
     target_of,
@@ -33,16 +33,16 @@ from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.engine.registry import parse_drafter
-from headlong.speculative.drafter import Room
+from headlong.speculative.drafter import DraftContext
 from headlong.speculative.nodes import as_draft
 from headlong.speculative.retrieval import ngrams, successors
 from headlong.speculative.retrieval.aligner import Aligner
-from headlong.speculative.retrieval.combined import cheap_sources
+from headlong.speculative.retrieval.combined import start_retrieval
 from headlong.speculative.retrieval.evidence import EARLIER, Worth
 from headlong.speculative.retrieval.match_kinds import Odds
-from headlong.speculative.retrieval.stores import Corpus, Keeping
-from headlong.speculative.retrieval.suffix_index import BREAK, SUFFIXES, Archive
-from headlong.speculative.target import Experience
+from headlong.speculative.retrieval.stores import IndexedCorpus, RetrievalSettings
+from headlong.speculative.retrieval.suffix_index import BREAK, SUFFIXES, SuffixIndex
+from headlong.speculative.target import TenantState
 
 TEXTS = st.lists(st.integers(0, 3), max_size=40)
 PROMPT = "one two three four five six"
@@ -69,7 +69,7 @@ def request_of(tokens):
 
 def with_corpus(*texts):
     target = target_of()
-    target.supplies.put(Keeping(Corpus(texts)))
+    target.supplies.put(RetrievalSettings(IndexedCorpus(texts)))
     return target
 
 
@@ -95,7 +95,7 @@ class Counting:
 
 @given(TEXTS, TEXTS)
 def test_the_archive_finds_the_latest_of_the_longest_matches(text, context):
-    archive = Archive(2**15)
+    archive = SuffixIndex(2**15)
     archive.add(text)
     expected = [
         (size, end)
@@ -108,7 +108,7 @@ def test_the_archive_finds_the_latest_of_the_longest_matches(text, context):
 
 
 def test_a_full_archive_forgets_and_never_invents():
-    archive, rng = Archive(64), random.Random(0)
+    archive, rng = SuffixIndex(64), random.Random(0)
     texts = [[rng.randrange(50) for _ in range(rng.randint(4, 90))] for _ in range(60)]
     found = 0
     for count, text in enumerate(texts, 1):
@@ -123,8 +123,8 @@ def test_a_full_archive_forgets_and_never_invents():
 
 
 def test_the_tables_are_bounded(monkeypatch):
-    monkeypatch.setattr(successors, "_MOST_ROWS", 20)
-    monkeypatch.setattr(ngrams, "_MOST_CONTEXTS", 20)
+    monkeypatch.setattr(successors, "_MAX_ROWS", 20)
+    monkeypatch.setattr(ngrams, "_MAX_CONTEXTS", 20)
     table, counts = successors.Successors(), ngrams.NGrams()
     for token in range(100):
         table.learn((token, 7), [(token, 1.0)])
@@ -139,11 +139,11 @@ def test_the_tables_are_bounded(monkeypatch):
 @given(st.lists(TEXTS, min_size=1, max_size=3), st.integers(0, 4), st.integers(0, 4))
 def test_the_corpus_counts_its_trigrams(texts, first, second):
     counts = Counter(token for text in texts for token in followers(text, [first, second]))
-    seen, shares = Corpus(texts).trigrams.after((first, second), 9)
+    seen, shares = IndexedCorpus(texts).trigrams.after((first, second), 9)
     assert seen == counts.total()
     assert dict(shares) == {token: count / seen for token, count in counts.items()}
     assert shares == sorted(shares, key=lambda entry: -entry[1])
-    assert Corpus(texts).trigrams.after((BREAK, second), 9) == (0, [])
+    assert IndexedCorpus(texts).trigrams.after((BREAK, second), 9) == (0, [])
 
 
 @given(TEXTS.filter(len), TEXTS)
@@ -156,16 +156,16 @@ def test_anpd_follows_the_paper_s_rule(prompt, answer):
         if not (seen := next(filter(None, (followers(text, c) for c in contexts)), None)):
             break
         chain.append(max(reversed(seen), key=seen.count))
-    assert list(drafting.propose(room_of(99)).tokens) == chain
+    assert list(drafting.propose(draft_context(99)).tokens) == chain
 
 
 def test_recycle_learns_from_rejected_rows_and_goes_deepest_along_the_best():
     drafting = parse_drafter("recycle:length=7,depth=3").start(request_of([10]), target_of())
-    assert len(drafting.propose(room_of(9))) == 0
+    assert len(drafting.propose(draft_context(9))) == 0
     rejected = Draft.chain([11, 12, 13, 14], Origin.INPUT)
     drafting.observe(rejected, Counting(10, rejected))
     drafting.advance([11])
-    assert paths_of(drafting.propose(room_of(9))) == {
+    assert paths_of(drafting.propose(draft_context(9))) == {
         (12,), (12, 13), (12, 13, 14), (13,), (12, 14), (13, 14), (14,),
     }  # fmt: skip
 
@@ -175,18 +175,18 @@ def test_aded_finds_the_likeliest_paths_and_then_follows_the_model():
     target, method = with_corpus(*texts), parse_drafter("aded:length=6,depth=3")
     with closing(method.start(request_of([1, 2]), target)) as drafting:
         likeliest = {tuple(text[2:end]) for text in texts[:9] for end in (3, 4, 5)}
-        assert paths_of(drafting.propose(room_of(9))) == likeliest
+        assert paths_of(drafting.propose(draft_context(9))) == likeliest
         drafting.advance([20, 21, 1, 2] * 6)
     later = parse_drafter("aded:length=2").start(request_of([1, 2]), target)
-    assert paths_of(later.propose(room_of(9))) == {(20,), (20, 21)}
+    assert paths_of(later.propose(draft_context(9))) == {(20,), (20, 21)}
 
 
 def test_suffix_drafts_in_proportion_to_its_match_and_stops_with_the_text():
     drafting = parse_drafter("suffix").start(request_of([99]), with_corpus(range(13), [50, 51]))
     drafting.advance([1, 2])
-    assert drafting.propose(room_of(99)).tokens == [3, 4, 5, 6]
+    assert drafting.propose(draft_context(99)).tokens == [3, 4, 5, 6]
     drafting.advance([3, 4, 5])
-    assert drafting.propose(room_of(99)).tokens == list(range(6, 13))
+    assert drafting.propose(draft_context(99)).tokens == list(range(6, 13))
 
 
 def test_graft_prunes_where_the_model_is_unsure_and_fills_up(llama):
@@ -203,7 +203,9 @@ def test_graft_prunes_where_the_model_is_unsure_and_fills_up(llama):
             run_rows(sequence.rows(request.prompt, scored=False))
             sequence.accept()
             drafting.advance(truth[:1])
-            return finished(drafting.propose(Room(9, CostCurve(4, 0.1), sequence, truth[:1])))
+            return finished(
+                drafting.propose(DraftContext(9, CostCurve(4, 0.1), sequence, truth[:1]))
+            )
 
     assert tuple(truth[1:5]) in paths_of(draft_of("length=4,width=1,confidence=0"))
     assert Counter(draft_of("length=15,confidence=0").origins) == {Origin.MODEL: 15}
@@ -229,13 +231,13 @@ def test_the_cheap_sources_learn_a_language_and_know_their_chances():
     expected = right = 0
     for number in range(120):
         token = rng.randrange(200)
-        with closing(cheap_sources(request_of([1000 + number, token]), target)) as guesser:
+        with closing(start_retrieval(request_of([1000 + number, token]), target)) as retriever:
             for _ in range(30):
-                guesses = list(islice(guesser.guesses(1), 2))
+                guesses = list(islice(retriever.guesses(1), 2))
                 assert guesses == sorted(guesses, key=lambda guess: -guess.chance)
                 (token,) = rng.choices(language[token], [0.6, 0.25, 0.15])
-                guesser.observe(as_draft(guesses), object())
-                guesser.advance(token)
+                retriever.observe(as_draft(guesses), object())
+                retriever.advance(token)
                 if number >= 80:
                     expected += sum(guess.chance for guess in guesses) / 1200
                     right += any(guess.token == token for guess in guesses) / 1200
@@ -246,22 +248,22 @@ def test_the_cheap_sources_learn_a_language_and_know_their_chances():
 def test_the_cheap_sources_recycle_only_rows_that_are_at_hand():
     target = target_of()
     target.curves[None] = CostCurve(2, 0.1)
-    guesser = cheap_sources(request_of([1]), target)
+    retriever = start_retrieval(request_of([1]), target)
     draft = Draft.chain([10, 20, 30, 40], Origin.INPUT)
     scores = Counting(1, draft)
-    guesser.observe(draft, scores)
+    retriever.observe(draft, scores)
     for token in (10, 20, 40):
-        guesser.advance(token)
+        retriever.advance(token)
     assert scores.asked == [2, 3, 4]
-    assert next(guesser.guesses(1)).token == 41
+    assert next(retriever.guesses(1)).token == 41
 
 
 def test_a_sure_copy_is_left_to_the_aligner():
     request, text = request_of(list(range(100, 300))), range(100, 120)
-    guessers = cheap_sources(request, target_of()), Aligner(request, Odds())
-    for guesser in guessers:
+    guessers = start_retrieval(request, target_of()), Aligner(request, Odds())
+    for retriever in guessers:
         for token in text:
-            guesser.advance(token)
+            retriever.advance(token)
     assert list(guessers[0].guesses(99)) == list(guessers[1].guesses(99))
 
 
@@ -269,22 +271,22 @@ def test_what_is_imagined_leaves_no_trace():
     request, texts = request_of([1, 2, 3]), np.random.default_rng(0).integers(0, 5, (2, 30))
     trees = []
     for imagined in (texts[0].tolist(), []):
-        guesser = cheap_sources(request, with_corpus(texts[1].tolist()))
-        fork = guesser.imagine()
+        retriever = start_retrieval(request, with_corpus(texts[1].tolist()))
+        fork = retriever.imagine()
         for token in imagined:
             fork.advance(token)
-        guesser.advance(2)
-        trees.append(list(islice(guesser.guesses(5), 20)))
+        retriever.advance(2)
+        trees.append(list(islice(retriever.guesses(5), 20)))
     assert trees[0] == trees[1] != []
 
 
 def test_auto_recalls_the_answer_to_the_same_input_among_similar_ones():
-    experience, ending = Experience(), list(range(30))
+    tenant_state, ending = TenantState(), list(range(30))
     requests = [request_of([first, *ending]) for first in (40, 41)]
     answers = [list(range(100, 130)), list(range(200, 230))]
     for request, answer in zip(requests, answers, strict=True):
-        assert len(replay("auto", request, answer, experience=experience)) == 30
-    passes = replay("auto", requests[0], answers[0], experience=experience)
+        assert len(replay("auto", request, answer, tenant_state=tenant_state)) == 30
+    passes = replay("auto", requests[0], answers[0], tenant_state=tenant_state)
     assert passes[0][1] > 5
     assert len(passes) <= 3
 
@@ -296,7 +298,7 @@ def test_remember_decides_whether_a_request_helps_the_next(checkpoint, draft, re
     request, target = request_for(model, PROMPT), scheduler_of(model).target
     first = model.generate(PROMPT, draft=draft, **LONG)
     with closing(parse_drafter(draft).start(request, target)) as drafting:
-        guesses = drafting.propose(room_of(9))
+        guesses = drafting.propose(draft_context(9))
     recalled = zip(guesses.tokens, guesses.parents, guesses.origins, strict=True)
     assert ((first.token_ids[0], ROOT, Origin.MEMORY) in recalled) == remember
     assert (Origin.MEMORY in guesses.origins) == remember
@@ -339,8 +341,8 @@ def test_a_corpus_file_is_text_or_json_lines(tmp_path):
 def test_a_bad_corpus_file_is_refused_before_the_model(
     tmp_path, monkeypatch, name, content, message
 ):
-    monkeypatch.setattr(corpora, "MOST_CHARACTERS", 100)
-    monkeypatch.setattr(corpora, "MOST_FILE_BYTES", 1000)
+    monkeypatch.setattr(corpora, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(corpora, "MAX_FILE_BYTES", 1000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(headlong.HeadlongError, match=message):
         headlong.load(tmp_path / "no model", corpus=tmp_path / name)

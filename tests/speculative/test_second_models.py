@@ -19,7 +19,7 @@ from headlong.core.lru import Shelf
 from headlong.engine.registry import parse_drafter
 from headlong.speculative.auto.drafter import Auto
 from headlong.speculative.draft_models.assistants import Assistants
-from headlong.speculative.draft_models.retokenize import continuation, recode
+from headlong.speculative.draft_models.retokenize import continuation, retokenize
 from headlong.speculative.draft_models.selection import open_model
 
 
@@ -155,7 +155,7 @@ def test_slem_drafts_the_text_that_the_second_model_writes(checkpoint, foreign, 
 def test_text_that_merges_with_the_last_token_is_split_from_it(checkpoint, foreign):
     theirs, ours = (request_for(load(f), "a").vocabulary for f in (checkpoint(), foreign[2]))
     old, new = (ours.encode(text, special=False) for text in ("by the do", "or one"))
-    recoded = recode(old, new, ours, theirs)
+    recoded = retokenize(old, new, ours, theirs)
     assert recoded.removed
     assert theirs.decode(continuation(recoded, theirs)) == "or one"
 
@@ -229,9 +229,13 @@ def test_a_second_model_is_loaded_once_as_the_target_was(checkpoint, monkeypatch
     monkeypatch.setattr(assistants, "place_checkpoint", lambda *a: calls.append(a) or place(*a))
     model = load(checkpoint(), precision="int4", context_length=50)
     model.generate_batch([PROMPT] * 3, draft=checkpoint(), max_new_tokens=2)
-    ((_, _, wishes, engine),) = calls
+    ((_, _, load_options, engine),) = calls
     assert engine is model._placement.engine
-    assert (wishes.precision, wishes.context_length, wishes.trust_remote_code) == (
+    assert (
+        load_options.precision,
+        load_options.context_length,
+        load_options.trust_remote_code,
+    ) == (
         "int8",
         None,
         False,

@@ -11,7 +11,7 @@ from support import open_sequence, run_rows, scheduler_of
 
 from headlong.core.draft import Draft, Origin
 from headlong.speculative.baselines import block_search
-from headlong.speculative.baselines.early_exit import Tally
+from headlong.speculative.baselines.early_exit import ExitStats
 
 # The last matrix of each block of a layer. With it at zero, the block adds nothing.
 BLOCK_ENDS = {
@@ -33,12 +33,12 @@ def silenced(kind, blocks, **settings):
     return model
 
 
-def variant_logits(model, stack, tokens):
-    with closing(open_sequence(model, PROMPT)) as sequence, closing(sequence.branch(stack)) as own:
+def variant_logits(model, runner, tokens):
+    with closing(open_sequence(model, PROMPT)) as sequence, closing(sequence.branch(runner)) as own:
         rows = own.rows(tokens[:1], Draft.chain(tokens[1:], Origin.INPUT))
-        if stack is not scheduler_of(model).backend.variants.layerwise:
+        if runner is not scheduler_of(model).backend.variants.layerwise:
             return run_rows(rows)[0]
-        (scores,) = stack.run([rows])
+        (scores,) = runner.run([rows])
         return np.array([scores.logits(row) for row in scores.rows])
 
 
@@ -85,7 +85,7 @@ def test_del_weighs_agreement_against_depth():
             for layer, rate in enumerate(rates, 1)
             for length in range(19)
         )
-        tally = Tally(10.0, 10 * rates, 9 * rates, 3 * (1 - rates))
+        tally = ExitStats(10.0, 10 * rates, 9 * rates, 3 * (1 - rates))
         assert tally.best_exit(18) == (layer if length else None)
         assert tally.least_confidence(layer) == pytest.approx(0.6)
 

@@ -21,20 +21,20 @@ from tiny import VOCABULARY, build_model
 
 import headlong
 from headlong import HeadlongError
-from headlong.backends.native.draft_heads import Graft, fingerprint
-from headlong.backends.native.quantized import CopyStack
+from headlong.backends.native.draft_heads import DraftHead, fingerprint
+from headlong.backends.native.quantized import QuantizedRunner
 from headlong.core.costs import CostCurve
 from headlong.core.draft import ROOT, Origin
 from headlong.models import design_files
 from headlong.speculative.auto import drafter as auto
-from headlong.speculative.auto.tree_builder import Grower
-from headlong.speculative.nodes import Guess, as_draft
-from headlong.speculative.proposer_stats import Form
+from headlong.speculative.auto.tree_builder import TreeBuilder
+from headlong.speculative.nodes import DraftNode, as_draft
+from headlong.speculative.proposer_stats import ProposerStats
 from headlong.speculative.trained.calibration import Calibration
-from headlong.speculative.trained.lattice import Judgement, Lattice, Place
-from headlong.speculative.trained.rescoring import Ngrams, count_ngrams
-from headlong.speculative.trained.round import Round
-from headlong.speculative.usage import Record, Records
+from headlong.speculative.trained.lattice import DraftLattice, LatticePosition, LatticeScoring
+from headlong.speculative.trained.rescoring import NgramRescorer, count_ngrams
+from headlong.speculative.trained.round import DraftRound
+from headlong.speculative.usage import Usage, Usages
 
 STEPS = 30
 
@@ -84,8 +84,10 @@ def test_batches_of_wide_trees_up_to_the_last_position(checkpoint, drafter_for, 
 
 
 def lattice_of(columns, informed, texts=(), weight=0.0):
-    judgement = Judgement(Ngrams(count_ngrams(texts)), weight, Calibration(), Calibration(), [9])
-    return Lattice(columns, informed, Place(0, (-1, 0)), judgement)
+    judgement = LatticeScoring(
+        NgramRescorer(count_ngrams(texts)), weight, Calibration(), Calibration(), [9]
+    )
+    return DraftLattice(columns, informed, LatticePosition(0, (-1, 0)), judgement)
 
 
 def test_the_tree_is_the_likeliest_paths_of_the_lattice():
@@ -109,7 +111,7 @@ def test_ngrams_choose_a_path_whose_tokens_belong_together():
     texts = [[0, 1, 3], [0, 2, 4]] * 20
     assert lattice_of(columns, 0, texts).chain(2) == [1, 4]
     assert lattice_of(columns, 0, texts, 0.4).chain(2) == [1, 3]
-    rescored = dict(Ngrams(count_ngrams(texts)).rescored((0, 1), columns[1], 1.0))
+    rescored = dict(NgramRescorer(count_ngrams(texts)).rescored((0, 1), columns[1], 1.0))
     # Each token's 20 sightings in 120, then two contexts seen 20 times that back off by 4.
     after = {3: (20 + 4 * (20 + 4 / 6) / 24) / 24, 4: 4 * (4 / 6) / 24 / 24}
     assert rescored[3] / rescored[4] == pytest.approx(0.45 * after[3] / (0.5 * after[4]))
@@ -129,17 +131,17 @@ def test_ppd_drafts_in_the_checking_pass_what_pass_drafts_before_it(
     checkpoint, drafter_for, rounds, free_rows, monkeypatch
 ):
     model, folder = load(checkpoint()), drafter_for(checkpoint(), "prompt", STEPS)
-    columns, read = {}, Round.read
+    columns, read = {}, DraftRound.read
 
     def spy(current, scores, rows):
         ends = read(current, scores, rows)
         columns[len(current._trunk) - len(current.columns)] = current.columns
         return ends
 
-    monkeypatch.setattr(Round, "read", spy)
+    monkeypatch.setattr(DraftRound, "read", spy)
     rounds(model, draft=f"trained:model={folder},schedule=pass,length=4,shape=chain")
     before, columns = columns, {}
-    monkeypatch.setattr(Graft, "run", None)
+    monkeypatch.setattr(DraftHead, "run", None)
     seen = rounds(model, draft=f"trained:model={folder}")
     assert any(len(draft) and draft.probes for _, draft in seen)
     # The shortlist that PaSS scores is a part of the vocabulary that PPD does.
@@ -167,12 +169,12 @@ def test_ppd_drafts_in_the_checking_pass_what_pass_drafts_before_it(
     ],
 )
 def test_each_rule_stops_where_it_should(llama, judged, rounds, monkeypatch, rule, verdict, length):
-    judge = Round.judge
+    judge = DraftRound.judge
 
     def scripted(current, network, tokens, vectors):
         return [verdict] * len((yield from judge(current, network, tokens, vectors)))
 
-    monkeypatch.setattr(Round, "judge", scripted)
+    monkeypatch.setattr(DraftRound, "judge", scripted)
     for answer, draft in rounds(llama, draft=f"trained:model={judged},length=7,stop={rule}")[1:]:
         assert len(draft) == min(length, 23 - len(answer))
 
@@ -199,33 +201,33 @@ def test_a_stepwise_drafter_serves_the_recipes_and_the_fair_verifiers(llama, jud
 @pytest.mark.parametrize("kind", ["block", "mlp", "prompt"])
 @pytest.mark.parametrize(
     ("trained_pace", "copy_pace", "used"),
-    [(1e-9, 1e9, {Graft}), (1e9, 1e9, set()), (1e-9, 1e-12, {Graft, CopyStack})],
+    [(1e-9, 1e9, {DraftHead}), (1e9, 1e9, set()), (1e-9, 1e-12, {DraftHead, QuantizedRunner})],
 )
 def test_auto_runs_a_trained_drafter_where_it_pays(
     checkpoint, drafter_for, rounds, monkeypatch, free_rows, kind, trained_pace, copy_pace, used
 ):
     model, ran = load(checkpoint()), set()
     model.generate(PROMPT, draft="model", max_new_tokens=3)  # Builds the copy.
-    of_copy = scheduler_of(model).target.experience.of(Records).setdefault("int4", Record()).form
+    of_copy = scheduler_of(model).target.tenant_state.of(Usages).setdefault("int4", Usage()).form
     monkeypatch.setattr(
-        Form, "pace", lambda form, *_: copy_pace if form is of_copy else trained_pace
+        ProposerStats, "pace", lambda form, *_: copy_pace if form is of_copy else trained_pace
     )
-    monkeypatch.setattr(Form, "known", True)
-    monkeypatch.setattr(Grower, "expected_pace", lambda *_: copy_pace)
-    for stack in (Graft, CopyStack):
-        run = stack.run
-        monkeypatch.setattr(stack, "run", lambda s, b, run=run: ran.add(type(s)) or run(s, b))
+    monkeypatch.setattr(ProposerStats, "known", True)
+    monkeypatch.setattr(TreeBuilder, "expected_pace", lambda *_: copy_pace)
+    for runner in (DraftHead, QuantizedRunner):
+        run = runner.run
+        monkeypatch.setattr(runner, "run", lambda s, b, run=run: ran.add(type(s)) or run(s, b))
     rounds(model, draft=drafter_for(checkpoint(), kind, STEPS))
-    assert ran == (used - {Graft} if kind == "prompt" else used)
+    assert ran == (used - {DraftHead} if kind == "prompt" else used)
 
 
 def test_the_cheap_sources_rest_behind_a_drafter_that_always_wins(
     checkpoint, drafter_for, monkeypatch
 ):
-    model, started, start = load(checkpoint("t5")), [], auto.cheap_sources
+    model, started, start = load(checkpoint("t5")), [], auto.start_retrieval
     options = {"draft": drafter_for(checkpoint("t5")), "max_new_tokens": 6, "eos_token_id": []}
-    monkeypatch.setattr(auto, "cheap_sources", lambda *given: started.append(1) or start(*given))
-    monkeypatch.setattr(Form, "pace", lambda *_: 1e-9)
+    monkeypatch.setattr(auto, "start_retrieval", lambda *given: started.append(1) or start(*given))
+    monkeypatch.setattr(ProposerStats, "pace", lambda *_: 1e-9)
 
     def challenges(requests, **more):
         started.clear()
@@ -236,13 +238,13 @@ def test_the_cheap_sources_rest_behind_a_drafter_that_always_wins(
     challenges(48)
     assert challenges(16) == 2
     assert challenges(3, prediction="the") == 3
-    monkeypatch.setattr(Form, "pace", lambda *_: 1e9)
+    monkeypatch.setattr(ProposerStats, "pace", lambda *_: 1e9)
     assert challenges(3) == 3
 
 
 def test_a_rounds_work_is_priced_at_the_latest_timings():
-    target, drafter, form = CostCurve(2, 0.1), CostCurve(2, 0.1), Form()
-    form.record([(drafter, 8)], [Guess(5, ROOT, Origin.MODEL, 1.0, 1.0)])
+    target, drafter, form = CostCurve(2, 0.1), CostCurve(2, 0.1), ProposerStats()
+    form.record([(drafter, 8)], [DraftNode(5, ROOT, Origin.MODEL, 1.0, 1.0)])
     target.observe(2, 0, 0.004)
     drafter.observe(8, 0, 0.001)
     assert form.pace(target, 1) == pytest.approx(0.0025)

@@ -3,18 +3,18 @@
 from itertools import pairwise
 
 import pytest
-from support import finished, request_for, room_of, target_of
+from support import draft_context, finished, request_for, target_of
 
 from headlong.core.costs import CostCurve
 from headlong.core.draft import ROOT, Origin
-from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.sequence import CachedSequence
-from headlong.kvcache.slots import Slots
-from headlong.speculative.auto.tree_builder import Grower
+from headlong.kvcache.slots import SlotAllocator
+from headlong.speculative.auto.tree_builder import TreeBuilder
 from headlong.speculative.draft_models.agreement import Agreement
-from headlong.speculative.draft_models.base import DraftModel, Footing
-from headlong.speculative.proposer_stats import Form
-from headlong.speculative.retrieval.combined import cheap_sources
+from headlong.speculative.draft_models.base import DraftModel, RoundStart
+from headlong.speculative.proposer_stats import ProposerStats
+from headlong.speculative.retrieval.combined import start_retrieval
 
 TEXT = "The ferry leaves the harbour long before the bakery opens, and most passengers sleep."
 RUNNER_UP = 9
@@ -24,7 +24,7 @@ class Reciting(DraftModel):
     """Knows a text, and leads its runner-up by `leads[position]`, or else by far."""
 
     def __init__(self, text, share, leads):
-        self.text, self.leads, self.passes, self.slots = text, leads, 0, Slots()
+        self.text, self.leads, self.passes, self.slots = text, leads, 0, SlotAllocator()
         self._costs = CostCurve(2, 0.1).scaled(share, share)
 
     @property
@@ -33,8 +33,8 @@ class Reciting(DraftModel):
 
     def resume(self, room, answer):
         yield from ()
-        self._sequence = CachedSequence(self, self.slots, Prefixes(self.slots, 0))
-        return Footing(self._sequence, [0, *answer])
+        self._sequence = CachedSequence(self, self.slots, PrefixCache(self.slots, 0))
+        return RoundStart(self._sequence, [0, *answer])
 
     def run(self, batch):
         (self._rows,) = batch
@@ -58,14 +58,14 @@ def grow(chat):
         request = request_for(chat, "Go.", prediction=prediction)
         text = [*chat._runner.builder.prompts.tokenizer.encode(TEXT, special=False), 2]
         model = Reciting(text, share, dict(leads))
-        grower = Grower(request, model, agreement or Agreement(), Form())
-        room = room_of(depth, **room)
-        cheap = cheap_sources(request, target_of())
-        guesses = finished(grower.grow(room, cheap, grower.expected_pace(room)))
+        builder = TreeBuilder(request, model, agreement or Agreement(), ProposerStats())
+        room = draft_context(depth, **room)
+        cheap = start_retrieval(request, target_of())
+        guesses = finished(builder.grow(room, cheap, builder.expected_pace(room)))
         assert model.slots.in_use == 0
         assert all(ROOT <= guess.parent < node for node, guess in enumerate(guesses))
         assert all(first.chance >= second.chance for first, second in pairwise(guesses))
-        return guesses, model, grower
+        return guesses, model, builder
 
     return grow
 
@@ -92,7 +92,7 @@ def test_the_cheap_sources_draft_for_the_model(grow):
 
 def test_a_dear_model_or_a_full_batch_promises_no_gain(grow):
     def gain(share, requests=1):
-        room = room_of(12, requests=requests)
+        room = draft_context(12, requests=requests)
         return room.costs.seconds(requests) / grow(share)[2].expected_pace(room)
 
     assert gain(0.2) > 1.5
@@ -102,9 +102,9 @@ def test_a_dear_model_or_a_full_batch_promises_no_gain(grow):
 
 def test_only_guesses_that_the_answer_reached_are_judged(grow):
     agreement = Agreement()
-    _, model, grower = grow(share=0.01, agreement=agreement, leads={0: 0.6, 1: 0.3, 2: 1.5})
+    _, model, builder = grow(share=0.01, agreement=agreement, leads={0: 0.6, 1: 0.3, 2: 1.5})
     before = [list(chances) for chances in agreement.chances]
-    grower.advance([model.text[0], RUNNER_UP, model.text[2]])
+    builder.advance([model.text[0], RUNNER_UP, model.text[2]])
     _, _, slight, clear, *untouched = agreement.chances
     assert clear[0] > before[3][0]
     assert slight[0] < before[2][0]

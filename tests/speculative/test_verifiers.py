@@ -12,13 +12,13 @@ from support import chain_logits, scheduler_of
 from tabular import PROMPT, TableDrafter, answering, every_outcome, law_of, table_logits
 
 import headlong
-from headlong.core.draft import ROOT, Draft, Origin, Shape
+from headlong.core.draft import ROOT, Draft, DraftShape, Origin
 from headlong.core.method import Guarantee
 from headlong.engine import registry
-from headlong.sampling.distributions import Dice, Thrower
+from headlong.sampling.distributions import Rng, RngStream
 from headlong.speculative.baselines import jacobi
 from headlong.speculative.draft_models import fixed_shape
-from headlong.speculative.drafter import Drafter, Drafting
+from headlong.speculative.drafter import DrafterState, DraftMethod
 from headlong.speculative.verifiers import METHODS, block, rejection
 
 FAIR = [method.name for method in METHODS if method.guarantee is Guarantee.SAME_DISTRIBUTION]
@@ -56,7 +56,7 @@ def distance(one, other):
     return sum(abs(one.get(answer, 0) - other.get(answer, 0)) for answer in {*one, *other}) / 2
 
 
-def bias(drafter, verifier, drafts=Shape.TREE, **options):
+def bias(drafter, verifier, drafts=DraftShape.TREE, **options):
     outcomes = every_outcome(answering(drafter, verifier, drafts, **options))
     return distance(law_of(outcomes), true_law(target_table, **options))
 
@@ -74,7 +74,7 @@ def assert_fits(answers, law):
 
 
 @dataclass(frozen=True)
-class Fixed(Drafter, Drafting):
+class Fixed(DraftMethod, DrafterState):
     """Always the same tree, without distributions."""
 
     draft: Draft
@@ -119,7 +119,7 @@ def test_end_tokens_penalties_and_filters_keep_it(verifier, options):
 @pytest.mark.parametrize("verifier", FAIR)
 def test_point_masses_and_trees_that_are_cut_to_chains_keep_it_too(verifier):
     assert bias(POINT_MASSES, verifier) < 1e-9
-    assert bias(TREE, verifier, Shape.CHAIN, top_k=2) < 1e-9
+    assert bias(TREE, verifier, DraftShape.CHAIN, top_k=2) < 1e-9
 
 
 @pytest.mark.parametrize("verifier", ["recursive", "gbv"])
@@ -163,7 +163,7 @@ def test_a_wrong_rule_is_caught(monkeypatch, verifier, owner, name, wrong):
 
 
 def test_speculative_jacobi_without_fresh_draws_is_caught(monkeypatch):
-    monkeypatch.setattr(jacobi, "Dice", lambda *_: SimpleNamespace(draw=np.argmax))
+    monkeypatch.setattr(jacobi, "Rng", lambda *_: SimpleNamespace(draw=np.argmax))
     assert bias("sjd:window=2", "rejection", max_new_tokens=4, eos_token_id=2) > 1e-3
 
 
@@ -187,12 +187,12 @@ def test_the_real_dice_are_independent(drafter, verifier):
 
 @pytest.mark.parametrize(
     "shared",
-    [lambda seed, thrower, length: (seed, 0, length), lambda seed, thrower, _: (seed, thrower, 0)],
+    [lambda seed, stream, length: (seed, 0, length), lambda seed, stream, _: (seed, stream, 0)],
     ids=["between the sides", "between passes"],
 )
 def test_shared_dice_are_caught(monkeypatch, shared):
-    make = Dice.__init__
-    monkeypatch.setattr(Dice, "__init__", lambda dice, *key: make(dice, *shared(*key)))
+    make = Rng.__init__
+    monkeypatch.setattr(Rng, "__init__", lambda rng, *key: make(rng, *shared(*key)))
     run = answering(STEP, "rejection", max_new_tokens=4)
     answers = [run(seed).token_ids for seed in range(600)]
     with pytest.raises(AssertionError):
@@ -202,13 +202,13 @@ def test_shared_dice_are_caught(monkeypatch, shared):
 def test_dice_take_every_seed_and_never_draw_what_has_no_weight():
     weights = np.array([0, 1e-300, 0, 2e-300, 0])
     for seed in (-(2**63), -1, 0, 2**64 - 1):
-        assert sorted(Dice(seed, Thrower.DRAFTER, 0).draw_distinct(weights, 5)) == [1, 3]
+        assert sorted(Rng(seed, RngStream.DRAFTER, 0).draw_distinct(weights, 5)) == [1, 3]
 
 
 def test_a_draft_keeps_its_distributions_when_it_is_cut():
     marks = [np.array([node]) for node in range(4)]
     draft = replace(POINT_MASSES.draft, distributions=marks, paths=2)
-    cuts = draft.depth_first(), draft.within(1, 3), draft.cut_to(Shape.CHAIN)
+    cuts = draft.depth_first(), draft.within(1, 3), draft.cut_to(DraftShape.CHAIN)
     assert [(np.concatenate(cut.distributions).tolist(), cut.paths) for cut in cuts] == [
         ([0, 2, 1, 3], 2),
         ([0, 1], 2),
@@ -350,8 +350,8 @@ DRAFTER = np.array([0.1, 0.3, 0.3, 0.2, 0.1])
 
 def picks(verifier, guess):
     method, law = registry.parse_verifier(verifier), Counter()
-    dice = Dice(0, Thrower.VERIFIER, 0)
-    for token, probability in every_outcome(lambda: method.pick([guess], TARGET, DRAFTER, dice)):
+    rng = Rng(0, RngStream.VERIFIER, 0)
+    for token, probability in every_outcome(lambda: method.pick([guess], TARGET, DRAFTER, rng)):
         law[token] += probability
     return law
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import CHAT, T5, request_for
 
 import headlong
-from headlong.tokenizer.detokenizer import Transcript
+from headlong.tokenizer.detokenizer import TextStream
 
 PIECES = [
     "a",
@@ -37,7 +37,7 @@ reference = functools.cache(transformers.AutoTokenizer.from_pretrained)
 
 
 def streamed(tokenizer, tokens, stops=()):
-    transcript, pieces = Transcript(tokenizer, (), stops), []
+    transcript, pieces = TextStream(tokenizer, (), stops), []
     for token in tokens:
         pieces.append(transcript.push(token))
         if transcript.stopped:
@@ -78,7 +78,7 @@ def test_text_is_held_back_only_while_it_may_be_a_stop_string(chat):
 def test_a_continuation_keeps_its_first_space(t5):
     tokenizer = t5._runner.builder.prompts.tokenizer
     first, second = tokenizer.encode("good morning", special=False)
-    transcript = Transcript(tokenizer, [first], ())
+    transcript = TextStream(tokenizer, [first], ())
     assert transcript.push(second) + transcript.finish() == " morning"
 
 
@@ -175,7 +175,7 @@ def test_a_damaged_or_unwritable_tokenizer_cache_does_no_harm(folder, tmp_path, 
 @pytest.mark.parametrize("piece", ["<|im_start|>", "Ģ"])
 def test_a_long_run_of_tokens_without_text(chat, piece):
     tokens = [reference(CHAT).convert_tokens_to_ids(token) for token in ["a", *[piece] * 700, "b"]]
-    transcript = Transcript(chat._runner.builder.prompts.tokenizer, (), ())
+    transcript = TextStream(chat._runner.builder.prompts.tokenizer, (), ())
     text = ""
     for token in tokens:
         text += transcript.push(token)

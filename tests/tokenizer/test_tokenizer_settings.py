@@ -12,7 +12,7 @@ from support import request_for
 
 import headlong
 from headlong import HeadlongError
-from headlong.tokenizer.detokenizer import Transcript
+from headlong.tokenizer.detokenizer import TextStream
 
 reference = transformers.AutoTokenizer.from_pretrained
 
@@ -32,7 +32,7 @@ def without_tokenizer(checkpoint, tmp_path):
 
 def round_trip(model, text):
     tokenizer = model._runner.builder.prompts.tokenizer
-    transcript = Transcript(tokenizer, (), ())
+    transcript = TextStream(tokenizer, (), ())
     pieces = [transcript.push(token) for token in tokenizer.encode(text, special=False)]
     return "".join([*pieces, transcript.finish()])
 

@@ -15,7 +15,7 @@ from headlong.training.budget import Budget
 from headlong.training.diffusion import fitting
 from headlong.training.diffusion.corpus import build_corpus
 from headlong.training.diffusion.kinds import Diffusion
-from headlong.training.diffusion.network import Network
+from headlong.training.diffusion.network import DiffusionNetwork
 
 SMALL = "width=64,layers=2,block=4,rows=32,rate=0.004"
 PAIRS = {"a": "one two three", "b": "four five six seven eight nine", "c": "ten"}
@@ -89,9 +89,9 @@ def test_a_checkpoints_tokenizer_and_template(rows, tmp_path):
 
 def test_no_masked_row_sees_its_own_answer():
     corpus = build_corpus("words", [("a", "b c d e f"), ("a", "b c d e g")], raw=False)
-    network, seen = Network(Diffusion(block=4, width=32, layers=2), corpus), []
+    network, seen = DiffusionNetwork(Diffusion(block=4, width=32, layers=2), corpus), []
     network.lm_head.register_forward_hook(lambda _, given, logits: seen.append(given[0]))
-    network._masked = lambda single, length, dice: torch.ones(1, length, dtype=torch.bool)
+    network._masked = lambda single, length, rng: torch.ones(1, length, dtype=torch.bool)
     for seed in range(8):
         for pair in corpus.pairs:
             network.loss([pair], torch.Generator().manual_seed(seed))

@@ -11,12 +11,12 @@ from drafters import KINDS
 from support import finished, open_sequence, request_for, run_rows, scheduler_of
 from tiny import VOCABULARY
 
-from headlong.backends.native.draft_heads import graft
-from headlong.sampling.selector import Chooser
-from headlong.speculative.draft_models.layer_skip import Shortened
-from headlong.speculative.drafter import Room
+from headlong.backends.native.draft_heads import build_draft_heads
+from headlong.sampling.selector import TokenSelector
+from headlong.speculative.draft_models.layer_skip import VariantModel
+from headlong.speculative.drafter import DraftContext
 from headlong.speculative.trained.kinds import WRITERS
-from headlong.speculative.trained.round import Round
+from headlong.speculative.trained.round import DraftRound
 from headlong.speculative.trained.stopping import RULES
 from headlong.training.batches import BEYOND, Anchors, Group
 from headlong.training.kind import reach
@@ -24,8 +24,8 @@ from headlong.training.kinds import parse_kind
 from headlong.training.kinds.block import glanced
 from headlong.training.kinds.lengths import _attention, _judge, _verdicts
 from headlong.training.materials import Materials
-from headlong.training.recording import Row, record
-from headlong.training.student import Sight, Student
+from headlong.training.recording import PromptRow, record
+from headlong.training.student import AttentionMask, Student
 from headlong.training.teacher import load_teacher
 
 CPU = torch.device("cpu")
@@ -49,10 +49,10 @@ def taught(checkpoint):
     @functools.cache
     def make(family):
         teacher = load_teacher(str(checkpoint(family)), {})
-        runner, rows = teacher.model._runner, [Row(1, prompt) for prompt in PROMPTS]
-        planes = range(teacher.architecture.planes)
+        runner, rows = teacher.model._runner, [PromptRow(1, prompt) for prompt in PROMPTS]
+        kv_layers = range(teacher.architecture.kv_layers)
         recorded = record(
-            runner, rows, lambda row, d: runner.prepare(row.prompt, OPTIONS, d), planes
+            runner, rows, lambda row, d: runner.prepare(row.prompt, OPTIONS, d), kv_layers
         )
         return teacher, [example for _, example in recorded]
 
@@ -77,11 +77,11 @@ def native_round(teacher, design, prompt, example, anchor):
     sequence = open_sequence(model, prompt)
     run_rows(sequence.rows(read, scored=False))
     sequence.accept()
-    stacks = graft(variants.decoder, design, "full")
-    networks = {name: Shortened(stack, scheduler.target) for name, stack in stacks.items()}
-    room = Room(design.span, scheduler.costs, sequence, [unread])
+    runners = build_draft_heads(variants.decoder, design, "full")
+    networks = {name: VariantModel(runner, scheduler.target) for name, runner in runners.items()}
+    context = DraftContext(design.span, scheduler.costs, sequence, [unread])
     state = example.states[anchor - 1].float().numpy()
-    return Round(room, networks, variants, Chooser(request), [], state), sequence
+    return DraftRound(context, networks, variants, TokenSelector(request), [], state), sequence
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -90,7 +90,7 @@ def test_the_frozen_layers_in_pytorch_give_the_targets_own_states(taught, family
     design = whole_design(parse_kind("prompt:span=5"), teacher)
     student, anchors = Student(design, teacher.architecture.heads, CPU), [2, 9]
     batch = batch_at(examples, anchors, 5)
-    states = student.run("block", Sight(batch), batch.inputs)
+    states = student.run("block", AttentionMask(batch), batch.inputs)
     chances = student.logits(states).softmax(-1).gather(-1, batch.ahead[..., None])[..., 0]
     for row, example in enumerate(examples):
         for column, anchor in enumerate(anchors):

@@ -23,8 +23,8 @@ from support import answer_of
 import headlong
 from headlong import HeadlongError
 from headlong.training import answering, budget, loop
-from headlong.training.evaluation import Marks
-from headlong.training.folder import Folder
+from headlong.training.evaluation import EvalMetrics
+from headlong.training.folder import RunFolder
 
 LIMIT = {"max_new_tokens": 20}
 SHORT_RUN = ("block:rows=64", 12, 24, "--keep-state")
@@ -183,7 +183,7 @@ def test_damaged_state_is_named(checkpoint, out):
 
 def test_the_best_checkpoint_is_kept(checkpoint, out, monkeypatch):
     marks = iter([1.0, 3.0, 3.0, 2.0])
-    monkeypatch.setattr(loop, "evaluate", lambda *_: Marks(next(marks)))
+    monkeypatch.setattr(loop, "evaluate", lambda *_: EvalMetrics(next(marks)))
     train(checkpoint(), out, "block", 4, 24, "--keep-state")
     best = (out / "drafter.safetensors").read_bytes()
     train(checkpoint(), out, "block", 8)
@@ -271,7 +271,7 @@ def test_no_other_file_is_replaced(checkpoint, folder, out):
     }
     for taken, cause in causes.items():
         with pytest.raises(HeadlongError, match=cause):
-            Folder(taken).check(overwrite=True)
+            RunFolder(taken).check(overwrite=True)
     (train(checkpoint(), out) / "README.md").write_text("Mine.")
     with pytest.raises(HeadlongError, match="finished work"):
         train(checkpoint(), out)

@@ -10,12 +10,12 @@ from headlong.files.compression import format_suffix
 from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.records import JSON_LINES, read_records
 from headlong.files.sources import open_text
-from headlong.speculative.retrieval.stores import Corpus
+from headlong.speculative.retrieval.stores import IndexedCorpus
 from headlong.tokenizer.base import Tokenizer
 
-MOST_CHARACTERS = 2**22
+MAX_CHARACTERS = 2**22
 # There is room for JSON's marks, for columns that are not read, and for wide encodings.
-MOST_FILE_BYTES = 2**26
+MAX_FILE_BYTES = 2**26
 # A tokenizer takes a few hundred bytes for each character that it is given at once.
 _PIECE_CHARACTERS = 2**16
 _ENCODING_REMEDY = "save the corpus as UTF-8"
@@ -29,8 +29,10 @@ def read_corpus(corpus: object) -> list[str]:
     return _within_limits(checks.text("Each text of corpus", text) for text in texts)
 
 
-def index_corpus(texts: list[str], tokenizer: Tokenizer) -> Corpus:
-    return Corpus(tokenizer.encode_answer(piece) for text in texts for piece in _pieces(text))
+def index_corpus(texts: list[str], tokenizer: Tokenizer) -> IndexedCorpus:
+    return IndexedCorpus(
+        tokenizer.encode_answer(piece) for text in texts for piece in _pieces(text)
+    )
 
 
 def _read_file(path: str) -> list[str]:
@@ -38,13 +40,13 @@ def _read_file(path: str) -> list[str]:
         raise HeadlongError("The corpus cannot come from standard input: name a file.")
     if "\0" in path or "\n" in path:
         raise checks.refuse("corpus", "the path of a file, or else a list of texts", path)
-    with open_text(path, MOST_FILE_BYTES, remedy=_ENCODING_REMEDY) as file:
+    with open_text(path, MAX_FILE_BYTES, remedy=_ENCODING_REMEDY) as file:
         suffix = format_suffix(path)
         # A pipe has no suffix.
         if suffix in JSON_LINES or (not suffix and _starts_with_row(file)):
             return _within_limits(_row_texts(path, file))
         file.seek(0)
-        return _within_limits([file.read(MOST_CHARACTERS + 1)])
+        return _within_limits([file.read(MAX_CHARACTERS + 1)])
 
 
 def _starts_with_row(file: TextIO) -> bool:
@@ -72,9 +74,9 @@ def _strings(value: object) -> Iterator[str]:
 def _within_limits(texts: Iterable[str]) -> list[str]:
     taken, characters = [], 0
     for text in texts:
-        if (characters := characters + len(text)) > MOST_CHARACTERS:
+        if (characters := characters + len(text)) > MAX_CHARACTERS:
             raise HeadlongError(
-                f"The corpus has more than {MOST_CHARACTERS:,} characters. Keep the texts that are "
+                f"The corpus has more than {MAX_CHARACTERS:,} characters. Keep the texts that are "
                 "most like the answers."
             )
         if text.strip():

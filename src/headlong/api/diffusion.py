@@ -9,9 +9,9 @@ from headlong.core.errors import HeadlongError
 from headlong.core.options import FIELDS, Options
 from headlong.core.request import Request
 from headlong.diffusion.commits import Stepwise
-from headlong.diffusion.rules import Cache, Commit, Score, Stop
+from headlong.diffusion.rules import CachePolicy, CommitRule, ScoreRule, StopRule
 from headlong.diffusion.self_speculation import SelfSpeculation
-from headlong.diffusion.state import Rules
+from headlong.diffusion.state import UnmaskingRules
 from headlong.engine import registry
 from headlong.tokenizer.base import Tokenizer
 
@@ -43,7 +43,7 @@ _LEFT_TO_RIGHT = (
 )
 
 
-def rules_for(options: Options, given: Mapping[str, object], masking: Masking) -> Rules:
+def rules_for(options: Options, given: Mapping[str, object], masking: Masking) -> UnmaskingRules:
     refused = [name for name in _LEFT_TO_RIGHT if getattr(options, name) != FIELDS[name].default]
     for name in refused + ["num_beams"] * ((options.num_beams or 1) > 1):
         usual = (
@@ -56,17 +56,18 @@ def rules_for(options: Options, given: Mapping[str, object], masking: Masking) -
         raise HeadlongError("A diffusion model drafts for itself. Set draft to auto or none.")
     parts = registry.parse_unmasking(options)
     commits, scores, caches = (
-        [part for part in parts if isinstance(part, kind)] for kind in (Commit, Score, Cache)
+        [part for part in parts if isinstance(part, kind)]
+        for kind in (CommitRule, ScoreRule, CachePolicy)
     )
     for rivals in (commits, scores, caches):
         if len(rivals) > 1:
             raise HeadlongError(
                 f"{rivals[0].name} and {rivals[1].name} do the same job. Choose one."
             )
-    cache = next((part for part in parts if isinstance(part, Cache)), None)
+    cache = next((part for part in parts if isinstance(part, CachePolicy)), None)
     guessing = options.draft == "auto" and (cache is None or cache.steady)
     usual_commit = SelfSpeculation() if guessing else Stepwise()
-    commit = next((part for part in parts if isinstance(part, Commit)), usual_commit)
+    commit = next((part for part in parts if isinstance(part, CommitRule)), usual_commit)
     if cache and masking.block:
         raise HeadlongError(f"This model's cache is exact already. Leave out {cache.name}.")
     if cache and (commit.needs_exact_keys or (commit.has_branches and not cache.steady)):
@@ -75,8 +76,10 @@ def rules_for(options: Options, given: Mapping[str, object], masking: Masking) -
         )
     if cache and masking.fills_gaps and not cache.steady:
         raise HeadlongError(f"{cache.name} leaves masks out, and this model needs the whole text.")
-    score = next((part for part in parts if isinstance(part, Score)), None)
-    return Rules(commit, score, cache, [part for part in parts if isinstance(part, Stop)])
+    score = next((part for part in parts if isinstance(part, ScoreRule)), None)
+    return UnmaskingRules(
+        commit, score, cache, [part for part in parts if isinstance(part, StopRule)]
+    )
 
 
 def for_masks(request: Request, builder: RequestBuilder, backend: Backend) -> Request:

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from headlong.api.runner import Runner, Task
+from headlong.api.runner import RequestRunner, Task
 from headlong.api.terms import with_terms_of
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, unknown_name
@@ -37,7 +37,7 @@ _FAITHFUL = {
 }
 # An answer may have twice the tokens of its piece, and this many more.
 _SPARE_TOKENS = 48
-_LEAST_ROOM = 8
+_MIN_ROOM = 8
 _OUT_OF_REACH = "The only prose is in HTML, a link, code or front matter, and is not edited."
 
 
@@ -70,7 +70,7 @@ class Assignment:
 
 
 class Editor:
-    def __init__(self, runner: Runner, brief: Brief, options: Mapping[str, object]) -> None:
+    def __init__(self, runner: RequestRunner, brief: Brief, options: Mapping[str, object]) -> None:
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() & UNUSED_OPTIONS:
             raise HeadlongError(f"Editing has no use for {name}: leave it out.")
@@ -149,7 +149,7 @@ class Editor:
         frame = brief.chat("") if self._chats else brief.prefixed("")
         free = prompts.most_tokens - len(prompts.encode(frame, self._checked).tokens)
         room = (free - _SPARE_TOKENS) // 3
-        if room < _LEAST_ROOM:
+        if room < _MIN_ROOM:
             raise HeadlongError(
                 f"The instruction leaves no room for text in this model's {prompts.most_tokens} "
                 "tokens. Shorten it."

@@ -12,14 +12,14 @@ from headlong.core.errors import HeadlongError
 from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.records import Record, read_records
 from headlong.files.sources import open_text
-from headlong.speculative.baselines.examples import Example, Examples
+from headlong.speculative.baselines.examples import DomainExample, DomainExamples
 from headlong.speculative.target import Target
 from headlong.tokenizer.loading import cache_folder, write_atomically
 
 _FORMAT_VERSION = 1
-_MOST_EXAMPLES = 1000
-_MOST_DOMAINS = 16
-_MOST_BYTES = 16 * 2**20
+_MAX_EXAMPLES = 1000
+_MAX_DOMAINS = 16
+_MAX_BYTES = 16 * 2**20
 _FORM = '{"domain": "...", "prompt": "..."}'
 _BUILT_IN = [
     ("prose", "Explain why the sea is salty."),
@@ -30,23 +30,25 @@ _BUILT_IN = [
 
 
 def supply_examples(target: Target, builder: RequestBuilder) -> None:
-    target.supplies.put(Examples(partial(_read, builder), _remembered))
+    target.supplies.put(DomainExamples(partial(_read, builder), _remembered))
 
 
-def _read(builder: RequestBuilder, path: str) -> list[Example]:
+def _read(builder: RequestBuilder, path: str) -> list[DomainExample]:
     options = builder.defaults.options.updated({"truncate": True, "max_new_tokens": 64})
     if not path:
-        return [Example(domain, builder.build(prompt, options)) for domain, prompt in _BUILT_IN]
-    examples: list[Example] = []
+        return [
+            DomainExample(domain, builder.build(prompt, options)) for domain, prompt in _BUILT_IN
+        ]
+    examples: list[DomainExample] = []
     for record in _records(path):
         try:
             domain, prompt = _parse(record)
-            checks.integer("The number of examples", len(examples) + 1, high=_MOST_EXAMPLES)
-            examples.append(Example(domain, builder.build(prompt, options)))
+            checks.integer("The number of examples", len(examples) + 1, high=_MAX_EXAMPLES)
+            examples.append(DomainExample(domain, builder.build(prompt, options)))
         except HeadlongError as error:
             raise HeadlongError(f"Line {record.line} of {path}: {error}") from None
     domains = len({example.domain for example in examples})
-    checks.integer(f"The number of domains in {path}", domains, 1, _MOST_DOMAINS)
+    checks.integer(f"The number of domains in {path}", domains, 1, _MAX_DOMAINS)
     return examples
 
 
@@ -54,7 +56,7 @@ def _records(path: str) -> Iterator[Record]:
     if path == STANDARD_INPUT or "\0" in path:
         raise checks.refuse("examples", "the path of a file", path)
     path = os.path.expanduser(path)  # noqa: PTH111 (it never raises)
-    with open_text(path, _MOST_BYTES, remedy="save the examples as UTF-8") as file:
+    with open_text(path, _MAX_BYTES, remedy="save the examples as UTF-8") as file:
         yield from read_records(file, "jsonl")
 
 

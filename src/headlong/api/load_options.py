@@ -3,18 +3,18 @@
 import re
 from dataclasses import dataclass, replace
 
-from headlong.checkpoint.config import LARGEST_SIZE
+from headlong.checkpoint.config import MAX_SIZE
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, unknown_name
 from headlong.core.precision import PRECISIONS, Precision
 
 BACKENDS = ("auto", "native", "torch")
 _DEVICE = re.compile(r"auto|cpu|mps|cuda(:[0-9]{1,3})?")
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class LoadOptions:
     precision: Precision = "full"
     backend: str = "auto"
     device: str = "auto"
@@ -25,14 +25,14 @@ class Wishes:
     trust_remote_code: bool = False
 
     @property
-    def quantised(self) -> bool:
+    def quantized(self) -> bool:
         return self.precision in ("int8", "int4")
 
     @property
     def names_a_gpu(self) -> bool:
         return self.device not in ("auto", "cpu")
 
-    def checked(self) -> "Wishes":
+    def checked(self) -> "LoadOptions":
         if self.precision not in PRECISIONS:
             raise unknown_name("precision", self.precision, PRECISIONS)
         if self.backend not in BACKENDS:
@@ -47,16 +47,16 @@ class Wishes:
                 f"The native back end runs only on the CPU. For the device {self.device}, set "
                 "backend to 'torch'."
             )
-        if self.quantised and (self.backend == "torch" or self.names_a_gpu):
+        if self.quantized and (self.backend == "torch" or self.names_a_gpu):
             raise HeadlongError(
                 f"The precision {self.precision} exists only on the native back end, on the CPU. "
                 "On the torch back end, choose 'full' or 'bfloat16'."
             )
         threads, length = self.threads, self.context_length
         if threads is not None:
-            threads = checks.integer("threads", threads, 1, _MOST_THREADS)
+            threads = checks.integer("threads", threads, 1, _MAX_THREADS)
         if length is not None:
-            length = checks.integer("context_length", length, 2, LARGEST_SIZE)
+            length = checks.integer("context_length", length, 2, MAX_SIZE)
         # A cached prefix is an earlier request's text too.
         reuse = self.reuse_prefixes and self.remember
         return replace(self, threads=threads, context_length=length, reuse_prefixes=reuse)

@@ -11,20 +11,20 @@ from headlong.api.assistants import supply_assistants
 from headlong.api.corpus import index_corpus, read_corpus
 from headlong.api.defaults import Defaults, read_defaults
 from headlong.api.examples import supply_examples
-from headlong.api.load_options import Wishes
+from headlong.api.load_options import LoadOptions
 from headlong.api.model import Model
-from headlong.api.placement import Placed, place_checkpoint, place_object
+from headlong.api.placement import LoadedModel, place_checkpoint, place_object
 from headlong.api.prompts import PromptEncoder
-from headlong.api.requests import LONGEST_ANSWER, RequestBuilder
-from headlong.api.runner import Runner
-from headlong.checkpoint.config import LARGEST_SIZE, Config
+from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
+from headlong.api.runner import RequestRunner
+from headlong.checkpoint.config import MAX_SIZE, Config
 from headlong.checkpoint.files import Files, locate, require_checked
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, HeadlongWarning, brief, unknown_name
 from headlong.core.precision import Precision
 from headlong.engine.scheduler import Scheduler
 from headlong.models.design_files import is_drafter, read_target
-from headlong.speculative.retrieval.stores import Keeping
+from headlong.speculative.retrieval.stores import RetrievalSettings
 from headlong.tokenizer.base import Tokenizer
 from headlong.tokenizer.loading import adopt_tokenizer, load_tokenizer
 
@@ -70,7 +70,7 @@ def load(
     """
     for name in unknown:
         raise unknown_name("option of load", name, ["tokenizer", *(load.__kwdefaults__ or ())])
-    wishes = Wishes(
+    load_options = LoadOptions(
         precision=precision,
         backend=backend,
         device=device,
@@ -87,23 +87,23 @@ def load(
 
     # Whoever has a model object has imported PyTorch.
     if (torch := sys.modules.get("torch")) is None or not isinstance(model, torch.nn.Module):
-        loaded = _from_files(locate(model, revision), adopted, wishes)
+        loaded = _from_files(locate(model, revision), adopted, load_options)
     elif adopted is None:
         raise HeadlongError("A model object needs its tokenizer: load(model, tokenizer=...).")
     elif revision is not None:
         raise HeadlongError("A model object has no revisions: leave revision out.")
     else:
-        loaded = _from_object(model, adopted, wishes)
-    _supply_memory(loaded._runner, texts, wishes)
+        loaded = _from_object(model, adopted, load_options)
+    _supply_memory(loaded._runner, texts, load_options)
     return loaded
 
 
-def _supply_memory(runner: Runner, texts: list[str], wishes: Wishes) -> None:
+def _supply_memory(runner: RequestRunner, texts: list[str], load_options: LoadOptions) -> None:
     corpus = index_corpus(texts, runner.builder.prompts.tokenizer) if texts else None
-    runner.scheduler.target.supplies.put(Keeping(corpus, wishes.remember))
+    runner.scheduler.target.supplies.put(RetrievalSettings(corpus, load_options.remember))
 
 
-def _from_files(files: Files, tokenizer: Tokenizer | None, wishes: Wishes) -> Model:
+def _from_files(files: Files, tokenizer: Tokenizer | None, load_options: LoadOptions) -> Model:
     config_path = files.find("config.json")
     if config_path is None:
         raise HeadlongError(f"{files.name} has no config.json, so it is not a Hugging Face model.")
@@ -120,27 +120,29 @@ def _from_files(files: Files, tokenizer: Tokenizer | None, wishes: Wishes) -> Mo
         )
     generation_path = files.find("generation_config.json")
     generation = Config.read(generation_path) if generation_path else None
-    placed = place_checkpoint(files, config, wishes)
+    placed = place_checkpoint(files, config, load_options)
     require_checked(files, ["generation_config.json"])
     defaults = read_defaults(config, generation, placed.backend)
     if tokenizer is None:
-        tokenizer = load_tokenizer(files, wishes.trust_remote_code)
+        tokenizer = load_tokenizer(files, load_options.trust_remote_code)
         if tokenizer.chat_template is None:
             require_checked(files, ["chat_template.jinja"])
-    return _assemble(placed, tokenizer, defaults, wishes)
+    return _assemble(placed, tokenizer, defaults, load_options)
 
 
-def _from_object(model: object, tokenizer: Tokenizer, wishes: Wishes) -> Model:
+def _from_object(model: object, tokenizer: Tokenizer, load_options: LoadOptions) -> Model:
     from headlong.backends.torch import objects
 
     model = objects.unwrap(model)
-    placed = place_object(model, wishes)
+    placed = place_object(model, load_options)
     generation = objects.generation_config_of(model)
     defaults = read_defaults(objects.config_of(model), generation, placed.backend)
-    return _assemble(placed, tokenizer, defaults, wishes)
+    return _assemble(placed, tokenizer, defaults, load_options)
 
 
-def _assemble(placed: Placed, tokenizer: Tokenizer, defaults: Defaults, wishes: Wishes) -> Model:
+def _assemble(
+    placed: LoadedModel, tokenizer: Tokenizer, defaults: Defaults, load_options: LoadOptions
+) -> Model:
     backend, positions, context_length = placed.backend, placed.positions, placed.context_length
     defaults.check_loadable()
     if masking := backend.masking:
@@ -148,10 +150,8 @@ def _assemble(placed: Placed, tokenizer: Tokenizer, defaults: Defaults, wishes: 
         if mask is None or mask >= backend.vocabulary_size:
             raise HeadlongError("This model fills masks, and has no token for a mask.")
         backend = replace(backend, masking=replace(masking, token=mask))
-    if wishes.context_length:
-        checks.integer(
-            "This model's context_length", context_length, high=positions or LARGEST_SIZE
-        )
+    if load_options.context_length:
+        checks.integer("This model's context_length", context_length, high=positions or MAX_SIZE)
     for notice in filter(None, [placed.why_torch, placed.why_plain]):
         warnings.warn(notice, HeadlongWarning, stacklevel=4)
     prompts = PromptEncoder(
@@ -161,9 +161,9 @@ def _assemble(placed: Placed, tokenizer: Tokenizer, defaults: Defaults, wishes: 
         extensible=context_length != positions,
     )
     builder = RequestBuilder(
-        prompts, defaults, backend.vocabulary_size, positions or LONGEST_ANSWER
+        prompts, defaults, backend.vocabulary_size, positions or MAX_ANSWER_LENGTH
     )
-    scheduler = Scheduler(backend, wishes.reuse_prefixes)
-    supply_assistants(scheduler.target, wishes, placed.placement, tokenizer)
+    scheduler = Scheduler(backend, load_options.reuse_prefixes)
+    supply_assistants(scheduler.target, load_options, placed.placement, tokenizer)
     supply_examples(scheduler.target, builder)
-    return Model(Runner(builder, scheduler), placed.placement)
+    return Model(RequestRunner(builder, scheduler), placed.placement)

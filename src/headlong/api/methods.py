@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from headlong.core.backend import Backend
-from headlong.core.draft import Shape
+from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError
 from headlong.core.method import Guarantee, Method
 from headlong.core.options import FIELDS, Options
 from headlong.engine import registry
 from headlong.search.base import Search
-from headlong.search.guides.base import Guide
+from headlong.search.guides.base import GuideMethod
 from headlong.speculative.verifiers.base import Verifier
 
 # An option that nothing reads is a mistake. But as in transformers, those that tune beam search
@@ -20,31 +20,33 @@ _FOR_BEAMS = ("num_beams", "length_penalty", "early_stopping")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RequestMethods:
     verifier: Verifier
     search: Search | None
-    guides: list[Guide]
+    guides: list[GuideMethod]
 
     @staticmethod
-    def of(options: Options, given: Mapping[str, object], backend: Backend) -> "Recipe":
+    def of(options: Options, given: Mapping[str, object], backend: Backend) -> "RequestMethods":
         if options.unmask or options.block_length:
             raise HeadlongError("unmask and block_length are for diffusion models. Leave them out.")
         verifier = registry.parse_verifier(options.verifier)
-        recipe = Recipe(verifier, registry.parse_search(options), registry.parse_guides(options))
-        recipe._check_use(options, given)
-        for guide in recipe.guides:
+        methods = RequestMethods(
+            verifier, registry.parse_search(options), registry.parse_guides(options)
+        )
+        methods._check_use(options, given)
+        for guide in methods.guides:
             if guide.comes_last and verifier.guarantee is Guarantee.CHANGES_OUTPUT:
                 raise HeadlongError(
                     f"The verifier {verifier.name} would break what {guide.name} promises."
                 )
-        if recipe.search:
-            recipe._check_search(recipe.search, options, backend)
+        if methods.search:
+            methods._check_search(methods.search, options, backend)
         elif options.num_return_sequences > 1:
             raise HeadlongError(
                 "num_return_sequences needs a search, such as num_beams. For several samples, ask "
                 "once for each seed."
             )
-        return recipe
+        return methods
 
     @property
     def methods(self) -> list[Method]:
@@ -73,7 +75,7 @@ class Recipe:
             raise HeadlongError(f"{name} {remedy} 0.{way_out}")
         if self.verifier.name != "exact":
             raise HeadlongError(f"{name} checks its own drafts. Leave out verifier.{way_out}")
-        if backend.drafts is not Shape.TREE:
+        if backend.drafts is not DraftShape.TREE:
             raise HeadlongError(f"{name} needs a model that can score a tree of tokens.{way_out}")
         if not search.steerable and (self.guides or options.constraints):
             raise HeadlongError(

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from headlong.api.assistants import lend
 from headlong.api.placement import Placement
 from headlong.api.prompts import Prompt
-from headlong.api.runner import Runner, Task
+from headlong.api.runner import RequestRunner, Task
 from headlong.api.traces import tracing
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
@@ -29,7 +29,7 @@ class Model:
     the options.
     """
 
-    def __init__(self, runner: Runner, placement: Placement) -> None:
+    def __init__(self, runner: RequestRunner, placement: Placement) -> None:
         self._runner = runner
         self._placement = placement
         self._loan = lend(runner.builder, placement)
@@ -130,7 +130,7 @@ class Model:
 
 
 def _tasks(
-    runner: Runner,
+    runner: RequestRunner,
     prompts: list[Prompt],
     predictions: Sequence[object] | None,
     options: dict[str, Any],

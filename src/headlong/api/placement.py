@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from headlong.api.load_options import Wishes
+from headlong.api.load_options import LoadOptions
 from headlong.backends import native
 from headlong.backends.native._engine import Engine
 from headlong.checkpoint.config import Config
@@ -29,7 +29,7 @@ class Placement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placed:
+class LoadedModel:
     backend: Backend
     placement: Placement
     context_length: int
@@ -41,56 +41,58 @@ class Placed:
 
 
 def place_checkpoint(
-    files: Files, config: Config, wishes: Wishes, engine: Engine | None = None
-) -> Placed:
+    files: Files, config: Config, load_options: LoadOptions, engine: Engine | None = None
+) -> LoadedModel:
     with _memory_for(files.name):
         if config.text("model_type") in NATIVE_ONLY and not config.values.get("is_decoder"):
-            if wishes.backend == "torch" or wishes.names_a_gpu:
+            if load_options.backend == "torch" or load_options.names_a_gpu:
                 raise HeadlongError(f"{files.name} runs only on the native back end, on the CPU.")
             architecture = find_architecture(config)(config, Weights.read(files))
-            return _on_native(architecture, wishes, engine)
+            return _on_native(architecture, load_options, engine)
         reason = None
         # Only the native engine has the guarantee, so a GPU that is merely there is not taken.
-        if wishes.backend == "auto" and wishes.names_a_gpu:
-            reason = f"The native engine cannot run on {wishes.device}."
-        elif wishes.backend != "torch":
+        if load_options.backend == "auto" and load_options.names_a_gpu:
+            reason = f"The native engine cannot run on {load_options.device}."
+        elif load_options.backend != "torch":
             try:
-                if wishes.trust_remote_code and config.has("auto_map"):
+                if load_options.trust_remote_code and config.has("auto_map"):
                     raise NotNativeError("The native engine cannot run a checkpoint's own code.")
                 architecture = find_architecture(config)(config, Weights.read(files))
-                return _on_native(architecture, wishes, engine)
+                return _on_native(architecture, load_options, engine)
             except NotNativeError as error:
-                reason = _may_fall_back(error, wishes)
+                reason = _may_fall_back(error, load_options)
         require_torch(f"{reason} The torch back end" if reason else "The torch back end")
         from headlong.backends.torch.devices import find_device
         from headlong.backends.torch.pretrained import load_pretrained
 
-        device = find_device(wishes.device)
-        model = load_pretrained(files, config, wishes.precision, device, wishes.trust_remote_code)
-        return _on_torch(model, wishes, reason, wishes.reuse_prefixes)
+        device = find_device(load_options.device)
+        model = load_pretrained(
+            files, config, load_options.precision, device, load_options.trust_remote_code
+        )
+        return _on_torch(model, load_options, reason, load_options.reuse_prefixes)
 
 
-def place_object(model: Any, wishes: Wishes) -> Placed:
+def place_object(model: Any, load_options: LoadOptions) -> LoadedModel:
     """The object keeps its own device and type."""
     device = model.device
-    if wishes.device not in ("auto", device.type, str(device)):
+    if load_options.device not in ("auto", device.type, str(device)):
         raise HeadlongError(
-            f"The model object is on {device}, not {wishes.device}. Move it with .to() first."
+            f"The model object is on {device}, not {load_options.device}. Move it with .to() first."
         )
     with _memory_for(model.__class__.__name__):
         reason = None
-        if wishes.backend != "torch":
+        if load_options.backend != "torch":
             try:
-                return _standing_in(model, wishes)
+                return _standing_in(model, load_options)
             except NotNativeError as error:
-                reason = _may_fall_back(error, wishes)
-        if wishes.precision not in ("full", _precision_of(model)):
+                reason = _may_fall_back(error, load_options)
+        if load_options.precision not in ("full", _precision_of(model)):
             raise HeadlongError(
                 f"The model object is in {model.dtype}, and the torch back end runs it as it is. "
                 "Convert it with .to() first, or leave precision out."
             )
         # Its owner may train it or switch its adapter at any time, and kept keys would go stale.
-        return _on_torch(model, wishes, reason, reuse_prefixes=False)
+        return _on_torch(model, load_options, reason, reuse_prefixes=False)
 
 
 def require_torch(purpose: str) -> None:
@@ -101,32 +103,34 @@ def require_torch(purpose: str) -> None:
         raise missing_extra("torch", purpose) from error
 
 
-def _may_fall_back(error: NotNativeError, wishes: Wishes) -> str:
-    if wishes.quantised:
+def _may_fall_back(error: NotNativeError, load_options: LoadOptions) -> str:
+    if load_options.quantized:
         raise HeadlongError(
-            f"{error} The torch back end may run this model, but not in {wishes.precision}: leave "
-            "precision out."
+            f"{error} The torch back end may run this model, but not in "
+            f"{load_options.precision}: leave precision out."
         ) from None
-    if wishes.backend == "native":
+    if load_options.backend == "native":
         raise HeadlongError(f"{error} Set backend to 'auto' or 'torch'.") from None
     return str(error)
 
 
-def _on_native(architecture: Architecture, wishes: Wishes, engine: Engine | None = None) -> Placed:
-    engine = engine or native.start_engine(wishes.threads)
-    backend = native.build_backend(engine, architecture, wishes.precision)
+def _on_native(
+    architecture: Architecture, load_options: LoadOptions, engine: Engine | None = None
+) -> LoadedModel:
+    engine = engine or native.start_engine(load_options.threads)
+    backend = native.build_backend(engine, architecture, load_options.precision)
     assert backend.variants is not None
-    return Placed(
+    return LoadedModel(
         backend,
-        Placement("native", "cpu", wishes.precision, backend.variants.twin, engine),
-        wishes.context_length or architecture.context_length,
+        Placement("native", "cpu", load_options.precision, backend.variants.twin, engine),
+        load_options.context_length or architecture.context_length,
         architecture.positions,
     )
 
 
-def _standing_in(model: Any, wishes: Wishes) -> Placed:
+def _standing_in(model: Any, load_options: LoadOptions) -> LoadedModel:
     """The native engine on a copy of the object's weights, if it computes what the object does."""
-    from headlong.backends.torch import Network, objects, probe
+    from headlong.backends.torch import TorchModel, objects, probe
 
     config = objects.config_of(model)
     describe = find_architecture(config)
@@ -140,20 +144,22 @@ def _standing_in(model: Any, wishes: Wishes) -> Placed:
     except HeadlongError as error:
         raise NotNativeError("The model's weights are not laid out as its config says.") from error
     # Rounded weights give other logits by design, so the check is of the full ones.
-    full = _on_native(architecture, replace(wishes, precision="full"))
-    if not probe.stands_in(full.backend, Network(model, wishes.threads)):
+    full = _on_native(architecture, replace(load_options, precision="full"))
+    if not probe.stands_in(full.backend, TorchModel(model, load_options.threads)):
         raise NotNativeError("The model's logits are not those of its plain architecture.")
-    if wishes.precision == "full":
+    if load_options.precision == "full":
         return full
     del full
-    return _on_native(architecture, wishes)
+    return _on_native(architecture, load_options)
 
 
-def _on_torch(model: Any, wishes: Wishes, reason: str | None, reuse_prefixes: bool) -> Placed:
-    from headlong.backends.torch import Network, build_backend, limits
+def _on_torch(
+    model: Any, load_options: LoadOptions, reason: str | None, reuse_prefixes: bool
+) -> LoadedModel:
+    from headlong.backends.torch import TorchModel, build_backend, limits
 
-    network = Network(model, wishes.threads)
-    context_length = wishes.context_length or limits.context_length(model.config)
+    network = TorchModel(model, load_options.threads)
+    context_length = load_options.context_length or limits.context_length(model.config)
     backend, why_plain = build_backend(network, context_length, reuse_prefixes)
     if reason:
         reason = (
@@ -169,7 +175,7 @@ def _on_torch(model: Any, wishes: Wishes, reason: str | None, reuse_prefixes: bo
         lambda: build_backend(network, context_length, reuse_prefixes).backend,
     )
     positions = limits.table_length(model.config)
-    return Placed(backend, placement, context_length, positions, reason, why_plain)
+    return LoadedModel(backend, placement, context_length, positions, reason, why_plain)
 
 
 def _precision_of(model: Any) -> str:

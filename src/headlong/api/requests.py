@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from headlong.sampling.grammar import Grammars
 
 # Behind an encoder, a model without a table of positions has no other bound on its answer.
-LONGEST_ANSWER = 2**20
+MAX_ANSWER_LENGTH = 2**20
 
 
 @dataclass
@@ -26,7 +26,7 @@ class RequestBuilder:
     prompts: PromptEncoder
     defaults: Defaults
     vocabulary_size: int
-    longest_answer: int = LONGEST_ANSWER
+    longest_answer: int = MAX_ANSWER_LENGTH
 
     def options(self, given: Mapping[str, object]) -> Options:
         options = self.defaults.options.updated(given)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple, TypeAlias
 
-from headlong.api.runner import Runner, Task
+from headlong.api.runner import RequestRunner, Task
 from headlong.core.errors import HeadlongError
 from headlong.core.result import Result
 
@@ -19,7 +19,9 @@ class Answered(NamedTuple):
     warnings: list[str]
 
 
-def answer_rows(runner: Runner, rows: Iterable[Asked], batch_size: int) -> Iterator[Answered]:
+def answer_rows(
+    runner: RequestRunner, rows: Iterable[Asked], batch_size: int
+) -> Iterator[Answered]:
     notices: deque[list[str]] = deque()
 
     def prepare(row: Asked) -> Task | HeadlongError:

@@ -6,26 +6,26 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from headlong.api.diffusion import for_masks, rules_for
-from headlong.api.methods import Recipe
+from headlong.api.methods import RequestMethods
 from headlong.api.requests import RequestBuilder
-from headlong.api.text_services import RequestDesk
+from headlong.api.text_services import RequestServices
 from headlong.core import custom
 from headlong.core.errors import HeadlongError
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.core.result import Chunk, Result
-from headlong.diffusion.rules import Commit
-from headlong.diffusion.state import Rules
+from headlong.diffusion.rules import CommitRule
+from headlong.diffusion.state import UnmaskingRules
 from headlong.engine import registry
 from headlong.engine.answer import Answer
 from headlong.engine.scheduler import Job, Scheduler, Tenant
 from headlong.engine.search import search
 from headlong.engine.speculate import speculate
 from headlong.engine.unmask import unmask
-from headlong.search.context import Kit
+from headlong.search.context import RequestContext
 from headlong.search.guides.base import Guidance
-from headlong.speculative.custom import Own
-from headlong.speculative.drafter import Drafter
+from headlong.speculative.custom import CustomDrafter
+from headlong.speculative.drafter import DraftMethod
 from headlong.speculative.plain import Plain
 
 # Results leave in order. Behind a slow request, this many batches may finish and wait for it.
@@ -62,23 +62,23 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Runner:
+class RequestRunner:
     builder: RequestBuilder
     scheduler: Scheduler
     # Is shown each request before it starts.
-    watch: Callable[[Request, Drafter, Answer], None] | None = None
+    watch: Callable[[Request, DraftMethod, Answer], None] | None = None
     tenant: Tenant | None = None
 
-    def afresh(self) -> "Runner":
+    def afresh(self) -> "RequestRunner":
         """The same weights with nothing learned or cached. The two must not run at once."""
-        return Runner(self.builder, self.scheduler.afresh())
+        return RequestRunner(self.builder, self.scheduler.afresh())
 
     def prepare(
         self,
         prompt: object,
         given: Mapping[str, object],
-        drafter: Drafter | None = None,
-        commit: Commit | None = None,
+        drafter: DraftMethod | None = None,
+        commit: CommitRule | None = None,
     ) -> Task:
         """A `drafter` or a `commit` rule takes the place of that which the options name."""
         started = time.perf_counter()
@@ -91,12 +91,12 @@ class Runner:
         task.answer.stats.seconds = time.perf_counter() - started
         return task
 
-    def _unmasking(self, prompt: object, options: Options, rules: Rules) -> Task:
+    def _unmasking(self, prompt: object, options: Options, rules: UnmaskingRules) -> Task:
         scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
-        desk = RequestDesk.open(self.builder, prompt, options, (), scheduler, tenant)
-        request = desk.request = for_masks(desk.request, self.builder, scheduler.backend)
-        answer = Answer(request, desk.transcript())
-        loop = unmask(scheduler, Kit(request, tenant.target, desk), rules, answer)
+        services = RequestServices.open(self.builder, prompt, options, (), scheduler, tenant)
+        request = services.request = for_masks(services.request, self.builder, scheduler.backend)
+        answer = Answer(request, services.transcript())
+        loop = unmask(scheduler, RequestContext(request, tenant.target, services), rules, answer)
         if self.watch:
             self.watch(request, Plain(), answer)
         readings = 1 + rules.commit.states()
@@ -104,28 +104,45 @@ class Runner:
         return Task(Job(loop, slots), answer, request, readings)
 
     def _writing(
-        self, prompt: object, options: Options, given: Mapping[str, object], drafter: Drafter | None
+        self,
+        prompt: object,
+        options: Options,
+        given: Mapping[str, object],
+        drafter: DraftMethod | None,
     ) -> Task:
         own = draft if isinstance(draft := given.get("draft"), custom.Drafter) else None
-        recipe = Recipe.of(options, given, self.scheduler.backend)
+        methods = RequestMethods.of(options, given, self.scheduler.backend)
         scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
-        desk = RequestDesk.open(self.builder, prompt, options, recipe.methods, scheduler, tenant)
-        request, kit = desk.request, Kit(desk.request, tenant.target, desk)
-        drafter = drafter or (
-            Own(own, kit.context) if own else registry.parse_drafter(options.draft)
+        services = RequestServices.open(
+            self.builder, prompt, options, methods.methods, scheduler, tenant
         )
-        recipe.verifier.check(request, drafter)
+        request, context = (
+            services.request,
+            RequestContext(services.request, tenant.target, services),
+        )
+        drafter = drafter or (
+            CustomDrafter(own, context.context) if own else registry.parse_drafter(options.draft)
+        )
+        methods.verifier.check(request, drafter)
         drafter.prepare(request, tenant.target)
-        guidance = Guidance(recipe.guides, kit)
-        answer = Answer(request, desk.transcript(), guidance)
-        if recipe.search:
-            searching, sources = recipe.search.start(kit), drafter.sources(request, tenant.target)
-            loop = search(scheduler, searching, guidance, sources, answer, desk.transcript)
+        guidance = Guidance(methods.guides, context)
+        answer = Answer(request, services.transcript(), guidance)
+        if methods.search:
+            searching, sources = (
+                methods.search.start(context),
+                drafter.sources(request, tenant.target),
+            )
+            loop = search(scheduler, searching, guidance, sources, answer, services.transcript)
         else:
-            loop = speculate(scheduler, request, drafter, recipe.verifier, answer, tenant, guidance)
+            loop = speculate(
+                scheduler, request, drafter, methods.verifier, answer, tenant, guidance
+            )
         if self.watch:
             self.watch(request, drafter, answer)
-        readings, paths = 1 + kit.own_sides, recipe.search.width(options) if recipe.search else 1
+        readings, paths = (
+            1 + context.own_aux_scorers,
+            methods.search.width(options) if methods.search else 1,
+        )
         slots = readings * (len(request.input) + paths * request.max_new_tokens)
         return Task(Job(loop, slots), answer, request, readings, paths)
 

@@ -11,7 +11,7 @@ def with_terms_of(texts: Iterable[str], options: Mapping[str, object]) -> dict[s
     if not options.get("glossary"):
         return dict(options)
     # The searches bring in numpy, which `headlong --help` should not wait for.
-    from headlong.search.methods.constrained_beam import Allocating, translations
+    from headlong.search.methods.constrained_beam import DynamicBeamAllocation, translations
 
     checked = Options().updated({"glossary": options["glossary"]})
     # No term goes on from one text into the next.
@@ -22,4 +22,8 @@ def with_terms_of(texts: Iterable[str], options: Mapping[str, object]) -> dict[s
         if unicodedata.normalize("NFC", translation) in wanted
     }
     # A text without terms gets the same search as the others.
-    return {**options, "glossary": glossary, "search": options.get("search") or Allocating.name}
+    return {
+        **options,
+        "glossary": glossary,
+        "search": options.get("search") or DynamicBeamAllocation.name,
+    }

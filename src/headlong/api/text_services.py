@@ -18,7 +18,7 @@ from headlong.files.filters import read_filter
 from headlong.kvcache.sequence import CachedSequence
 from headlong.search.context import Reward
 from headlong.tokenizer.chat import template_messages
-from headlong.tokenizer.detokenizer import Transcript
+from headlong.tokenizer.detokenizer import TextStream
 
 # Enough tokens before a stop string to tell its spacing and its characters.
 _STOP_CONTEXT = 8
@@ -30,7 +30,7 @@ class _Filters(Shelf[Sequence[Floats]]):
 
 
 @dataclass
-class RequestDesk:
+class RequestServices:
     builder: RequestBuilder
     request: Request
     # The prompt as it was given.
@@ -48,18 +48,18 @@ class RequestDesk:
         scheduler: Scheduler,
         tenant: Tenant,
     ) -> Self:
-        desk = cls(builder, builder.build(prompt, options), prompt, scheduler, tenant)
+        services = cls(builder, builder.build(prompt, options), prompt, scheduler, tenant)
         if methods:
-            text = desk.prompt
+            text = services.prompt
             for method in methods:
                 text = method.reword(text, options)
-            if text != desk.prompt:
-                desk.request = builder.build(desk._with(text), options)
+            if text != services.prompt:
+                services.request = builder.build(services._with(text), options)
             if options.sketch and not options.prediction:
-                desk.request = replace(
-                    desk.request, predictions=builder.prompts.predictions(options.sketch)
+                services.request = replace(
+                    services.request, predictions=builder.prompts.predictions(options.sketch)
                 )
-        return desk
+        return services
 
     @cached_property
     def prompt(self) -> str:
@@ -78,11 +78,11 @@ class RequestDesk:
             prompt = list(options.eos_token_id[:1]) or "\n"
         return self.builder.build(prompt, options)
 
-    def transcript(self, before: Sequence[int] = ()) -> Transcript:
+    def transcript(self, before: Sequence[int] = ()) -> TextStream:
         request = self.request
         context = [*(request.prompt if request.continues_prompt else ()), *before]
         tokenizer, exact = self.builder.prompts.tokenizer, request.constraint is not None
-        return Transcript(tokenizer, context, request.options.stop, exact)
+        return TextStream(tokenizer, context, request.options.stop, exact)
 
     def text(self, path: Sequence[int]) -> str:
         transcript, ends, pieces = self.transcript(), self.request.options.eos_token_id, []

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from headlong.api.runner import Runner
+from headlong.api.runner import RequestRunner
 from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.core.trace import KeptTrace
@@ -13,24 +13,24 @@ from headlong.files.atomic import rewrite_file
 from headlong.files.outputs import trace_path
 from headlong.speculative.baselines.jacobi import BlockJacobi, Jacobi, SpeculativeJacobi
 from headlong.speculative.baselines.lookahead import Lookahead
-from headlong.speculative.drafter import Drafter
+from headlong.speculative.drafter import DraftMethod
 from headlong.tracing.page import Decoded, render
 
-MOST_ANSWERS = 32
+MAX_ANSWERS = 32
 
 _ITERATING = (Jacobi, BlockJacobi, SpeculativeJacobi, Lookahead)
 
 
 @contextmanager
-def tracing(runner: Runner, trace: object) -> Iterator[Runner]:
+def tracing(runner: RequestRunner, trace: object) -> Iterator[RequestRunner]:
     """Without a path in `trace`, this does nothing."""
     if (path := trace_path(trace)) is None:
         yield runner
         return
     watched: list[tuple[Request, Answer, KeptTrace, bool]] = []
 
-    def watch(request: Request, drafter: Drafter, answer: Answer) -> None:
-        if len(watched) < MOST_ANSWERS:
+    def watch(request: Request, drafter: DraftMethod, answer: Answer) -> None:
+        if len(watched) < MAX_ANSWERS:
             answer.trace = kept = KeptTrace()
             watched.append((request, answer, kept, isinstance(drafter, _ITERATING)))
 

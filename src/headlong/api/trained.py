@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headlong.backends.native.draft_heads import fingerprint, graft
+from headlong.backends.native.draft_heads import build_draft_heads, fingerprint
 from headlong.backends.native.variants import NativeVariants
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, missing
@@ -13,10 +13,10 @@ from headlong.core.backend import Backend
 from headlong.core.errors import HeadlongError, brief
 from headlong.models import design_files
 from headlong.models import operations as op
-from headlong.models.designs import SHARED, Design
+from headlong.models.designs import SHARED, DrafterDesign
 from headlong.speculative.trained.kinds import WITH_MASKS, networks_of
-from headlong.speculative.trained.loaded import MOST_SPAN, Trained
-from headlong.speculative.trained.rescoring import Ngrams
+from headlong.speculative.trained.loaded import MAX_SPAN, LoadedDrafter
+from headlong.speculative.trained.rescoring import NgramRescorer
 
 
 def find_weights(files: Files, config: Config, target_fingerprint: str) -> Path:
@@ -32,7 +32,7 @@ def find_weights(files: Files, config: Config, target_fingerprint: str) -> Path:
     return path
 
 
-def load_trained(files: Files, config: Config, target: Backend) -> Trained:
+def load_trained(files: Files, config: Config, target: Backend) -> LoadedDrafter:
     if not isinstance(variants := target.variants, NativeVariants):
         raise HeadlongError(
             f"{files.name} is a trained drafter, and those run only on the native back end. Set "
@@ -42,20 +42,20 @@ def load_trained(files: Files, config: Config, target: Backend) -> Trained:
     design = design_files.read_design(path, lambda name: Tensor(name, "F32", np.empty(0)))
     try:
         _check_fit(design, variants.decoder.plan.hidden.width, target.encoder is not None)
-        return Trained(
+        return LoadedDrafter(
             kind=design.kind,
             span=design.span,
-            stacks=graft(variants.decoder, design),
+            runners=build_draft_heads(variants.decoder, design),
             masks=design.masks,
-            ngrams=Ngrams(design.ngrams),
+            ngrams=NgramRescorer(design.ngrams),
         )
     except (ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
         raise design_files.damaged(path, error) from None
 
 
-def _check_fit(design: Design, width: int, has_encoder: bool) -> None:
+def _check_fit(design: DrafterDesign, width: int, has_encoder: bool) -> None:
     """The engine checks the operations. This checks what a round will give them, and ask."""
-    if not isinstance(span := design.span, int) or not 2 <= span <= MOST_SPAN:
+    if not isinstance(span := design.span, int) or not 2 <= span <= MAX_SPAN:
         raise ValueError("its span is out of range")
     if not (needed := networks_of(design.kind, span)):
         raise HeadlongError(f"This release lacks the kind {brief(design.kind)}. Upgrade Headlong.")

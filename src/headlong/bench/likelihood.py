@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from headlong.core.batch import Steps
-from headlong.core.draft import Draft, Origin, Shape
+from headlong.core.draft import Draft, DraftShape, Origin
 from headlong.core.request import Request
 from headlong.core.result import Stats
 from headlong.engine.scheduler import Job, Scheduler
-from headlong.engine.speculate import read_input
+from headlong.engine.speculate import prefill
 from headlong.kvcache.sequence import PREFILL_ROWS
 
 
@@ -38,9 +38,9 @@ class Scorer:
 
     def _read(self, request: Request, answer: list[int], logprobs: list[float]) -> Steps[None]:
         scheduler = self._scheduler
-        step = 1 if scheduler.backend.drafts is Shape.NONE else PREFILL_ROWS
+        step = 1 if scheduler.backend.drafts is DraftShape.NONE else PREFILL_ROWS
         with closing(scheduler.new_sequence()) as sequence:
-            certain = yield from read_input(scheduler, request, sequence, Stats())
+            certain = yield from prefill(scheduler, request, sequence, Stats())
             for first in range(0, len(answer), step):
                 tokens = answer[first : first + step]
                 scores = yield sequence.rows(certain, Draft.chain(tokens[:-1], Origin.OUTPUT))

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headlong.api.runner import Runner
+from headlong.api.runner import RequestRunner
 from headlong.bench.likelihood import Scorer
 from headlong.bench.passes import time_passes
-from headlong.bench.probes import Perfect, Tally, Watched
+from headlong.bench.probes import DraftCounts, Perfect, Watched
 from headlong.bench.report import CEILING, EXACT, PLAIN, MethodReport, Report, Speed
 from headlong.core.errors import HeadlongError, HeadlongWarning, missing_extra
 from headlong.core.method import Guarantee
@@ -17,7 +17,7 @@ from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.core.result import Result
 from headlong.engine.registry import parse_drafter, parse_unmasking, parse_verifier
-from headlong.speculative.drafter import Drafter
+from headlong.speculative.drafter import DraftMethod
 
 # Deeper guesses are too rare for their rates to mean much.
 _POSITIONS = 16
@@ -62,15 +62,15 @@ _BASELINE, _PERFECT = _Pairing(PLAIN), _Pairing(CEILING)
 
 @dataclass
 class _Contender:
-    runner: Runner
-    tally: Tally = field(default_factory=Tally)
+    runner: RequestRunner
+    tally: DraftCounts = field(default_factory=DraftCounts)
     alone: list[_Timed] = field(default_factory=list)
     together: dict[int, list[_Timed]] = field(default_factory=dict)
 
 
 def measure(
     model: str,
-    runner: Runner,
+    runner: RequestRunner,
     samples: Sequence[Sample],
     methods: Sequence[str],
     concurrencies: Sequence[int],
@@ -139,7 +139,11 @@ def _in_turn(pairings: list[_Pairing], number: int) -> list[_Pairing]:
 
 
 def _run(
-    runner: Runner, samples: Sequence[Sample], drafter: Drafter, pairing: _Pairing, concurrency: int
+    runner: RequestRunner,
+    samples: Sequence[Sample],
+    drafter: DraftMethod,
+    pairing: _Pairing,
+    concurrency: int,
 ) -> _Timed:
     started = time.perf_counter()
     own = {"verifier": pairing.verifier, "unmask": pairing.rules, "draft": PLAIN}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from headlong.core.draft import ROOT, Draft, Origin, Shape
+from headlong.core.draft import ROOT, Draft, DraftShape, Origin
 from headlong.engine.scheduler import Scheduler
 
 ROW_COUNTS = (1, 2, 4, 6, 8, 12, 16, 32, 64)
@@ -17,7 +17,7 @@ def time_passes(
 ) -> dict[int, float]:
     """Median seconds, with the counts taking turns. The scheduler must be idle."""
     backend = scheduler.backend
-    if backend.drafts is Shape.NONE:
+    if backend.drafts is DraftShape.NONE:
         row_counts = [1]
     timings: dict[int, list[float]] = {count: [] for count in row_counts}
     for count in list(row_counts) * turns:
@@ -26,7 +26,7 @@ def time_passes(
                 backend.encoder.run([sequence.encoder_rows(backend.encoder, [0])])
             tokens = [node % backend.vocabulary_size for node in range(count - 1)]
             draft = Draft.chain(tokens, Origin.INPUT)
-            if backend.drafts is Shape.TREE:
+            if backend.drafts is DraftShape.TREE:
                 # Siblings, so that even a short table of positions has room for them.
                 draft = replace(draft, parents=[ROOT] * len(tokens))
             rows = sequence.rows([0], draft)

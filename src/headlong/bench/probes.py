@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.request import Request
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
 
 @dataclass
-class Tally:
+class DraftCounts:
     drafting_seconds: float = 0.0
     # By depth in the draft: how often a guess there was reached, and how often it was right.
     reached: Counter[int] = field(default_factory=Counter)
@@ -21,11 +21,11 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Watched(Drafter):
+class Watched(DraftMethod):
     """Drafts as `inner` does, and keeps a tally."""
 
-    inner: Drafter
-    tally: Tally
+    inner: DraftMethod
+    tally: DraftCounts
 
     @property
     def gives_distributions(self) -> bool:
@@ -34,21 +34,21 @@ class Watched(Drafter):
     def prepare(self, request: Request, target: Target) -> None:
         self.inner.prepare(request, target)
 
-    def start(self, request: Request, target: Target) -> Drafting:
+    def start(self, request: Request, target: Target) -> DrafterState:
         started = time.perf_counter()
         drafting = self.inner.start(request, target)
         self.tally.drafting_seconds += time.perf_counter() - started
-        return _Watching(drafting, self.tally)
+        return _WatchedState(drafting, self.tally)
 
 
-class _Watching(Drafting):
-    def __init__(self, inner: Drafting, tally: Tally) -> None:
+class _WatchedState(DrafterState):
+    def __init__(self, inner: DrafterState, tally: DraftCounts) -> None:
         self._inner, self._tally = inner, tally
         self._draft = NO_DRAFT
 
-    def propose(self, room: Room) -> Steps[Draft]:
+    def propose(self, context: DraftContext) -> Steps[Draft]:
         started = time.perf_counter()
-        proposal = self._inner.propose(room)
+        proposal = self._inner.propose(context)
         self._draft = proposal if isinstance(proposal, Draft) else (yield from proposal)
         self._tally.drafting_seconds += time.perf_counter() - started
         return self._draft
@@ -75,22 +75,22 @@ class _Watching(Drafting):
 
 
 @dataclass(frozen=True)
-class Perfect(Drafter):
+class Perfect(DraftMethod):
     """Knows the answer. No drafter can be faster."""
 
     answer: Sequence[int]
 
-    def start(self, request: Request, target: Target) -> Drafting:
+    def start(self, request: Request, target: Target) -> DrafterState:
         # The last token needs no row: the row before it yields it.
-        return _Knowing(self.answer[:-1])
+        return _PerfectState(self.answer[:-1])
 
 
-class _Knowing(Drafting):
+class _PerfectState(DrafterState):
     def __init__(self, rest: Sequence[int]) -> None:
         self._rest = rest
 
-    def propose(self, room: Room) -> Draft:
-        return Draft.chain(self._rest[:MOST_DRAFT_TOKENS], Origin.PREDICTION)
+    def propose(self, context: DraftContext) -> Draft:
+        return Draft.chain(self._rest[:MAX_DRAFT_TOKENS], Origin.PREDICTION)
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._rest = self._rest[len(tokens) :]

@@ -9,8 +9,8 @@ from typing import Any
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, first_line
 
-LARGEST_FILE = 64 * 2**20
-LARGEST_SIZE = 2**24
+MAX_FILE_BYTES = 64 * 2**20
+MAX_SIZE = 2**24
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Config:
     @staticmethod
     def read(path: Path) -> "Config":
         try:
-            if path.stat().st_size > LARGEST_FILE:
-                raise HeadlongError(f"{path} is larger than {LARGEST_FILE >> 20} MiB.")
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise HeadlongError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB.")
             values = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise HeadlongError(
@@ -45,7 +45,7 @@ class Config:
         named = {key: self.values[alias] for alias, key in aliases.items() if self.has(alias)}
         return Config({**self.values, **named}, self.where)
 
-    def size(self, key: str, default: int | None = None, high: int = LARGEST_SIZE) -> int:
+    def size(self, key: str, default: int | None = None, high: int = MAX_SIZE) -> int:
         return checks.integer(*self._entry(key, default), low=1, high=high)
 
     def token(self, key: str, default: int | None = None) -> int:

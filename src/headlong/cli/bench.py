@@ -30,7 +30,7 @@ from headlong.files.outputs import check_output
 from headlong.files.template import column_key
 
 if TYPE_CHECKING:
-    from headlong.api.runner import Runner
+    from headlong.api.runner import RequestRunner
     from headlong.bench.measuring import Sample
 
 _PICTURES = [".png", ".svg", ".pdf"]
@@ -118,7 +118,7 @@ def _check_outputs(as_json: Path | None, plot: Path | None, source: str, overwri
 
 
 def _samples(
-    inputs: Inputs, rows: int, runner: "Runner", options: dict[str, Any]
+    inputs: Inputs, rows: int, runner: "RequestRunner", options: dict[str, Any]
 ) -> list["Sample"]:
     from headlong.bench.measuring import Sample
 

@@ -123,7 +123,7 @@ def _line_range(text: str | None) -> tuple[int, int] | None:
     if (found := _LINES.fullmatch(text.strip())) is None:
         raise HeadlongError(f"--lines must be like 10-40, 10- or 10, not {brief(text)}.")
     first, dash, last = found.groups()
-    return int(first), int(last or (checks.LARGEST_COUNT if dash else first))
+    return int(first), int(last or (checks.MAX_COUNT if dash else first))
 
 
 def _show(document: Document, done: Edit, diff: bool, write: bool) -> None:

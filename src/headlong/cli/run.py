@@ -32,8 +32,8 @@ from headlong.core.result import Result
 from headlong.files.encoding import display_name
 from headlong.files.outputs import check_output, trace_path
 from headlong.files.records import Record
-from headlong.files.results import Ending, Layout
-from headlong.files.resuming import Output, Tally, bookmark_of, open_output, read_bookmark
+from headlong.files.results import Ending, ResultLayout
+from headlong.files.resuming import Output, RowCounts, bookmark_of, open_output, read_bookmark
 from headlong.files.sources import version_of
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def run(
         raise HeadlongError("The trace and the output need a file each.")
     check_output(output, source, overwrite or (output is not None and bookmark_of(output).exists()))
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
-        layout, version = Layout.of(output, inputs.columns), version_of(source)
+        layout, version = ResultLayout.of(output, inputs.columns), version_of(source)
         given = {"model": model, "input": inputs.digest, "template": template}
         identity = _identity(given | {"prediction": prediction} | loading | options)
         if output is not None:
@@ -152,8 +152,8 @@ def _identity(settings: dict[str, Any]) -> dict[str, Any]:
 class _Stream:
     """Standard output, a pipe or a device, which cannot be resumed."""
 
-    def __init__(self, file: BinaryIO, layout: Layout) -> None:
-        self.file, self.tally, self._layout = file, Tally(), layout
+    def __init__(self, file: BinaryIO, layout: ResultLayout) -> None:
+        self.file, self.tally, self._layout = file, RowCounts(), layout
         self._had_name = _has_name(file)
 
     def write(self, record: Record, outcome: Result | HeadlongError) -> None:
@@ -176,7 +176,11 @@ def _has_name(file: BinaryIO) -> bool:
 
 @contextmanager
 def _open_sink(
-    output: Path | None, identity: dict[str, Any], overwrite: bool, layout: Layout, inputs: Inputs
+    output: Path | None,
+    identity: dict[str, Any],
+    overwrite: bool,
+    layout: ResultLayout,
+    inputs: Inputs,
 ) -> Iterator[Output | _Stream]:
     if output is None:
         yield _Stream(sys.stdout.buffer, layout)

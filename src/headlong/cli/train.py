@@ -15,10 +15,10 @@ from headlong.core.errors import HeadlongError, missing_extra
 
 if TYPE_CHECKING:
     from headlong.training.checkpoints import Progress
-    from headlong.training.recording import Row
+    from headlong.training.recording import PromptRow
 
-_MOST_ROWS = 10**6
-_MOST_MINUTES = 10**6
+_MAX_ROWS = 10**6
+_MAX_MINUTES = 10**6
 _UNUSED = ["draft", "verifier", "prediction", "logprobs"]
 _UNUSED += ["backend", "corpus", "remember", "reuse_prefixes", "trust_remote_code"]
 
@@ -55,7 +55,7 @@ def train(
     """Train a drafter for a model on typical inputs. Repeat the command to resume it."""
     started = time.monotonic()
     loading, options = split_flags(flags)
-    checks.number("--minutes", minutes, low=0.01, high=_MOST_MINUTES)
+    checks.number("--minutes", minutes, low=0.01, high=_MAX_MINUTES)
     if steps is not None:
         checks.integer("--steps", steps, low=1)
     try:
@@ -63,8 +63,8 @@ def train(
     except ImportError:
         raise missing_extra("torch", "Training") from None
     from headlong.training.budget import Budget
-    from headlong.training.course import Course, start_accelerator
-    from headlong.training.folder import Folder
+    from headlong.training.course import TrainingRun, start_accelerator
+    from headlong.training.folder import RunFolder
     from headlong.training.kinds import parse_kind
     from headlong.training.teacher import load_teacher
 
@@ -72,13 +72,13 @@ def train(
     if (answer is None) == (name := kind.partition(":")[0].strip()).startswith("diffusion"):
         raise HeadlongError("--answer goes with --kind diffusion, which needs it.")
     if name in ("diffusion", "filter"):
-        from headlong.cli.train_diffusion import Order, train_for_diffusion
+        from headlong.cli.train_diffusion import DiffusionJob, train_for_diffusion
 
-        order = Order(model, output, budget, device, overwrite, keep_state, loading, options)
+        order = DiffusionJob(model, output, budget, device, overwrite, keep_state, loading, options)
         with open_inputs(source, file_format, encoding, template, answer) as inputs:
             train_for_diffusion(kind, order, [row[1:] for row in _read(inputs)])
         return
-    chosen, folder = parse_kind(kind), Folder(output)
+    chosen, folder = parse_kind(kind), RunFolder(output)
     folder.check(overwrite)
     with open_inputs(source, file_format, encoding, template) as inputs:
         rows = _rows(inputs)
@@ -88,7 +88,7 @@ def train(
     if teacher.model._runner.scheduler.backend.masking:
         raise HeadlongError("A diffusion model drafts for itself. Only --kind filter is for one.")
     accelerator = start_accelerator(device, loading.get("threads"), budget)
-    course = Course(chosen, teacher, folder, budget, accelerator, report)
+    course = TrainingRun(chosen, teacher, folder, budget, accelerator, report)
     progress = course.run(rows, options, overwrite, keep_state)
     if accelerator.is_main_process:
         report(_outcome(progress, output))
@@ -108,16 +108,16 @@ def _outcome(progress: "Progress | None", output: Path) -> str:
     return f"{figures} It needs more minutes or more inputs."
 
 
-def _rows(inputs: Inputs) -> list["Row"]:
-    from headlong.training.recording import Row
+def _rows(inputs: Inputs) -> list["PromptRow"]:
+    from headlong.training.recording import PromptRow
 
-    return [Row(line, prompt) for line, prompt, _ in _read(inputs)]
+    return [PromptRow(line, prompt) for line, prompt, _ in _read(inputs)]
 
 
 def _read(inputs: Inputs) -> list[tuple[int, object, str]]:
     """Each row's line, its prompt, and any answer."""
-    if inputs.total > _MOST_ROWS:
-        raise HeadlongError(f"The input has more than {_MOST_ROWS:,} rows. Give a sample of it.")
+    if inputs.total > _MAX_ROWS:
+        raise HeadlongError(f"The input has more than {_MAX_ROWS:,} rows. Give a sample of it.")
     rows = []
     for record in inputs.records():
         try:

@@ -19,13 +19,13 @@ from headlong.training.diffusion.corpus import build_corpus
 from headlong.training.diffusion.filtering import fit_filter
 from headlong.training.diffusion.fitting import fit
 from headlong.training.diffusion.kinds import KINDS, Diffusion, Filter
-from headlong.training.folder import Folder
+from headlong.training.folder import RunFolder
 
 _WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True)
-class Order:
+class DiffusionJob:
     model: str
     output: Path
     budget: Budget
@@ -36,7 +36,7 @@ class Order:
     options: dict[str, Any]
 
 
-def train_for_diffusion(spec: str, order: Order, rows: Sequence[tuple[object, str]]) -> None:
+def train_for_diffusion(spec: str, order: DiffusionJob, rows: Sequence[tuple[object, str]]) -> None:
     if not rows:
         raise HeadlongError("None of the rows can be used.")
     kind = parse_choice(spec, KINDS, "kind")
@@ -46,10 +46,10 @@ def train_for_diffusion(spec: str, order: Order, rows: Sequence[tuple[object, st
         _train_filter(kind, order, [prompt for prompt, _ in rows])
 
 
-def _train_model(kind: Diffusion, order: Order, rows: Sequence[tuple[object, str]]) -> None:
+def _train_model(kind: Diffusion, order: DiffusionJob, rows: Sequence[tuple[object, str]]) -> None:
     for name in (order.options.keys() | order.loading.keys()) - {"raw", "threads"}:
         raise HeadlongError(f"No model answers in this training, so leave out {name}.")
-    folder = Folder(order.output, diffusion.FORMAT, _WEIGHTS)
+    folder = RunFolder(order.output, diffusion.FORMAT, _WEIGHTS)
     folder.check(order.overwrite)
     corpus = build_corpus(order.model, rows, bool(order.options.get("raw")))
     accelerator = start_accelerator(order.device, order.loading.get("threads"), order.budget)
@@ -62,8 +62,8 @@ def _train_model(kind: Diffusion, order: Order, rows: Sequence[tuple[object, str
     report(f"Its loss on held-out rows is {loss:.3f}. Load it as {order.output}")
 
 
-def _train_filter(kind: Filter, order: Order, prompts: Sequence[object]) -> None:
-    folder = Folder(order.output, filters.FORMAT, _WEIGHTS)
+def _train_filter(kind: Filter, order: DiffusionJob, prompts: Sequence[object]) -> None:
+    folder = RunFolder(order.output, filters.FORMAT, _WEIGHTS)
     folder.check(order.overwrite)
     runner = headlong.load(order.model, **order.loading)._runner
     right = fit_filter(kind, runner, prompts, order.options, folder, order.budget, report)

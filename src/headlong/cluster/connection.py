@@ -34,7 +34,7 @@ _LOOPBACK = {
 }
 _NODE = "ray._private.node.Node"
 # More threads than this gain less than another worker does.
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerResources:
     """How many workers the cluster has room for, and what each of them takes and loads."""
 
     size: int
@@ -90,7 +90,7 @@ class Crew:
         return load(self.model, **keywords | self.loading)
 
 
-def plan_crew(model: str, loading: dict[str, Any], size: int | None = None) -> Crew:
+def plan_crew(model: str, loading: dict[str, Any], size: int | None = None) -> WorkerResources:
     """By default a worker takes a whole machine, so that each holds the model only once."""
     import ray
 
@@ -106,10 +106,10 @@ def plan_crew(model: str, loading: dict[str, Any], size: int | None = None) -> C
         raise HeadlongError(f"The Ray cluster has no machine with {'a GPU' if gpus else 'a CPU'}.")
     sharing = -(-size // len(rooms)) if size else 1
     share = min(count // max(sharing, most * gpus) for count, most in rooms)
-    cpus = loading.get("threads") or max(1, min(share, _MOST_THREADS))
+    cpus = loading.get("threads") or max(1, min(share, _MAX_THREADS))
     room = sum(min(count // cpus, most) for count, most in rooms)
     if room < (size or 1):
         raise HeadlongError(
             f"The Ray cluster has room for {room} workers with {cpus} threads, not {size or 1}."
         )
-    return Crew(size or room, cpus, gpus, model, loading, Path.cwd())
+    return WorkerResources(size or room, cpus, gpus, model, loading, Path.cwd())

@@ -11,7 +11,7 @@ import ray
 import ray.data
 
 from headlong.api.rows import Answered, Asked, answer_rows
-from headlong.cluster.connection import Crew
+from headlong.cluster.connection import WorkerResources
 from headlong.core.errors import HeadlongError, HeadlongWarning, first_line
 
 # A worker gets this many batches at a time. Its batch runs empty at the end of each such parcel.
@@ -23,7 +23,7 @@ _TRIES = 4
 
 
 class Worker:
-    def __init__(self, crew: Crew, options: dict[str, Any], batch_size: int) -> None:
+    def __init__(self, crew: WorkerResources, options: dict[str, Any], batch_size: int) -> None:
         self._batch_size = batch_size
         self._failure: HeadlongError | None = None
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -41,7 +41,11 @@ class Worker:
 
 
 def answer_on_ray(
-    crew: Crew, options: dict[str, Any], asked: Iterable[Asked], batch_size: int, total: int
+    crew: WorkerResources,
+    options: dict[str, Any],
+    asked: Iterable[Asked],
+    batch_size: int,
+    total: int,
 ) -> Iterator[Answered]:
     _configure(ray.data.DataContext.get_current())
     size = max(1, min(_PARCEL_BATCHES * batch_size, -(-total // crew.size)))
@@ -59,7 +63,7 @@ def answer_on_ray(
 
 
 def _run(
-    window: list[bytes], crew: Crew, options: dict[str, Any], batch_size: int
+    window: list[bytes], crew: WorkerResources, options: dict[str, Any], batch_size: int
 ) -> Iterator[Any]:
     dataset = ray.data.from_items(
         [{"parcel": parcel} for parcel in window], override_num_blocks=len(window)

@@ -11,7 +11,7 @@ import ray
 from fastapi import FastAPI
 from ray import serve
 
-from headlong.cluster.connection import Crew
+from headlong.cluster.connection import WorkerResources
 from headlong.cluster.patching import patchable
 from headlong.core.errors import HeadlongError
 from headlong.server.app import build_app
@@ -22,7 +22,7 @@ _REPLICA = "ray.serve._private.replica"
 
 
 def serve_on_ray(
-    crew: Crew, settings: Settings, host: str, port: int, announce: Callable[[], None]
+    crew: WorkerResources, settings: Settings, host: str, port: int, announce: Callable[[], None]
 ) -> None:
     """Until SIGTERM or Ctrl-C. The replicas then get time to finish their requests."""
     # Each replica checks its own Ray again, but by then the deployment has begun.

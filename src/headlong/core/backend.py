@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from headlong.core.batch import Floats, Scores, Stack
-from headlong.core.draft import Shape
+from headlong.core.batch import Floats, ModelRunner, Scores
+from headlong.core.draft import DraftShape
 
 
-class Variant(Stack, Protocol):
+class DecoderVariant(ModelRunner, Protocol):
     @property
     def pass_bytes(self) -> int:
         """The bytes of weights that a pass reads."""
@@ -18,14 +18,14 @@ class Variant(Stack, Protocol):
         """The multiply-adds of one row."""
 
 
-class Shortlisted(Variant, Protocol):
+class ShortlistedRunner(DecoderVariant, Protocol):
     """Scores only some tokens. The others' logits are minus infinity."""
 
     def restrict(self, tokens: Sequence[int]) -> None:
         """This is quick if the tokens start with those that it had."""
 
 
-class LowBitCopy(Protocol):
+class QuantizedCopy(Protocol):
     """The decoder with its weights rounded. It is built a matrix at a time."""
 
     @property
@@ -33,7 +33,7 @@ class LowBitCopy(Protocol):
         """Once it is built."""
 
     @property
-    def stack(self) -> Variant | None:
+    def runner(self) -> DecoderVariant | None:
         """None until it is built."""
 
     def has_room(self) -> bool:
@@ -41,7 +41,7 @@ class LowBitCopy(Protocol):
 
     def build_some(self) -> None: ...
 
-    def shortlisted(self, tokens: Sequence[int]) -> Shortlisted:
+    def shortlisted(self, tokens: Sequence[int]) -> ShortlistedRunner:
         """Once it is built."""
 
 
@@ -51,20 +51,20 @@ class Variants(Protocol):
         """For each attention or feed-forward block in turn, its layer. Both count from 0."""
 
     @property
-    def layerwise(self) -> Stack:
+    def layerwise(self) -> ModelRunner:
         """The decoder with the head on every layer. Of n rows, score l * n + i is row i's at l."""
 
     @property
-    def attending(self) -> Stack:
+    def attending(self) -> ModelRunner:
         """The decoder, with scores that also tell `attention`."""
 
     def attention(self, scores: Scores) -> Floats:
         """The last layer's, from each output of the first rows to each entry of their table."""
 
-    def skipping(self, blocks: frozenset[int]) -> Variant:
+    def skipping(self, blocks: frozenset[int]) -> DecoderVariant:
         """The decoder without these blocks."""
 
-    def first_layers(self, count: int) -> Variant:
+    def first_layers(self, count: int) -> DecoderVariant:
         """The decoder that exits after so many layers."""
 
     def hidden_state(self, scores: Scores, row: int) -> Floats:
@@ -76,7 +76,7 @@ class Variants(Protocol):
     def twin(self) -> "Backend":
         """The same weights with a cache of their own, which another thread may use."""
 
-    def low_bit(self, bits: int) -> LowBitCopy | None:
+    def quantized(self, bits: int) -> QuantizedCopy | None:
         """The one copy with 4 or 8 bits, or None if the model's own weights have no more."""
 
 
@@ -98,8 +98,8 @@ class Masking:
 class Backend:
     """A loaded model, as the decoding loops see it."""
 
-    decoder: Stack
-    encoder: Stack | None
+    decoder: ModelRunner
+    encoder: ModelRunner | None
     vocabulary_size: int
     slot_bytes: int
     # How many slots the machine's memory can comfortably hold.
@@ -110,7 +110,7 @@ class Backend:
     # The share of those multiply-adds that only rows with scores need.
     head_share: float
     # The widest draft that the decoder can check and roll back.
-    drafts: Shape = Shape.TREE
+    drafts: DraftShape = DraftShape.TREE
     # Whether the keys that one sequence left in its slots can serve another.
     shares_slots: bool = True
     # How many rows a pass carries for free, where the bytes of the weights do not tell.

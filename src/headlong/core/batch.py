@@ -29,15 +29,15 @@ class Scores(Protocol):
         """What to subtract from a logit to get a log-probability."""
 
 
-class Stack(Protocol):
+class ModelRunner(Protocol):
     """An encoder or a decoder."""
 
-    def run(self, batch: Sequence["Rows"]) -> Sequence[Scores]:
+    def run(self, batch: Sequence["SequenceRows"]) -> Sequence[Scores]:
         """One pass over the rows of several sequences."""
 
 
 @dataclass(slots=True)
-class Rows:
+class SequenceRows:
     """One sequence's share of a pass.
 
     Row i embeds `tokens[i]` at `positions[i]`, and writes its keys to the cache at `slots[i]`. It
@@ -51,7 +51,7 @@ class Rows:
     A trained drafter's stack may instead read a vector beside each token.
     """
 
-    stack: Stack
+    runner: ModelRunner
     tokens: Sequence[int]
     positions: Sequence[int]
     slots: Sequence[int]
@@ -67,13 +67,13 @@ class Rows:
     side_positions: Sequence[int] = ()
     # On the native engine: more rows of the same pass, each with a table of its own. Their scores
     # follow.
-    siblings: Sequence["Rows"] = ()
+    siblings: Sequence["SequenceRows"] = ()
 
     @property
-    def parts(self) -> Sequence["Rows"]:
+    def parts(self) -> Sequence["SequenceRows"]:
         return (self, *self.siblings)
 
 
 Value = TypeVar("Value")
 # Work that needs a model: it yields rows, is sent their scores, and returns a value.
-Steps: TypeAlias = Generator[Rows, Scores, Value]
+Steps: TypeAlias = Generator[SequenceRows, Scores, Value]

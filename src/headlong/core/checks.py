@@ -5,14 +5,14 @@ from numbers import Integral, Real
 
 from headlong.core.errors import HeadlongError, brief
 
-LARGEST_COUNT = 2**31 - 1
+MAX_COUNT = 2**31 - 1
 
 
 def refuse(name: str, wanted: str, value: object) -> HeadlongError:
     return HeadlongError(f"{name} must be {wanted}, not {brief(value)}.")
 
 
-def integer(name: str, value: object, low: int = 0, high: int = LARGEST_COUNT) -> int:
+def integer(name: str, value: object, low: int = 0, high: int = MAX_COUNT) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise refuse(name, "a whole number", value)
     if int(value) < low:

@@ -11,7 +11,7 @@ _TIMING_NOISE = 0.1**2
 _COMMON_DRIFT = 0.03**2
 _OWN_DRIFT = 0.005**2
 # One pass that stalls on a page fault or a busy neighbour says little about the next.
-_LARGEST_SURPRISE = 0.3
+_MAX_SURPRISE = 0.3
 # Passes of up to this many rows each learn their own departure from the curve, at this rate.
 _STEPPED_ROWS = 32
 _STEP_RATE = 0.2
@@ -77,7 +77,7 @@ class CostCurve:
         pull_streaming = streaming * share + both * (1 - share)
         pull_computing = both * share + computing * (1 - share)
         doubt = pull_streaming * share + pull_computing * (1 - share) + _TIMING_NOISE
-        largest = max(_LARGEST_SURPRISE, 2 * math.sqrt(doubt))
+        largest = max(_MAX_SURPRISE, 2 * math.sqrt(doubt))
         surprise = min(max(math.log(ratio), -largest), largest)
         self._streaming *= math.exp(surprise * pull_streaming / doubt)
         self._per_row *= math.exp(surprise * pull_computing / doubt)

@@ -26,7 +26,7 @@ class Origin(StrEnum):
     GRAMMAR = "grammar"
 
 
-class Drawing(StrEnum):
+class DraftSampling(StrEnum):
     """How a verifier would like the guesses to be chosen."""
 
     ANY = "any"
@@ -38,7 +38,7 @@ class Drawing(StrEnum):
     PATHS = "paths"
 
 
-class Shape(StrEnum):
+class DraftShape(StrEnum):
     """The drafts that a back end can take."""
 
     TREE = "tree"
@@ -116,12 +116,12 @@ class Draft:
                 kept.add(node)
         return self if len(kept) > len(tokens) else self._select(sorted(kept - {ROOT}))
 
-    def cut_to(self, shape: Shape) -> "Draft":
+    def cut_to(self, shape: DraftShape) -> "Draft":
         """A tree's chain is that of its first children, which drafters make the likeliest."""
-        if shape is Shape.TREE:
+        if shape is DraftShape.TREE:
             return self
         chain = [ROOT]
-        for node, parent in enumerate(self.parents if shape is Shape.CHAIN else ()):
+        for node, parent in enumerate(self.parents if shape is DraftShape.CHAIN else ()):
             if parent == chain[-1]:
                 chain.append(node)
         # Of independent paths, that leaves the first.

@@ -13,13 +13,13 @@ from headlong.core.custom import Drafter, Guide
 from headlong.core.errors import HeadlongError, unknown_name
 
 DEFAULT_BATCH_SIZE = 32
-MOST_LOGPROBS = 100
-MOST_STOP_STRINGS = 64
-LONGEST_STOP_STRING = 1024
-LONGEST_CONSTRAINT = 2**16
-MOST_BEAMS = 256
-MOST_GUIDES = 16
-MOST_PHRASES, LONGEST_PHRASE, MOST_TERMS = 64, 256, 10_000
+MAX_LOGPROBS = 100
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_LENGTH = 1024
+MAX_CONSTRAINT_LENGTH = 2**16
+MAX_BEAMS = 256
+MAX_GUIDES = 16
+MAX_PHRASES, MAX_PHRASE_LENGTH, MAX_TERMS = 64, 256, 10_000
 MAX_TEMPLATE_KWARGS_LENGTH = 2**16
 # transformers' apply_chat_template reads these itself, so they are no variables of a template.
 _NOT_TEMPLATE_VARIABLES = (
@@ -54,16 +54,16 @@ def draft_text(name: str, value: object) -> str:
 def _stop_strings(name: str, value: object) -> tuple[str, ...]:
     given = [value] if isinstance(value, str) else checks.items(name, value, "a list of strings")
     strings = tuple(checks.text(f"Each {name} string", string) for string in given)
-    checks.integer("The number of stop strings", len(strings), high=MOST_STOP_STRINGS)
+    checks.integer("The number of stop strings", len(strings), high=MAX_STOP_STRINGS)
     for string in strings:
-        checks.integer("The length of a stop string", len(string), 1, LONGEST_STOP_STRING)
+        checks.integer("The length of a stop string", len(string), 1, MAX_STOP_STRING_LENGTH)
     return strings
 
 
 def _logprobs(name: str, value: object) -> int | None:
     if isinstance(value, bool):
         return 0 if value else None
-    return checks.integer(name, value, high=MOST_LOGPROBS)
+    return checks.integer(name, value, high=MAX_LOGPROBS)
 
 
 def _prediction(name: str, value: object) -> str:
@@ -91,7 +91,7 @@ def _token_sequences(name: str, value: object) -> tuple[tuple[int, ...], ...]:
 
 def _constraint(name: str, value: object) -> str:
     text = checks.text(name, value)
-    checks.integer(f"The length of {name}", len(text), high=LONGEST_CONSTRAINT)
+    checks.integer(f"The length of {name}", len(text), high=MAX_CONSTRAINT_LENGTH)
     return text
 
 
@@ -139,7 +139,7 @@ def _method(name: str, value: object) -> str:
 
 def _several(name: str, value: object) -> list[Any]:
     given = list(value) if isinstance(value, list | tuple) else [value]
-    checks.integer(f"The length of {name}", len(given), high=MOST_GUIDES)
+    checks.integer(f"The length of {name}", len(given), high=MAX_GUIDES)
     return given
 
 
@@ -175,20 +175,20 @@ def _early_stopping(name: str, value: object) -> bool | str:
 
 def _phrase(name: str, value: object) -> str:
     text = " ".join(checks.text(name, value).split())
-    checks.integer(f"The length of {name.lower()}", len(text), 1, LONGEST_PHRASE)
+    checks.integer(f"The length of {name.lower()}", len(text), 1, MAX_PHRASE_LENGTH)
     return text
 
 
 def _phrases(name: str, value: object) -> tuple[str, ...]:
     given = [value] if isinstance(value, str) else checks.items(name, value, "a list of strings")
-    checks.integer(f"The number of {name}", len(given), high=MOST_PHRASES)
+    checks.integer(f"The number of {name}", len(given), high=MAX_PHRASES)
     return tuple(_phrase(f"Each of {name}", phrase) for phrase in given)
 
 
 def _glossary(name: str, value: object) -> tuple[tuple[str, str], ...]:
     if not isinstance(value, Mapping):
         raise checks.refuse(name, "a mapping from terms to their translations", value)
-    checks.integer(f"The number of terms in {name}", len(value), high=MOST_TERMS)
+    checks.integer(f"The number of terms in {name}", len(value), high=MAX_TERMS)
     term = f"Each term in {name}"
     return tuple((_phrase(term, one), _phrase(term, other)) for one, other in value.items())
 
@@ -249,7 +249,7 @@ class Options:
         (), _rewards, "A classifier that scores answers, for a search or a guide: NAME[#LABEL]."
     )
     num_beams: int | None = _option(
-        None, partial(checks.integer, low=1, high=MOST_BEAMS), "Above 1 is beam search."
+        None, partial(checks.integer, low=1, high=MAX_BEAMS), "Above 1 is beam search."
     )
     length_penalty: float = _option(
         1.0,

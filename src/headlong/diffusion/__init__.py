@@ -3,28 +3,28 @@
 from headlong.core.method import Method
 from headlong.diffusion import branches, caches, commits, stops, verifying
 from headlong.diffusion.anchoring import SuffixAnchor
-from headlong.diffusion.filtering import Filtered
-from headlong.diffusion.revision import Revising
+from headlong.diffusion.filtering import Learn2PD
+from headlong.diffusion.revision import Cover
 from headlong.diffusion.self_speculation import SelfSpeculation
 
 METHODS: list[type[Method]] = [
     commits.Stepwise,
     SelfSpeculation,
-    commits.Several,
+    commits.TopK,
     commits.Threshold,
     commits.Factor,
-    commits.Profile,
-    commits.Leaping,
-    Filtered,
-    branches.Branching,
-    branches.Exploring,
-    Revising,
-    verifying.BlockOfOne,
-    verifying.Judged,
+    commits.Frechet,
+    commits.LocalLeap,
+    Learn2PD,
+    branches.Lopa,
+    branches.ExploreThenExploit,
+    Cover,
+    verifying.S2D2,
+    verifying.AdaptiveParallel,
     SuffixAnchor,
-    caches.PrefixCache,
-    caches.DualCache,
-    caches.Window,
+    caches.PrefixCachePolicy,
+    caches.DualCachePolicy,
+    caches.WindowCachePolicy,
     stops.EarlyExit,
     stops.EndOfText,
 ]

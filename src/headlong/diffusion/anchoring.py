@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, number_option, text_option
-from headlong.diffusion.rules import Score
-from headlong.diffusion.state import Board
-from headlong.search.context import Kit
+from headlong.diffusion.rules import ScoreRule
+from headlong.diffusion.state import DenoisingState
+from headlong.search.context import RequestContext
 
 
 @dataclass(frozen=True)
-class SuffixAnchor(Score):
+class SuffixAnchor(ScoreRule):
     name = "suffix-anchor"
     summary = (
         "Writes a phrase near the end of the answer, and lowers the confidence of the masks close "
@@ -26,25 +26,27 @@ class SuffixAnchor(Score):
     strength: float = number_option(0.9, 0, 1, "The share of confidence that its neighbours lose.")
     reach: float = number_option(4.0, 0.01, 1e6, "The distance over which that fades.")
 
-    def start(self, kit: Kit) -> Callable[[Board], Callable[[int, float, int], float]]:
-        masking, tokens = kit.target.backend.masking, kit.desk.encode(self.text)
+    def start(
+        self, context: RequestContext
+    ) -> Callable[[DenoisingState], Callable[[int, float, int], float]]:
+        masking, tokens = context.target.backend.masking, context.services.encode(self.text)
         assert masking is not None
         if masking.block or masking.fills_gaps:
             raise HeadlongError(
                 f"{self.name} needs a model that sees a whole answer, as LLaDA does."
             )
-        if not 0 < len(tokens) < kit.request.max_new_tokens - self.after:
+        if not 0 < len(tokens) < context.request.max_new_tokens - self.after:
             raise HeadlongError(
                 f"{self.name} needs a text, and room before it. Raise max_new_tokens."
             )
-        if masking.token in tokens or max(tokens) >= kit.target.backend.vocabulary_size:
+        if masking.token in tokens or max(tokens) >= context.target.backend.vocabulary_size:
             raise HeadlongError(f"The text of {self.name} has a token that the model cannot write.")
 
-        def prepare(board: Board) -> Callable[[int, float, int], float]:
-            end = board.end - self.after
+        def prepare(denoising: DenoisingState) -> Callable[[int, float, int], float]:
+            end = denoising.end - self.after
             first = end - len(tokens)
-            board.state = (*board.state[:first], *tokens, *board.state[end:])
-            masks = len(board.masks())
+            denoising.state = (*denoising.state[:first], *tokens, *denoising.state[end:])
+            masks = len(denoising.masks())
 
             def weigh(position: int, confidence: float, left: int) -> float:
                 distance = max(first - 1 - position, position - end)

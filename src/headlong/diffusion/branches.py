@@ -8,16 +8,16 @@ from statistics import fmean
 from headlong.core.batch import Steps
 from headlong.core.method import count_option, number_option
 from headlong.diffusion.commits import surer_than
-from headlong.diffusion.rules import Commit, Filling, Proposal, Reading
-from headlong.diffusion.state import Board
-from headlong.search.context import Kit
+from headlong.diffusion.rules import CommitRule, Filling, Proposal, Reading
+from headlong.diffusion.state import DenoisingState
+from headlong.search.context import RequestContext
 
 # What a position further right counts for, in confidence, when one is chosen to explore.
 _LATER_BONUS = 0.001
 
 
 @dataclass(frozen=True)
-class Branching(Commit):
+class Lopa(CommitRule):
     name = "lopa"
     summary = (
         "Beside the filling by threshold, tries others that each fill one more of the next surest "
@@ -32,35 +32,35 @@ class Branching(Commit):
     def states(self) -> int:
         return self.branches
 
-    def start(self, kit: Kit) -> Filling:
+    def start(self, context: RequestContext) -> Filling:
         return self._fill
 
-    def _fill(self, board: Board) -> Steps[None]:
+    def _fill(self, denoising: DenoisingState) -> Steps[None]:
         reading: Reading = {}
-        while not board.done:
-            if not board.ranked(reading):
-                (reading,) = yield from board.look()
-            block, proposals = board.block, board.ranked(reading)
+        while not denoising.done:
+            if not denoising.ranked(reading):
+                (reading,) = yield from denoising.look()
+            block, proposals = denoising.block, denoising.ranked(reading)
             sure = surer_than(self.confidence, proposals)
             rest = proposals[len(sure) :]
-            board.fill(sure, reading)
+            denoising.fill(sure, reading)
             reading = {}
             if (
                 len(rest) > 1
-                and not board.done
-                and board.masks(span=block) == sorted(p.position for p in rest)
+                and not denoising.done
+                and denoising.masks(span=block) == sorted(p.position for p in rest)
             ):
                 extras = [[], *([one] for one in rest[: self.branches - 1])]
-                readings = yield from board.look([board.plus(extra) for extra in extras])
-                sureness = [fmean(p.confidence for p in board.ranked(one)) for one in readings]
+                readings = yield from denoising.look([denoising.plus(extra) for extra in extras])
+                sureness = [fmean(p.confidence for p in denoising.ranked(one)) for one in readings]
                 best = sureness.index(max(sureness))
-                board.put(extras[best])
-                board.publish()
+                denoising.put(extras[best])
+                denoising.publish()
                 reading = readings[best]
 
 
 @dataclass(frozen=True)
-class Exploring(Commit):
+class ExploreThenExploit(CommitRule):
     name = "ete"
     summary = (
         "Explore, then exploit: fills by threshold in all open blocks, and opens the next block "
@@ -86,49 +86,57 @@ class Exploring(Commit):
     def states(self) -> int:
         return self.trials
 
-    def start(self, kit: Kit) -> Filling:
+    def start(self, context: RequestContext) -> Filling:
         return self._fill
 
-    def _fill(self, board: Board) -> Steps[None]:
+    def _fill(self, denoising: DenoisingState) -> Steps[None]:
         newest, opened_at, reading = range(0), 0, None
-        while not board.done:
-            spent = board.steps - opened_at >= self.steps and newest.stop < board.end
-            if spent or board.block.start >= newest.stop:
-                first = max(newest.stop, board.block.start)
-                newest, opened_at = range(first, first + board.block_length), board.steps
+        while not denoising.done:
+            spent = denoising.steps - opened_at >= self.steps and newest.stop < denoising.end
+            if spent or denoising.block.start >= newest.stop:
+                first = max(newest.stop, denoising.block.start)
+                newest, opened_at = range(first, first + denoising.block_length), denoising.steps
                 reading = None
-            span = range(board.block.start, min(newest.stop, board.end))
-            if reading is None or not board.ranked(reading, span):
-                (reading,) = yield from board.look(span=span)
-            firsts = range(span.start, span.stop, board.block_length)
-            blocks = [board.ranked(reading, range(at, at + board.block_length)) for at in firsts]
-            board.fill(
+            span = range(denoising.block.start, min(newest.stop, denoising.end))
+            if reading is None or not denoising.ranked(reading, span):
+                (reading,) = yield from denoising.look(span=span)
+            firsts = range(span.start, span.stop, denoising.block_length)
+            blocks = [
+                denoising.ranked(reading, range(at, at + denoising.block_length)) for at in firsts
+            ]
+            denoising.fill(
                 [one for block in blocks for one in surer_than(self.confidence, block)], reading
             )
-            reading, still_open = None, set(board.masks())
+            reading, still_open = None, set(denoising.masks())
             rest = [one for one in blocks[-1] if one.position in still_open]
             if (
                 len(rest) > self.masks
-                and not board.done
+                and not denoising.done
                 and fmean(p.confidence for p in rest) < self.unsure
             ):
-                reading = yield from self._explore(board, rest, range(board.block.start, span.stop))
+                reading = yield from self._explore(
+                    denoising, rest, range(denoising.block.start, span.stop)
+                )
 
-    def _explore(self, board: Board, rest: Sequence[Proposal], span: range) -> Steps[Reading]:
+    def _explore(
+        self, denoising: DenoisingState, rest: Sequence[Proposal], span: range
+    ) -> Steps[Reading]:
         tried = sorted(rest, key=lambda p: abs(p.confidence - self.aim) - _LATER_BONUS * p.position)
-        readings = yield from board.look([board.plus([one]) for one in tried[: self.trials]], span)
+        readings = yield from denoising.look(
+            [denoising.plus([one]) for one in tried[: self.trials]], span
+        )
         worths = [
             self.alpha * math.log(max(one.confidence, 1e-30))
             + math.log1p(
                 sum(
                     p.confidence
-                    for p in board.ranked(after, span)
+                    for p in denoising.ranked(after, span)
                     if p.confidence >= self.confidence
                 )
             )
             for one, after in zip(tried, readings, strict=False)
         ]
         best = worths.index(max(worths))
-        board.put([tried[best]])
-        board.publish()
+        denoising.put([tried[best]])
+        denoising.publish()
         return readings[best]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from headlong.core.method import Guarantee, count_option, number_option
-from headlong.diffusion.rules import Choosing, Proposal
+from headlong.diffusion.rules import OnePassCommitRule, Proposal
 
 FAST_DLLM = (
     "Wu et al. (2025), Fast-dLLM: Training-free Acceleration of Diffusion LLM by Enabling KV Cache "
@@ -19,7 +19,7 @@ def surer_than(threshold: float, proposals: Sequence[Proposal]) -> list[Proposal
 
 
 @dataclass(frozen=True)
-class Stepwise(Choosing):
+class Stepwise(OnePassCommitRule):
     name = "stepwise"
     guarantee = Guarantee.SAME_TOKENS
     summary = "The reference: each pass fills the surest mask of the block."
@@ -29,7 +29,7 @@ class Stepwise(Choosing):
 
 
 @dataclass(frozen=True)
-class Several(Choosing):
+class TopK(OnePassCommitRule):
     name = "top-k"
     summary = "Each pass fills the k surest masks, however unsure they are."
 
@@ -40,7 +40,7 @@ class Several(Choosing):
 
 
 @dataclass(frozen=True)
-class Threshold(Choosing):
+class Threshold(OnePassCommitRule):
     name = "threshold"
     summary = "Fills every mask whose confidence reaches a threshold."
     paper = FAST_DLLM
@@ -52,7 +52,7 @@ class Threshold(Choosing):
 
 
 @dataclass(frozen=True)
-class Factor(Choosing):
+class Factor(OnePassCommitRule):
     name = "factor"
     summary = "Fills the most masks n for which n + 1 times the doubt of the least sure is below f."
     paper = FAST_DLLM
@@ -65,7 +65,7 @@ class Factor(Choosing):
 
 
 @dataclass(frozen=True)
-class Profile(Choosing):
+class Frechet(OnePassCommitRule):
     name = "frechet"
     summary = (
         "Fills the most masks for which Fréchet's lower bound on all being right beats the doubt "
@@ -84,7 +84,7 @@ class Profile(Choosing):
 
 
 @dataclass(frozen=True)
-class Leaping(Choosing):
+class LocalLeap(OnePassCommitRule):
     name = "local-leap"
     summary = "Fills the very sure masks, and the fairly sure ones near them."
     paper = (

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 from headlong.core.batch import Floats, Steps
 from headlong.core.method import Guarantee, Method, Role
 from headlong.core.result import Logprob
-from headlong.kvcache.bidirectional import View
-from headlong.search.context import Kit
+from headlong.kvcache.bidirectional import CacheView
+from headlong.search.context import RequestContext
 
 if TYPE_CHECKING:
-    from headlong.diffusion.state import Board
+    from headlong.diffusion.state import DenoisingState
 
 
 class Proposal(NamedTuple):
@@ -31,16 +31,16 @@ class Proposal(NamedTuple):
 
 # By position.
 Reading: TypeAlias = Mapping[int, Proposal]
-Filling: TypeAlias = Callable[["Board"], Steps[None]]
+Filling: TypeAlias = Callable[["DenoisingState"], Steps[None]]
 
 
 @dataclass(frozen=True)
-class Part(Method):
+class UnmaskingRule(Method):
     guarantee = Guarantee.CHANGES_OUTPUT
 
 
 @dataclass(frozen=True)
-class Commit(Part, ABC):
+class CommitRule(UnmaskingRule, ABC):
     role = Role.COMMIT
     # Whether it makes passes of its own design, which no approximate cache can serve.
     needs_exact_keys: ClassVar[bool] = False
@@ -53,55 +53,57 @@ class Commit(Part, ABC):
         return 1
 
     @abstractmethod
-    def start(self, kit: Kit) -> Filling:
+    def start(self, context: RequestContext) -> Filling:
         """Refuses what it cannot serve. The result fills a board until it is done."""
 
 
 @dataclass(frozen=True)
-class Choosing(Commit, ABC):
+class OnePassCommitRule(CommitRule, ABC):
     """Takes one pass a step, and commits some of its proposals."""
 
     @abstractmethod
     def choose(self, proposals: Sequence[Proposal]) -> Sequence[Proposal]:
         """They come surest first. If it chooses none, that one is taken."""
 
-    def start(self, kit: Kit) -> Filling:
-        def fill(board: "Board") -> Steps[None]:
-            while not board.done:
-                (reading,) = yield from board.look()
-                proposals = board.ranked(reading)
-                board.fill(self.choose(proposals) or proposals[:1], reading)
+    def start(self, context: RequestContext) -> Filling:
+        def fill(denoising: "DenoisingState") -> Steps[None]:
+            while not denoising.done:
+                (reading,) = yield from denoising.look()
+                proposals = denoising.ranked(reading)
+                denoising.fill(self.choose(proposals) or proposals[:1], reading)
 
         return fill
 
 
 @dataclass(frozen=True)
-class Score(Part, ABC):
+class ScoreRule(UnmaskingRule, ABC):
     role = Role.SCORE
 
     @abstractmethod
-    def start(self, kit: Kit) -> Callable[["Board"], Callable[[int, float, int], float]]:
+    def start(
+        self, context: RequestContext
+    ) -> Callable[["DenoisingState"], Callable[[int, float, int], float]]:
         """The result may prepare a board. It gives a function of a position, the confidence there
         and the number of masks that are left."""
 
 
 @dataclass(frozen=True)
-class Cache(Part, ABC):
+class CachePolicy(UnmaskingRule, ABC):
     role = Role.CACHE
     # Whether its view depends only on the block, once that has had its first pass.
     steady: ClassVar[bool] = True
 
     @abstractmethod
-    def start(self, board: "Board") -> Callable[[], View]:
+    def start(self, denoising: "DenoisingState") -> Callable[[], CacheView]:
         """The result is called once for each pass."""
 
 
 @dataclass(frozen=True)
-class Stop(Part, ABC):
+class StopRule(UnmaskingRule, ABC):
     role = Role.STOP
     # Whether it needs proposals for the masks beyond the block.
     reads_ahead: ClassVar[bool] = False
 
     @abstractmethod
-    def start(self, board: "Board") -> Callable[[Reading], None]:
+    def start(self, denoising: "DenoisingState") -> Callable[[Reading], None]:
         """The result is called after each step with what it was based on, and may fill or cut."""

@@ -8,12 +8,12 @@ from typing import TypeAlias
 
 from headlong.core.batch import Steps
 from headlong.core.method import Guarantee, count_option
-from headlong.diffusion.rules import Commit, Filling, Proposal, Reading
-from headlong.diffusion.state import Board
+from headlong.diffusion.rules import CommitRule, Filling, Proposal, Reading
+from headlong.diffusion.state import DenoisingState
 from headlong.kvcache.bidirectional import State
-from headlong.search.context import Kit
+from headlong.search.context import RequestContext
 
-_MOST_STATES = 32
+_MAX_STATES = 32
 # The chances that a step fills the mask that the last pass ranked first, second and third.
 _USUAL_CHANCES = (0.7, 0.15, 0.05)
 _MEMORY = 200.0
@@ -36,7 +36,7 @@ class _Habits:
 
 
 @dataclass(frozen=True)
-class SelfSpeculation(Commit):
+class SelfSpeculation(CommitRule):
     name = "ssd"
     guarantee = Guarantee.SAME_TOKENS
     summary = (
@@ -50,46 +50,51 @@ class SelfSpeculation(Commit):
     guesses: int = count_option(0, 0, 256, "The extra states in a pass; 0 is as many as pay.")
 
     def states(self) -> int:
-        return 1 + (self.guesses or _MOST_STATES)
+        return 1 + (self.guesses or _MAX_STATES)
 
-    def start(self, kit: Kit) -> Filling:
+    def start(self, context: RequestContext) -> Filling:
         return self._fill
 
-    def _fill(self, board: Board) -> Steps[None]:
-        habits = board.kit.target.experience.of(_Habits)
+    def _fill(self, denoising: DenoisingState) -> Steps[None]:
+        habits = denoising.context.target.tenant_state.of(_Habits)
         known: dict[State, Callable[[], Reading]] = {}
         # The proposals that the last step left, and those that the states at hand were made of.
         left: list[Proposal] = []
         guessed: list[tuple[int, int]] = []
-        while not board.done:
-            block = board.block
-            if board.state in known:
-                board.witness.note_guesses(0, 1)
+        while not denoising.done:
+            block = denoising.block
+            if denoising.state in known:
+                denoising.witness.note_guesses(0, 1)
             else:
-                states = [board.state, *self._ahead(board, left, habits)]
-                board.witness.note_guesses(len(states) - 1, 0)
-                known = dict(zip(states, (yield from board.glance(states)), strict=True))
+                states = [denoising.state, *self._ahead(denoising, left, habits)]
+                denoising.witness.note_guesses(len(states) - 1, 0)
+                known = dict(zip(states, (yield from denoising.glance(states)), strict=True))
                 guessed = [one[:2] for one in left]
-            reading = known[board.state]()
-            best, *left = board.ranked(reading)
+            reading = known[denoising.state]()
+            best, *left = denoising.ranked(reading)
             if len(guessed) > 1:
                 habits.learn(guessed.index(best[:2]) if best[:2] in guessed else None)
                 guessed = [one for one in guessed if one[0] != best.position]
-            board.fill([best], reading)
-            if board.done or board.block != block:
+            denoising.fill([best], reading)
+            if denoising.done or denoising.block != block:
                 known, left = {}, []
 
-    def _ahead(self, board: Board, left: Sequence[Proposal], habits: _Habits) -> list[State]:
+    def _ahead(
+        self, denoising: DenoisingState, left: Sequence[Proposal], habits: _Habits
+    ) -> list[State]:
         sets = islice(_likeliest_sets(len(left), habits.chances), self.states() - 1)
-        chosen = sets if self.guesses else _those_that_pay(sets, board, len(left), habits)
-        return [board.plus(left[rank] for rank in ranks) for _, ranks in chosen]
+        chosen = sets if self.guesses else _those_that_pay(sets, denoising, len(left), habits)
+        return [denoising.plus(left[rank] for rank in ranks) for _, ranks in chosen]
 
 
 def _those_that_pay(
-    sets: Iterator[_Set], board: Board, masks: int, habits: _Habits
+    sets: Iterator[_Set], denoising: DenoisingState, masks: int, habits: _Habits
 ) -> Iterator[_Set]:
-    costs, requests = board.kit.target.curves[board.sheet.stack], board.kit.desk.requests
-    scored, others = masks * requests, max(0, board.rows_a_state - masks) * requests
+    costs, requests = (
+        denoising.context.target.curves[denoising.cache.runner],
+        denoising.context.services.requests,
+    )
+    scored, others = masks * requests, max(0, denoising.rows_a_state - masks) * requests
     pace, steps = costs.smooth_seconds(scored, others), 1.0
     habits.passes += 1
     for count, (chance, ranks) in enumerate(sets, 2):

@@ -9,26 +9,26 @@ from typing import Protocol
 
 import numpy as np
 
-from headlong.core.batch import Rows, Scores, Steps
+from headlong.core.batch import Scores, SequenceRows, Steps
 from headlong.core.errors import HeadlongError
-from headlong.diffusion.rules import Cache, Commit, Proposal, Reading, Score, Stop
-from headlong.kvcache.bidirectional import Sheet, State, View
+from headlong.diffusion.rules import CachePolicy, CommitRule, Proposal, Reading, ScoreRule, StopRule
+from headlong.kvcache.bidirectional import BidirectionalCache, CacheView, State
 from headlong.sampling.sampler import likeliest
-from headlong.sampling.selector import Chooser
-from headlong.search.context import Kit
+from headlong.sampling.selector import TokenSelector
+from headlong.search.context import RequestContext
 
 USUAL_BLOCK = 32
 
 
 @dataclass(frozen=True)
-class Rules:
-    commit: Commit
-    score: Score | None = None
-    cache: Cache | None = None
-    stops: Sequence[Stop] = field(default_factory=tuple)
+class UnmaskingRules:
+    commit: CommitRule
+    score: ScoreRule | None = None
+    cache: CachePolicy | None = None
+    stops: Sequence[StopRule] = field(default_factory=tuple)
 
 
-class Witness(Protocol):
+class DenoisingOutput(Protocol):
     """The answer, as far as a board touches it."""
 
     @property
@@ -39,26 +39,32 @@ class Witness(Protocol):
 
     def begin_pass(self) -> None: ...
 
-    def count_pass(self, rows: Rows) -> None: ...
+    def count_pass(self, rows: SequenceRows) -> None: ...
 
     def note_filled(self, index: int, token: int) -> None: ...
 
     def note_guesses(self, drafted: int, accepted: int) -> None: ...
 
 
-class Board:
+class DenoisingState:
     def __init__(
-        self, kit: Kit, rules: Rules, sheet: Sheet, state: State, end: int, witness: Witness
+        self,
+        context: RequestContext,
+        rules: UnmaskingRules,
+        cache: BidirectionalCache,
+        state: State,
+        end: int,
+        witness: DenoisingOutput,
     ) -> None:
         """The answer is `state[sheet.start : end]`."""
-        assert sheet.masking.token is not None
-        self.kit, self.rules, self.sheet, self.witness = kit, rules, sheet, witness
-        self.request, self.chooser = kit.request, Chooser(kit.request)
-        self.mask, self.start, self.end, self.state = sheet.masking.token, sheet.start, end, state
+        assert cache.masking.token is not None
+        self.context, self.rules, self.cache, self.witness = context, rules, cache, witness
+        self.request, self.selector = context.request, TokenSelector(context.request)
+        self.mask, self.start, self.end, self.state = cache.masking.token, cache.start, end, state
         self.block_length = (
             self.request.options.block_length
-            or sheet.masking.block
-            or (len(state) if sheet.masking.fills_gaps else USUAL_BLOCK)
+            or cache.masking.block
+            or (len(state) if cache.masking.fills_gaps else USUAL_BLOCK)
         )
         self.steps = 0
         # The rows of each state in the last pass.
@@ -100,9 +106,9 @@ class Board:
             tokens[proposal.position] = proposal.token
         return tuple(tokens)
 
-    def view(self, span: range | None = None) -> View:
+    def view(self, span: range | None = None) -> CacheView:
         """For the next pass."""
-        return self._view() if self._view else self.sheet.exact_view(self.state, span or self.block)
+        return self._view() if self._view else self.cache.exact_view(self.state, span or self.block)
 
     def look(self, states: Sequence[State] = (), span: range | None = None) -> Steps[list[Reading]]:
         """One pass, with proposals for the masks in the span. By default: its state and block."""
@@ -113,7 +119,7 @@ class Board:
     ) -> Steps[list[Callable[[], Reading]]]:
         """As `look`, but a state's scores are read only if they are wanted before the next pass."""
         states, span = states or [self.state], span or self.block
-        view, shift = self.view(span), self.sheet.masking.shift
+        view, shift = self.view(span), self.cache.masking.shift
         if self._reads_ahead:
             span = range(span.start, self.end)
         computed, self.rows_a_state = set(view.computed), len(view.computed)
@@ -125,13 +131,13 @@ class Board:
             ]
             for state in states
         ]
-        scores = yield from self.run(self.sheet.rows(states, asked, view))
+        scores = yield from self.run(self.cache.rows(states, asked, view))
         firsts = accumulate(map(len, asked), initial=0)
         return [
             partial(self.read, scores, *one) for one in zip(firsts, asked, states, strict=False)
         ]
 
-    def run(self, rows: Rows) -> Steps[Scores]:
+    def run(self, rows: SequenceRows) -> Steps[Scores]:
         self.witness.begin_pass()
         scores = yield rows
         self.witness.count_pass(rows)
@@ -179,27 +185,27 @@ class Board:
     def proposal_of(self, token: int, like: Proposal, scores: Scores, row: int) -> Proposal:
         """Another token for the same position."""
         wanted = self.request.options.logprobs
-        logprob = None if wanted is None else self.chooser.logprob(scores, row, token, wanted)
+        logprob = None if wanted is None else self.selector.logprob(scores, row, token, wanted)
         return like._replace(token=token, logprob=logprob)
 
     def _proposal(self, scores: Scores, row: int, position: int) -> Proposal:
         # No option that this loop takes reads the tokens before, only their number.
-        before, chooser, logits = range(position - self.start), self.chooser, None
+        before, selector, logits = range(position - self.start), self.selector, None
         top = scores.top(row, 2)
         simple = not (
-            chooser.sampler or chooser.processes(before) or self.rules.commit.reads_logits
+            selector.sampler or selector.processes(before) or self.rules.commit.reads_logits
         )
         if simple and self.mask not in dict(top):
             (token, logit), (_, second) = top
             margin = logit - second
         else:
-            logits = chooser.processed(scores, row, before)
+            logits = selector.processed(scores, row, before)
             logits[self.mask] = -np.inf
             if logits.max() == -np.inf:
                 raise HeadlongError("The options ban every token. Loosen suppress_tokens.")
             token, runner_up = likeliest(logits, 2).tolist()
             margin = float(logits[token] - logits[runner_up])
-            token = chooser.sampler.sample(logits, len(before)) if chooser.sampler else token
+            token = selector.sampler.sample(logits, len(before)) if selector.sampler else token
             logit = float(scores.logits(row)[token])
         confidence = math.exp(min(0.0, logit - scores.log_sum_exp(row)))
         kept = logits if self.rules.commit.reads_logits else None

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from headlong.core.method import choice_option, number_option
-from headlong.diffusion.rules import Reading, Stop
-from headlong.diffusion.state import Board
+from headlong.diffusion.rules import Reading, StopRule
+from headlong.diffusion.state import DenoisingState
 
 LEARN2PD = (
     "Bao et al. (2025), Learning to Parallel: Accelerating Diffusion Large Language Models via "
@@ -16,7 +16,7 @@ LEARN2PD = (
 
 
 @dataclass(frozen=True)
-class EarlyExit(Stop):
+class EarlyExit(StopRule):
     name = "sched"
     summary = (
         "Fills every mask in sight at once, when none has changed its proposal since the last "
@@ -41,34 +41,36 @@ class EarlyExit(Stop):
         }
         return self.low + (self.high - self.low) * shares[self.schedule]
 
-    def start(self, board: Board) -> Callable[[Reading], None]:
-        budget, last = len(board.masks()), dict[int, int]()
+    def start(self, denoising: DenoisingState) -> Callable[[Reading], None]:
+        budget, last = len(denoising.masks()), dict[int, int]()
 
         def check(reading: Reading) -> None:
             nonlocal last
-            rest = [reading[at] for at in board.masks() if at in reading]
+            rest = [reading[at] for at in denoising.masks() if at in reading]
             steady = rest and all(last.get(one.position) == one.token for one in rest)
             last = {one.position: one.token for one in rest}
             if steady and fmean(one.margin for one in rest) >= self.bar(
-                min(1, board.steps / budget)
+                min(1, denoising.steps / budget)
             ):
-                board.put(rest)
+                denoising.put(rest)
 
         return check
 
 
 @dataclass(frozen=True)
-class EndOfText(Stop):
+class EndOfText(StopRule):
     name = "eotp"
     summary = "End-of-text prediction: once an end token stands, all after it leaves the text."
     paper = LEARN2PD
 
-    def start(self, board: Board) -> Callable[[Reading], None]:
-        ends = board.request.options.eos_token_id
+    def start(self, denoising: DenoisingState) -> Callable[[Reading], None]:
+        ends = denoising.request.options.eos_token_id
 
         def check(reading: Reading) -> None:
-            positions = range(board.start, board.end)
-            if (end := next((at for at in positions if board.state[at] in ends), None)) is not None:
-                board.cut(end + 1)
+            positions = range(denoising.start, denoising.end)
+            if (
+                end := next((at for at in positions if denoising.state[at] in ends), None)
+            ) is not None:
+                denoising.cut(end + 1)
 
         return check

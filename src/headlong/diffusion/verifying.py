@@ -14,20 +14,20 @@ from headlong.core.draft import Distribution
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, model_option, number_option
 from headlong.diffusion.commits import surer_than
-from headlong.diffusion.rules import Commit, Filling, Proposal, Reading
-from headlong.diffusion.state import Board
-from headlong.kvcache.aux_scorer import Side
-from headlong.sampling.distributions import Dice, Thrower, distribution_from
+from headlong.diffusion.rules import CommitRule, Filling, Proposal, Reading
+from headlong.diffusion.state import DenoisingState
+from headlong.kvcache.aux_scorer import AuxScorer
+from headlong.sampling.distributions import Rng, RngStream, distribution_from
 from headlong.sampling.sampler import log_softmax
-from headlong.search.context import Kit
+from headlong.search.context import RequestContext
 from headlong.speculative.verifiers.rejection import residual
 
 
-def _first_run(board: Board, reading: Reading) -> list[Proposal]:
+def _first_run(denoising: DenoisingState, reading: Reading) -> list[Proposal]:
     """The proposals for the first masks, up to the next token or just past an end token."""
-    positions = takewhile(reading.__contains__, range(min(reading), board.end))
+    positions = takewhile(reading.__contains__, range(min(reading), denoising.end))
     run = [reading[at] for at in positions]
-    ends = board.request.options.eos_token_id
+    ends = denoising.request.options.eos_token_id
     return run[: next((n for n, one in enumerate(run, 1) if one.token in ends), len(run))]
 
 
@@ -37,7 +37,7 @@ def _logits(proposal: Proposal) -> Floats:
 
 
 @dataclass(frozen=True)
-class BlockOfOne(Commit):
+class S2D2(CommitRule):
     name = "s2d2"
     summary = (
         "For a block-diffusion model. Where a long run of proposals promises to stand, a second "
@@ -56,40 +56,40 @@ class BlockOfOne(Commit):
     def states(self) -> int:
         return 3
 
-    def start(self, kit: Kit) -> Filling:
-        if not ((masking := kit.target.backend.masking) and masking.block):
+    def start(self, context: RequestContext) -> Filling:
+        if not ((masking := context.target.backend.masking) and masking.block):
             raise HeadlongError("s2d2 needs a model that was trained with block attention.")
         return self._fill
 
-    def _fill(self, board: Board) -> Steps[None]:
-        while not board.done:
-            (reading,) = yield from board.look()
-            run = _first_run(board, {one.position: one for one in board.ranked(reading)})
+    def _fill(self, denoising: DenoisingState) -> Steps[None]:
+        while not denoising.done:
+            (reading,) = yield from denoising.look()
+            run = _first_run(denoising, {one.position: one for one in denoising.ranked(reading)})
             if sum(accumulate(map(_steadiness, run), mul)) >= self.cost:
-                board.fill((yield from self._checked(board, run)), reading)
+                denoising.fill((yield from self._checked(denoising, run)), reading)
             else:
-                board.fill(surer_than(self.confidence, board.ranked(reading)), reading)
+                denoising.fill(surer_than(self.confidence, denoising.ranked(reading)), reading)
 
-    def _checked(self, board: Board, run: Sequence[Proposal]) -> Steps[list[Proposal]]:
-        positions, state = [one.position for one in run], board.plus(run)
-        scores = yield from board.run(board.sheet.left_to_right(state, positions))
-        dice = Dice(board.request.seed, Thrower.VERIFIER, board.steps)
+    def _checked(self, denoising: DenoisingState, run: Sequence[Proposal]) -> Steps[list[Proposal]]:
+        positions, state = [one.position for one in run], denoising.plus(run)
+        scores = yield from denoising.run(denoising.cache.left_to_right(state, positions))
+        rng = Rng(denoising.request.seed, RngStream.VERIFIER, denoising.steps)
         kept = []
         for row, (drafted, causal) in enumerate(
-            zip(run, board.read(scores, 0, positions, state).values(), strict=True)
+            zip(run, denoising.read(scores, 0, positions, state).values(), strict=True)
         ):
-            target, drafter = (_distribution(board, one) for one in (causal, drafted))
-            stands = dice.happens(target[drafted.token] / drafter[drafted.token])
-            token = drafted.token if stands else dice.draw(residual(target, drafter))
-            kept.append(board.proposal_of(token, causal, scores, row))
+            target, drafter = (_distribution(denoising, one) for one in (causal, drafted))
+            stands = rng.happens(target[drafted.token] / drafter[drafted.token])
+            token = drafted.token if stands else rng.draw(residual(target, drafter))
+            kept.append(denoising.proposal_of(token, causal, scores, row))
             if not stands:
                 break
-        board.witness.note_guesses(len(run), len(kept) - (not stands))
+        denoising.witness.note_guesses(len(run), len(kept) - (not stands))
         return kept
 
 
-def _distribution(board: Board, proposal: Proposal) -> Distribution:
-    return distribution_from(board.chooser.sampler, _logits(proposal))
+def _distribution(denoising: DenoisingState, proposal: Proposal) -> Distribution:
+    return distribution_from(denoising.selector.sampler, _logits(proposal))
 
 
 def _steadiness(proposal: Proposal) -> float:
@@ -99,7 +99,7 @@ def _steadiness(proposal: Proposal) -> float:
 
 
 @dataclass(frozen=True)
-class Judged(Commit):
+class AdaptiveParallel(CommitRule):
     name = "apd"
     summary = (
         "Adaptive parallel decoding: a small causal model scores the run of proposals from the "
@@ -112,17 +112,17 @@ class Judged(Commit):
     weight: float = number_option(0.5, 0, 1, "The diffusion model's share of the mixture.")
     length: int = count_option(100, 1, 1024, "The longest run.")
 
-    def start(self, kit: Kit) -> Filling:
-        if (masking := kit.target.backend.masking) and masking.fills_gaps:
+    def start(self, context: RequestContext) -> Filling:
+        if (masking := context.target.backend.masking) and masking.fills_gaps:
             raise HeadlongError("apd writes from left to right, and this model fills gaps.")
-        return partial(self._fill, kit.second(self.model, self.name))
+        return partial(self._fill, context.second(self.model, self.name))
 
-    def _fill(self, judge: Side, board: Board) -> Steps[None]:
-        sampler, start = board.chooser.sampler, board.start
-        while not board.done:
-            (reading,) = yield from board.look()
-            first, *run = _first_run(board, reading)[: self.length]
-            state, kept = board.plus([first, *run]), [first]
+    def _fill(self, judge: AuxScorer, denoising: DenoisingState) -> Steps[None]:
+        sampler, start = denoising.selector.sampler, denoising.start
+        while not denoising.done:
+            (reading,) = yield from denoising.look()
+            first, *run = _first_run(denoising, reading)[: self.length]
+            state, kept = denoising.plus([first, *run]), [first]
             judge.keep([state[start : first.position]])
             yield from judge.score(state[start : one.position] for one in run)
             for one in run:
@@ -135,5 +135,5 @@ class Judged(Commit):
                 if drawn != one.token:
                     break
                 kept.append(one)
-            board.witness.note_guesses(len(run), len(kept) - 1)
-            board.fill(kept, reading)
+            denoising.witness.note_guesses(len(run), len(kept) - 1)
+            denoising.fill(kept, reading)

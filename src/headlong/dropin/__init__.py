@@ -5,7 +5,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from headlong.api.load_options import Wishes
+from headlong.api.load_options import LoadOptions
 from headlong.api.model import Model, with_named_draft
 from headlong.api.placement import require_torch
 from headlong.core.errors import HeadlongError, HeadlongWarning
@@ -44,7 +44,7 @@ def custom_generate(
     from headlong.dropin.speeding import speed_up
 
     drafter = parse_drafter(draft_text("draft", with_named_draft({"draft": draft})["draft"]))
-    wishes = Wishes(backend=backend, remember=remember).checked()
+    load_options = LoadOptions(backend=backend, remember=remember).checked()
     withheld = take_withheld(model_kwargs)
     call = Call(
         model,
@@ -57,7 +57,7 @@ def custom_generate(
         withheld,
     )
     try:
-        return speed_up(call, prediction, drafter, wishes)
+        return speed_up(call, prediction, drafter, load_options)
     except UnfitError as error:
         message = f"Headlong leaves this call to transformers' own loop. {error}"
     if call.has_16_bits:

@@ -13,7 +13,7 @@ from headlong.dropin.passes import logits_of, run_jobs
 from headlong.engine.answer import Answer
 from headlong.engine.scheduler import Job, Scheduler
 from headlong.engine.speculate import speculate
-from headlong.speculative.drafter import Drafter
+from headlong.speculative.drafter import DraftMethod
 from headlong.speculative.verifiers.exact import ExactMatch
 
 # These keep no state, and treat each row of a batch by itself.
@@ -44,7 +44,7 @@ def can_run_apart(call: Call) -> bool:
 
 
 def run_apart(
-    call: Call, scheduler: Scheduler, requests: list[Request], drafter: Drafter
+    call: Call, scheduler: Scheduler, requests: list[Request], drafter: DraftMethod
 ) -> torch.Tensor:
     answers = [_Answer(request, call, row) for row, request in enumerate(requests)]
     jobs = [

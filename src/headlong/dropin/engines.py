@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from headlong.api.assistants import supply_assistants
-from headlong.api.load_options import Wishes
-from headlong.api.placement import Placed, place_object
+from headlong.api.load_options import LoadOptions
+from headlong.api.placement import LoadedModel, place_object
 from headlong.backends.torch import limits
 from headlong.backends.torch.objects import fingerprint
 from headlong.checkpoint.files import already_here
 from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.dropin.call import UnfitError
 from headlong.engine.scheduler import Scheduler
-from headlong.speculative.retrieval.stores import Keeping
+from headlong.speculative.retrieval.stores import RetrievalSettings
 from headlong.tokenizer.base import Tokenizer
 from headlong.tokenizer.loading import load_tokenizer
 
 
 @dataclass(frozen=True)
-class Engine:
-    placed: Placed
+class DropinEngine:
+    placed: LoadedModel
     scheduler: Scheduler
     # Only drafts depend on it, so it does no harm if it is absent or not quite the model's.
     tokenizer: Tokenizer | None
@@ -32,55 +32,58 @@ class Engine:
 
 
 @dataclass(frozen=True)
-class _Entry:
-    wishes: Wishes
+class _CachedEngine:
+    load_options: LoadOptions
     # The native engine has a copy of the weights. The torch back end reads the model's own.
     copies_weights: bool
     marks: Hashable
     # The engine, or why there is none.
-    outcome: Engine | str
+    outcome: DropinEngine | str
 
 
-_entries: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
+_entries: weakref.WeakKeyDictionary[Any, _CachedEngine] = weakref.WeakKeyDictionary()
 _building = threading.Lock()
 
 
-def engine_for(model: Any, wishes: Wishes) -> Engine:
+def engine_for(model: Any, load_options: LoadOptions) -> DropinEngine:
     with _building:
         entry = _entries.get(model)
-        if not entry or (entry.wishes, entry.marks) != (
-            wishes,
+        if not entry or (entry.load_options, entry.marks) != (
+            load_options,
             fingerprint(model, entry.copies_weights),
         ):
             # The old copy of the weights goes before the new one is made.
             entry = _entries.pop(model, None)
             del entry
-            entry = _entries[model] = _build(model, wishes)
+            entry = _entries[model] = _build(model, load_options)
     if isinstance(entry.outcome, str):
         raise UnfitError(entry.outcome)
     return entry.outcome
 
 
-def _build(model: Any, wishes: Wishes) -> _Entry:
+def _build(model: Any, load_options: LoadOptions) -> _CachedEngine:
     try:
         # An entry that held its model would keep it alive.
-        placed = place_object(weakref.proxy(model), wishes)
+        placed = place_object(weakref.proxy(model), load_options)
     except HeadlongError as error:
-        if wishes.backend == "native":
+        if load_options.backend == "native":
             raise
-        return _Entry(wishes, True, fingerprint(model, True), str(error))
+        return _CachedEngine(load_options, True, fingerprint(model, True), str(error))
     if placed.why_plain:
-        return _Entry(wishes, False, fingerprint(model, False), placed.why_plain)
+        return _CachedEngine(load_options, False, fingerprint(model, False), placed.why_plain)
     if placed.why_torch:
         warnings.warn(placed.why_torch, HeadlongWarning, stacklevel=2)
     longest = placed.positions or limits.steady_length(model.config)
-    engine = Engine(
-        placed, Scheduler(placed.backend, wishes.reuse_prefixes), _find_tokenizer(model), longest
+    engine = DropinEngine(
+        placed,
+        Scheduler(placed.backend, load_options.reuse_prefixes),
+        _find_tokenizer(model),
+        longest,
     )
-    supply_assistants(engine.scheduler.target, wishes, placed.placement, engine.tokenizer)
-    engine.scheduler.target.supplies.put(Keeping(remember=wishes.remember))
+    supply_assistants(engine.scheduler.target, load_options, placed.placement, engine.tokenizer)
+    engine.scheduler.target.supplies.put(RetrievalSettings(remember=load_options.remember))
     copies = placed.placement.backend == "native"
-    return _Entry(wishes, copies, fingerprint(model, copies), engine)
+    return _CachedEngine(load_options, copies, fingerprint(model, copies), engine)
 
 
 def _find_tokenizer(model: Any) -> Tokenizer | None:

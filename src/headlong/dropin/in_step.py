@@ -13,8 +13,8 @@ from headlong.core.request import Request
 from headlong.dropin.call import Call
 from headlong.dropin.passes import logits_of, run_jobs
 from headlong.engine.scheduler import Job, Scheduler
-from headlong.engine.stepwise import Stepwise
-from headlong.speculative.drafter import Drafter
+from headlong.engine.stepwise import StepwiseDecoder
+from headlong.speculative.drafter import DraftMethod
 
 
 class Generated(NamedTuple):
@@ -24,9 +24,9 @@ class Generated(NamedTuple):
 
 
 def run_in_step(
-    call: Call, scheduler: Scheduler, requests: list[Request], drafter: Drafter
+    call: Call, scheduler: Scheduler, requests: list[Request], drafter: DraftMethod
 ) -> Generated:
-    feeds = [_Feed(Stepwise(scheduler, request, drafter)) for request in requests]
+    feeds = [_Feed(StepwiseDecoder(scheduler, request, drafter)) for request in requests]
     try:
         return _decode(call, scheduler, feeds)
     finally:
@@ -37,7 +37,7 @@ def run_in_step(
 class _Feed:
     """One sequence's next logits."""
 
-    def __init__(self, stepwise: Stepwise) -> None:
+    def __init__(self, stepwise: StepwiseDecoder) -> None:
         self._stepwise = stepwise
         self._rows: list[torch.Tensor] = []
         self.logits = torch.empty(0)

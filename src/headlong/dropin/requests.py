@@ -13,11 +13,11 @@ from headlong.core.errors import HeadlongError
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.dropin.call import Call
-from headlong.dropin.engines import Engine
+from headlong.dropin.engines import DropinEngine
 from headlong.tokenizer.base import Tokenizer
 
 # The tokens that a chat template puts between two special ones, as in a role's name.
-_LONGEST_HEADER = 4
+_MAX_HEADER_LENGTH = 4
 
 
 class _Unspelled:
@@ -35,7 +35,7 @@ class _Unspelled:
         return "".join(map(self.spell, tokens))
 
 
-def requests_for(call: Call, engine: Engine, prediction: object) -> list[Request]:
+def requests_for(call: Call, engine: DropinEngine, prediction: object) -> list[Request]:
     inputs = call.unpadded_inputs()
     prompts: list[list[int]] = call.input_ids.tolist() if call.has_encoder else inputs
     size = engine.placed.backend.vocabulary_size
@@ -67,7 +67,7 @@ def _last_message(tokens: list[int], tokenizer: Tokenizer | None) -> int:
         return 0
     marks = [-1, *(at for at, token in enumerate(tokens) if token in tokenizer.special_tokens)]
     stretches = reversed(list(pairwise(marks)))
-    return next((start + 1 for start, end in stretches if end - start > _LONGEST_HEADER), 0)
+    return next((start + 1 for start, end in stretches if end - start > _MAX_HEADER_LENGTH), 0)
 
 
 def _for_each(prediction: object, prompts: int) -> list[object]:
@@ -84,7 +84,7 @@ def _for_each(prediction: object, prompts: int) -> list[object]:
     return list(prediction)
 
 
-def _spellings(prediction: object, call: Call, engine: Engine) -> list[list[int]]:
+def _spellings(prediction: object, call: Call, engine: DropinEngine) -> list[list[int]]:
     if isinstance(prediction, torch.Tensor):
         prediction = prediction.tolist()
     if prediction is None or prediction == "":

@@ -5,26 +5,28 @@ from typing import Any
 
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from headlong.api.load_options import Wishes
+from headlong.api.load_options import LoadOptions
 from headlong.backends.torch.encoder import Encoder
-from headlong.core.draft import Shape
+from headlong.core.draft import DraftShape
 from headlong.core.request import Request
 from headlong.dropin.apart import can_run_apart, run_apart
 from headlong.dropin.call import Call, UnfitError
-from headlong.dropin.engines import Engine, engine_for
+from headlong.dropin.engines import DropinEngine, engine_for
 from headlong.dropin.in_step import Generated, run_in_step
 from headlong.dropin.requests import requests_for
-from headlong.speculative.drafter import Drafter
+from headlong.speculative.drafter import DraftMethod
 
 
-def speed_up(call: Call, prediction: object, drafter: Drafter, wishes: Wishes) -> Any:
+def speed_up(
+    call: Call, prediction: object, drafter: DraftMethod, load_options: LoadOptions
+) -> Any:
     """Raises UnfitError only before anything has been generated."""
     call.require_fit()
-    engine = engine_for(call.model, wishes)
+    engine = engine_for(call.model, load_options)
     if engine.placed.placement.backend == "native":
         call.require_float32()
     requests = requests_for(call, engine, prediction)
-    if len(requests) > 1 and engine.placed.backend.drafts is not Shape.TREE:
+    if len(requests) > 1 and engine.placed.backend.drafts is not DraftShape.TREE:
         raise UnfitError("Headlong could run this model only one sequence at a time.")
     # The last token is chosen, and never read.
     read = max(len(request.prompt) for request in requests) + call.max_new_tokens - 1
@@ -45,7 +47,7 @@ def speed_up(call: Call, prediction: object, drafter: Drafter, wishes: Wishes) -
 
 
 def _sparing_the_encoder(
-    call: Call, engine: Engine, requests: list[Request]
+    call: Call, engine: DropinEngine, requests: list[Request]
 ) -> AbstractContextManager[None]:
     """`generate` has run the encoder already. The native engine cannot take its states."""
     if not isinstance(encoder := engine.placed.backend.encoder, Encoder):

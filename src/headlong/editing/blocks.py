@@ -36,7 +36,7 @@ _SHORT_LINE = 45
 
 
 @dataclass(frozen=True)
-class Block:
+class ProseBlock:
     """A paragraph, a heading or a table's cell."""
 
     # Where each line's prose starts and ends in the document.
@@ -47,7 +47,7 @@ class Block:
     environment: dict[str, Any] | None = field(default=None, compare=False)
 
 
-def markdown_blocks(text: str) -> Iterator[Block]:
+def markdown_blocks(text: str) -> Iterator[ProseBlock]:
     lines, starts = _body_lines(text)
     environment: dict[str, Any] = {}
     tokens: list[Any] = []
@@ -85,18 +85,18 @@ def markdown_blocks(text: str) -> Iterator[Block]:
                 prose = prose[marked:]
                 at = line.rfind(prose)
                 if marked and spans:
-                    yield Block(spans, True, environment)
+                    yield ProseBlock(spans, True, environment)
                     spans = []
             if at >= 0 and prose and not directives[number]:
                 spans.append((starts[number] + at, starts[number] + at + len(prose)))
             elif spans:
-                yield Block(spans, True, environment)
+                yield ProseBlock(spans, True, environment)
                 spans = []
         if spans:
-            yield Block(spans, parent.tag != "p" or parent.hidden, environment)
+            yield ProseBlock(spans, parent.tag != "p" or parent.hidden, environment)
 
 
-def plain_blocks(text: str) -> Iterator[Block]:
+def plain_blocks(text: str) -> Iterator[ProseBlock]:
     lines, starts = _body_lines(text)
     spans: list[tuple[int, int]] = []
     listed = False
@@ -109,7 +109,7 @@ def plain_blocks(text: str) -> Iterator[Block]:
             prose = ""
         short = bool(spans) and spans[-1][1] - spans[-1][0] < _SHORT_LINE
         if spans and (not prose or lead["bullet"] or (short and not prose[0].islower())):
-            yield Block(spans, listed or (short and len(spans) == 1))
+            yield ProseBlock(spans, listed or (short and len(spans) == 1))
             spans = []
         if prose:
             listed = listed if spans else bool(lead["bullet"])

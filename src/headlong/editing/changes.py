@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import cache
 
 from headlong.editing import function_words, spelling
-from headlong.editing.context import Change, Context
+from headlong.editing.context import Alignment, Change
 from headlong.editing.dependence import without_dependent
-from headlong.editing.merging import Step, differences
+from headlong.editing.merging import Replacement, differences
 from headlong.editing.phrase_corrections import is_doubled, reorders, same_sense
 from headlong.editing.punctuation import punctuates
 from headlong.editing.word_corrections import corrected_word, joins, only_spelling
@@ -26,14 +26,14 @@ _MAX_STRETCH = 24
 _JOIN_SIZES = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 3), (3, 2), (3, 5)]
 
 
-def judged_changes(context: Context) -> list[Change]:
+def judged_changes(context: Alignment) -> list[Change]:
     """In order."""
     stretches = [list(_changes(context, old, new)) for old, new in _stretches(context)]
     judged = without_dependent(context, stretches)
     return [part for change in judged for part in _respelt(context, change)]
 
 
-def _respelt(context: Context, change: Change) -> Iterator[Change]:
+def _respelt(context: Alignment, change: Change) -> Iterator[Change]:
     """Where a model rewords its way around a misspelt word, the dictionary may know that word."""
     start, end = change.old.start, change.new.stop
     for i in change.old if change.objection else ():
@@ -46,16 +46,16 @@ def _respelt(context: Context, change: Change) -> Iterator[Change]:
         yield replace(change, old=range(start, change.old.stop))
 
 
-def _stretches(context: Context) -> Iterator[tuple[range, range]]:
+def _stretches(context: Alignment) -> Iterator[tuple[range, range]]:
     """Where the words differ. A word that has moved is in one stretch with both its places."""
-    last: Step | None = None
+    last: Replacement | None = None
     for step in differences(context.old, context.new):
         if step.equal:
             continue
         step = _with_hyphenated(context, step, last)  # noqa: PLW2901
         if last and step.old.start - last.old.stop <= _MOVE_REACH and _moved(context, last, step):
             old, new = range(last.old.start, step.old.stop), range(last.new.start, step.new.stop)
-            last = Step(False, old, new)
+            last = Replacement(False, old, new)
             continue
         if last:
             yield last.old, last.new
@@ -64,7 +64,9 @@ def _stretches(context: Context) -> Iterator[tuple[range, range]]:
         yield last.old, last.new
 
 
-def _with_hyphenated(context: Context, step: Step, last: Step | None) -> Step:
+def _with_hyphenated(
+    context: Alignment, step: Replacement, last: Replacement | None
+) -> Replacement:
     """A hyphen that comes or goes is judged with the words on both its sides."""
     _, old, new = step
     signs = [context.old[i].text for i in old] + [context.new[j].text for j in new]
@@ -73,11 +75,13 @@ def _with_hyphenated(context: Context, step: Step, last: Step | None) -> Step:
     after = [word.shown for word in (*context.old[old.stop :][:2], *context.new[new.stop :][:2])]
     if not after or after[: len(after) // 2] != after[len(after) // 2 :]:
         return step
-    return Step(False, range(old.start - 1, old.stop + 1), range(new.start - 1, new.stop + 1))
+    return Replacement(
+        False, range(old.start - 1, old.stop + 1), range(new.start - 1, new.stop + 1)
+    )
 
 
-def _moved(context: Context, first: Step, second: Step) -> bool:
-    def common(one: Step, other: Step) -> bool:
+def _moved(context: Alignment, first: Replacement, second: Replacement) -> bool:
+    def common(one: Replacement, other: Replacement) -> bool:
         gone = {context.old[i].shown.lower() for i in one.old}
         come = {context.new[j].shown.lower() for j in other.new}
         return any(word[0].isalnum() for word in gone & come)
@@ -85,7 +89,7 @@ def _moved(context: Context, first: Step, second: Step) -> bool:
     return common(first, second) or common(second, first)
 
 
-def _changes(context: Context, old: range, new: range) -> Iterator[Change]:
+def _changes(context: Alignment, old: range, new: range) -> Iterator[Change]:
     # A verb may have changed with its subject's order.
     for rest in (0, 1):
         if reorders(context, old[: len(old) - rest], new[: len(new) - rest]):
@@ -101,7 +105,7 @@ def _changes(context: Context, old: range, new: range) -> Iterator[Change]:
     yield from _unpaired(context, range(i, old.stop), range(j, new.stop))
 
 
-def _pairs(context: Context, old: range, new: range) -> tuple[Change, ...]:
+def _pairs(context: Alignment, old: range, new: range) -> tuple[Change, ...]:
     """The most old words that have a counterpart among the new ones, in the same order."""
 
     @cache
@@ -117,7 +121,7 @@ def _pairs(context: Context, old: range, new: range) -> tuple[Change, ...]:
     return best(old.start, new.start)[1] if max(len(old), len(new)) <= _MAX_STRETCH else ()
 
 
-def _counterparts(context: Context, old: range, new: range) -> Iterator[tuple[int, Change]]:
+def _counterparts(context: Alignment, old: range, new: range) -> Iterator[tuple[int, Change]]:
     """What the first of the old words may have become, each with how much that explains."""
     i, j = old.start, new.start
     was, now = context.old[i], context.new[j]
@@ -146,7 +150,7 @@ def _counterparts(context: Context, old: range, new: range) -> Iterator[tuple[in
             yield 4 * size + 1, _change(context, old[:size], new[:new_size], "", True)
 
 
-def _unpaired(context: Context, old: range, new: range) -> Iterator[Change]:
+def _unpaired(context: Alignment, old: range, new: range) -> Iterator[Change]:
     """Signs before and after the words are changes of their own."""
     (lead, words, tail), (new_lead, new_words, new_tail) = (
         _split_signs(span, [not one[at].text[0].isalnum() and not one[at].fixed for at in span])
@@ -173,7 +177,7 @@ def _split_signs(span: range, are_signs: list[bool]) -> tuple[range, range, rang
     return span[:first], span[first:last], span[last:]
 
 
-def _reworded(context: Context, old: range, new: range) -> Change:
+def _reworded(context: Alignment, old: range, new: range) -> Change:
     was, now = [context.old[i] for i in old], [context.new[j] for j in new]
     if not new and is_doubled(context, old):
         return _change(context, old, new, "", True)
@@ -195,7 +199,7 @@ def _reworded(context: Context, old: range, new: range) -> Change:
     return _change(context, old, new, FACT if any(facts) else NO_CORRECTION, alone)
 
 
-def _same_form(context: Context, old: Word, new: Word, i: int) -> bool:
+def _same_form(context: Alignment, old: Word, new: Word, i: int) -> bool:
     if context.is_function_word(old, i) or context.is_function_word(new, i):
         return context.is_function_word(old, i) == context.is_function_word(new, i)
     return all(
@@ -204,6 +208,6 @@ def _same_form(context: Context, old: Word, new: Word, i: int) -> bool:
 
 
 def _change(
-    context: Context, old: range, new: range, objection: str = "", independent: bool = False
+    context: Alignment, old: range, new: range, objection: str = "", independent: bool = False
 ) -> Change:
     return Change(old, new, tuple(context.new[new.start : new.stop]), objection, independent)

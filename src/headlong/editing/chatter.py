@@ -40,13 +40,13 @@ _TALK = re.compile(
 )
 _REMARK = re.compile(r"[\s*#(]*(?:notes?|explanation|changes|corrections)\b[^\n:]{0,30}:", re.I)
 _FENCED = re.compile(r"^[ \t]*(`{3,}|~{3,})[^\n`]*\n(.*?)(?:^[ \t]*)?\1[`~]*[ \t]*$", re.M | re.S)
-_LONGEST_INTRODUCTION = 100
+_MAX_INTRODUCTION_LENGTH = 100
 _QUOTES = '"\u201c\u201d'
 # Runs of three characters say little about a text shorter than this.
 _SHORT_TEXT, _SAME_SHORT_TEXT = 40, 0.65
 _SAME_PHRASE = 0.78
 # Beyond a few words, no rewriting makes a text so many times longer.
-_MOST_GROWTH, _FREE_GROWTH = 3, 24
+_MAX_GROWTH, _FREE_GROWTH = 3, 24
 
 CHATTER = "The answer is talk, not the text."
 EMPTY = "The answer is empty."
@@ -84,11 +84,11 @@ def _talks(text: str, asked: str) -> bool:
 
 def _without_introduction(answer: str, asked: str) -> str:
     """The text that was asked about may start like an introduction itself."""
-    own = announces(asked) or ": " in asked[:_LONGEST_INTRODUCTION]
+    own = announces(asked) or ": " in asked[:_MAX_INTRODUCTION_LENGTH]
     while found := _INTRODUCTION.match(answer):
         rest = answer[found.end() :]
         wrote = similarity(found[0], asked[: found.end()]) >= _SAME_SHORT_TEXT
-        replaces = ": " in asked[:_LONGEST_INTRODUCTION] and ":" not in rest
+        replaces = ": " in asked[:_MAX_INTRODUCTION_LENGTH] and ":" not in rest
         if (own or wrote) and (replaces or similarity(rest, asked) <= similarity(answer, asked)):
             break
         answer = rest
@@ -119,7 +119,7 @@ def prose_of(answer: str, asked: str, brief: Brief) -> str:
     echoes = len(brief.prefix) > _FREE_GROWTH and brief.prefix in text and brief.prefix not in asked
     if not text.strip() or echoes or _talks(text, asked) or text.count("```") > asked.count("```"):
         raise UnusableError(CHATTER)
-    if len(text.encode()) > _MOST_GROWTH * len(asked.encode()) + _FREE_GROWTH:
+    if len(text.encode()) > _MAX_GROWTH * len(asked.encode()) + _FREE_GROWTH:
         raise UnusableError(CHATTER)
     check_similarity(text, asked, brief)
     return text

@@ -26,7 +26,7 @@ _SHRINKING = re.compile(
     r"\b(?:remov|delet|drop|strip|simplif|shorten|refactor|rewrit|clean|inlin|merg)", re.IGNORECASE
 )
 # Unless it is asked to, an answer may leave out no more lines than this in one place.
-_MOST_LOST_LINES = 2
+_MAX_LOST_LINES = 2
 _PARSERS: dict[str, Callable[[str], object]] = {
     "python": ast.parse,
     "json": json.loads,
@@ -101,7 +101,7 @@ def _loses_lines(code: str, asked: str) -> bool:
     )
     for _, start, end, new_start, new_end in SequenceMatcher(None, old, new).get_opcodes():
         at_an_end = start == 0 or end == len(old)
-        if end - start - (new_end - new_start) > (0 if at_an_end else _MOST_LOST_LINES):
+        if end - start - (new_end - new_start) > (0 if at_an_end else _MAX_LOST_LINES):
             return True
     return False
 

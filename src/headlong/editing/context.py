@@ -27,7 +27,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Context:
+class Alignment:
     """The words of a piece and of its answer. Positions named i are old ones, and j new ones."""
 
     old: Sequence[Word]

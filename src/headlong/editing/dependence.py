@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from headlong.editing import function_words
-from headlong.editing.context import Change, Context
+from headlong.editing.context import Alignment, Change
 
 DEPENDENT = "It goes with a change that was dropped."
 # The grammar around new wording fits that wording, and not the old one, for about this many words.
 _DEPENDENCE_REACH = 1
 
 
-def without_dependent(context: Context, stretches: list[list[Change]]) -> list[Change]:
+def without_dependent(context: Alignment, stretches: list[list[Change]]) -> list[Change]:
     """A stretch has the changes between two runs of unchanged words."""
     rewordings = [
         change.old
@@ -30,13 +30,13 @@ def without_dependent(context: Context, stretches: list[list[Change]]) -> list[C
     return judged
 
 
-def _inflects(context: Context, change: Change) -> bool:
+def _inflects(context: Alignment, change: Change) -> bool:
     one_word = len(change.old) == len(change.words) == 1
     return one_word and not context.is_function_word(change.words[0], change.old.start)
 
 
 def _is_near(
-    context: Context, change: Change, stretch: list[Change], rewordings: list[range]
+    context: Alignment, change: Change, stretch: list[Change], rewordings: list[range]
 ) -> bool:
     own = change.old
     # A word that only changes its form fits as well as before, unless it touches the new wording.
@@ -61,7 +61,7 @@ def _is_near(
     return False
 
 
-def _needs_dropped(context: Context, change: Change, stretch: list[Change]) -> bool:
+def _needs_dropped(context: Alignment, change: Change, stretch: list[Change]) -> bool:
     """A capital, a full stop and the choice of "a" or "an" all depend on the word beside them."""
     was, now = context.old[change.old.start : change.old.stop], change.words
     dropped = [other for other in stretch if other.objection and other is not change]

@@ -16,7 +16,7 @@ _RECOGNISABLE = 0.7
 _LINE_END_REACH = 3
 
 
-class Step(NamedTuple):
+class Replacement(NamedTuple):
     """A run of old words, and the new words that take its place."""
 
     equal: bool
@@ -24,12 +24,12 @@ class Step(NamedTuple):
     new: range
 
 
-def differences(old: Sequence[Word], new: Sequence[Word]) -> list[Step]:
+def differences(old: Sequence[Word], new: Sequence[Word]) -> list[Replacement]:
     return _steps(_keys(old), _keys(new))
 
 
 def merge(
-    old: Sequence[Word], words: Sequence[Word], steps: Sequence[Step], typography: Typography
+    old: Sequence[Word], words: Sequence[Word], steps: Sequence[Replacement], typography: Typography
 ) -> str:
     """The new words, with the marks, gaps and typography of the old ones."""
     new = list(words)
@@ -74,9 +74,9 @@ def _loses_emphasis(words: Sequence[Word], new_count: int) -> bool:
     return first <= last and new_count != len(words) and not all_of_them
 
 
-def _steps(old: Sequence[str], new: Sequence[str]) -> list[Step]:
+def _steps(old: Sequence[str], new: Sequence[str]) -> list[Replacement]:
     opcodes = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
-    return [Step(tag == "equal", range(i, j), range(k, m)) for tag, i, j, k, m in opcodes]
+    return [Replacement(tag == "equal", range(i, j), range(k, m)) for tag, i, j, k, m in opcodes]
 
 
 def _keys(words: Sequence[Word]) -> list[str]:

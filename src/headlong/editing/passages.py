@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
-from headlong.editing.blocks import Block
+from headlong.editing.blocks import ProseBlock
 from headlong.editing.inline import Span, special_spans
 from headlong.editing.words import LINE_END, WORD, Word
 
@@ -15,7 +15,7 @@ _LINE_BREAK_TAG = re.compile(r"<br\b", re.IGNORECASE)
 _SENTENCE_ENDS = (".", "!", "?", "\u3002")
 
 
-def passages(text: str, block: Block) -> Iterator[list[Word]]:
+def passages(text: str, block: ProseBlock) -> Iterator[list[Word]]:
     """A passage runs on over the line ends that only wrap it."""
     lines = [text[start:end] for start, end in block.lines]
     content = "\n".join(lines)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from headlong.editing import function_words
-from headlong.editing.context import Context
+from headlong.editing.context import Alignment
 
 _ADVERBS = re.compile(r"\w{3,}ly|always|never|often|also|still|already|sometimes|just|even")
 _FILLERS = re.compile(
@@ -14,7 +14,7 @@ _FILLERS = re.compile(
 _MAX_MOVE = 5
 
 
-def same_sense(context: Context, start: int, end: int, new: Sequence[str]) -> bool:
+def same_sense(context: Alignment, start: int, end: int, new: Sequence[str]) -> bool:
     """Whether function words may take the place of these old words."""
     if any(map(context.is_fact, range(start, end))):
         return False
@@ -59,14 +59,14 @@ def same_sense(context: Context, start: int, end: int, new: Sequence[str]) -> bo
     )
 
 
-def is_doubled(context: Context, old: range) -> bool:
+def is_doubled(context: Alignment, old: range) -> bool:
     texts = [word.shown.lower() for word in context.old]
     size, run = len(old), texts[old.start : old.stop]
     beside = texts[max(0, old.start - size) : old.start], texts[old.stop : old.stop + size]
     return run in beside and not any(context.is_fact(i) or context.is_number(i) for i in old)
 
 
-def reorders(context: Context, old: range, new: range) -> bool:
+def reorders(context: Alignment, old: range, new: range) -> bool:
     """Whether one word moves past a few others, or "me and you" becomes "you and I"."""
     was, now = (
         [word.shown.lower() for word in words[span.start : span.stop]]

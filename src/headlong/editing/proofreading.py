@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from headlong.editing.changes import judged_changes
-from headlong.editing.context import Change, Context
+from headlong.editing.context import Alignment, Change
 from headlong.editing.house_style import HouseStyle, check_encodable, spelt_out
-from headlong.editing.merging import Step, merge, words_of
+from headlong.editing.merging import Replacement, merge, words_of
 from headlong.editing.piece import Objection, Revision, UnusableError
 from headlong.editing.punctuation import respaces
 from headlong.editing.words import PUNCTUATION, Word, as_shown, first_words, sentences
@@ -26,7 +26,7 @@ def proofread(old: Sequence[Word], answer: str, style: HouseStyle, fragment: boo
         for lexicon in [style.lexicon_of(old[span.start : span.stop])] * len(span)
     ]
     new = words_of(answer, old)
-    context = Context(old, new, lexicons, first_words(old), style, fragment)
+    context = Alignment(old, new, lexicons, first_words(old), style, fragment)
     changes = judged_changes(context)
 
     failures = {span: reason for span in spans if (reason := _failure(context, span, changes))}
@@ -49,7 +49,7 @@ def proofread(old: Sequence[Word], answer: str, style: HouseStyle, fragment: boo
     return Revision(text, tuple(dropped), tuple(unanswered))
 
 
-def _failure(context: Context, sentence: range, changes: Sequence[Change]) -> str | None:
+def _failure(context: Alignment, sentence: range, changes: Sequence[Change]) -> str | None:
     """Why the answer tells nothing about a sentence, if that is so."""
     dropped = [change for change in changes if change.objection and _touches(change, sentence)]
     words = spelt_out(context.old[sentence.start : sentence.stop])
@@ -74,7 +74,7 @@ def _touches(change: Change, span: range) -> bool:
 
 
 def _those_that_fit(
-    context: Context, changes: Sequence[Change], style: HouseStyle
+    context: Alignment, changes: Sequence[Change], style: HouseStyle
 ) -> Iterator[Change]:
     """Objects to each change that harms the markup, or that the file's encoding cannot hold."""
     trial = [replace(change, objection=change.objection or "untried") for change in changes]
@@ -87,13 +87,13 @@ def _those_that_fit(
         yield trial[at]
 
 
-def _with_changes(context: Context, changes: Sequence[Change], style: HouseStyle) -> str:
+def _with_changes(context: Alignment, changes: Sequence[Change], style: HouseStyle) -> str:
     old, new = context.old, context.new
     words: list[Word] = []
-    steps: list[Step] = []
+    steps: list[Replacement] = []
 
     def add(equal: bool, was: range, added: Sequence[Word]) -> None:
-        steps.append(Step(equal, was, range(len(words), len(words) + len(added))))
+        steps.append(Replacement(equal, was, range(len(words), len(words) + len(added))))
         words.extend(replace(word, opening="", closing="") for word in added)
 
     def keep(was: range, j: int | None, follows_change: bool) -> None:
@@ -131,7 +131,7 @@ def _gap_after(before: Word, word: Word, gap: str) -> str:
     return " " if word.shown[0].isalnum() or word.text in _OPENERS or word.fixed else gap
 
 
-def _spaced(change: Change, context: Context) -> Sequence[Word]:
+def _spaced(change: Change, context: Alignment) -> Sequence[Word]:
     """The answer's first gap may follow a word that the document does not get."""
     if not change.words:
         return ()

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 
 from headlong.editing import chatter
-from headlong.editing.blocks import Block
+from headlong.editing.blocks import ProseBlock
 from headlong.editing.briefs import Brief
 from headlong.editing.changes import FACT
 from headlong.editing.house_style import HouseStyle
@@ -21,7 +21,7 @@ from headlong.files.document import Document
 from headlong.tokenizer.base import Tokenizer
 
 # Small models start to drop sentences from a longer text.
-_MOST_TOKENS = 192
+_MAX_TOKENS = 192
 _CLAUSE_ENDS = frozenset(",;:")
 _ENDS = tuple(".,;:!?\u3002\uff1a")
 
@@ -33,10 +33,10 @@ class ProseCutter:
     brief: Brief
     chats: bool
     # The longest piece that the model has room for.
-    room: int
+    context: int
 
     def pieces(
-        self, document: Document, blocks: Iterable[Block], span: tuple[int, int]
+        self, document: Document, blocks: Iterable[ProseBlock], span: tuple[int, int]
     ) -> Iterator[Piece]:
         """Those within `span`. The rest still shows how the document is written."""
         runs = [(block, run) for block in blocks for run in self._passages(document.text, block)]
@@ -50,7 +50,7 @@ class ProseCutter:
                     open_ended = block.fragment or cut_short or words[-1].text == ":"
                     yield self._piece(words, open_ended, style)
 
-    def _passages(self, text: str, block: Block) -> Iterator[list[Word]]:
+    def _passages(self, text: str, block: ProseBlock) -> Iterator[list[Word]]:
         """A quotation may run over several of them."""
         runs = [self.stand_ins.supply(passage) for passage in passages(text, block)]
         words = iter(protected([word for run in runs for word in run]))
@@ -97,7 +97,7 @@ class ProseCutter:
 
     def _cut(self, words: list[Word]) -> Iterator[tuple[list[Word], bool]]:
         """Runs of words that fit, each with whether it ends where a sentence does."""
-        limit = min(_MOST_TOKENS, self.room)
+        limit = min(_MAX_TOKENS, self.context)
         run: list[Word] = []
         size = 0
         for sentence in (words[span.start : span.stop] for span in sentences(words)):
@@ -113,7 +113,7 @@ class ProseCutter:
             yield run, True
 
     def _halves(self, words: list[Word]) -> Iterator[list[Word]]:
-        if len(words) == 1 or self._count(words) <= min(_MOST_TOKENS, self.room):
+        if len(words) == 1 or self._count(words) <= min(_MAX_TOKENS, self.context):
             yield words
             return
         count = len(words)

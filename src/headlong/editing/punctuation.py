@@ -1,12 +1,12 @@
 """The corrections of punctuation, and of the spaces beside it."""
 
 from headlong.editing import function_words
-from headlong.editing.context import Context
+from headlong.editing.context import Alignment
 from headlong.editing.protection import QUOTE_MARKS
 from headlong.editing.words import PUNCTUATION, SENTENCE_ENDS
 
 
-def punctuates(context: Context, old: range, new: range) -> bool:
+def punctuates(context: Alignment, old: range, new: range) -> bool:
     """Whether these marks may take the place of those. Either may be none."""
     was, now = [context.old[i].text for i in old], [context.new[j].text for j in new]
     if not was and now == ["'"] and old.start and not context.new[new.start].gap:
@@ -47,7 +47,7 @@ def punctuates(context: Context, old: range, new: range) -> bool:
     return True
 
 
-def respaces(context: Context, i: int, gap: str) -> bool:
+def respaces(context: Alignment, i: int, gap: str) -> bool:
     """Whether a word that stays may get this gap before it."""
     before, word = context.old[i - 1], context.old[i]
     if word.gap not in ("", " ") or word.protected:

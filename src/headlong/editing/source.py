@@ -37,12 +37,12 @@ def source_piece(
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
     asked = f"{brief.instruction} Reply with the whole file.\n\n{fence}{language}\n{shown}\n{fence}"
     usual_end = Counter(LINE_END.findall(text) or "\n").most_common(1)[0][0]
-    source = _Source(lines, margin, usual_end, shown, hidden, language, brief)
+    source = _SourceCode(lines, margin, usual_end, shown, hidden, language, brief)
     return Piece(start, start + sum(map(len, lines)), shown, asked.lstrip(), source.rewrite)
 
 
 @dataclass(frozen=True)
-class _Source:
+class _SourceCode:
     lines: list[str]
     # The indentation that all lines have, and that the model does not see.
     margin: str

@@ -10,7 +10,7 @@ from itertools import count
 from headlong.editing.words import Word
 from headlong.tokenizer.base import Tokenizer
 
-_LONGEST_STAND_IN = 80
+_MAX_STAND_IN_LENGTH = 80
 _REMEMBERED_WORDS = 2**14
 
 
@@ -59,7 +59,7 @@ class StandIns:
         usable = (
             likeness
             for likeness in (*code, plain, bare)
-            if len(likeness) <= _LONGEST_STAND_IN and self.can_write(likeness)
+            if len(likeness) <= _MAX_STAND_IN_LENGTH and self.can_write(likeness)
         )
         return replace(word, stand_in=next(usable, ""))
 

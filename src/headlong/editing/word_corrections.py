@@ -6,7 +6,7 @@ from dataclasses import replace
 from rapidfuzz.distance import OSA
 
 from headlong.editing import function_words, spelling
-from headlong.editing.context import Context
+from headlong.editing.context import Alignment
 from headlong.editing.lexicon import Lexicon
 from headlong.editing.phrase_corrections import same_sense
 from headlong.editing.words import SENTENCE_ENDS, Word, as_shown, straightened
@@ -21,7 +21,7 @@ _CALENDAR = {
 _MIN_JOINED = 7
 
 
-def corrected_word(context: Context, i: int, j: int) -> Word | None:
+def corrected_word(context: Alignment, i: int, j: int) -> Word | None:
     """The new word as the document would spell it, if it is a correction of the old one."""
     old, new, lexicon = context.old[i], context.new[j], context.lexicon(i)
     was, now = straightened(old.shown), straightened(new.shown)
@@ -61,7 +61,7 @@ def _is_surely_slip(was: str, now: str, lexicon: Lexicon) -> bool:
     return same_start and OSA.distance(was, now) <= 1 + (len(was) > _MIN_JOINED)
 
 
-def only_spelling(context: Context, i: int) -> Word | None:
+def only_spelling(context: Alignment, i: int) -> Word | None:
     """The one word that an unknown word is a single slip away from, if there is only one."""
     old = context.old[i]
     if context.is_fact(i) or context.is_number(i - 1) or not old.shown.islower():
@@ -70,7 +70,7 @@ def only_spelling(context: Context, i: int) -> Word | None:
     return Word(found, " " * bool(old.gap), start=old.start) if found else None
 
 
-def _is_same_word(context: Context, i: int, was: str, now: str) -> bool:
+def _is_same_word(context: Alignment, i: int, was: str, now: str) -> bool:
     lexicon = context.lexicon(i)
     language = lexicon.language
     if was.replace("'", "") == now.replace("'", ""):
@@ -101,7 +101,7 @@ def _is_same_word(context: Context, i: int, was: str, now: str) -> bool:
     return was == now or spelling.is_inflection(was, now, lexicon)
 
 
-def _miscounts(context: Context, i: int, now: str) -> bool:
+def _miscounts(context: Alignment, i: int, now: str) -> bool:
     """Whether a noun would stop agreeing with the number before it."""
     was, number = context.old[i].shown, context.old[i - 1].shown.lower()
     if number in ("1", "one"):
@@ -120,11 +120,11 @@ def _miscounts(context: Context, i: int, now: str) -> bool:
     return was in (f"{now}s", f"{now}es") and not singular
 
 
-def _follows_modal(context: Context, i: int) -> bool:
+def _follows_modal(context: Alignment, i: int) -> bool:
     return bool(i) and context.old[i - 1].shown.lower().endswith(("ould", "must", "might"))
 
 
-def _has_right_case(context: Context, i: int, j: int) -> bool:
+def _has_right_case(context: Alignment, i: int, j: int) -> bool:
     was, now, lexicon = context.old[i].shown, context.new[j].shown, context.lexicon(i)
     if now[1:] != now[1:].lower():
         return False
@@ -140,7 +140,7 @@ def _has_right_case(context: Context, i: int, j: int) -> bool:
     return proper or (lexicon.has_name(now) and now.lower() == was and _is_proper(was, lexicon))
 
 
-def joins(context: Context, old: range, new: range) -> bool:
+def joins(context: Alignment, old: range, new: range) -> bool:
     """Whether only spaces, hyphens and apostrophes differ, as in "can not" or "well known"."""
     was, now = (
         [straightened(word.shown).lower() for word in words[span.start : span.stop]]

@@ -12,11 +12,11 @@ from headlong.core.draft import Distribution, Draft, Origin
 from headlong.core.request import Request
 from headlong.core.result import Chunk, FinishReason, Hypothesis, Logprob, Result, Stats
 from headlong.core.trace import Trace
-from headlong.sampling.distributions import Dice, Thrower, distribution_of
-from headlong.sampling.selector import Chooser, Guiding
+from headlong.sampling.distributions import Rng, RngStream, distribution_of
+from headlong.sampling.selector import LogitsGuidance, TokenSelector
 
 
-class Transcript(Protocol):
+class TextSink(Protocol):
     """Turns tokens into text, and watches for stop strings."""
 
     stopped: bool
@@ -28,7 +28,7 @@ class Transcript(Protocol):
 
 class Answer:
     def __init__(
-        self, request: Request, transcript: Transcript, guidance: Guiding | None = None
+        self, request: Request, transcript: TextSink, guidance: LogitsGuidance | None = None
     ) -> None:
         self.trace = Trace()
         self.tokens: list[int] = []
@@ -38,7 +38,7 @@ class Answer:
         # Appended to by whichever thread runs the passes, and emptied by the reader of a stream.
         self.chunks: deque[Chunk] | None = None
         self._request = request
-        self._chooser = Chooser(request, guidance)
+        self._selector = TokenSelector(request, guidance)
         self._transcript = transcript
         self._finish_reason: FinishReason | None = None
         self._texts: list[str] = []
@@ -56,11 +56,11 @@ class Answer:
         self._clock_started = time.perf_counter()
 
     def choose(self, scores: Scores, row: int) -> int:
-        return self._chooser.choose(scores, row, self.tokens)
+        return self._selector.choose(scores, row, self.tokens)
 
     def logits(self, scores: Scores, row: int) -> Floats:
-        logits = self._chooser.processed(scores, row, self.tokens)
-        if (sampler := self._chooser.sampler) is None or logits.max() == -np.inf:
+        logits = self._selector.processed(scores, row, self.tokens)
+        if (sampler := self._selector.sampler) is None or logits.max() == -np.inf:
             return logits
         kept, _ = sampler.candidates(logits)
         filtered = np.full_like(logits, -np.inf)
@@ -70,10 +70,10 @@ class Answer:
     def distribution(
         self, scores: Scores, row: int, ahead: Sequence[int] = ()
     ) -> Distribution | None:
-        return distribution_of(self._chooser, scores, row, [*self.tokens, *ahead])
+        return distribution_of(self._selector, scores, row, [*self.tokens, *ahead])
 
-    def dice(self) -> Dice:
-        return Dice(self._request.seed, Thrower.VERIFIER, len(self.tokens))
+    def rng(self) -> Rng:
+        return Rng(self._request.seed, RngStream.VERIFIER, len(self.tokens))
 
     def append(self, token: int, scores: Scores, row: int, *, from_draft: bool) -> None:
         if from_draft != self._from_draft:
@@ -81,7 +81,7 @@ class Answer:
             self._from_draft = from_draft
         wanted = self._request.options.logprobs
         self.add(
-            token, None if wanted is None else self._chooser.logprob(scores, row, token, wanted)
+            token, None if wanted is None else self._selector.logprob(scores, row, token, wanted)
         )
 
     def add(self, token: int, logprob: Logprob | None = None) -> None:

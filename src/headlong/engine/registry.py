@@ -9,11 +9,11 @@ from headlong.core.options import Options
 from headlong.search import guides
 from headlong.search import methods as searches
 from headlong.search.base import Search
-from headlong.search.guides.base import Guide
-from headlong.search.guides.custom import Own
+from headlong.search.guides.base import GuideMethod
+from headlong.search.guides.custom import CustomGuide
 from headlong.speculative import verifiers
 from headlong.speculative.baselines.bandit import Bandit
-from headlong.speculative.drafter import Drafter
+from headlong.speculative.drafter import DraftMethod
 from headlong.speculative.registry import DRAFTERS, choose_drafter
 from headlong.speculative.verifiers.base import Verifier
 
@@ -35,8 +35,8 @@ def parse(spec: str, kind: type[Part]) -> Part:
     return parse_choice(spec, methods, kind.role)
 
 
-def parse_drafter(spec: str) -> Drafter:
-    return choose_drafter(spec, [method for method in METHODS if issubclass(method, Drafter)])
+def parse_drafter(spec: str) -> DraftMethod:
+    return choose_drafter(spec, [method for method in METHODS if issubclass(method, DraftMethod)])
 
 
 def parse_verifier(spec: str) -> Verifier:
@@ -50,9 +50,9 @@ def parse_search(options: Options) -> Search | None:
     return parse(spec, Search) if spec else None  # type: ignore[type-abstract]
 
 
-def parse_guides(options: Options) -> list[Guide]:
+def parse_guides(options: Options) -> list[GuideMethod]:
     return [
-        parse(guide, Guide) if isinstance(guide, str) else Own(guide)  # type: ignore[type-abstract]
+        parse(guide, GuideMethod) if isinstance(guide, str) else CustomGuide(guide)  # type: ignore[type-abstract]
         for guide in options.guides
     ]
 

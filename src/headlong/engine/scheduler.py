@@ -13,19 +13,19 @@ from typing import cast
 from weakref import WeakSet
 
 from headlong.core.backend import Backend
-from headlong.core.batch import Rows, Scores, Steps
+from headlong.core.batch import Scores, SequenceRows, Steps
 from headlong.core.costs import CostCurve
 from headlong.core.errors import HeadlongError, OutOfMemoryError
-from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
-from headlong.kvcache.slots import Slots
+from headlong.kvcache.slots import SlotAllocator
 from headlong.speculative.draft_models.assistants import Assistants
-from headlong.speculative.target import Experience, Target
+from headlong.speculative.target import Target, TenantState
 
 # A pass takes no further request beyond this many rows.
 _PASS_ROWS = 1024
 # So many smaller requests may go ahead of one that waits for room in the cache.
-_MOST_OVERTAKES = 64
+_MAX_OVERTAKES = 64
 _KEPT_PREFIX_BYTES = 256 * 2**20
 
 
@@ -34,7 +34,7 @@ class Job:
     loop: Steps[None]
     # The most slots that it will hold.
     slots: int
-    rows: Rows | None = None
+    rows: SequenceRows | None = None
     done: bool = False
     error: Exception | None = None
     # May be set from any thread, and by a finaliser. It takes effect before the next pass.
@@ -48,13 +48,13 @@ class Tenant:
     """All that is kept of earlier requests. Tenants share passes, and nothing of their texts."""
 
     target: Target
-    prefixes: Prefixes
+    prefixes: PrefixCache
 
     def sibling(self) -> "Tenant":
         """Another tenant, whose prefixes take their room from the same share as this one's."""
-        experience = Experience()
+        tenant_state = TenantState()
         return Tenant(
-            replace(self.target, experience=experience), self.prefixes.salted(experience.salt)
+            replace(self.target, tenant_state=tenant_state), self.prefixes.salted(tenant_state.salt)
         )
 
 
@@ -63,17 +63,17 @@ class Scheduler:
         self,
         backend: Backend,
         reuse_prefixes: bool = True,
-        slots: Slots | None = None,
-        supplies: Experience | None = None,
+        slots: SlotAllocator | None = None,
+        supplies: TenantState | None = None,
     ) -> None:
         self.backend = backend
         self.costs = CostCurve(
             backend.pass_bytes / backend.row_products, backend.head_share, backend.free_rows
         )
         self.target = Target(
-            backend, supplies or Experience(), curves={backend.decoder: self.costs}
+            backend, supplies or TenantState(), curves={backend.decoder: self.costs}
         )
-        self.slots = slots or Slots()
+        self.slots = slots or SlotAllocator()
         self._reuses_prefixes = reuse_prefixes
         self._fixed_budget: int | None = None
         # How much of a prompt one pass reads, for a request that is alone and for one among others.
@@ -116,14 +116,14 @@ class Scheduler:
     def new_tenants(self, count: int) -> list[Tenant]:
         """They divide the room for prefixes among them, so none can push out another's."""
         return [
-            Tenant(replace(self.target, experience=Experience()), self._new_prefixes(count))
+            Tenant(replace(self.target, tenant_state=TenantState()), self._new_prefixes(count))
             for _ in range(count)
         ]
 
-    def _new_prefixes(self, tenants: int) -> Prefixes:
+    def _new_prefixes(self, tenants: int) -> PrefixCache:
         room = min(_KEPT_PREFIX_BYTES // self.backend.slot_bytes, self.slot_budget // 4)
         reuses = self._reuses_prefixes and self.backend.shares_slots
-        return Prefixes(self.slots, max(1, room // tenants) if reuses else 0)
+        return PrefixCache(self.slots, max(1, room // tenants) if reuses else 0)
 
     def new_sequence(self, tenant: Tenant | None = None) -> CachedSequence:
         return CachedSequence(self.backend.decoder, self.slots, (tenant or self.tenant).prefixes)
@@ -175,7 +175,7 @@ class Scheduler:
         """A drafting model's passes are short, so a request that is alone takes them in a row."""
         while len(self._running) == 1 and not self._waiting:
             job = self._running[0]
-            if job.cancelled or job.rows is None or job.rows.stack is self.backend.decoder:
+            if job.cancelled or job.rows is None or job.rows.runner is self.backend.decoder:
                 return
             self._run([(job, job.rows)])
 
@@ -188,7 +188,7 @@ class Scheduler:
         for job in list(self._waiting):
             if job.slots > free and self._running and not job.cancelled:
                 blocked = blocked or job
-            elif blocked is None or blocked.overtaken < _MOST_OVERTAKES:
+            elif blocked is None or blocked.overtaken < _MAX_OVERTAKES:
                 # It leaves the queue last, so that an interrupt can neither lose nor double it.
                 if job not in self._running:
                     self._running.append(job)
@@ -197,9 +197,9 @@ class Scheduler:
                 if blocked:
                     blocked.overtaken += 1
 
-    def _next_batch(self) -> list[tuple[Job, Rows]]:
+    def _next_batch(self) -> list[tuple[Job, SequenceRows]]:
         """Encoders and drafting models go first, so that all requests meet in the decoder."""
-        batches: dict[object, list[tuple[Job, Rows]]] = {}
+        batches: dict[object, list[tuple[Job, SequenceRows]]] = {}
         rows = 0
         left_out = []
         for job in self._running:
@@ -210,20 +210,20 @@ class Scheduler:
             if job.rows is None and not job.cancelled:
                 self._resume(job, None)
             if job.rows is not None:
-                batches.setdefault(job.rows.stack, []).append((job, job.rows))
+                batches.setdefault(job.rows.runner, []).append((job, job.rows))
                 rows += sum(len(part.tokens) for part in job.rows.parts)
         if left_out and self.takes_turns:
             self._running = left_out + self._running[: -len(left_out)]
         decoding = batches.pop(self.backend.decoder, [])
         return next(iter(batches.values()), decoding)
 
-    def _run(self, batch: list[tuple[Job, Rows]]) -> None:
+    def _run(self, batch: list[tuple[Job, SequenceRows]]) -> None:
         all_rows = [rows for _, rows in batch]
-        stack = all_rows[0].stack
-        curve = self.target.curves.get(stack)
+        runner = all_rows[0].runner
+        curve = self.target.curves.get(runner)
         started = curve.start_timing() if curve else 0.0
         try:
-            all_scores = stack.run(all_rows)
+            all_scores = runner.run(all_rows)
         except MemoryError:
             for job, _ in batch:
                 self._end(job, OutOfMemoryError())
@@ -241,11 +241,11 @@ class Scheduler:
             unscored = sum(len(part.tokens) for part in parts) - scored
             curve.observe(scored, unscored, time.perf_counter() - started)
 
-    def _end_those_that_fail(self, batch: list[tuple[Job, Rows]]) -> bool:
+    def _end_those_that_fail(self, batch: list[tuple[Job, SequenceRows]]) -> bool:
         """Rows that cannot be run would otherwise come up again, in every other request's wait."""
         for job, rows in batch:
             try:
-                rows.stack.run([rows])
+                rows.runner.run([rows])
             except Exception as error:
                 self._end(job, error)
         return any(job.done for job, _ in batch)

@@ -9,39 +9,39 @@ from headlong.core.draft import NO_DRAFT
 from headlong.core.errors import HeadlongError
 from headlong.core.result import Hypothesis, Stats
 from headlong.core.trace import Phase, Trace
-from headlong.engine.answer import Answer, Transcript
+from headlong.engine.answer import Answer, TextSink
 from headlong.engine.scheduler import Scheduler
-from headlong.engine.speculate import prefill, read_input
+from headlong.engine.speculate import prefill, prefill_chunk
 from headlong.kvcache.sequence import CachedSequence
 from headlong.kvcache.token_tree import Path, TokenTree
 from headlong.search.base import Found, Searching
 from headlong.search.guides.base import Guidance
-from headlong.search.proposer import Scout
-from headlong.search.scorer import Explorer
-from headlong.speculative.drafter import Sources
+from headlong.search.proposer import SearchProposer
+from headlong.search.scorer import PathScorer
+from headlong.speculative.drafter import SearchSources
 
 
 def search(
     scheduler: Scheduler,
     searching: Searching,
     guidance: Guidance,
-    sources: Sources,
+    sources: SearchSources,
     answer: Answer,
-    new_transcript: Callable[[], Transcript],
+    new_transcript: Callable[[], TextSink],
 ) -> Steps[None]:
-    kit, request = guidance.kit, guidance.kit.request
+    context, request = guidance.context, guidance.context.request
     answer.start_clock()
-    sequence = kit.desk.new_sequence()
+    sequence = context.services.new_sequence()
     opening = _opening(scheduler, guidance, sequence, answer)
     with (
-        closing(kit),
+        closing(context),
         closing(
             TokenTree(sequence, scheduler.backend.decoder, opening, request.prompt[-1])
         ) as tree,
-        closing(Scout(kit, sources, lambda: scheduler.requests)) as scout,
+        closing(SearchProposer(context, sources, lambda: scheduler.requests)) as proposer,
     ):
-        witness = _Witness(answer, streams=request.options.logprobs is None)
-        found = yield from searching(Explorer(tree, guidance, scout, witness))
+        witness = _SearchAnswer(answer, streams=request.options.logprobs is None)
+        found = yield from searching(PathScorer(tree, guidance, proposer, witness))
         if not (found := found[: request.options.num_return_sequences]):
             raise HeadlongError(
                 "The search found no answer that the options allow. Loosen the bans or the "
@@ -60,15 +60,15 @@ def _opening(
     scheduler: Scheduler, guidance: Guidance, sequence: CachedSequence, answer: Answer
 ) -> Steps[None]:
     stats, trace = answer.stats, answer.trace
-    *unread, _ = yield from read_input(scheduler, guidance.kit.request, sequence, stats, trace)
+    *unread, _ = yield from prefill(scheduler, guidance.context.request, sequence, stats, trace)
     if unread:
-        yield from prefill(sequence, unread, stats, trace)
+        yield from prefill_chunk(sequence, unread, stats, trace)
     sequence.offer_for_reuse()
     trace.lap(Phase.READING)
 
 
 @dataclass
-class _Witness:
+class _SearchAnswer:
     answer: Answer
     # Log-probabilities are known only at the end, and a token must not leave without its own.
     streams: bool

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing, nullcontext, suppress
 
 from headlong.core.batch import Steps
-from headlong.core.draft import NO_DRAFT, Draft, Drawing, Shape
+from headlong.core.draft import NO_DRAFT, Draft, DraftSampling, DraftShape
 from headlong.core.errors import NotFiniteError
 from headlong.core.request import Request
 from headlong.core.result import Stats
@@ -13,14 +13,14 @@ from headlong.engine.answer import Answer
 from headlong.engine.scheduler import Scheduler, Tenant
 from headlong.kvcache.sequence import CachedSequence
 from headlong.search.guides.base import Guidance
-from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.verifiers.base import Verifier
 
 
 def speculate(
     scheduler: Scheduler,
     request: Request,
-    drafter: Drafter,
+    drafter: DraftMethod,
     verifier: Verifier,
     answer: Answer,
     tenant: Tenant | None = None,
@@ -32,15 +32,15 @@ def speculate(
     with (
         closing(scheduler.new_sequence(tenant)) as sequence,
         closing(drafter.start(request, tenant.target)) as drafting,
-        closing(guidance.kit) if guidance else nullcontext(),
+        closing(guidance.context) if guidance else nullcontext(),
     ):
-        certain = yield from read_input(scheduler, request, sequence, answer.stats, answer.trace)
+        certain = yield from prefill(scheduler, request, sequence, answer.stats, answer.trace)
         lap(Phase.READING)
         while not answer.finished:
             length = len(answer.tokens)
             depth = request.max_new_tokens - length - 1
             draft = yield from next_draft(
-                scheduler, drafting, depth, sequence, certain, verifier.drawing, guidance
+                scheduler, drafting, depth, sequence, certain, verifier.sampling, guidance
             )
             lap(Phase.DRAFTING)
 
@@ -66,36 +66,36 @@ def speculate(
 
 def next_draft(
     scheduler: Scheduler,
-    drafting: Drafting,
+    drafting: DrafterState,
     depth: int,
     sequence: CachedSequence,
     unread: Sequence[int],
-    drawing: Drawing = Drawing.ANY,
+    sampling: DraftSampling = DraftSampling.ANY,
     guidance: Guidance | None = None,
 ) -> Steps[Draft]:
     """As much of the drafter's proposal as the answer has room for, and the back end can take."""
     backend = scheduler.backend
-    if backend.drafts is Shape.NONE:
+    if backend.drafts is DraftShape.NONE:
         return NO_DRAFT
-    room = Room(
+    context = DraftContext(
         depth,
         scheduler.costs,
         sequence,
         unread,
         scheduler.requests,
-        drawing,
+        sampling,
         backend.vocabulary_size,
-        guidance.kit.sides if guidance else {},
+        guidance.context.aux_scorers if guidance else {},
     )
     try:
-        proposal = drafting.propose(room)
+        proposal = drafting.propose(context)
         draft = proposal if isinstance(proposal, Draft) else (yield from proposal)
     except NotFiniteError:
         return NO_DRAFT
     return draft.within(depth, backend.vocabulary_size).cut_to(backend.drafts)
 
 
-def read_input(
+def prefill(
     scheduler: Scheduler,
     request: Request,
     sequence: CachedSequence,
@@ -110,11 +110,11 @@ def read_input(
     while len(rest := request.prompt[len(sequence.tokens) :]) > (
         rows := scheduler.prefill_rows[scheduler.requests > 1]
     ):
-        yield from prefill(sequence, rest[:rows], stats, trace)
+        yield from prefill_chunk(sequence, rest[:rows], stats, trace)
     return list(rest)
 
 
-def prefill(
+def prefill_chunk(
     sequence: CachedSequence, tokens: Sequence[int], stats: Stats, trace: Trace
 ) -> Steps[None]:
     """A pass that only reads a part of the prompt."""

@@ -8,14 +8,14 @@ from headlong.core.errors import NotFiniteError
 from headlong.core.request import Request
 from headlong.core.result import Stats
 from headlong.engine.scheduler import Scheduler
-from headlong.engine.speculate import next_draft, read_input
-from headlong.speculative.drafter import Drafter
+from headlong.engine.speculate import next_draft, prefill
+from headlong.speculative.drafter import DraftMethod
 
 
-class Stepwise:
+class StepwiseDecoder:
     """Has the scores for the next token for as long as the caller's choices follow its draft."""
 
-    def __init__(self, scheduler: Scheduler, request: Request, drafter: Drafter) -> None:
+    def __init__(self, scheduler: Scheduler, request: Request, drafter: DraftMethod) -> None:
         self._scheduler = scheduler
         self._request = request
         self._drafting = drafter.start(request, scheduler.target)
@@ -30,7 +30,7 @@ class Stepwise:
         if certain := self._tokens[-1:]:
             sequence.accept(self._path)
         else:
-            certain = yield from read_input(scheduler, self._request, sequence, Stats())
+            certain = yield from prefill(scheduler, self._request, sequence, Stats())
         depth = self._request.max_new_tokens - len(self._tokens) - 1
         self._draft = yield from next_draft(scheduler, self._drafting, depth, sequence, certain)
         self._path = []

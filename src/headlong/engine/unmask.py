@@ -4,33 +4,35 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
-from headlong.core.batch import Rows, Steps
+from headlong.core.batch import SequenceRows, Steps
 from headlong.core.draft import NO_DRAFT
 from headlong.core.result import Logprob
 from headlong.core.trace import Phase
 from headlong.diffusion.rules import Filling, Proposal
-from headlong.diffusion.state import Board, Rules
+from headlong.diffusion.state import DenoisingState, UnmaskingRules
 from headlong.engine.answer import Answer
 from headlong.engine.scheduler import Scheduler
-from headlong.kvcache.bidirectional import Sheet
-from headlong.search.context import Kit
+from headlong.kvcache.bidirectional import BidirectionalCache
+from headlong.search.context import RequestContext
 
 
-def unmask(scheduler: Scheduler, kit: Kit, rules: Rules, answer: Answer) -> Steps[None]:
+def unmask(
+    scheduler: Scheduler, context: RequestContext, rules: UnmaskingRules, answer: Answer
+) -> Steps[None]:
     """The rules refuse at once what they cannot serve; the passes wait for the scheduler."""
-    prepare = rules.score.start(kit) if rules.score else None
-    return _loop(scheduler, kit, rules, rules.commit.start(kit), prepare, answer)
+    prepare = rules.score.start(context) if rules.score else None
+    return _loop(scheduler, context, rules, rules.commit.start(context), prepare, answer)
 
 
 def _loop(
     scheduler: Scheduler,
-    kit: Kit,
-    rules: Rules,
+    context: RequestContext,
+    rules: UnmaskingRules,
     fill: Filling,
-    prepare: Callable[[Board], Callable[[int, float, int], float]] | None,
+    prepare: Callable[[DenoisingState], Callable[[int, float, int], float]] | None,
     answer: Answer,
 ) -> Steps[None]:
-    request, masking = kit.request, scheduler.backend.masking
+    request, masking = context.request, scheduler.backend.masking
     assert masking is not None
     assert masking.token is not None
     answer.start_clock()
@@ -38,29 +40,31 @@ def _loop(
     # A block is always whole, as in training, even if the answer may not use all of it.
     masks = request.max_new_tokens + -request.max_new_tokens % (masking.block or 1)
     state = (*request.prompt, *(request.input[start:] or [masking.token] * masks))
-    sheet = Sheet(scheduler.backend.decoder, masking, scheduler.slots, start)
-    with closing(kit), closing(sheet):
+    cache = BidirectionalCache(scheduler.backend.decoder, masking, scheduler.slots, start)
+    with closing(context), closing(cache):
         end = start + request.max_new_tokens
-        board = Board(kit, rules, sheet, state, end, _Witness(answer, kit))
-        board.weigh = prepare(board) if prepare else None
-        board.publish()
-        yield from fill(board)
+        denoising = DenoisingState(
+            context, rules, cache, state, end, _DenoisedAnswer(answer, context)
+        )
+        denoising.weigh = prepare(denoising) if prepare else None
+        denoising.publish()
+        yield from fill(denoising)
         answer.trace.lap(Phase.CHECKING)
         answer.trace.extend_pass(len(answer.tokens))
         answer.publish()
 
 
 @dataclass
-class _Witness:
+class _DenoisedAnswer:
     answer: Answer
-    kit: Kit
+    context: RequestContext
 
     @property
     def finished(self) -> bool:
         return self.answer.finished
 
     def write(self, token: int, proposal: Proposal | None) -> None:
-        request, logprob = self.kit.request, proposal and proposal.logprob
+        request, logprob = self.context.request, proposal and proposal.logprob
         if proposal is None and request.options.logprobs is not None:
             text = request.vocabulary.decode([token], special=True)
             logprob = Logprob(token_id=token, token=text, logprob=0.0)
@@ -72,9 +76,9 @@ class _Witness:
             self.answer.trace.extend_pass(len(self.answer.tokens))
             self.answer.publish()
 
-    def count_pass(self, rows: Rows) -> None:
+    def count_pass(self, rows: SequenceRows) -> None:
         positions = [position for part in rows.parts for position in part.positions]
-        start = len(self.kit.request.prompt)
+        start = len(self.context.request.prompt)
         self.answer.trace.lap_model(sum(at < start for at in positions) / len(positions))
         self.answer.end_pass(NO_DRAFT, ())
 

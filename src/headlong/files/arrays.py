@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from headlong.core.errors import HeadlongError
-from headlong.files.encoding import LONGEST_TEXT
-from headlong.files.records import DEEPEST_NESTING, Record, parse_json
+from headlong.files.encoding import MAX_TEXT_LENGTH
+from headlong.files.records import MAX_NESTING, Record, parse_json
 
 _BLOCK_CHARACTERS = 2**16
 _TOKEN = re.compile("[^\\s\N{BYTE ORDER MARK}\x1a]")
@@ -65,14 +65,14 @@ class _Window:
                 if end < len(self._text) or not self._read_on():
                     break
             except json.JSONDecodeError as error:
-                if len(self._text) - self._place > LONGEST_TEXT:
-                    problem = f"the row is broken, or has more than {LONGEST_TEXT} characters"
+                if len(self._text) - self._place > MAX_TEXT_LENGTH:
+                    problem = f"the row is broken, or has more than {MAX_TEXT_LENGTH} characters"
                     raise self.error(problem) from None
                 if not self._read_on():
                     self._move_to(error.pos)
                     raise self.error(error.msg) from None
             except RecursionError:
-                raise self.error(f"the row is nested more than {DEEPEST_NESTING} deep") from None
+                raise self.error(f"the row is nested more than {MAX_NESTING} deep") from None
         item = self._text[self._place : end]
         self._move_to(end)
         return line, item

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from headlong.files.encoding import LONGEST_TEXT
+from headlong.files.encoding import MAX_TEXT_LENGTH
 from headlong.files.records import numbered_lines, too_long
 
 DELIMITERS = ",;\t|"
@@ -22,7 +22,7 @@ class Dialect(NamedTuple):
     quoted: bool = True
 
 
-class Row(NamedTuple):
+class DelimitedRow(NamedTuple):
     line: int
     # As they are in the file, with their ends.
     lines: list[str]
@@ -34,7 +34,7 @@ class Row(NamedTuple):
         return self.line + len(self.lines) - 1
 
 
-def read_rows(file: TextIO, dialect: Dialect, after_line: int = 0) -> Iterator[Row]:
+def read_rows(file: TextIO, dialect: Dialect, after_line: int = 0) -> Iterator[DelimitedRow]:
     """A stray quote spoils its own line, and the lines that it swallowed are read again."""
     unread = islice(numbered_lines(file), after_line, None)
     again: deque[tuple[int, str | None]] = deque()
@@ -44,7 +44,7 @@ def read_rows(file: TextIO, dialect: Dialect, after_line: int = 0) -> Iterator[R
         size = 0
         while entry := (again.popleft() if again else next(unread, None)):
             taken.append(entry)
-            if entry[1] is None or size > LONGEST_TEXT:
+            if entry[1] is None or size > MAX_TEXT_LENGTH:
                 raise csv.Error
             size += len(entry[1])
             yield entry[1]
@@ -54,7 +54,7 @@ def read_rows(file: TextIO, dialect: Dialect, after_line: int = 0) -> Iterator[R
         try:
             if (cells := split(lines(), dialect)) is None:
                 return
-            yield Row(taken[0][0], [line or "" for _, line in taken], cells)
+            yield DelimitedRow(taken[0][0], [line or "" for _, line in taken], cells)
         except csv.Error:
             # A quote that any line before the last leaves open would end as badly as the first.
             if len(taken) > 1:
@@ -62,7 +62,7 @@ def read_rows(file: TextIO, dialect: Dialect, after_line: int = 0) -> Iterator[R
             yield from (_line_alone(number, line, dialect) for number, line in taken)
 
 
-def exact_cells(row: Row, dialect: Dialect) -> list[str]:
+def exact_cells(row: DelimitedRow, dialect: Dialect) -> list[str]:
     """With the spaces before each cell that has no quotes."""
     if any(line.startswith(" ") or f"{dialect.delimiter} " in line for line in row.lines):
         with suppress(csv.Error):
@@ -77,8 +77,8 @@ def split(
     lines: Iterable[str], dialect: Dialect, strict: bool = True, skip_spaces: bool = True
 ) -> list[str] | None:
     """The cells of the first row, if there is one."""
-    if csv.field_size_limit() < LONGEST_TEXT:
-        csv.field_size_limit(LONGEST_TEXT)
+    if csv.field_size_limit() < MAX_TEXT_LENGTH:
+        csv.field_size_limit(MAX_TEXT_LENGTH)
     reader = csv.reader(
         lines,
         delimiter=dialect.delimiter,
@@ -89,13 +89,13 @@ def split(
     return next(reader, None)
 
 
-def _line_alone(number: int, line: str | None, dialect: Dialect) -> Row:
+def _line_alone(number: int, line: str | None, dialect: Dialect) -> DelimitedRow:
     if line is None:
-        return Row(number, [""], [], too_long(number).problem)
+        return DelimitedRow(number, [""], [], too_long(number).problem)
     with suppress(csv.Error):
-        return Row(number, [line], split([line], dialect) or [])
+        return DelimitedRow(number, [line], split([line], dialect) or [])
     # Files with tabs, or with one column, are often written with no quoting at all.
     if dialect.delimiter in ("\t", NO_DELIMITER):
-        return Row(number, [line], line.rstrip("\r\n").split(dialect.delimiter))
+        return DelimitedRow(number, [line], line.rstrip("\r\n").split(dialect.delimiter))
     problem = 'A quoted cell does not end where it should. Inside quotes, write " as "".'
-    return Row(number, [line], [], problem)
+    return DelimitedRow(number, [line], [], problem)

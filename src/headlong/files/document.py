@@ -10,7 +10,7 @@ from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.files.atomic import rewrite_file
 from headlong.files.compression import codec_of
-from headlong.files.encoding import LONGEST_TEXT, MAX_TEXT_BYTES, as_text, display_name
+from headlong.files.encoding import MAX_TEXT_BYTES, MAX_TEXT_LENGTH, as_text, display_name
 from headlong.files.sources import open_binary
 
 _MARK = "\N{BYTE ORDER MARK}"
@@ -60,7 +60,7 @@ def document_of(given: object, encoding: str | None, to_write: bool) -> Document
         raise checks.refuse("The document", "a text or a pathlib.Path", given)
     if to_write or encoding is not None:
         raise HeadlongError("write and encoding are for a file. Give its path as a pathlib.Path.")
-    checks.integer("The length of the document", len(given), high=LONGEST_TEXT)
+    checks.integer("The length of the document", len(given), high=MAX_TEXT_LENGTH)
     if "\0" in checks.text("The document", given):
         raise HeadlongError("The document is not text: it holds NUL characters.")
     return _unmarked("text.md", given, "utf-8")
@@ -77,8 +77,8 @@ def read_document(path: str, encoding: str | None = None) -> Document:
     marked = (one for one in choices if content.startswith(_MARK.encode(one, "ignore")))
     codec = next(marked, choices[0])
     text = content.decode(codec)
-    if len(text) > LONGEST_TEXT:
-        raise HeadlongError(f"{name} has more than {LONGEST_TEXT} characters.")
+    if len(text) > MAX_TEXT_LENGTH:
+        raise HeadlongError(f"{name} has more than {MAX_TEXT_LENGTH} characters.")
     if text.encode(codec, "replace") != content:
         raise HeadlongError(f"{name} could not be written in {codec} as it is. Save it as UTF-8.")
     return _unmarked(path, text, codec)

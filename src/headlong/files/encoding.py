@@ -9,9 +9,9 @@ from typing import BinaryIO
 from headlong.core.errors import HeadlongError, HeadlongWarning
 
 STANDARD_INPUT = "-"
-LONGEST_TEXT = 2**24
+MAX_TEXT_LENGTH = 2**24
 # No encoding takes more than four bytes for a character, or for a byte order mark.
-MAX_TEXT_BYTES = 4 * LONGEST_TEXT + 4
+MAX_TEXT_BYTES = 4 * MAX_TEXT_LENGTH + 4
 REMEDY = "name its encoding with --encoding"
 
 _BLOCK_CHARACTERS = 2**20

@@ -13,9 +13,9 @@ from headlong.files.sources import open_text
 
 Rows: TypeAlias = dict[int, list[str]]
 
-_MOST_CHARACTERS = 2**22
+_MAX_CHARACTERS = 2**22
 _DELIMITERS = "\t;,|"
-_MOST_TITLE_ROWS = 30
+_MAX_TITLE_ROWS = 30
 _OBJECT_START = re.compile(r'\s*\{\s*"')
 _FROM = re.compile(r"source( (term|text|language))?|terms?", re.IGNORECASE)
 _TO = re.compile(r"target( (term|text|language))?|translations?", re.IGNORECASE)
@@ -32,10 +32,10 @@ def read_glossary(path: str) -> object:
     """A row whose cells each name a language, or what their column is for, is a header."""
     if path == STANDARD_INPUT:
         raise HeadlongError("The glossary must be a file, and not standard input.")
-    with open_text(path, 4 * _MOST_CHARACTERS, remedy="save the glossary as UTF-8") as file:
-        text = file.read(_MOST_CHARACTERS + 1)
-        if len(text) > _MOST_CHARACTERS:
-            raise HeadlongError(f"{path} has more than {_MOST_CHARACTERS} characters.")
+    with open_text(path, 4 * _MAX_CHARACTERS, remedy="save the glossary as UTF-8") as file:
+        text = file.read(_MAX_CHARACTERS + 1)
+        if len(text) > _MAX_CHARACTERS:
+            raise HeadlongError(f"{path} has more than {_MAX_CHARACTERS} characters.")
         if format_suffix(path) == ".json" or _OBJECT_START.match(text):
             return _from_json(text, path)
         tables = [_rows(file, Dialect(delimiter)) for delimiter in _DELIMITERS]
@@ -73,7 +73,7 @@ def _from_json(text: str, path: str) -> object:
 
 def _below_header(rows: Rows) -> Rows:
     """A title may stand above a header, and only one that names the columns' roles orders them."""
-    for line, cells in islice(rows.items(), _MOST_TITLE_ROWS):
+    for line, cells in islice(rows.items(), _MAX_TITLE_ROWS):
         below = {later: row for later, row in rows.items() if later > line}
         roles = [
             [at for at, cell in enumerate(cells) if role.fullmatch(cell)] for role in (_FROM, _TO)

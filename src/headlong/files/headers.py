@@ -11,8 +11,8 @@ from headlong.core.errors import HeadlongError
 from headlong.files.delimited import (
     DELIMITERS,
     NO_DELIMITER,
+    DelimitedRow,
     Dialect,
-    Row,
     exact_cells,
     read_rows,
     split,
@@ -20,7 +20,7 @@ from headlong.files.delimited import (
 from headlong.files.template import column_key, listed
 
 # The first rows of a file, as each delimiter would divide them.
-Readings: TypeAlias = dict[Dialect, list[Row]]
+Readings: TypeAlias = dict[Dialect, list[DelimitedRow]]
 
 _MAX_ROWS_ABOVE = 30
 _REMARK = re.compile(r"#|```|sep=", re.IGNORECASE)
@@ -61,7 +61,7 @@ def find_header(file: TextIO, name: str, wanted: Collection[str], quoted: bool =
     return header
 
 
-def _first_rows(file: TextIO, dialect: Dialect) -> list[Row]:
+def _first_rows(file: TextIO, dialect: Dialect) -> list[DelimitedRow]:
     rows = list(islice(read_rows(file, dialect), _MAX_ROWS_ABOVE))
     for place, row in enumerate(rows):
         # A header such as `"id" ,"text"` leaves no doubt about its names.
@@ -73,7 +73,7 @@ def _first_rows(file: TextIO, dialect: Dialect) -> list[Row]:
 
 def _candidates(readings: Readings, keys: set[str]) -> Iterator[Header]:
     """For each line, with the delimiter that gives the most wanted columns, then the most cells."""
-    best: dict[int, tuple[tuple[int, int], Dialect, Row]] = {}
+    best: dict[int, tuple[tuple[int, int], Dialect, DelimitedRow]] = {}
     spans = [row for rows in readings.values() for row in rows if len(row.cells) > 1]
     for dialect, rows in readings.items():
         for row in rows:
@@ -90,7 +90,7 @@ def _candidates(readings: Readings, keys: set[str]) -> Iterator[Header]:
         yield Header(line, row.last_line, dialect, cells, padded, text.startswith('"'))
 
 
-def _header_above(header: Header, readings: Readings) -> Row | None:
+def _header_above(header: Header, readings: Readings) -> DelimitedRow | None:
     """A row under which this one would fit as data. A title or a remark is narrower than that."""
     for rows in readings.values():
         row = next((row for row in rows if row.line == header.line), None)
@@ -113,14 +113,14 @@ def _header_above(header: Header, readings: Readings) -> Row | None:
     return None if is_title else filled[0]
 
 
-def _widest(readings: Readings) -> Row | None:
+def _widest(readings: Readings) -> DelimitedRow | None:
     rows = [row for rows in readings.values() for row in _filled(rows)]
     return max(
         rows, key=lambda row: (len(_texts(row)) > 1, -row.line, len(row.cells)), default=None
     )
 
 
-def _no_header(name: str, likely: Row | None, advice: str = "") -> HeadlongError:
+def _no_header(name: str, likely: DelimitedRow | None, advice: str = "") -> HeadlongError:
     if likely is None:
         return HeadlongError(f"{name} has no header in its first {_MAX_ROWS_ABOVE} rows.")
     return HeadlongError(
@@ -130,7 +130,7 @@ def _no_header(name: str, likely: Row | None, advice: str = "") -> HeadlongError
     )
 
 
-def _filled(rows: list[Row], before_line: int | None = None) -> list[Row]:
+def _filled(rows: list[DelimitedRow], before_line: int | None = None) -> list[DelimitedRow]:
     above = (row for row in rows if before_line is None or row.line < before_line)
     # A first column may be named "#".
     return [
@@ -140,9 +140,9 @@ def _filled(rows: list[Row], before_line: int | None = None) -> list[Row]:
     ]
 
 
-def _texts(row: Row) -> list[str]:
+def _texts(row: DelimitedRow) -> list[str]:
     return [text for cell in row.cells if (text := cell.strip())]
 
 
-def _are_names(row: Row) -> bool:
+def _are_names(row: DelimitedRow) -> bool:
     return not any(text != "#" and _NO_NAME.fullmatch(text) for text in _texts(row))

@@ -8,7 +8,7 @@ from datetime import date, time, timedelta
 from typing import Any, BinaryIO
 
 from headlong.core.errors import HeadlongError, first_line, missing_extra
-from headlong.files.encoding import LONGEST_TEXT
+from headlong.files.encoding import MAX_TEXT_LENGTH
 from headlong.files.records import Record, parse_json, too_long
 from headlong.files.sources import max_unpacked_bytes
 
@@ -38,7 +38,7 @@ def read_parquet(file: BinaryIO, name: str) -> Iterator[Record]:
         batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
         for number, row in enumerate((row for batch in batches for row in _rows(batch)), 1):
             text = json.dumps(row, ensure_ascii=False, default=_as_text)
-            yield too_long(number) if len(text) > LONGEST_TEXT else parse_json(number, text)
+            yield too_long(number) if len(text) > MAX_TEXT_LENGTH else parse_json(number, text)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise HeadlongError(
             f"Cannot read {name} as Parquet: {first_line(error).rstrip('.')}."

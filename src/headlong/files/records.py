@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from headlong.core.errors import first_line
-from headlong.files.encoding import LONGEST_TEXT
+from headlong.files.encoding import MAX_TEXT_LENGTH
 
 JSON_LINES = {".jsonl", ".ndjson"}
-DEEPEST_NESTING = 64
+MAX_NESTING = 64
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
     """From the file's start, with their ends. A line that is too long is None."""
     file.seek(0)
     number = 0
-    while line := file.readline(LONGEST_TEXT + len("\r\n")):
+    while line := file.readline(MAX_TEXT_LENGTH + len("\r\n")):
         number += 1
-        if len(line.rstrip("\r\n")) > LONGEST_TEXT:
+        if len(line.rstrip("\r\n")) > MAX_TEXT_LENGTH:
             while line and not line.endswith(("\r", "\n")):
-                line = file.readline(LONGEST_TEXT)
+                line = file.readline(MAX_TEXT_LENGTH)
             yield number, None
         else:
             # Joining files leaves byte order marks inside; old editors end a file with Ctrl-Z.
@@ -57,7 +57,7 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
 
 
 def too_long(number: int) -> Record:
-    return Record(number, problem=f"The line has more than {LONGEST_TEXT} characters.")
+    return Record(number, problem=f"The line has more than {MAX_TEXT_LENGTH} characters.")
 
 
 def read_records(file: TextIO, file_format: str) -> Iterator[Record]:
@@ -74,7 +74,7 @@ def read_records(file: TextIO, file_format: str) -> Iterator[Record]:
 
 
 def parse_json(number: int, line: str) -> Record:
-    too_deep = Record(number, problem=f"The line is nested more than {DEEPEST_NESTING} deep.")
+    too_deep = Record(number, problem=f"The line is nested more than {MAX_NESTING} deep.")
     try:
         # Python and pandas write a missing number as NaN, which JSON lacks.
         value = json.loads(line, parse_constant=lambda _: None, parse_float=_finite)
@@ -86,7 +86,7 @@ def parse_json(number: int, line: str) -> Record:
         return too_deep
     if not isinstance(value, dict):
         return Record(number, problem='The line must be a JSON object, such as {"input": "..."}.')
-    return Record(number, value) if nested_within(value, DEEPEST_NESTING) else too_deep
+    return Record(number, value) if nested_within(value, MAX_NESTING) else too_deep
 
 
 def _finite(digits: str) -> Number:

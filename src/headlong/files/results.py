@@ -41,7 +41,7 @@ class Ending(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ResultLayout:
     # Those of the whole input.
     columns: Collection[str]
     # None for JSON Lines.
@@ -49,7 +49,7 @@ class Layout:
     codec: Codec | None = None
 
     @classmethod
-    def of(cls, output: Path | None, columns: Collection[str]) -> "Layout":
+    def of(cls, output: Path | None, columns: Collection[str]) -> "ResultLayout":
         if output is None:
             return cls(columns)
         if (suffix := format_suffix(output)) in _NOT_WRITTEN:

@@ -23,7 +23,7 @@ from headlong.core.result import Result
 from headlong.files.atomic import replace_file
 from headlong.files.compression import DAMAGE
 from headlong.files.records import Record
-from headlong.files.results import Ending, Layout
+from headlong.files.results import Ending, ResultLayout
 from headlong.files.sources import version_of
 
 FORMAT, FORMAT_VERSION = "headlong-run", 2
@@ -33,13 +33,13 @@ _OPENING_BYTES = 256
 
 
 @dataclass(frozen=True)
-class Tally:
+class RowCounts:
     rows: int = 0
     failed: int = 0
     cut_off: int = 0
 
-    def plus(self, ending: Ending) -> "Tally":
-        return Tally(self.rows + 1, self.failed + ending.failed, self.cut_off + ending.cut_off)
+    def plus(self, ending: Ending) -> "RowCounts":
+        return RowCounts(self.rows + 1, self.failed + ending.failed, self.cut_off + ending.cut_off)
 
 
 class _ChangedError(HeadlongError):
@@ -58,14 +58,14 @@ def _backup_of(output: Path) -> Path:
 
 class Output:
     def __init__(
-        self, path: Path, file: BinaryIO, run: Mapping[str, object], layout: Layout
+        self, path: Path, file: BinaryIO, run: Mapping[str, object], layout: ResultLayout
     ) -> None:
         self._path, self._file, self._run, self._layout = path, file, run, layout
-        self.tally = Tally()
+        self.tally = RowCounts()
         # Rows compress badly one by one, so they wait for the next mark.
         self._waiting = bytearray()
         # The rows, the size and the hash of what the file holds. One value, as Ctrl-C may come.
-        self._stored = Tally(), 0, hashlib.sha256()
+        self._stored = RowCounts(), 0, hashlib.sha256()
         # The file's first bytes, noted before they are written. They tell it from another file
         # while none of it is certain.
         self._opening = b""
@@ -121,7 +121,7 @@ class Output:
         # What the user saved while the run went on is theirs, and nothing of it is cut off.
         if bookmark.values.get("changed") is not True and not self._cut_to(bookmark):
             return False
-        tally, last = Tally(), ""
+        tally, last = RowCounts(), ""
 
         def lines() -> Iterator[str]:
             nonlocal last
@@ -239,7 +239,7 @@ def open_output(
     path: Path,
     run: Mapping[str, object],
     overwrite: bool,
-    layout: Layout,
+    layout: ResultLayout,
     records: Callable[[], Iterator[Record]],
 ) -> Iterator[Output]:
     """`run` holds, as JSON would, all that must be the same for a run to be resumed."""
@@ -249,7 +249,7 @@ def open_output(
         backup.replace(os.path.realpath(path))
     # Version 1 wrote plain JSON Lines under a name such as out.csv.gz. Such a run ends as it began.
     if bookmark and bookmark.text("opening").startswith(b"{".hex()):
-        layout = Layout(layout.columns)
+        layout = ResultLayout(layout.columns)
     flags = os.O_RDWR | os.O_CREAT | (0 if overwrite or bookmark else os.O_EXCL)
     # Unbuffered, so that after a failure nothing is left to be written at the wrong place.
     with os.fdopen(os.open(path, flags, 0o666), "r+b", buffering=0) as file:

@@ -13,8 +13,8 @@ from typing import BinaryIO, cast
 from headlong.core.errors import HeadlongError, first_line
 from headlong.files import compression
 from headlong.files.encoding import (
-    LONGEST_TEXT,
     MAX_TEXT_BYTES,
+    MAX_TEXT_LENGTH,
     REMEDY,
     STANDARD_INPUT,
     as_text,
@@ -29,9 +29,9 @@ _ZIP_MAGIC = b"PK\x03\x04"
 
 def read_text(path: str, encoding: str | None = None) -> str:
     with open_text(path, MAX_TEXT_BYTES, encoding) as file:
-        text = file.read(LONGEST_TEXT + 1)
-    if len(text) > LONGEST_TEXT:
-        raise HeadlongError(f"{display_name(path)} has more than {LONGEST_TEXT} characters.")
+        text = file.read(MAX_TEXT_LENGTH + 1)
+    if len(text) > MAX_TEXT_LENGTH:
+        raise HeadlongError(f"{display_name(path)} has more than {MAX_TEXT_LENGTH} characters.")
     return text.removeprefix("\N{BYTE ORDER MARK}")
 
 

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import TextIO
 
 from headlong.core.errors import HeadlongError
-from headlong.files.delimited import NO_DELIMITER, Dialect, Row, exact_cells, read_rows
+from headlong.files.delimited import NO_DELIMITER, DelimitedRow, Dialect, exact_cells, read_rows
 from headlong.files.headers import Header
 from headlong.files.records import Record
 
@@ -68,7 +68,7 @@ def choose_quoting(file: TextIO, name: str, header: Header, is_tsv: bool) -> Hea
     return header
 
 
-def _holds_rows(row: Row, delimiter: str, width: int, tabs: bool) -> bool:
+def _holds_rows(row: DelimitedRow, delimiter: str, width: int, tabs: bool) -> bool:
     if len(row.lines) == 1:
         return False
     lines = [line.split(delimiter) for line in row.lines if line.strip()]

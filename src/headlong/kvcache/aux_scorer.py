@@ -6,7 +6,7 @@ from headlong.core.batch import Floats, Scores, Steps
 from headlong.kvcache.token_tree import Path, TokenTree
 
 
-class Side:
+class AuxScorer:
     """Another model's logits, or another prompt's, for the paths that the answer tries."""
 
     def __init__(self, tree: TokenTree) -> None:

@@ -5,30 +5,30 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from headlong.core.backend import Masking
-from headlong.core.batch import Rows, Stack
-from headlong.core.checks import LARGEST_COUNT
-from headlong.kvcache.slots import Slots
+from headlong.core.batch import ModelRunner, SequenceRows
+from headlong.core.checks import MAX_COUNT
+from headlong.kvcache.slots import SlotAllocator
 
 # A prompt and its answer, with the mask token wherever that is still open.
 State: TypeAlias = tuple[int, ...]
 
 
-class View(NamedTuple):
+class CacheView(NamedTuple):
     """The positions that a pass sees, and those of them that it computes anew. Both rise."""
 
     visible: Sequence[int]
     computed: Sequence[int]
     # No mask from here on may be filled.
-    reach: int = LARGEST_COUNT
+    reach: int = MAX_COUNT
 
 
 @dataclass
-class Sheet:
+class BidirectionalCache:
     """Each position has a slot of its own, which the first state of a pass writes."""
 
-    stack: Stack
+    runner: ModelRunner
     masking: Masking
-    slots: Slots
+    slots: SlotAllocator
     # Where the answer starts.
     start: int
 
@@ -44,39 +44,41 @@ class Sheet:
         first = position - (position - self.start) % size
         return range(first, first + size)
 
-    def exact_view(self, state: State, open_span: range) -> View:
+    def exact_view(self, state: State, open_span: range) -> CacheView:
         """All that the positions in the span depend on. None before it may change any more."""
         if self.masking.block is None:
-            return View(range(len(state)), range(len(state)))
+            return CacheView(range(len(state)), range(len(state)))
         end = min(len(state), self.block_around(open_span.stop - 1).stop)
         settled = self.block_around(open_span.start).start
         first, self._final = min(self._final, settled), settled
-        return View(range(end), range(first, end))
+        return CacheView(range(end), range(first, end))
 
     def forget_from(self, position: int) -> None:
         """Tokens from here on were only guesses."""
         self._final = min(self._final, self.block_around(position).start)
 
-    def rows(self, states: Sequence[State], asked: Sequence[Sequence[int]], view: View) -> Rows:
+    def rows(
+        self, states: Sequence[State], asked: Sequence[Sequence[int]], view: CacheView
+    ) -> SequenceRows:
         """Scores come for each state's `asked` positions in turn."""
         self._begin(view.visible[-1] + 1)
         parts = [self._part(states[0], asked[0], view, {})]
         # What is final is the same in every state, and is computed only once.
-        rest = View(view.visible, [at for at in view.computed if at >= self._final])
+        rest = CacheView(view.visible, [at for at in view.computed if at >= self._final])
         for state, positions in zip(states[1:], asked[1:], strict=True):
             parts.append(self._part(state, positions, rest, self._borrow(rest.computed)))
         parts[0].siblings = parts[1:]
         return parts[0]
 
-    def masked_again(self, state: State, position: int, view: View) -> Rows:
+    def masked_again(self, state: State, position: int, view: CacheView) -> SequenceRows:
         """One more row for the last `rows`: this position as a mask, which only it sees so."""
         mask = self.masking.token
         assert mask is not None
         hidden = (*state[:position], mask, *state[position + 1 :])
-        alone = View(view.visible, [position])
+        alone = CacheView(view.visible, [position])
         return self._part(hidden, [position], alone, self._borrow([position]))
 
-    def left_to_right(self, state: State, asked: Sequence[int]) -> Rows:
+    def left_to_right(self, state: State, asked: Sequence[int]) -> SequenceRows:
         """As if its block were of size one: each asked position sees only the tokens before it."""
         mask, first = self.masking.token, self._final
         assert mask is not None
@@ -84,8 +86,8 @@ class Sheet:
         written = range(first, asked[-1])
         slots = list(self._borrow([*written, *(~position for position in asked)]).values())
         entries = range(asked[-1], asked[-1] + len(asked))
-        return Rows(
-            self.stack,
+        return SequenceRows(
+            self.runner,
             [*state[first : asked[-1]], *[mask] * len(asked)],
             [*written, *asked],
             slots,
@@ -108,7 +110,9 @@ class Sheet:
         self._borrowed += (slots := self.slots.take(len(positions)))
         return dict(zip(positions, slots, strict=True))
 
-    def _part(self, state: State, asked: Sequence[int], view: View, moved: dict[int, int]) -> Rows:
+    def _part(
+        self, state: State, asked: Sequence[int], view: CacheView, moved: dict[int, int]
+    ) -> SequenceRows:
         own, shift = self._own, self.masking.shift
         outputs = [position - shift for position in asked]
         positions = sorted(set(view.computed).difference(outputs)) + outputs
@@ -118,8 +122,8 @@ class Sheet:
                 self.block_around(at).stop if at >= self.start else self.start for at in positions
             )
             prefixes = [min(end, len(view.visible)) for end in reach]
-        return Rows(
-            self.stack,
+        return SequenceRows(
+            self.runner,
             [state[position] for position in positions],
             positions,
             [moved.get(position, own[position]) for position in positions],

@@ -5,28 +5,28 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from headlong.core.request import shared_length
-from headlong.kvcache.slots import Slots
+from headlong.kvcache.slots import SlotAllocator
 
 # Each kept sequence is compared with each new prompt.
-_MOST_KEPT_SEQUENCES = 32
+_MAX_KEPT_SEQUENCES = 32
 
 
-class _Kept(NamedTuple):
+class _CachedPrefix(NamedTuple):
     tokens: list[int]
     slots: list[int]
     salt: object
 
 
-class Prefixes:
+class PrefixCache:
     """Recent sequences whose keys are still in the cache.
 
     A token's keys depend only on the tokens before it, so reusing them changes no bit.
     """
 
-    def __init__(self, slots: Slots, most_tokens: int) -> None:
+    def __init__(self, slots: SlotAllocator, most_tokens: int) -> None:
         self._slots = slots
         self._most_tokens = most_tokens
-        self._kept: list[_Kept] = []  # The least recently used first.
+        self._kept: list[_CachedPrefix] = []  # The least recently used first.
         self._salt: object = None
 
     def salted(self, salt: object) -> Self:
@@ -59,13 +59,13 @@ class Prefixes:
             kept = self._kept[index]
             if kept.salt is self._salt and kept.tokens == tokens[: len(kept.tokens)]:
                 self._drop(index)
-        self._kept.append(_Kept(tokens.copy(), slots.copy(), self._salt))
+        self._kept.append(_CachedPrefix(tokens.copy(), slots.copy(), self._salt))
         while len(self._kept) > 1 and self._over_limit():
             self._drop(0)
 
     def _over_limit(self) -> bool:
         tokens = sum(len(kept.tokens) for kept in self._kept)
-        return len(self._kept) > _MOST_KEPT_SEQUENCES or tokens > self._most_tokens
+        return len(self._kept) > _MAX_KEPT_SEQUENCES or tokens > self._most_tokens
 
     def _drop(self, index: int) -> None:
         self._slots.release(self._kept.pop(index).slots)

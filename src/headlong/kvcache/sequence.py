@@ -4,10 +4,10 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from headlong.core.batch import GIVEN, Rows, Stack
+from headlong.core.batch import GIVEN, ModelRunner, SequenceRows
 from headlong.core.draft import NO_DRAFT, Draft
-from headlong.kvcache.prefix_cache import Prefixes
-from headlong.kvcache.slots import Slots
+from headlong.kvcache.prefix_cache import PrefixCache
+from headlong.kvcache.slots import SlotAllocator
 
 # A longer prompt is read in several passes. That bounds the working memory, and the time for
 # which other requests and Ctrl-C must wait.
@@ -17,7 +17,7 @@ _RUN_SLOTS = 16
 
 
 class CachedSequence:
-    def __init__(self, decoder: Stack, slots: Slots, prefixes: Prefixes) -> None:
+    def __init__(self, decoder: ModelRunner, slots: SlotAllocator, prefixes: PrefixCache) -> None:
         self.tokens: list[int] = []
         self._decoder = decoder
         self._slots = slots
@@ -39,7 +39,7 @@ class CachedSequence:
         """The slots of its tokens, and those of its encoder's."""
         return self._table, self._source
 
-    def branch(self, decoder: Stack | None = None, length: int | None = None) -> Self:
+    def branch(self, decoder: ModelRunner | None = None, length: int | None = None) -> Self:
         """Goes on from here, or from the first `length` tokens, and with another stack if given.
 
         It must be closed before this one changes.
@@ -61,13 +61,17 @@ class CachedSequence:
         if not self._source:
             self._prefixes.keep(self.tokens, self._table)
 
-    def encoder_rows(self, encoder: Stack, tokens: Sequence[int]) -> Rows:
+    def encoder_rows(self, encoder: ModelRunner, tokens: Sequence[int]) -> SequenceRows:
         count = len(tokens)
         self._source = source = self._slots.take(count)
         prefixes, extras = [count] * count, [()] * count
-        return Rows(encoder, tokens, range(count), source, source, prefixes, extras, owner=self)
+        return SequenceRows(
+            encoder, tokens, range(count), source, source, prefixes, extras, owner=self
+        )
 
-    def rows(self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True) -> Rows:
+    def rows(
+        self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True
+    ) -> SequenceRows:
         """Rows for the next tokens, and for a draft that hangs from the last of them."""
         self._new_certain = len(certain)
         self._new_tokens = [*certain, *draft.tokens]
@@ -88,7 +92,7 @@ class CachedSequence:
             unbroken = prefixes[row] == entry
             prefixes.append(prefixes[row] + unbroken)
             extras.append(() if unbroken else (*extras[row], entry))
-        return Rows(
+        return SequenceRows(
             self._decoder,
             self._new_tokens,
             positions,

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable
 
 
-class Slots:
+class SlotAllocator:
     """Counts each slot's holders. The lowest free slots go first, which keeps the cache compact."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
-from headlong.core.batch import Rows, Scores, Stack, Steps
+from headlong.core.batch import ModelRunner, Scores, SequenceRows, Steps
 from headlong.core.request import shared_length
 from headlong.kvcache.sequence import CachedSequence
 
@@ -14,12 +14,12 @@ Path: TypeAlias = tuple[int, ...]
 
 
 @dataclass(eq=False, slots=True)
-class _Node:
+class _TokenNode:
     """The row of a path's last token, or for the empty path that of the prompt's last."""
 
     path: Path
     # None where the sequence holds all that is before it.
-    parent: "_Node | None"
+    parent: "_TokenNode | None"
     slot: int = -1
     scores: Scores | None = None
     row: int = 0
@@ -27,17 +27,17 @@ class _Node:
 
 class TokenTree:
     def __init__(
-        self, sequence: CachedSequence, stack: Stack, opening: Steps[None], last_token: int
+        self, sequence: CachedSequence, runner: ModelRunner, opening: Steps[None], last_token: int
     ) -> None:
         """`opening` reads the input into the sequence, all but the prompt's `last_token`."""
-        self.sequence, self.stack, self._last_token = sequence, stack, last_token
+        self.sequence, self.runner, self._last_token = sequence, runner, last_token
         self._opening: Steps[None] | None = opening
-        self._nodes: dict[Path, _Node] = {}
+        self._nodes: dict[Path, _TokenNode] = {}
         # Every path that may still be asked for starts with this one.
         self._base: Path = ()
         self._kept: Sequence[Path] | None = None
         # In a branch: the nodes that are not its own.
-        self._borrowed: dict[Path, _Node] | None = None
+        self._borrowed: dict[Path, _TokenNode] | None = None
 
     def knows(self, path: Path) -> bool:
         return path in self._nodes
@@ -62,7 +62,7 @@ class TokenTree:
         """One pass, with a row for each of these paths and of their starts that is not known."""
         yield from self.open()
         self._prune()
-        new: list[_Node] = []
+        new: list[_TokenNode] = []
         for path in paths:
             self._add(path, new)
         if new:
@@ -70,11 +70,11 @@ class TokenTree:
             for row, node in enumerate(new):
                 node.scores, node.row = scores, row
 
-    def branch(self, stack: Stack) -> Self:
+    def branch(self, runner: ModelRunner) -> Self:
         """Goes on with a cheaper form of the model. Close it before this tree changes."""
         self._prune()
         branch = copy.copy(self)
-        branch.stack, branch._nodes, branch._borrowed = stack, self._nodes.copy(), self._nodes
+        branch.runner, branch._nodes, branch._borrowed = runner, self._nodes.copy(), self._nodes
         return branch
 
     def rewind(self) -> None:
@@ -94,25 +94,25 @@ class TokenTree:
         own = [node.slot for path, node in nodes.items() if path not in borrowed]
         self.sequence.give_back([slot for slot in own if slot >= 0])
 
-    def _token(self, node: _Node) -> int:
+    def _token(self, node: _TokenNode) -> int:
         return node.path[-1] if node.path else self._last_token
 
-    def _add(self, path: Path, new: list[_Node]) -> None:
+    def _add(self, path: Path, new: list[_TokenNode]) -> None:
         nodes, length = self._nodes, len(path)
         while length >= len(self._base) and path[:length] not in nodes:
             length -= 1
         parent = nodes[path[:length]] if length >= len(self._base) else None
         assert parent or (not nodes and path[: len(self._base)] == self._base)
         for end in range(length + 1, len(path) + 1):
-            parent = nodes[path[:end]] = _Node(path[:end], parent)
+            parent = nodes[path[:end]] = _TokenNode(path[:end], parent)
             new.append(parent)
 
-    def _rows(self, new: list[_Node]) -> Rows:
+    def _rows(self, new: list[_TokenNode]) -> SequenceRows:
         table, source = self.sequence.held
         slots = self.sequence.take(len(new))
         # The older nodes that the new ones see follow the sequence, each after its parent.
-        entries: dict[_Node, int] = {}
-        lines: dict[_Node | None, list[_Node]] = {}
+        entries: dict[_TokenNode, int] = {}
+        lines: dict[_TokenNode | None, list[_TokenNode]] = {}
         for parent in dict.fromkeys(node.parent for node in new):
             if parent is None or parent.slot >= 0:
                 lines[parent] = line = _line(parent)
@@ -123,7 +123,7 @@ class TokenTree:
         older_positions = [offset + len(node.path) for node in entries]
 
         # What each node's row sees: a prefix of the table, then single entries.
-        sights: dict[_Node | None, tuple[int, tuple[int, ...]]] = {}
+        sights: dict[_TokenNode | None, tuple[int, tuple[int, ...]]] = {}
         for parent, line in lines.items():
             seen = [entries[node] for node in line]
             run = shared_length(seen, range(len(table), len(table) + len(seen)))
@@ -134,8 +134,8 @@ class TokenTree:
             prefix, extras = sights[node.parent]
             sights[node] = (entry + 1, ()) if prefix == entry else (prefix, (*extras, entry))
             node.slot = slot
-        return Rows(
-            self.stack,
+        return SequenceRows(
+            self.runner,
             [self._token(node) for node in new],
             [offset + len(node.path) for node in new],
             slots,
@@ -159,7 +159,7 @@ class TokenTree:
             lines.append(_line(nodes[path[:length]]))
         staying = {node for line in lines for node in line}
         # A dictionary keeps its order, so a parent comes before its children.
-        below: set[_Node | None] = set()
+        below: set[_TokenNode | None] = set()
         for node in nodes.values():
             if node.parent in below or (node in staying and node.path in wanted):
                 below.add(node)
@@ -176,7 +176,7 @@ class TokenTree:
         self._base, base.parent = base.path, None
 
 
-def _line(node: _Node | None) -> list[_Node]:
+def _line(node: _TokenNode | None) -> list[_TokenNode]:
     line = []
     while node is not None:
         line.append(node)

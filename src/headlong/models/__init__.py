@@ -52,7 +52,7 @@ def find_architecture(config: Config) -> Describe:
     if model_type not in ARCHITECTURES:
         raise NotNativeError(f"The native engine lacks the architecture {brief(model_type)}.")
     if config.has("quantization_config"):
-        raise NotNativeError("The native engine cannot read a quantised checkpoint.")
+        raise NotNativeError("The native engine cannot read a quantized checkpoint.")
     if config.values.get("per_layer_config"):
         raise NotNativeError(
             f"The native engine lacks per_layer_config, which {config.where} sets."

@@ -12,7 +12,7 @@ from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, NotNativeError
 from headlong.models.blocks import (
-    MOST_OF_A_KIND,
+    MAX_OF_A_KIND,
     Layers,
     activation_named,
     equal_heads,
@@ -23,7 +23,7 @@ from headlong.models.operations import Architecture, Norm, Projection
 
 Doubles = npt.NDArray[np.float64]
 
-_MOST_POSITIONS = 2**17
+_MAX_POSITIONS = 2**17
 _ALIASES = {
     "hidden_size": "d_model",
     "num_attention_heads": "encoder_attention_heads",
@@ -52,7 +52,7 @@ def _fairseq_angles(positions: int, width: int, config: Config) -> Doubles:
 
 
 @dataclass(frozen=True)
-class Variant:
+class BartVariant:
     # Each block normalises its input, and each stack its result; or each block its result.
     normalises_first: bool
     # Without these, the positions are learned, and the embeddings are normalised.
@@ -64,21 +64,21 @@ class Variant:
         return _Bart(self, config.with_aliases(_ALIASES), weights).architecture()
 
 
-BART = Variant(normalises_first=False)
-MBART = Variant(normalises_first=True)
-MARIAN = Variant(normalises_first=False, angles=_marian_angles)
-M2M100 = Variant(
+BART = BartVariant(normalises_first=False)
+MBART = BartVariant(normalises_first=True)
+MARIAN = BartVariant(normalises_first=False, angles=_marian_angles)
+M2M100 = BartVariant(
     normalises_first=True, angles=_fairseq_angles, scales_embedding=True, activation="relu"
 )
 
 
 class _Bart:
-    def __init__(self, variant: Variant, config: Config, weights: Weights) -> None:
+    def __init__(self, variant: BartVariant, config: Config, weights: Weights) -> None:
         self.variant, self.config, self.weights = variant, config, weights
         if not config.flag("is_encoder_decoder", True):
             raise NotNativeError("The native engine cannot run this decoder without its encoder.")
         self.width, self.vocabulary = config.size("d_model"), config.size("vocab_size")
-        self.positions = config.size("max_position_embeddings", 1024, _MOST_POSITIONS)
+        self.positions = config.size("max_position_embeddings", 1024, _MAX_POSITIONS)
         self.heads = equal_heads(config, "decoder_attention_heads", self.width)
         if self.heads != equal_heads(config, "encoder_attention_heads", self.width):
             raise NotNativeError("The native engine needs the same heads in both stacks.")
@@ -89,7 +89,7 @@ class _Bart:
         self.linear = partial(projection, weights, bias=True)
 
     def architecture(self) -> Architecture:
-        depth = self.config.size("decoder_layers", high=MOST_OF_A_KIND)
+        depth = self.config.size("decoder_layers", high=MAX_OF_A_KIND)
         encoder, decoder = self.stack("encoder"), self.stack("decoder")
         readers = [f"model.decoder.layers.{index}.encoder_attn" for index in range(depth)]
         final = self.final_norm("encoder")
@@ -102,7 +102,7 @@ class _Bart:
             decoder=decoder.program(),
             head=Projection((self.table("lm_head"),), self.final_norm("decoder"), bias),
             heads=self.heads,
-            planes=depth,
+            kv_layers=depth,
             vocabulary_size=self.vocabulary,
             context_length=self.positions,
             positions=self.positions,
@@ -115,19 +115,19 @@ class _Bart:
         activation = activation_named(
             config.text("activation_function", self.variant.activation), config
         )
-        for index in range(config.size(f"{stack}_layers", high=MOST_OF_A_KIND)):
+        for index in range(config.size(f"{stack}_layers", high=MAX_OF_A_KIND)):
             layer = f"model.{stack}.layers.{index}"
             # No encoder layer's keys outlive it, so all borrow the first plane.
-            plane = index if stack == "decoder" else 0
+            kv_layer = index if stack == "decoder" else 0
             before, after = self.norms(f"{layer}.self_attn_layer_norm")
             layers.self_attention(
-                plane, *self.attention(f"{layer}.self_attn", "qkv", before), scale=scale
+                kv_layer, *self.attention(f"{layer}.self_attn", "qkv", before), scale=scale
             )
             layers.normalise(after)
             if stack == "decoder":
                 before, after = self.norms(f"{layer}.encoder_attn_layer_norm")
                 parts = self.attention(f"{layer}.encoder_attn", "q", before)
-                layers.cross_attention(plane, *parts, scale=scale)
+                layers.cross_attention(kv_layer, *parts, scale=scale)
                 layers.normalise(after)
             before, after = self.norms(f"{layer}.final_layer_norm")
             layers.feed_forward(

@@ -12,7 +12,7 @@ from headlong.core.errors import HeadlongError, NotNativeError, brief
 from headlong.models import operations as op
 
 # The engine's limit on layers, on heads and on the size of a head.
-MOST_OF_A_KIND = 4096
+MAX_OF_A_KIND = 4096
 
 _ACTIVATIONS: dict[str, op.Activation] = {
     "relu": "relu",
@@ -32,12 +32,12 @@ def activation_named(name: str, config: Config) -> op.Activation:
     return _ACTIVATIONS[name]
 
 
-def equal_heads(config: Config, key: str, width: int) -> op.Heads:
+def equal_heads(config: Config, key: str, width: int) -> op.AttentionHeads:
     """As many heads as `key` says, which divide the width among them."""
-    count = config.size(key, high=MOST_OF_A_KIND)
-    if width % count or width // count > MOST_OF_A_KIND:
+    count = config.size(key, high=MAX_OF_A_KIND)
+    if width % count or width // count > MAX_OF_A_KIND:
         raise HeadlongError(f"{key!r} in {config.where} does not divide {width} into heads.")
-    return op.Heads(count, count, width // count)
+    return op.AttentionHeads(count, count, width // count)
 
 
 def layer_norm(weights: Weights, name: str, width: int, epsilon: float) -> op.Norm:
@@ -66,7 +66,7 @@ def projection(
 class Layers:
     """Collects the operations of one stack. Each block adds its result to the hidden state."""
 
-    def __init__(self, embedding: Tensor, heads: op.Heads, scale: float = 1.0) -> None:
+    def __init__(self, embedding: Tensor, heads: op.AttentionHeads, scale: float = 1.0) -> None:
         if heads.queries % heads.keys:
             raise HeadlongError(
                 f"config.json gives {heads.queries} attention heads, which is not a multiple of "
@@ -93,12 +93,12 @@ class Layers:
 
     def rotary_angles(self, frequencies: Floats) -> op.Buffer:
         angles = op.Buffer(2 * len(frequencies))
-        self._operations.append(op.Angles(frequencies, angles))
+        self._operations.append(op.RopeTable(frequencies, angles))
         return angles
 
     def self_attention(
         self,
-        plane: int,
+        kv_layer: int,
         queries_keys_values: op.Projection,
         output: op.Projection,
         *,
@@ -120,15 +120,15 @@ class Layers:
                 op.Normalise(of_keys, projected, projected, False, self._mixed.width, heads.keys),
             ]
         if angles is not None:
-            self._operations.append(op.Rotate(projected, heads.queries + heads.keys, angles))
-        self._operations.append(op.Store(projected, self._mixed.width, plane))
+            self._operations.append(op.Rope(projected, heads.queries + heads.keys, angles))
+        self._operations.append(op.StoreKV(projected, self._mixed.width, kv_layer))
         if last:
             # The other rows of a prompt were needed only for their keys and values.
             self._operations.append(op.KeepOutputs((self._hidden, projected)))
         attend = op.Attend(
             projected,
             self._mixed,
-            plane,
+            kv_layer,
             heads.queries,
             scale,
             False,
@@ -140,11 +140,11 @@ class Layers:
         self._end_block(first)
 
     def cross_attention(
-        self, plane: int, queries: op.Projection, output: op.Projection, *, scale: float
+        self, kv_layer: int, queries: op.Projection, output: op.Projection, *, scale: float
     ) -> None:
         first = len(self._operations)
         projected = self._project(queries)
-        attend = op.Attend(projected, self._mixed, plane, self._heads.queries, scale, cross=True)
+        attend = op.Attend(projected, self._mixed, kv_layer, self._heads.queries, scale, cross=True)
         self._operations += [attend, *self._residual(output, self._mixed, None)]
         self._end_block(first)
 
@@ -165,9 +165,9 @@ class Layers:
 
     def offer_to_decoder(self, keys_values: Sequence[op.Projection]) -> None:
         """Ends an encoder, by caching what each decoder layer's cross-attention will read."""
-        for plane, layer in enumerate(keys_values):
+        for kv_layer, layer in enumerate(keys_values):
             projected = self._project(layer)
-            self._operations.append(op.Store(projected, 0, plane))
+            self._operations.append(op.StoreKV(projected, 0, kv_layer))
 
     def _end_block(self, first: int) -> None:
         self._blocks.append(op.Block(self._layer, range(first, len(self._operations))))

@@ -15,7 +15,7 @@ from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.core.errors import HeadlongError, first_line
 from headlong.models import operations as op
-from headlong.models.designs import SHARED, Design, Network
+from headlong.models.designs import SHARED, DrafterDesign, DraftNetwork
 
 Arrays: TypeAlias = dict[str, npt.NDArray[Any]]
 
@@ -30,8 +30,8 @@ def _fields(same: str, **renamed: str) -> dict[str, str]:
 
 # The format's own names, which must never change: they also name the tensors of a training run.
 _STORED: dict[str, tuple[type, dict[str, str]]] = {
-    "Design": (Design, _fields("kind span networks masks head shortlist ngrams")),
-    "Network": (Network, _fields("operations result spread head")),
+    "Design": (DrafterDesign, _fields("kind span networks masks head shortlist ngrams")),
+    "Network": (DraftNetwork, _fields("operations result spread head")),
     "Projection": (op.Projection, _fields("weights norm bias activation gated")),
     "Norm": (op.Norm, _fields("weight epsilon bias")),
     "Embed": (op.Embed, _fields("table scale out")),
@@ -39,12 +39,12 @@ _STORED: dict[str, tuple[type, dict[str, str]]] = {
     "AddPositions": (op.AddPositions, _fields("table offset out")),
     "Normalise": (op.Normalise, _fields("norm source out add_to_out offset groups")),
     "Linear": (op.Linear, _fields("projection source out add_to_out")),
-    "Angles": (op.Angles, _fields("frequencies out")),
-    "Rotate": (op.Rotate, _fields("buffer heads angles")),
-    "Store": (op.Store, _fields("buffer offset", plane="plane")),
+    "Angles": (op.RopeTable, _fields("frequencies out")),
+    "Rotate": (op.Rope, _fields("buffer heads angles")),
+    "Store": (op.StoreKV, _fields("buffer offset", plane="kv_layer")),
     "Attend": (
         op.Attend,
-        _fields("queries out heads scale cross distance_bias window radius", plane="plane"),
+        _fields("queries out heads scale cross distance_bias window radius", plane="kv_layer"),
     ),
     "KeepOutputs": (op.KeepOutputs, _fields("buffers")),
 }
@@ -82,7 +82,7 @@ def read_target(config: Config) -> TargetName:
     return TargetName(target.text("name"), target.text("fingerprint"))
 
 
-def flatten(design: Design) -> tuple[object, Arrays]:
+def flatten(design: DrafterDesign) -> tuple[object, Arrays]:
     """The design as JSON, and its own arrays by the names that they have there."""
     arrays: Arrays = {}
     names: dict[int, str] = {}
@@ -120,7 +120,7 @@ def weights_bytes(description: object, arrays: Arrays) -> bytes:
     return save(contiguous, {"design": json.dumps(description)})
 
 
-def read_design(path: Path, shared: Callable[[str], Tensor]) -> Design:
+def read_design(path: Path, shared: Callable[[str], Tensor]) -> DrafterDesign:
     """`shared` is asked for each of the target's tensors that the design names."""
     try:
         with safe_open(path, framework="numpy") as file:
@@ -129,7 +129,7 @@ def read_design(path: Path, shared: Callable[[str], Tensor]) -> Design:
         if empty := [name for name, one in arrays.items() if not one.size and name != "ngrams"]:
             raise ValueError(f"{empty[0]} is empty")
         design = _decode(description, arrays, shared)
-        if not isinstance(design, Design):
+        if not isinstance(design, DrafterDesign):
             raise TypeError("it describes no drafter")
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise damaged(path, error) from None

@@ -14,7 +14,7 @@ SHARED = "target."
 
 
 @dataclass(frozen=True)
-class Network:
+class DraftNetwork:
     """It runs on the target's cache, so its attention reads the target's own keys."""
 
     operations: Sequence[op.Operation]
@@ -26,11 +26,11 @@ class Network:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Design:
+class DrafterDesign:
     kind: str
     # How many tokens ahead it learned to guess.
     span: int
-    networks: Mapping[str, Network]
+    networks: Mapping[str, DraftNetwork]
     # The embeddings that stand for the tokens ahead, if the kind has any.
     masks: Floats | None
     head: op.Projection

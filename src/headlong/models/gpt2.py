@@ -2,7 +2,7 @@
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
-from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, equal_heads, layer_norm
+from headlong.models.blocks import MAX_OF_A_KIND, Layers, activation_named, equal_heads, layer_norm
 from headlong.models.operations import Activation, Architecture, Norm, Projection
 
 _ALIASES = {
@@ -16,7 +16,7 @@ _ALIASES = {
 def describe(config: Config, weights: Weights) -> Architecture:
     config = config.with_aliases(_ALIASES)
     width, vocabulary = config.size("n_embd"), config.size("vocab_size")
-    depth, positions = config.size("n_layer", high=MOST_OF_A_KIND), config.size("n_positions", 1024)
+    depth, positions = config.size("n_layer", high=MAX_OF_A_KIND), config.size("n_positions", 1024)
     inner, heads = config.size("n_inner", 4 * width), equal_heads(config, "n_head", width)
     gelu = activation_named(config.text("activation_function", "gelu_new"), config)
     scale = heads.size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
@@ -54,7 +54,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
         decoder=layers.program(),
         head=Projection((head,), norm("transformer.ln_f")),
         heads=heads,
-        planes=depth,
+        kv_layers=depth,
         vocabulary_size=vocabulary,
         context_length=positions,
         positions=positions,

@@ -9,8 +9,8 @@ from headlong.checkpoint.weights import Weights
 from headlong.core import checks
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
-from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, projection
-from headlong.models.operations import Architecture, Buffer, Heads, Norm, Projection
+from headlong.models.blocks import MAX_OF_A_KIND, Layers, activation_named, projection
+from headlong.models.operations import Architecture, AttentionHeads, Buffer, Norm, Projection
 from headlong.models.rotary import rotary_frequencies
 
 
@@ -27,10 +27,10 @@ class Llama:
         config = config.with_defaults(self.defaults)
         self.config, self.weights = config, weights
         self.width = config.size("hidden_size")
-        self.depth = config.size("num_hidden_layers", high=MOST_OF_A_KIND)
-        queries = config.size("num_attention_heads", high=MOST_OF_A_KIND)
-        size = config.size("head_dim", self.usual_head_size(queries), high=MOST_OF_A_KIND)
-        self.heads = Heads(queries, config.size("num_key_value_heads", queries), size)
+        self.depth = config.size("num_hidden_layers", high=MAX_OF_A_KIND)
+        queries = config.size("num_attention_heads", high=MAX_OF_A_KIND)
+        size = config.size("head_dim", self.usual_head_size(queries), high=MAX_OF_A_KIND)
+        self.heads = AttentionHeads(queries, config.size("num_key_value_heads", queries), size)
 
     @classmethod
     def describe(cls, config: Config, weights: Weights) -> Architecture:
@@ -53,7 +53,7 @@ class Llama:
             decoder=layers.program(),
             head=Projection((head,), self.norm("model.norm")),
             heads=self.heads,
-            planes=self.depth,
+            kv_layers=self.depth,
             vocabulary_size=vocabulary,
             context_length=self.context_length(),
         )

@@ -9,7 +9,7 @@ from headlong.checkpoint.weights import Weights
 from headlong.core import checks
 from headlong.core.backend import Masking
 from headlong.core.batch import Floats
-from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, equal_heads, projection
+from headlong.models.blocks import MAX_OF_A_KIND, Layers, activation_named, equal_heads, projection
 from headlong.models.operations import Architecture, Norm, Projection
 from headlong.models.rotary import rope_of_layers, rotary_frequencies
 
@@ -17,7 +17,7 @@ from headlong.models.rotary import rope_of_layers, rotary_frequencies
 def describe(config: Config, weights: Weights) -> Architecture:
     width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
     depth, inner = (
-        config.size("num_hidden_layers", high=MOST_OF_A_KIND),
+        config.size("num_hidden_layers", high=MAX_OF_A_KIND),
         config.size("intermediate_size"),
     )
     heads = equal_heads(config, "num_attention_heads", width)
@@ -73,7 +73,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
         decoder=layers.program(),
         head=Projection((decoder,), norm("head.norm"), bias),
         heads=heads,
-        planes=depth,
+        kv_layers=depth,
         vocabulary_size=vocabulary,
         context_length=config.size("max_position_embeddings", 8192),
         masking=Masking(None, fills_gaps=True),

@@ -85,7 +85,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Angles:
+class RopeTable:
     """The cosines, then the sines, of each row's position times the frequencies."""
 
     frequencies: Floats
@@ -93,7 +93,7 @@ class Angles:
 
 
 @dataclass(frozen=True)
-class Rotate:
+class Rope:
     """Turns the first `heads` heads of each row by its angles."""
 
     buffer: Buffer
@@ -102,12 +102,12 @@ class Rotate:
 
 
 @dataclass(frozen=True)
-class Store:
+class StoreKV:
     """Caches each row's keys, which start at column `offset`, and the values after them."""
 
     buffer: Buffer
     offset: int
-    plane: int
+    kv_layer: int
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Attend:
 
     queries: Buffer
     out: Buffer
-    plane: int
+    kv_layer: int
     heads: int
     scale: float
     cross: bool = False
@@ -141,16 +141,16 @@ Operation: TypeAlias = (
     | AddPositions
     | Normalise
     | Linear
-    | Angles
-    | Rotate
-    | Store
+    | RopeTable
+    | Rope
+    | StoreKV
     | Attend
     | KeepOutputs
 )
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionHeads:
     queries: int
     keys: int
     size: int
@@ -184,8 +184,8 @@ class Architecture:
     encoder: Program | None = None
     decoder: Program
     head: Projection
-    heads: Heads
-    planes: int
+    heads: AttentionHeads
+    kv_layers: int
     vocabulary_size: int
     # The most tokens of the encoder's input; without an encoder, of prompt and answer together.
     context_length: int

@@ -8,7 +8,7 @@ from headlong.checkpoint.weights import Weights
 from headlong.core.backend import Masking
 from headlong.core.errors import NotNativeError
 from headlong.models.blocks import (
-    MOST_OF_A_KIND,
+    MAX_OF_A_KIND,
     Layers,
     activation_named,
     equal_heads,
@@ -23,7 +23,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
         raise NotNativeError("The native engine runs RoBERTa only as a model that fills gaps.")
     width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
     depth, inner = (
-        config.size("num_hidden_layers", high=MOST_OF_A_KIND),
+        config.size("num_hidden_layers", high=MAX_OF_A_KIND),
         config.size("intermediate_size"),
     )
     heads = equal_heads(config, "num_attention_heads", width)
@@ -62,7 +62,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
         decoder=layers.program(),
         head=Projection((decoder,), norm("lm_head.layer_norm"), bias),
         heads=heads,
-        planes=depth,
+        kv_layers=depth,
         vocabulary_size=vocabulary,
         context_length=len(positions),
         positions=len(positions),

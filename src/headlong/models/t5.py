@@ -13,8 +13,8 @@ from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
-from headlong.models.blocks import MOST_OF_A_KIND, Layers, activation_named, projection
-from headlong.models.operations import Architecture, Heads, Norm, Program, Projection
+from headlong.models.blocks import MAX_OF_A_KIND, Layers, activation_named, projection
+from headlong.models.operations import Architecture, AttentionHeads, Norm, Program, Projection
 
 _ALIASES = {
     "head_dim": "d_kv",
@@ -61,11 +61,11 @@ class _T5:
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config, self.weights = config, weights
         self.width, self.vocabulary = config.size("d_model"), config.size("vocab_size")
-        count = config.size("num_heads", high=MOST_OF_A_KIND)
-        self.heads = Heads(count, count, config.size("d_kv", high=MOST_OF_A_KIND))
+        count = config.size("num_heads", high=MAX_OF_A_KIND)
+        self.heads = AttentionHeads(count, count, config.size("d_kv", high=MAX_OF_A_KIND))
         self.inner = count * self.heads.size
-        self.encoder_depth = config.size("num_layers", high=MOST_OF_A_KIND)
-        self.decoder_depth = config.size("num_decoder_layers", self.encoder_depth, MOST_OF_A_KIND)
+        self.encoder_depth = config.size("num_layers", high=MAX_OF_A_KIND)
+        self.decoder_depth = config.size("num_decoder_layers", self.encoder_depth, MAX_OF_A_KIND)
 
     def architecture(self) -> Architecture:
         # Only the original was trained with a tied head, and scales the head's input to suit.
@@ -76,7 +76,7 @@ class _T5:
             decoder=self.decoder(),
             head=Projection((self.table("lm_head"),), self.norm("decoder.final_layer_norm", scale)),
             heads=self.heads,
-            planes=self.decoder_depth,
+            kv_layers=self.decoder_depth,
             vocabulary_size=self.vocabulary,
             context_length=self.config.size("n_positions", 1024),
         )

@@ -8,24 +8,24 @@ import numpy as np
 from headlong.core.batch import Floats, Scores
 from headlong.core.draft import Distribution
 from headlong.sampling.sampler import Doubles, Sampler
-from headlong.sampling.selector import Chooser
+from headlong.sampling.selector import TokenSelector
 
 
-class Thrower(IntEnum):
+class RngStream(IntEnum):
     DRAFTER = 0
     VERIFIER = 1
     SEARCH = 2
 
 
-class Dice:
+class Rng:
     """One side's random numbers for the pass that starts after `length` tokens of the answer.
 
     Every pass adds a token, so a position that is drafted twice meets new numbers. They are
-    independent of the other side's, and of the noise with which `Chooser` samples.
+    independent of the other side's, and of the noise with which `TokenSelector` samples.
     """
 
-    def __init__(self, seed: int, thrower: Thrower, length: int) -> None:
-        entropy = np.random.SeedSequence(seed % 2**64, spawn_key=(int(thrower), length))
+    def __init__(self, seed: int, stream: RngStream, length: int) -> None:
+        entropy = np.random.SeedSequence(seed % 2**64, spawn_key=(int(stream), length))
         self._generator = np.random.Generator(np.random.PCG64(entropy))
 
     def happens(self, chance: float) -> bool:
@@ -46,11 +46,11 @@ class Dice:
 
 
 def distribution_of(
-    chooser: Chooser, scores: Scores, row: int, answer: Sequence[int]
+    selector: TokenSelector, scores: Scores, row: int, answer: Sequence[int]
 ) -> Distribution | None:
     """After penalties, temperature and filters. None if every token is banned."""
-    logits = chooser.processed(scores, row, answer)
-    return None if logits.max() == -np.inf else distribution_from(chooser.sampler, logits)
+    logits = selector.processed(scores, row, answer)
+    return None if logits.max() == -np.inf else distribution_from(selector.sampler, logits)
 
 
 def distribution_from(sampler: Sampler | None, logits: Floats) -> Distribution:

@@ -23,13 +23,13 @@ from headlong.tokenizer.base import Tokenizer
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _KEPT_VOCABULARIES = 4
-_LONGEST_TOKEN = 32
+_MAX_TOKEN_LENGTH = 32
 # Several times what the deepest grammar within our limit of length takes.
 _STACK_BYTES = 2**28
 _sizing_stacks = threading.Lock()
 
 
-class Matcher:
+class GrammarMatcher:
     """Follows whichever answer it is asked about, by rolling back to where that one differs."""
 
     def __init__(self, start: llguidance.LLMatcher, vocabulary_size: int, skipped: int) -> None:
@@ -37,8 +37,8 @@ class Matcher:
         self._vocabulary_size, self._skipped = vocabulary_size, skipped
         self._consumed: list[int] = []
 
-    def fresh(self) -> "Matcher":
-        return Matcher(self._start, self._vocabulary_size, self._skipped)
+    def fresh(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._start, self._vocabulary_size, self._skipped)
 
     def allowed(self, answer: Sequence[int]) -> npt.NDArray[np.bool_]:
         if len(answer) < self._skipped:
@@ -77,7 +77,7 @@ class Grammars:
         self._tokenizer, self._vocabulary_size = tokenizer, vocabulary_size
         self._vocabularies = Shelf[llguidance.LLTokenizer](_KEPT_VOCABULARIES)
 
-    def compile(self, options: Options, starts_text: bool, skipped: int) -> Matcher:
+    def compile(self, options: Options, starts_text: bool, skipped: int) -> GrammarMatcher:
         """The first `skipped` tokens of the answer are not the grammar's."""
         if not (ends := options.eos_token_id):
             raise HeadlongError("A constraint needs an end token. Set eos_token_id.")
@@ -92,18 +92,18 @@ class Grammars:
             lambda: llguidance.LLMatcher(vocabulary, definition, log_level=0, limits=_LIMITS)
         )
         # Some grammars show their cost only at the first token. Others must not wait for it.
-        trial = Matcher(start, self._vocabulary_size, 0)
+        trial = GrammarMatcher(start, self._vocabulary_size, 0)
         trial.fresh().forced([])
         if not (trial := trial.fresh()).allowed([]).any() and trial.failure:
             raise HeadlongError(f"{name} cannot be used: {trial.failure}")
-        return Matcher(start, self._vocabulary_size, skipped)
+        return GrammarMatcher(start, self._vocabulary_size, skipped)
 
     def _vocabulary(self, ends: Sequence[int]) -> llguidance.LLTokenizer:
         tokenizer, ids = self._tokenizer, range(self._vocabulary_size)
         special = {*ends, *tokenizer.special_tokens}
         tokens = [tokenizer.token_bytes(token) for token in ids]
         special.update(token for token in ids if not tokens[token])
-        spelled = _Spelled(
+        spelled = _GrammarVocabulary(
             tokenizer,
             [piece or b"<%d>" % token for token, piece in enumerate(tokens)],
             [token for token in special if token in ids],
@@ -113,7 +113,7 @@ class Grammars:
 
 
 @dataclass(frozen=True)
-class _Spelled:
+class _GrammarVocabulary:
     """What llguidance wants to know of a tokenizer."""
 
     tokenizer: Tokenizer
@@ -135,7 +135,7 @@ class _Spelled:
 
     def _longest_first(self, text: bytes) -> list[int]:
         ids, tokens = self._ids, []
-        sizes = range(_LONGEST_TOKEN, 0, -1)
+        sizes = range(_MAX_TOKEN_LENGTH, 0, -1)
         while text and (piece := next((text[:n] for n in sizes if text[:n] in ids), None)):
             tokens.append(ids[piece])
             text = text[len(piece) :]

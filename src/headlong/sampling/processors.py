@@ -14,7 +14,7 @@ from headlong.core.request import Request
 
 
 @dataclass(frozen=True)
-class Processor:
+class LogitsProcessor:
     # Changes the logits in place, given the decoder's prompt followed by the answer so far.
     apply: Callable[[Floats, Tokens], None]
     # The lengths of the answer at which it acts.
@@ -23,16 +23,16 @@ class Processor:
     only_bans: bool
 
 
-def processors_for(request: Request) -> list[Processor]:
+def processors_for(request: Request) -> list[LogitsProcessor]:
     """In transformers' order."""
     options, limit, prompt = request.options, request.max_new_tokens, len(request.prompt)
-    chain: list[Processor] = []
+    chain: list[LogitsProcessor] = []
 
     def add(
         wanted: object, change: Callable[..., None], *settings: object, during: range = range(limit)
     ) -> None:
         if wanted:
-            chain.append(Processor(partial(change, *settings), during, change in _BANS))
+            chain.append(LogitsProcessor(partial(change, *settings), during, change in _BANS))
 
     add(options.logit_bias, _bias, options.logit_bias)
     if (favour := options.encoder_repetition_penalty) != 1:

@@ -22,7 +22,7 @@ _FEW_BANS = 32
 Top: TypeAlias = list[tuple[int, float]]
 
 
-class Guiding(Protocol):
+class LogitsGuidance(Protocol):
     def apply(self, logits: Floats, path: tuple[int, ...]) -> Floats: ...
 
 
@@ -33,10 +33,10 @@ class _Bans(set[int]):
         self.update(np.ravel(tokens).tolist())
 
 
-class Chooser:
+class TokenSelector:
     """Keeps no state: `answer` is always the tokens before the one that is asked about."""
 
-    def __init__(self, request: Request, guidance: Guiding | None = None) -> None:
+    def __init__(self, request: Request, guidance: LogitsGuidance | None = None) -> None:
         """Drafters give no `guidance`: it knows only the paths that the target has scored."""
         self._request = request
         self._guidance = guidance or None

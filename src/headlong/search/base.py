@@ -9,8 +9,8 @@ from headlong.core.batch import Steps
 from headlong.core.method import Guarantee, Method, Role
 from headlong.core.options import Options
 from headlong.kvcache.token_tree import Path
-from headlong.search.context import Kit
-from headlong.search.scorer import Explorer
+from headlong.search.context import RequestContext
+from headlong.search.scorer import PathScorer
 
 
 class Found(NamedTuple):
@@ -21,7 +21,7 @@ class Found(NamedTuple):
 
 
 # Returns its answers, best first.
-Searching: TypeAlias = Callable[[Explorer], Steps[list[Found]]]
+Searching: TypeAlias = Callable[[PathScorer], Steps[list[Found]]]
 
 
 @dataclass(frozen=True)
@@ -43,5 +43,5 @@ class Search(Method, ABC):
         return self.width(options)
 
     @abstractmethod
-    def start(self, kit: Kit) -> Searching:
+    def start(self, context: RequestContext) -> Searching:
         """Refuses what it cannot serve, and loads what it needs, in the caller's thread."""

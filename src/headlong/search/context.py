@@ -8,13 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
-from headlong.core.batch import Floats, Stack, Steps
+from headlong.core.batch import Floats, ModelRunner, Steps
 from headlong.core.custom import Context
-from headlong.core.draft import Shape
+from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.request import Request
-from headlong.kvcache.aux_scorer import Side
-from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.aux_scorer import AuxScorer
+from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
 from headlong.kvcache.token_tree import Path, TokenTree
 from headlong.sampling.sampler import Doubles
@@ -25,7 +25,7 @@ from headlong.speculative.target import Target
 Reward = Callable[[str, Sequence[str], bool], Sequence[object]]
 
 
-class Desk(Protocol):
+class TextServices(Protocol):
     """The services that need a tokenizer, a download or the scheduler."""
 
     @property
@@ -59,20 +59,23 @@ class Desk(Protocol):
 
 
 @dataclass
-class Kit:
+class RequestContext:
     """It is made in the caller's thread, and touches no cache before the request starts."""
 
     request: Request
     target: Target
-    desk: Desk
-    sides: dict[object, Side] = field(default_factory=dict)
+    services: TextServices
+    aux_scorers: dict[object, AuxScorer] = field(default_factory=dict)
     # How many of them take room in the target's own cache.
-    own_sides: int = 0
+    own_aux_scorers: int = 0
 
     def context(self, path: Sequence[int]) -> Context:
-        desk = self.desk
+        services = self.services
         return Context(
-            prompt=desk.prompt, token_ids=tuple(path), encode=desk.encode, decode=desk.text
+            prompt=services.prompt,
+            token_ids=tuple(path),
+            encode=services.encode,
+            decode=services.text,
         )
 
     def rewards(self, method: str) -> Callable[[Sequence[Path]], Doubles]:
@@ -80,13 +83,14 @@ class Kit:
         if not (given := self.request.options.reward):
             raise HeadlongError(f"{method} needs a reward: a function, or a classifier's name.")
         rewards = [
-            self.desk.classifier(one) if isinstance(one, str) else _one_by_one(one) for one in given
+            self.services.classifier(one) if isinstance(one, str) else _one_by_one(one)
+            for one in given
         ]
 
         def score(paths: Sequence[Path]) -> Doubles:
-            texts = [self.desk.text(path) for path in paths]
+            texts = [self.services.text(path) for path in paths]
             distinct = list(dict.fromkeys(texts))
-            asked = self.desk.prompt, distinct, self.request.continues_prompt
+            asked = self.services.prompt, distinct, self.request.continues_prompt
             table = np.array([[_finite(value) for value in reward(*asked)] for reward in rewards])
             return table.T[[distinct.index(text) for text in texts]]
 
@@ -117,38 +121,42 @@ class Kit:
             )
         return assistant
 
-    def second(self, name: str, method: str) -> Side:
+    def second(self, name: str, method: str) -> AuxScorer:
         """A second model that reads the same prompt. All who name it share its passes."""
         assistant = self.assistant(name, method)
-        if name not in self.sides:
-            stack = assistant.mapped
-            sequence = CachedSequence(stack, assistant.slots, Prefixes(assistant.slots, 0))
+        if name not in self.aux_scorers:
+            runner = assistant.mapped
+            sequence = CachedSequence(runner, assistant.slots, PrefixCache(assistant.slots, 0))
             encoder = assistant.backend.encoder
-            self.sides[name] = Side(_tree(sequence, stack, encoder, self.request))
-        return self.sides[name]
+            self.aux_scorers[name] = AuxScorer(_tree(sequence, runner, encoder, self.request))
+        return self.aux_scorers[name]
 
-    def own(self, method: str, text: str | None = None, stack: Stack | None = None) -> Side:
+    def own(
+        self, method: str, text: str | None = None, runner: ModelRunner | None = None
+    ) -> AuxScorer:
         """The target itself, with another text as its prompt or in another form."""
         backend = self.target.backend
-        if backend.drafts is not Shape.TREE:
+        if backend.drafts is not DraftShape.TREE:
             raise HeadlongError(f"{method} needs a model that can score a tree, and this cannot.")
-        request = self.request if text is None else self.desk.reworded(text)
+        request = self.request if text is None else self.services.reworded(text)
         if request.max_new_tokens < self.request.max_new_tokens:
             raise HeadlongError(
                 f"With the prompt of {method}, there is room for {request.max_new_tokens} tokens. "
                 "Shorten the input, or lower max_new_tokens."
             )
-        tree = _tree(self.desk.new_sequence(), stack or backend.decoder, backend.encoder, request)
-        self.own_sides += 1
-        return self.sides.setdefault(self.own_sides, Side(tree))
+        tree = _tree(
+            self.services.new_sequence(), runner or backend.decoder, backend.encoder, request
+        )
+        self.own_aux_scorers += 1
+        return self.aux_scorers.setdefault(self.own_aux_scorers, AuxScorer(tree))
 
     def close(self) -> None:
-        for side in self.sides.values():
-            side.tree.close()
+        for aux_scorer in self.aux_scorers.values():
+            aux_scorer.tree.close()
 
 
 def _tree(
-    sequence: CachedSequence, stack: Stack, encoder: Stack | None, request: Request
+    sequence: CachedSequence, runner: ModelRunner, encoder: ModelRunner | None, request: Request
 ) -> TokenTree:
     *before, last = request.prompt
 
@@ -161,7 +169,7 @@ def _tree(
             yield sequence.rows(rest[:PREFILL_ROWS], scored=False)
             sequence.accept()
 
-    return TokenTree(sequence, stack, opening(), last)
+    return TokenTree(sequence, runner, opening(), last)
 
 
 def _one_by_one(function: Callable[[str, str], object]) -> Reward:

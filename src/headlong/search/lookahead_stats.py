@@ -3,19 +3,19 @@
 from dataclasses import dataclass, field
 
 from headlong.core.costs import CostCurve
-from headlong.speculative.usage import Record
+from headlong.speculative.usage import Usage
 
-_DEEPEST = 12
+_MAX_DEPTH = 12
 # The steps from this one on share their rate.
 _GRADES = 3
 _PRIOR_TRIALS, _MEMORY = 6.0, 120.0
 
 
 @dataclass
-class Prospects:
+class LookaheadStats:
     # For each step ahead: the chance that it needs no pass, if those before it needed none.
     rates: list[float]
-    record: Record = field(default_factory=Record)
+    record: Usage = field(default_factory=Usage)
     # The rows that a step ahead adds, over the width of the search.
     breadth: float = 1.1
     # What thinking of a step takes, beyond a model's pass.
@@ -23,15 +23,15 @@ class Prospects:
     _trials: list[float] = field(default_factory=lambda: [_PRIOR_TRIALS] * _GRADES)
 
     @staticmethod
-    def assumed(rate: float) -> "Prospects":
-        return Prospects([rate] * _GRADES)
+    def assumed(rate: float) -> "LookaheadStats":
+        return LookaheadStats([rate] * _GRADES)
 
     def plan(
         self, costs: CostCurve, step_seconds: float, rows: int, width: int, requests: int
     ) -> tuple[float, int]:
         """The least seconds for a step of the search, and the depth that gives them."""
         paces, steps, chance = [], 1.0, 1.0
-        for depth in range(1, _DEEPEST + 1):
+        for depth in range(1, _MAX_DEPTH + 1):
             chance *= self.rates[min(depth, _GRADES) - 1]
             steps += chance
             checking = costs.smooth_seconds(round(requests * (rows + depth * self.breadth * width)))
@@ -53,7 +53,7 @@ class Prospects:
         self.seconds += (seconds - self.seconds) / _PRIOR_TRIALS / 2
 
 
-class AllProspects(dict[tuple[str, int], Prospects]):
+class LookaheadStatsBySource(dict[tuple[str, int], LookaheadStats]):
     """By the source and the width of the search."""
 
     requests = 0

@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 from headlong.core.request import shared_length
 from headlong.kvcache.token_tree import Path
-from headlong.speculative.nodes import Guess, Guesser
+from headlong.speculative.nodes import DraftNode, Retriever
 
 
-class Followers:
+class PathRetrievers:
     """One guesser follows what all paths share, and learns from it. The rest only imagine."""
 
-    def __init__(self, start: Callable[[], Guesser]) -> None:
+    def __init__(self, start: Callable[[], Retriever]) -> None:
         self._start = start
         self._shared: Path = ()
-        self._leader: Guesser | None = None
+        self._leader: Retriever | None = None
         self._led = 0
-        self._imagined: dict[Path, Guesser] = {}
+        self._imagined: dict[Path, Retriever] = {}
 
-    def guesses(self, path: Path, depth: int) -> Iterator[Guess]:
+    def guesses(self, path: Path, depth: int) -> Iterator[DraftNode]:
         return self._after(path).guesses(depth)
 
     def keep(self, paths: Sequence[Path]) -> None:
@@ -34,21 +34,21 @@ class Followers:
         if self._leader:
             self._lead().close()
 
-    def _lead(self) -> Guesser:
+    def _lead(self) -> Retriever:
         leader = self._leader = self._leader or self._start()
         for token in self._shared[self._led :]:
             leader.advance(token)
         self._led = len(self._shared)
         return leader
 
-    def _after(self, path: Path) -> Guesser:
+    def _after(self, path: Path) -> Retriever:
         if path in self._imagined:
             return self._imagined[path]
         leader, length = self._lead(), len(path)
         while length > self._led and path[:length] not in self._imagined:
             length -= 1
-        guesser = (self._imagined[path[:length]] if length > self._led else leader).imagine()
+        retriever = (self._imagined[path[:length]] if length > self._led else leader).imagine()
         for token in path[length:]:
-            guesser.advance(token)
-        self._imagined[path] = guesser
-        return guesser
+            retriever.advance(token)
+        self._imagined[path] = retriever
+        return retriever

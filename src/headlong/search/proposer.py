@@ -11,52 +11,54 @@ from headlong.core.batch import Scores, Steps
 from headlong.core.draft import NO_DRAFT, ROOT
 from headlong.core.errors import NotFiniteError
 from headlong.kvcache.token_tree import Path, TokenTree
-from headlong.sampling.selector import Chooser, Top
-from headlong.search.context import Kit
-from headlong.search.lookahead_stats import AllProspects, Prospects
-from headlong.search.path_retrievers import Followers
-from headlong.speculative.draft_models.base import CacheSharing
+from headlong.sampling.selector import TokenSelector, Top
+from headlong.search.context import RequestContext
+from headlong.search.lookahead_stats import LookaheadStats, LookaheadStatsBySource
+from headlong.search.path_retrievers import PathRetrievers
+from headlong.speculative.draft_models.base import SelfDraftModel
 from headlong.speculative.draft_models.selection import open_model
-from headlong.speculative.drafter import Room, Sources
+from headlong.speculative.drafter import DraftContext, SearchSources
 from headlong.speculative.sizing import worth_their_rows
 
 _CHEAP = ""
 _USUAL_RATES = {False: 0.9, True: 0.65}
 # Below this, a cheap source's guess is no ground for running a search ahead.
 _CONFIDENT = 0.5
-_LONGEST_CHAIN = 48
+_MAX_CHAIN_LENGTH = 48
 _CURIOUS_ONE_IN = 8
 
 
-class Holder(Protocol):
+class HasPath(Protocol):
     @property
     def path(self) -> Path: ...
 
 
-Beam = TypeVar("Beam", bound=Holder)
+Beam = TypeVar("Beam", bound=HasPath)
 # One step of a search, from its beams and their best tokens to the beams that may come next.
 Stepper: TypeAlias = Callable[[Sequence[Beam], Sequence[Top]], Sequence[Beam]]
 
 
-class Scout:
-    def __init__(self, kit: Kit, sources: Sources, requests: Callable[[], int]) -> None:
-        self._request, self._target = request, target = kit.request, kit.target
+class SearchProposer:
+    def __init__(
+        self, context: RequestContext, sources: SearchSources, requests: Callable[[], int]
+    ) -> None:
+        self._request, self._target = request, target = context.request, context.target
         self._sources, self._requests = sources, requests
         self._costs = target.curves[target.backend.decoder]
-        self._followers = sources.cheap and Followers(sources.cheap)
+        self._followers = sources.cheap and PathRetrievers(sources.cheap)
         model = sources.model and open_model(sources.model, request, target)
-        self._model = model if isinstance(model, CacheSharing) else None
-        self._chooser = Chooser(request)
-        self._all = target.experience.of(AllProspects)
+        self._model = model if isinstance(model, SelfDraftModel) else None
+        self._selector = TokenSelector(request)
+        self._all = target.tenant_state.of(LookaheadStatsBySource)
         # Once they are woken, the cheap sources take time for the rest of the request.
         self._all.requests += 1
         self._curious = bool(request.predictions) or self._all.requests % _CURIOUS_ONE_IN == 0
         # The last round: its source, its depth, and the length of its beams.
-        self._round: tuple[Prospects, int, int] | None = None
+        self._round: tuple[LookaheadStats, int, int] | None = None
 
     @staticmethod
-    def idle(kit: Kit) -> "Scout":
-        return Scout(kit, Sources(), lambda: 1)
+    def idle(context: RequestContext) -> "SearchProposer":
+        return SearchProposer(context, SearchSources(), lambda: 1)
 
     def keep(self, paths: Sequence[Path]) -> None:
         if self._followers:
@@ -85,10 +87,10 @@ class Scout:
         if not self._followers or not (depth := self._room(path)):
             return []
         guesses = islice(
-            self._followers.guesses(path, depth), self._sources.depth or _LONGEST_CHAIN
+            self._followers.guesses(path, depth), self._sources.depth or _MAX_CHAIN_LENGTH
         )
         if self._sources.depth is None:
-            room = Room(depth, self._costs, None, path[-1:] or [0], rivals)  # type: ignore[arg-type]
+            room = DraftContext(depth, self._costs, None, path[-1:] or [0], rivals)  # type: ignore[arg-type]
             guesses = islice(worth_their_rows(guesses, room), None)
         paths = {ROOT: path}
         for node, guess in enumerate(guesses):
@@ -118,7 +120,7 @@ class Scout:
         started = time.perf_counter()
         model = self._model if source != _CHEAP else None
         with (
-            closing(tree.branch(model.stack if model else tree.stack)) as branch,
+            closing(tree.branch(model.runner if model else tree.runner)) as branch,
             suppress(NotFiniteError),
         ):
             for _ in range(depth):
@@ -128,7 +130,7 @@ class Scout:
                     yield from branch.score(unknown)
                 for path in unknown:
                     tops[path] = (
-                        self._chooser.top(*branch.row(path), path, count)
+                        self._selector.top(*branch.row(path), path, count)
                         if model
                         else self._cheap_top(path)
                     )
@@ -180,9 +182,9 @@ class Scout:
             self._model.note_missed(saving)
         return self._model.ready
 
-    def _prospects(self, source: str, width: int) -> Prospects:
+    def _prospects(self, source: str, width: int) -> LookaheadStats:
         if (source, width) not in self._all:
-            self._all[source, width] = Prospects.assumed(_USUAL_RATES[source == _CHEAP])
+            self._all[source, width] = LookaheadStats.assumed(_USUAL_RATES[source == _CHEAP])
         return self._all[source, width]
 
     def _cheap_top(self, path: Path) -> Top:

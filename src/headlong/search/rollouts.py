@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from headlong.core.batch import Steps
-from headlong.core.checks import LARGEST_COUNT
+from headlong.core.checks import MAX_COUNT
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Sampler, log_softmax
-from headlong.search.scorer import Explorer
+from headlong.search.scorer import PathScorer
 
 # Sample i has the request's seed plus i times this, so that neighbouring seeds share no sample.
 SEED_STRIDE = 2**32
@@ -40,9 +40,9 @@ def for_tokens(count: int) -> Until:
     return lambda rollout: len(rollout.logprobs) >= count
 
 
-def to_mark(explorer: Explorer, mark: str, most: int = LARGEST_COUNT) -> Until:
+def to_mark(scorer: PathScorer, mark: str, most: int = MAX_COUNT) -> Until:
     """Until the new text has the mark after something other than white space."""
-    decode = explorer.request.vocabulary.decode
+    decode = scorer.request.vocabulary.decode
 
     def until(rollout: Rollout) -> bool:
         new = rollout.path[len(rollout.start) :]
@@ -52,7 +52,7 @@ def to_mark(explorer: Explorer, mark: str, most: int = LARGEST_COUNT) -> Until:
 
 
 def roll(
-    explorer: Explorer,
+    scorer: PathScorer,
     starts: Sequence[Path],
     until: Until = to_the_end,
     samples: Sequence[int | None] | None = None,
@@ -64,7 +64,7 @@ def roll(
 
     Drafts let some run ahead of others, so they end in no fixed order.
     """
-    usual = explorer.chooser.sampler
+    usual = scorer.selector.sampler
     samplers = [
         replace(usual, seed=usual.seed + sample * SEED_STRIDE)
         if usual and sample is not None
@@ -75,25 +75,25 @@ def roll(
     going = list(zip(rollouts, samplers, strict=True))
 
     def goes_on(rollout: Rollout) -> bool:
-        return not (explorer.ended(rollout.path) or until(rollout))
+        return not (scorer.ended(rollout.path) or until(rollout))
 
     while going := [pair for pair in going if goes_on(pair[0])]:
-        yield from explorer.score_chains(list(dict.fromkeys(one.path for one, _ in going)))
+        yield from scorer.score_chains(list(dict.fromkeys(one.path for one, _ in going)))
         for rollout, sampler in going:
-            while goes_on(rollout) and explorer.knows(rollout.path):
-                _extend(explorer, rollout, sampler, weighed)
-                if explorer.ended(rollout.path):
+            while goes_on(rollout) and scorer.knows(rollout.path):
+                _extend(scorer, rollout, sampler, weighed)
+                if scorer.ended(rollout.path):
                     ended(rollout)
     return rollouts
 
 
-def _extend(explorer: Explorer, rollout: Rollout, sampler: Sampler | None, weighed: bool) -> None:
-    path, (scores, row) = rollout.path, explorer.tree.row(rollout.path)
-    logits = explorer.chooser.usable(scores, row, path)
+def _extend(scorer: PathScorer, rollout: Rollout, sampler: Sampler | None, weighed: bool) -> None:
+    path, (scores, row) = rollout.path, scorer.tree.row(rollout.path)
+    logits = scorer.selector.usable(scores, row, path)
     token = sampler.sample(logits, len(path)) if sampler else int(logits.argmax())
     logprob = float(scores.logits(row)[token]) - scores.log_sum_exp(row)
     if weighed and sampler:
-        logprob = float(explorer.chooser.logprobs(scores, row, path)[token])
+        logprob = float(scorer.selector.logprobs(scores, row, path)[token])
         tokens, scaled = sampler.candidates(logits)
         rollout.drawn.append(float(log_softmax(scaled)[np.flatnonzero(tokens == token)[0]]))
     rollout.logprobs.append(logprob)

@@ -14,15 +14,15 @@ from headlong.core.result import Stats
 from headlong.core.trace import Phase, Trace
 from headlong.kvcache.sequence import CachedSequence
 from headlong.kvcache.token_tree import Path, TokenTree
-from headlong.sampling.selector import Chooser, Top
+from headlong.sampling.selector import TokenSelector, Top
 from headlong.search.guides.base import Guidance
-from headlong.search.proposer import Holder, Scout, Stepper
+from headlong.search.proposer import HasPath, SearchProposer, Stepper
 
-Beam = TypeVar("Beam", bound=Holder)
+Beam = TypeVar("Beam", bound=HasPath)
 Reader: TypeAlias = Callable[[Path], Top]
 
 
-class Witness(Protocol):
+class SearchOutput(Protocol):
     """The answer, as far as a search touches it."""
 
     @property
@@ -37,28 +37,35 @@ class Witness(Protocol):
     def count_pass(self) -> None: ...
 
 
-class Explorer:
+class PathScorer:
     def __init__(
-        self, tree: TokenTree, guidance: Guidance, scout: Scout, witness: Witness | None
+        self,
+        tree: TokenTree,
+        guidance: Guidance,
+        proposer: SearchProposer,
+        witness: SearchOutput | None,
     ) -> None:
-        self.kit = kit = guidance.kit
-        self.request = kit.request
-        self.tree, self.chooser = tree, Chooser(kit.request, guidance)
-        self._guidance, self._scout, self._witness = guidance, scout, witness
-        self._ends, self._stops = set(kit.request.options.eos_token_id), kit.request.options.stop
+        self.context = context = guidance.context
+        self.request = context.request
+        self.tree, self.selector = tree, TokenSelector(context.request, guidance)
+        self._guidance, self._proposer, self._witness = guidance, proposer, witness
+        self._ends, self._stops = (
+            set(context.request.options.eos_token_id),
+            context.request.options.stop,
+        )
         self._tops: dict[Path, Top] = {}
         # The guesses that have been sent, and not asked for yet.
         self._guessed: set[Path] = set()
 
-    def beside(self, tree: TokenTree) -> "Explorer":
+    def beside(self, tree: TokenTree) -> "PathScorer":
         """For a second model, without guides or drafts."""
-        return Explorer(tree, Guidance((), self.kit), Scout.idle(self.kit), None)
+        return PathScorer(tree, Guidance((), self.context), SearchProposer.idle(self.context), None)
 
     def stopped(self, path: Path) -> bool:
         """Whether it has come to its own end."""
         if not path:
             return False
-        return path[-1] in self._ends or bool(self._stops and self.kit.desk.stops(path))
+        return path[-1] in self._ends or bool(self._stops and self.context.services.stops(path))
 
     def ended(self, path: Path) -> bool:
         return len(path) >= self.request.max_new_tokens or self.stopped(path)
@@ -72,7 +79,7 @@ class Explorer:
     def top(self, path: Path, count: int, also: Sequence[int] = ()) -> Top:
         """For a known path: see Chooser.top. A search always asks with the same arguments."""
         if path not in self._tops:
-            self._tops[path] = self.chooser.top(*self.tree.row(path), path, count, also)
+            self._tops[path] = self.selector.top(*self.tree.row(path), path, count, also)
         return self._tops[path]
 
     def score(self, paths: Sequence[Path]) -> Steps[None]:
@@ -83,7 +90,7 @@ class Explorer:
         """Makes these known, and guesses that each will go on by itself."""
         if needed := [path for path in paths if not self.knows(path)]:
             yield from self._open()
-            yield from self._pass(needed, self._scout.chains(needed))
+            yield from self._pass(needed, self._proposer.chains(needed))
 
     def score_beams(
         self, beams: Sequence[Beam], read: Reader, step: Stepper[Beam], count: int
@@ -91,9 +98,9 @@ class Explorer:
         """Makes these known, and guesses by running the search ahead on `count` tokens a beam."""
         if needed := [beam.path for beam in beams if not self.knows(beam.path)]:
             yield from self._open()
-            guesses = yield from self._scout.beams(self.tree, beams, read, step, count)
+            guesses = yield from self._proposer.beams(self.tree, beams, read, step, count)
             yield from self._pass(needed, [*needed, *guesses])
-            self._scout.observe(self.tree.row(needed[0])[0], needed)
+            self._proposer.observe(self.tree.row(needed[0])[0], needed)
             # Later, the back end would have to compute their logits again. Guides may be dearer.
             with suppress(NotFiniteError):
                 for path in () if self._guidance else (*needed, *guesses):
@@ -113,7 +120,7 @@ class Explorer:
         """Only these and their continuations will be asked for. See also Witness.settle."""
         self.tree.keep(paths)
         self._guidance.keep(paths)
-        self._scout.keep(paths)
+        self._proposer.keep(paths)
         shortest = min(map(len, paths), default=0)
         self._tops = {path: top for path, top in self._tops.items() if len(path) >= shortest}
         self._guessed = {path for path in self._guessed if len(path) >= shortest}

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 from fastapi import Request, Response
 
-from headlong.files.records import DEEPEST_NESTING, nested_within
+from headlong.files.records import MAX_NESTING, nested_within
 from headlong.server.errors import ApiError
-from headlong.server.settings import LARGEST_BODY, PATIENCE_SECONDS
+from headlong.server.settings import MAX_BODY_BYTES, PATIENCE_SECONDS
 from headlong.server.workers import check_cancelled
 
 # Of one token's entry in a reply: choices[i].logprobs.content[j].
@@ -17,16 +17,16 @@ _TOKEN_DEPTH = 5
 
 
 async def read_body(request: Request) -> bytearray:
-    too_large = ApiError(413, f"The body may have at most {LARGEST_BODY} bytes.")
+    too_large = ApiError(413, f"The body may have at most {MAX_BODY_BYTES} bytes.")
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and (len(declared) > 18 or int(declared) > LARGEST_BODY):
+    if declared.isdecimal() and (len(declared) > 18 or int(declared) > MAX_BODY_BYTES):
         raise too_large
     content = bytearray()
     try:
         async with asyncio.timeout(PATIENCE_SECONDS):
             async for part in request.stream():
                 content += part
-                if len(content) > LARGEST_BODY:
+                if len(content) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive in {PATIENCE_SECONDS} seconds.") from None
@@ -34,7 +34,7 @@ async def read_body(request: Request) -> bytearray:
 
 
 def parse_body(content: bytearray) -> dict[str, Any]:
-    too_deep = ApiError(400, f"The body is nested more than {DEEPEST_NESTING} deep.")
+    too_deep = ApiError(400, f"The body is nested more than {MAX_NESTING} deep.")
     try:
         body = json.loads(content, parse_constant=_no_constant)
     except RecursionError:
@@ -43,7 +43,7 @@ def parse_body(content: bytearray) -> dict[str, Any]:
         raise ApiError(400, f"The body is not JSON: {error}.") from None
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    if not nested_within(body, DEEPEST_NESTING):
+    if not nested_within(body, MAX_NESTING):
         raise too_deep
     return body
 

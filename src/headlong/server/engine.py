@@ -33,7 +33,7 @@ class Ticket:
 
 
 @dataclass(eq=False)
-class _Entry:
+class _QueuedTask:
     ticket: Ticket
     number: int
     chunks: deque[Chunk] = field(default_factory=deque)
@@ -50,12 +50,12 @@ class _Entry:
         return first is self.task or bool(first.answer.tokens) or first.job.done
 
 
-class Engine:
+class EngineThread:
     def __init__(self, scheduler: Scheduler, batch_size: int) -> None:
         self._scheduler, self._batch_size = scheduler, batch_size
-        self._arrived: deque[_Entry] = deque()
-        self._waiting: list[_Entry] = []
-        self._running: list[_Entry] = []
+        self._arrived: deque[_QueuedTask] = deque()
+        self._waiting: list[_QueuedTask] = []
+        self._running: list[_QueuedTask] = []
         self._wanted = threading.Event()
         threading.Thread(target=self._work, name="headlong-engine", daemon=True).start()
 
@@ -68,7 +68,9 @@ class Engine:
         return len(self._arrived) + len(self._waiting) + len(self._running) - self.running
 
     def submit(self, ticket: Ticket) -> None:
-        self._arrived.extend([_Entry(ticket, ticket.first + at) for at in range(len(ticket.tasks))])
+        self._arrived.extend(
+            [_QueuedTask(ticket, ticket.first + at) for at in range(len(ticket.tasks))]
+        )
         self._wanted.set()
 
     def _work(self) -> None:

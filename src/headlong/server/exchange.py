@@ -21,7 +21,7 @@ from headlong.server.errors import ApiError, as_api_error
 from headlong.server.fields import read_order
 from headlong.server.guard import KEY
 from headlong.server.replies import Reply
-from headlong.server.service import Plan, Service
+from headlong.server.service import Service, ServingPlan
 from headlong.server.settings import PATIENCE_SECONDS
 
 # As nginx counts a client that left.
@@ -90,7 +90,7 @@ class Exchange(Response):
                 else:
                     await self._send_whole(send, ending)
 
-    def _plan(self, content: bytearray) -> Plan:
+    def _plan(self, content: bytearray) -> ServingPlan:
         service = self._service
         has_template = service.tokenizer.chat_template is not None
         return service.plan(
@@ -98,7 +98,7 @@ class Exchange(Response):
         )
 
     async def _generate(
-        self, plan: Plan, tenant: Tenant, reply: Reply, body_bytes: int, send: Send
+        self, plan: ServingPlan, tenant: Tenant, reply: Reply, body_bytes: int, send: Send
     ) -> None:
         """A later prompt joins the engine's queue at its end, behind other clients' requests."""
         service, prompts, submitted = self._service, len(plan.order.prompts), 0
@@ -127,7 +127,7 @@ class Exchange(Response):
                 raise as_api_error(failure)
 
     async def _next_news(
-        self, plan: Plan
+        self, plan: ServingPlan
     ) -> tuple[list[tuple[int, list[Chunk]]], BaseException | None]:
         """All that has come, up to the first failure."""
         metrics, news = self._service.metrics, list[tuple[int, list[Chunk]]]()
@@ -147,7 +147,7 @@ class Exchange(Response):
                     del self._tickets[prompt]
         return news, None
 
-    def _ending(self, plan: Plan, reply: Reply) -> bytes:
+    def _ending(self, plan: ServingPlan, reply: Reply) -> bytes:
         """The whole reply, or the end of a stream."""
         if plan.order.stream and not plan.order.include_usage:
             return b""

@@ -16,9 +16,9 @@ from headlong.engine.registry import parse_guides, parse_search, parse_unmasking
 from headlong.server.errors import ApiError, blaming
 from headlong.server.settings import (
     MAX_ANSWERS,
-    MOST_CHOICES,
-    MOST_MESSAGES,
-    MOST_TOP_LOGPROBS,
+    MAX_CHOICES,
+    MAX_MESSAGES,
+    MAX_TOP_LOGPROBS,
     Settings,
 )
 from headlong.tokenizer.chat import template_messages
@@ -81,7 +81,7 @@ _COMPLETION_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Order:
+class CompletionRequest:
     """A request whose fields have been checked."""
 
     chat: bool
@@ -124,7 +124,7 @@ class _Fields:
 
 def read_order(
     body: Mapping[str, Any], chat: bool, has_template: bool, settings: Settings
-) -> Order:
+) -> CompletionRequest:
     fields = _Fields(body)
     check_model(fields.take("model", checks.text), settings)
     options = {name: fields.take(name, _option) for name in _OPTIONS}
@@ -150,7 +150,7 @@ def read_order(
     else:
         prompts = fields.need("prompt", _prompts)
         options["logprobs"] = fields.take("logprobs", _logprobs)
-    n = fields.take("n", checks.integer, 1, min(MOST_CHOICES, MAX_ANSWERS // len(prompts))) or 1
+    n = fields.take("n", checks.integer, 1, min(MAX_CHOICES, MAX_ANSWERS // len(prompts))) or 1
     stream = bool(fields.take("stream", checks.flag))
     extras = _Fields(fields.take("stream_options", _mapping) or {}, "stream_options.")
     usage, drafts = (extras.take(f"include_{what}", checks.flag) for what in ("usage", "drafts"))
@@ -159,7 +159,7 @@ def read_order(
     fields.refuse_the_rest(_IGNORED)
     given = {name: value for name, value in options.items() if value is not None}
     merged = {**settings.options, **given, "raw": not chat}
-    return Order(chat, prompts, merged, n, stream, bool(usage), bool(drafts), salt)
+    return CompletionRequest(chat, prompts, merged, n, stream, bool(usage), bool(drafts), salt)
 
 
 def check_model(name: str | None, settings: Settings) -> None:
@@ -211,7 +211,7 @@ def _stop(name: str, value: object) -> object:
 def _logprobs(name: str, value: object) -> object:
     if isinstance(value, bool):
         return _option(name, value)
-    return checks.integer(name, value, 0, MOST_TOP_LOGPROBS)
+    return checks.integer(name, value, 0, MAX_TOP_LOGPROBS)
 
 
 def _template_variables(fields: _Fields, settings: Settings) -> dict[str, object] | None:
@@ -247,7 +247,7 @@ def _salt(fields: _Fields) -> bytes | None:
 
 
 def _chat_logprobs(fields: _Fields) -> int | None:
-    top = fields.take("top_logprobs", checks.integer, 0, MOST_TOP_LOGPROBS)
+    top = fields.take("top_logprobs", checks.integer, 0, MAX_TOP_LOGPROBS)
     if fields.take("logprobs", checks.flag):
         return top or 0
     if top:
@@ -307,7 +307,7 @@ def _response_format(name: str, value: object) -> str | None:
 
 def _messages(name: str, value: object) -> list[dict[str, str | None]]:
     given = checks.items(name, value, "a list of messages")
-    checks.integer("The number of messages", len(given), 1, MOST_MESSAGES)
+    checks.integer("The number of messages", len(given), 1, MAX_MESSAGES)
     for number, message in enumerate(given):
         for field in ("tool_calls", "function_call", "audio"):
             if isinstance(message, dict) and message.get(field):

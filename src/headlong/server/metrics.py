@@ -3,8 +3,8 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from headlong.core.result import Result
-from headlong.kvcache.slots import Slots
-from headlong.server.engine import Engine
+from headlong.kvcache.slots import SlotAllocator
+from headlong.server.engine import EngineThread
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 _TOTALS = {
@@ -17,7 +17,7 @@ _TOTALS = {
 
 
 class Metrics:
-    def __init__(self, engine: Engine, slots: Slots) -> None:
+    def __init__(self, engine: EngineThread, slots: SlotAllocator) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 

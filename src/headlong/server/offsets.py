@@ -9,7 +9,7 @@ from headlong.tokenizer.base import Tokenizer
 from headlong.tokenizer.detokenizer import Detokenizer
 
 
-class Placed(NamedTuple):
+class TokenOffset(NamedTuple):
     entry: Logprob
     token: str
     offset: int
@@ -36,7 +36,7 @@ class Offsets:
         # The tokens whose text a stream still holds back, each with what it adds.
         self._waiting: deque[tuple[Logprob, str]] = deque()
 
-    def place(self, text: str, entries: Sequence[Logprob], last: bool) -> list[Placed]:
+    def place(self, text: str, entries: Sequence[Logprob], last: bool) -> list[TokenOffset]:
         """From the answer's next text and tokens, the tokens whose offsets are now known."""
         self._text += text
         self._waiting += [(entry, self._detokenizer.push(entry.token_id)) for entry in entries]
@@ -52,7 +52,7 @@ class Offsets:
             # Broken bytes become text only once a whole token follows them.
             broken = added.removesuffix(token) if added.endswith(token) else ""
             self._skip(broken)
-            placed.append(Placed(entry, token, self._offset))
+            placed.append(TokenOffset(entry, token, self._offset))
             self._skip(added[len(broken) :])
         return placed
 

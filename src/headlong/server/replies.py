@@ -11,8 +11,8 @@ from typing import Any
 from headlong.api.runner import Task
 from headlong.core.errors import brief
 from headlong.core.result import Chunk, Logprob, Result
-from headlong.server.fields import Order
-from headlong.server.offsets import Offsets, Placed, token_text
+from headlong.server.fields import CompletionRequest
+from headlong.server.offsets import Offsets, TokenOffset, token_text
 from headlong.server.workers import check_cancelled
 from headlong.tokenizer.base import Tokenizer
 
@@ -24,7 +24,12 @@ _WORD_GAP = re.compile(r"(?<=\S) (?=\S)")
 
 class Reply:
     def __init__(
-        self, order: Order, model: str, tokenizer: Tokenizer, copies: int, ends: Sequence[int]
+        self,
+        order: CompletionRequest,
+        model: str,
+        tokenizer: Tokenizer,
+        copies: int,
+        ends: Sequence[int],
     ) -> None:
         """Each task stands for `copies` choices in a row."""
         self._order, self._tokenizer, self._copies = order, tokenizer, copies
@@ -154,7 +159,7 @@ class Reply:
         text = content.decode(errors="replace")
         return {"token": text, "logprob": _finite(entry), "bytes": list(content)}
 
-    def _by_text(self, placed: Placed) -> dict[str, float]:
+    def _by_text(self, placed: TokenOffset) -> dict[str, float]:
         best: dict[str, float] = {}
         for entry in (*placed.entry.top, placed.entry):
             own = entry.token_id == placed.entry.token_id

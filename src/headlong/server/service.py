@@ -9,15 +9,15 @@ from typing import Any, cast
 
 from headlong.api.diffusion import USUAL_MASKS
 from headlong.api.model import Model
-from headlong.api.runner import Runner, Task
+from headlong.api.runner import RequestRunner, Task
 from headlong.core.errors import HeadlongError, TooLongError
 from headlong.engine.registry import parse_guides, parse_search
 from headlong.engine.scheduler import Tenant
-from headlong.server.engine import Engine
+from headlong.server.engine import EngineThread
 from headlong.server.errors import ApiError, as_api_error
-from headlong.server.fields import Order
+from headlong.server.fields import CompletionRequest
 from headlong.server.metrics import Metrics
-from headlong.server.settings import MOST_PATHS, Settings
+from headlong.server.settings import MAX_PATHS, Settings
 from headlong.server.tenants import Tenants
 from headlong.server.workers import CancellableTokenizer, Workers, check_cancelled
 from headlong.tokenizer.base import Tokenizer
@@ -28,17 +28,17 @@ _PREFILL_ROWS = 256, 64
 _LATENCY_RATE = 0.1
 # For each token that an answer may have. More of a prediction would only take memory.
 _PREDICTED_CHARACTERS = 8
-_LONGEST_RETRY_SECONDS = 60
+_MAX_RETRY_SECONDS = 60
 # Tokenising takes about 200 bytes for each byte of text, so only a few large bodies go at once.
 _MAX_SMALL_BODY = 2**16
 _MAX_LARGE_BODIES = 4
 
 
 @dataclass(frozen=True)
-class Plan:
+class ServingPlan:
     """How an order is served."""
 
-    order: Order
+    order: CompletionRequest
     options: dict[str, Any]
     # For each prompt.
     tasks: int
@@ -79,7 +79,7 @@ class Service:
         self._room = settings.batch_size + settings.queue_size
         self.workers = Workers(self._room)
         self._large_bodies = asyncio.Semaphore(_MAX_LARGE_BODIES)
-        self.engine = Engine(scheduler, settings.batch_size)
+        self.engine = EngineThread(scheduler, settings.batch_size)
         self.metrics = Metrics(self.engine, scheduler.slots)
         self._taken, self._usual_seconds = 0, 1.0
 
@@ -87,7 +87,7 @@ class Service:
     def place(self, count: int) -> Iterator[None]:
         """Room for this many answers, from before they are tokenised until they have been sent."""
         if self._taken + count > self._room:
-            seconds = min(math.ceil(self._usual_seconds / 2), _LONGEST_RETRY_SECONDS)
+            seconds = min(math.ceil(self._usual_seconds / 2), _MAX_RETRY_SECONDS)
             message = "The server's queue is full. Try again later."
             raise ApiError(429, message, None, "rate_limit_exceeded", {"Retry-After": str(seconds)})
         self._taken += count
@@ -111,7 +111,7 @@ class Service:
         self.metrics.latency.observe(seconds)
         self._usual_seconds += (seconds - self._usual_seconds) * _LATENCY_RATE
 
-    def plan(self, order: Order) -> Plan:
+    def plan(self, order: CompletionRequest) -> ServingPlan:
         given = {"max_new_tokens": self._usual_limit, **order.options}
         options = self._builder.options(given)
         # Greedy choices are all alike, so only one is computed.
@@ -119,10 +119,10 @@ class Service:
         if tasks > self._room:
             raise ApiError(400, f"This server has room for {self._room} choices in all.", "n")
         paths = tasks * (search.width(options) if (search := parse_search(options)) else 1)
-        if paths > MOST_PATHS:
-            message = f"The request would follow {paths} paths, and the limit is {MOST_PATHS}."
+        if paths > MAX_PATHS:
+            message = f"The request would follow {paths} paths, and the limit is {MAX_PATHS}."
             raise ApiError(400, message, "search" if options.search else "num_beams")
-        window = min(len(order.prompts), MOST_PATHS // paths, self._room // tasks)
+        window = min(len(order.prompts), MAX_PATHS // paths, self._room // tasks)
         useful = options.prediction[: _PREDICTED_CHARACTERS * self.settings.token_limit]
         given = self._without_idle_reward(given | {"prediction": useful})
         # The later prompts are prepared when their turn comes, which is too late to refuse them.
@@ -130,9 +130,9 @@ class Service:
         for prompt in order.prompts[window:]:
             with _blaming_the_prompt(order):
                 self._builder.build(prompt, later)
-        return Plan(order, given, tasks, window)
+        return ServingPlan(order, given, tasks, window)
 
-    def prepare(self, plan: Plan, tenant: Tenant, number: int) -> list[Task]:
+    def prepare(self, plan: ServingPlan, tenant: Tenant, number: int) -> list[Task]:
         """The tasks of one prompt. Choice i is sampled with the seed plus i."""
         runner, seed = replace(self._runner, tenant=tenant), plan.options.get("seed")
         tasks = []
@@ -143,7 +143,7 @@ class Service:
                 tasks.append(self._fit(runner, plan.order.prompts[number], plan.options | seeded))
         return tasks
 
-    def _fit(self, runner: Runner, prompt: object, options: dict[str, Any]) -> Task:
+    def _fit(self, runner: RequestRunner, prompt: object, options: dict[str, Any]) -> Task:
         """An answer may fill what the cache has left."""
         task = runner.prepare(prompt, options)
         if task.job.slots <= self._slots:
@@ -160,7 +160,7 @@ class Service:
 
 
 @contextmanager
-def _blaming_the_prompt(order: Order) -> Iterator[None]:
+def _blaming_the_prompt(order: CompletionRequest) -> Iterator[None]:
     try:
         yield
     except TooLongError as error:

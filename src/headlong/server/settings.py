@@ -8,18 +8,18 @@ from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
 
 KEY_VARIABLE = "HEADLONG_API_KEY"
-LARGEST_BODY = 2**21
-MOST_MESSAGES = 1024
+MAX_BODY_BYTES = 2**21
+MAX_MESSAGES = 1024
 # Of one prompt: n.
-MOST_CHOICES = 16
+MAX_CHOICES = 16
 # Of one request: n times its prompts.
 MAX_ANSWERS = 1024
-MOST_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 20
 # Of one request at a time: its choices times the beams or the samples of its search.
-MOST_PATHS = 16
+MAX_PATHS = 16
 # A client that sends or reads nothing for so long gives up its place.
 PATIENCE_SECONDS = 60
-_MOST_KEYS = 64
+_MAX_KEYS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Settings:
         checks.integer("--shutdown-timeout", self.shutdown_timeout)
         if self.cache_tokens is not None:
             checks.integer("--cache-tokens", self.cache_tokens, low=2)
-        checks.integer("The number of API keys", len(self.keys), high=_MOST_KEYS)
+        checks.integer("The number of API keys", len(self.keys), high=_MAX_KEYS)
         if not all(
             key and key.isascii() and key.isprintable() and " " not in key for key in self.keys
         ):

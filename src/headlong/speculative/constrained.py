@@ -7,21 +7,21 @@ from typing import Self
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.request import Constraint
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafting, Room
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState
 
 
-class Constrained(Drafting):
-    def __init__(self, inner: Drafting, constraint: Constraint) -> None:
+class ConstrainedState(DrafterState):
+    def __init__(self, inner: DrafterState, constraint: Constraint) -> None:
         self._inner, self._constraint = inner, constraint.fresh()
         self._answer: list[int] = []
 
-    def propose(self, room: Room) -> Steps[Draft]:
-        proposal = self._inner.propose(room)
+    def propose(self, context: DraftContext) -> Steps[Draft]:
+        proposal = self._inner.propose(context)
         draft = proposal if isinstance(proposal, Draft) else (yield from proposal)
         # Such a draft means something only as a whole.
         if draft.distributions is not None or draft.probes is not None:
             return draft
-        draft = draft.within(room.depth, room.vocabulary_size)
+        draft = draft.within(context.depth, context.vocabulary_size)
         tokens: list[int] = []
         parents: list[int] = []
         origins: list[Origin] = []
@@ -40,7 +40,7 @@ class Constrained(Drafting):
         first = self._constraint.forced(self._answer)
         if path[len(self._answer) :][: len(first)] != first:
             tokens, parents, origins, parent, path = [], [], [], ROOT, self._answer
-        for token in self._constraint.forced(path)[:MOST_DRAFT_TOKENS]:
+        for token in self._constraint.forced(path)[:MAX_DRAFT_TOKENS]:
             parents.append(parent)
             parent = len(tokens)
             tokens.append(token)

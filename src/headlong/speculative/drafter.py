@@ -8,23 +8,23 @@ from itertools import islice
 from typing import Self
 
 from headlong.core.batch import Scores, Steps
-from headlong.core.checks import LARGEST_COUNT
+from headlong.core.checks import MAX_COUNT
 from headlong.core.costs import CostCurve
-from headlong.core.draft import Draft, Drawing
+from headlong.core.draft import Draft, DraftSampling
 from headlong.core.errors import HeadlongError
 from headlong.core.method import Guarantee, Method, Role
 from headlong.core.request import Request
-from headlong.kvcache.aux_scorer import Side
+from headlong.kvcache.aux_scorer import AuxScorer
 from headlong.kvcache.sequence import CachedSequence
-from headlong.speculative.nodes import Guesser, as_draft
+from headlong.speculative.nodes import Retriever, as_draft
 from headlong.speculative.target import Target
 
 # No draft is larger. Far fewer rows already keep a processor busy.
-MOST_DRAFT_TOKENS = 1024
+MAX_DRAFT_TOKENS = 1024
 
 
 @dataclass(slots=True)
-class Room:
+class DraftContext:
     """The pass that a draft will join."""
 
     # A guess further ahead than this cannot be used.
@@ -37,22 +37,22 @@ class Room:
     # The requests that share the pass, this one included.
     requests: int = 1
     # How the verifier would like the guesses to be chosen.
-    drawing: Drawing = Drawing.ANY
+    sampling: DraftSampling = DraftSampling.ANY
     # A tokenizer can have more tokens than its model, and no model may be given those.
-    vocabulary_size: int = LARGEST_COUNT
+    vocabulary_size: int = MAX_COUNT
     # The second models of the request's guides, by name.
-    sides: Mapping[object, Side] = field(default_factory=dict)
+    aux_scorers: Mapping[object, AuxScorer] = field(default_factory=dict)
 
     @property
     def prompt_rows(self) -> int:
         return len(self.unread) - 1
 
 
-class Drafting(ABC):
+class DrafterState(ABC):
     """A drafter's state for one request. Nothing it does can change the answer."""
 
     @abstractmethod
-    def propose(self, room: Room) -> Draft | Steps[Draft]:
+    def propose(self, context: DraftContext) -> Draft | Steps[Draft]:
         """A drafter that runs a model is a generator: it yields rows, and returns its draft."""
 
     def observe(self, draft: Draft, scores: Scores) -> None:  # noqa: B027
@@ -74,10 +74,10 @@ class Drafting(ABC):
 
 
 @dataclass(frozen=True)
-class Sources:
+class SearchSources:
     """What may draft for a search, which has many paths at once."""
 
-    cheap: Callable[[], Guesser] | None = None
+    cheap: Callable[[], Retriever] | None = None
     # A form of the target that shares its cache.
     model: str | None = None
     # How far ahead to guess, or None for as far as pays.
@@ -85,7 +85,7 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class Drafter(Method, ABC):
+class DraftMethod(Method, ABC):
     role = Role.DRAFTER
     guarantee = Guarantee.SAME_TOKENS
 
@@ -100,7 +100,7 @@ class Drafter(Method, ABC):
         This runs in the caller's thread, while another may be running passes.
         """
 
-    def sources(self, request: Request, target: Target) -> Sources:
+    def sources(self, request: Request, target: Target) -> SearchSources:
         """After `prepare`, for a request that searches."""
         raise HeadlongError(
             f"The drafter {self.name} follows a single answer, and a search has many. Draft with "
@@ -108,30 +108,30 @@ class Drafter(Method, ABC):
         )
 
     @abstractmethod
-    def start(self, request: Request, target: Target) -> Drafting: ...
+    def start(self, request: Request, target: Target) -> DrafterState: ...
 
 
-class Likeliest(Drafting):
+class RetrieverState(DrafterState):
     """Drafts a fixed number of a guesser's likeliest guesses."""
 
-    def __init__(self, guesser: Guesser, count: int) -> None:
-        self._guesser = guesser
+    def __init__(self, retriever: Retriever, count: int) -> None:
+        self._retriever = retriever
         self._count = count
 
-    def propose(self, room: Room) -> Draft:
-        return as_draft(list(islice(self._guesser.guesses(room.depth), self._count)))
+    def propose(self, context: DraftContext) -> Draft:
+        return as_draft(list(islice(self._retriever.guesses(context.depth), self._count)))
 
     def observe(self, draft: Draft, scores: Scores) -> None:
-        self._guesser.observe(draft, scores)
+        self._retriever.observe(draft, scores)
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            self._guesser.advance(token)
+            self._retriever.advance(token)
 
     def fork(self) -> Self:
         forked = copy.copy(self)
-        forked._guesser = self._guesser.fork()
+        forked._retriever = self._retriever.fork()
         return forked
 
     def close(self) -> None:
-        self._guesser.close()
+        self._retriever.close()

@@ -8,7 +8,7 @@ from headlong.core.batch import Scores
 from headlong.core.draft import NO_DRAFT, Draft, Origin
 
 
-class Guess(NamedTuple):
+class DraftNode(NamedTuple):
     token: int
     # The number of an earlier guess, or ROOT.
     parent: int
@@ -18,11 +18,11 @@ class Guess(NamedTuple):
     chance: float
 
 
-class Guesser(ABC):
+class Retriever(ABC):
     """One request's source of guesses that needs no pass. See Drafting for the other methods."""
 
     @abstractmethod
-    def guesses(self, depth: int) -> Iterator[Guess]:
+    def guesses(self, depth: int) -> Iterator[DraftNode]:
         """The tree of continuations, at most `depth` deep, likeliest node first."""
 
     def observe(self, draft: Draft, scores: Scores) -> None:  # noqa: B027
@@ -42,7 +42,7 @@ class Guesser(ABC):
         pass
 
 
-def as_draft(guesses: Sequence[Guess]) -> Draft:
+def as_draft(guesses: Sequence[DraftNode]) -> Draft:
     if not guesses:
         return NO_DRAFT
     tokens, parents, origins, probabilities, _ = zip(*guesses, strict=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from headlong.core.costs import CostCurve
-from headlong.speculative.nodes import Guess
+from headlong.speculative.nodes import DraftNode
 
 # A round's passes: for each, the curve of its stack and one request's rows.
 Work: TypeAlias = list[tuple[CostCurve, int]]
@@ -21,7 +21,7 @@ def seconds_for(work: Work, requests: int) -> float:
 
 
 @dataclass
-class Form:
+class ProposerStats:
     """Running means of a round's work, and of the rows and tokens of the pass that follows.
 
     Work is priced only when it is asked about, so that it follows the machine and the batch.
@@ -43,7 +43,7 @@ class Form:
             seconds += passes * curve.seconds(round(requests * rows / passes))
         return seconds / self.tokens
 
-    def record(self, work: Work, guesses: Sequence[Guess]) -> None:
+    def record(self, work: Work, guesses: Sequence[DraftNode]) -> None:
         self._rounds += 1
         rate = max(_RATE, 1 / self._rounds)
         self.rows += (1 + len(guesses) - self.rows) * rate

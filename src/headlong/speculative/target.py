@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from headlong.core.backend import Backend
-from headlong.core.batch import Stack
+from headlong.core.batch import ModelRunner
 from headlong.core.costs import CostCurve
 
 Lesson = TypeVar("Lesson")
 
 
-class Experience:
+class TenantState:
     """One object of each kind, made when it is first asked for."""
 
     def __init__(self) -> None:
@@ -33,8 +33,8 @@ class Experience:
 class Target:
     backend: Backend
     # What the user gave the model, such as second models and a corpus. It outlives `experience`.
-    supplies: Experience = field(default_factory=Experience)
+    supplies: TenantState = field(default_factory=TenantState)
     # What the drafters have learned from earlier requests.
-    experience: Experience = field(default_factory=Experience)
+    tenant_state: TenantState = field(default_factory=TenantState)
     # The scheduler times the passes of every stack that has a curve here.
-    curves: dict[Stack, CostCurve] = field(default_factory=dict)
+    curves: dict[ModelRunner, CostCurve] = field(default_factory=dict)

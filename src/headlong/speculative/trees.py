@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
 from headlong.core.draft import ROOT, Draft, Origin
-from headlong.speculative.nodes import Guess
+from headlong.speculative.nodes import DraftNode
 
 State = TypeVar("State")
 # A token, its probability once its parent is right, its origin, and what its children come from.
@@ -16,7 +16,7 @@ def likeliest_first(
     branches: Callable[[State | None], Iterable[Branch[State]]],
     depth: int,
     end_tokens: Container[int],
-) -> Iterator[Guess]:
+) -> Iterator[DraftNode]:
     """`branches` is given None for the root, and a node's state only once the node was taken."""
     heap: list[tuple[float, int, int, int, Branch[State]]] = []
     state: State | None = None
@@ -31,10 +31,10 @@ def likeliest_first(
             return
         negated, _, parent, level, (token, probability, origin, state) = heapq.heappop(heap)
         node, chance = node + 1, -negated
-        yield Guess(token, parent, origin, probability, chance)
+        yield DraftNode(token, parent, origin, probability, chance)
 
 
-class Tree:
+class DraftTrie:
     """A draft as it is put together, in which no node has two equal children."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from headlong.speculative.draft_models.agreement import Agreement
-from headlong.speculative.proposer_stats import Form
+from headlong.speculative.proposer_stats import ProposerStats
 
 # The width of the confidence bound, and the share of its evidence that outlasts a round.
 _OPTIMISM = 0.12
@@ -14,9 +14,9 @@ _CHALLENGED_ONE_IN = 8
 
 
 @dataclass
-class Record:
+class Usage:
     agreement: Agreement = field(default_factory=Agreement)
-    form: Form = field(default_factory=Form)
+    form: ProposerStats = field(default_factory=ProposerStats)
     rounds: float = 1.0
     tried: float = 1.0
     ever_tried: bool = False
@@ -38,5 +38,5 @@ class Record:
         return steady and self.requests % _CHALLENGED_ONE_IN > 0
 
 
-class Records(dict[str, Record]):
+class Usages(dict[str, Usage]):
     pass

@@ -7,7 +7,7 @@ from headlong.tokenizer.base import Tokenizer
 
 # Two characters of four bytes, if each byte is a token.
 _CONTEXT_TOKENS = 8
-_LONGEST_WINDOW = 256
+_MAX_WINDOW = 256
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 # What transformers replaces, in this order, for tokenizers that ask for it.
 _UNTIDY = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"]
@@ -39,7 +39,7 @@ class Detokenizer:
             self._window = self._window[self._read :]
             self._read = len(self._window)
             self._given = len(self._decode(self._window))
-        elif len(self._window) > _LONGEST_WINDOW:
+        elif len(self._window) > _MAX_WINDOW:
             # Bytes that stay broken for so long will never make a character.
             del self._window[:-_CONTEXT_TOKENS]
             kept = self._decode(self._window)
@@ -52,7 +52,7 @@ class Detokenizer:
         return self._decode(self._window)[self._given :]
 
 
-class Transcript:
+class TextStream:
     def __init__(
         self,
         tokenizer: Tokenizer,

@@ -53,7 +53,7 @@ _RARER_VOCABULARIES = [
 ]
 
 
-class _Source(NamedTuple):
+class _TokenizerSource(NamedTuple):
     """The arguments of `export.open_tokenizer`."""
 
     folder: str
@@ -67,7 +67,7 @@ def load_tokenizer(files: Files, trusted: bool = False) -> Tokenizer:
     settings = _present(files, _SETTINGS)
     try:
         vocabulary = _find_vocabulary(files)
-        source = _Source(str(settings[0].parent), files.name if files.revision else "")
+        source = _TokenizerSource(str(settings[0].parent), files.name if files.revision else "")
         cached = cache_folder() / f"{_fingerprint(vocabulary + settings, source.hub_name)}.json"
         with suppress(Exception):  # Whatever is wrong with a cached copy, a new one mends it.
             return _build(json.loads(cached.read_bytes()), source)
@@ -148,7 +148,7 @@ def _load_with_its_code(files: Files) -> Tokenizer:
         ) from error
 
 
-def _build(exported: dict[str, Any], source: _Source) -> Tokenizer:
+def _build(exported: dict[str, Any], source: _TokenizerSource) -> Tokenizer:
     if exported["tokenizer"] is None:
         return PythonTokenizer(exported, export.open_tokenizer(*source))
     return CompiledTokenizer(exported)
@@ -177,7 +177,7 @@ def _fingerprint(paths: list[Path], hub_name: str) -> str:
     return digest.hexdigest()
 
 
-def _export(source: _Source) -> dict[str, Any]:
+def _export(source: _TokenizerSource) -> dict[str, Any]:
     if "transformers" not in sys.modules and not getattr(sys, "frozen", False):
         command = [sys.executable, "-P", export.__file__, *source]
         with suppress(OSError, ValueError, subprocess.CalledProcessError):

@@ -7,7 +7,7 @@ from headlong.core.draft import ROOT
 from headlong.core.trace import Pass
 
 # Beside those that were accepted. Jacobi decoding has a thousand in each pass.
-MOST_REJECTED = 64
+MAX_REJECTED = 64
 OWN = "own"
 
 
@@ -47,7 +47,7 @@ def lay_out(step: Pass, answer: Sequence[int]) -> list[Cell]:
         cells.append(Cell(answer[at], 1, len(cells) + 1, 0, OWN, True, place=at))
     rows = dict.fromkeys([ROOT, *step.accepted], 1)
     children: dict[int, list[int]] = {}
-    for node in [node for node in range(len(draft)) if node not in rows][:MOST_REJECTED]:
+    for node in [node for node in range(len(draft)) if node not in rows][:MAX_REJECTED]:
         children.setdefault(draft.parents[node], []).append(node)
     # The deepest branches go first, so that no line to a parent crosses a token.
     unplaced = [child for node in rows for child in reversed(children.get(node, []))]

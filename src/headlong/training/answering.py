@@ -3,25 +3,29 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 
-from headlong.api.runner import Runner
+from headlong.api.runner import RequestRunner
 from headlong.backends.machine import usable_memory
 from headlong.core.errors import HeadlongError
 from headlong.training.budget import Budget
 from headlong.training.examples import Example, Shard
-from headlong.training.folder import Folder
-from headlong.training.recording import Prepare, Row, record
+from headlong.training.folder import RunFolder
+from headlong.training.recording import Prepare, PromptRow, record
 
 _SHARD_SECONDS = 20.0
 # Of the memory, and of the disk's free space. Answers that had to be read anew would stall steps.
 _SPACE_SHARE = 0.5
-_LEAST_ANSWERS = 16
+_MIN_ANSWERS = 16
 
 
 class Answering:
     """Goes on after the shards that are there."""
 
     def __init__(
-        self, rows: Sequence[Row], folder: Folder, budget: Budget, say: Callable[[str], None]
+        self,
+        rows: Sequence[PromptRow],
+        folder: RunFolder,
+        budget: Budget,
+        say: Callable[[str], None],
     ) -> None:
         self._rows, self._folder, self._budget, self._say = rows, folder, budget, say
         self._numbers = {id(row): number for number, row in enumerate(rows)}
@@ -32,29 +36,31 @@ class Answering:
         self._pending: dict[int, Example] = {}
         budget.add(self._saved_at)
 
-    def run(self, runner: Runner, prepare: Prepare, planes: Collection[int], share: float) -> None:
+    def run(
+        self, runner: RequestRunner, prepare: Prepare, kv_layers: Collection[int], share: float
+    ) -> None:
         budget, rows = self._budget, self._while_there_is_room(share)
-        with closing(record(runner, rows, prepare, planes, lambda: budget.signal)) as outcomes:
+        with closing(record(runner, rows, prepare, kv_layers, lambda: budget.signal)) as outcomes:
             for row, outcome in outcomes:
                 self._take(row, outcome)
                 if budget.spent > self._saved_at + _SHARD_SECONDS:
                     self._save()
         self._save()
 
-    def _while_there_is_room(self, share: float) -> Iterator[Row]:
+    def _while_there_is_room(self, share: float) -> Iterator[PromptRow]:
         budget = self._budget
         space = _SPACE_SHARE * min(usable_memory(), self._folder.free_bytes() + self._bytes)
         for number, row in enumerate(self._rows):
             late = budget.spent > share * budget.seconds
             if budget.signal:
                 return
-            if (late or self._bytes > space) and len(self._answered) >= _LEAST_ANSWERS:
+            if (late or self._bytes > space) and len(self._answered) >= _MIN_ANSWERS:
                 self._say(f"There is no {'time' if late else 'space'} to answer more prompts.")
                 return
             if number not in self._answered:
                 yield row
 
-    def _take(self, row: Row, outcome: Example | HeadlongError) -> None:
+    def _take(self, row: PromptRow, outcome: Example | HeadlongError) -> None:
         if isinstance(outcome, Example):
             self._pending[self._numbers[id(row)]] = outcome
             self._answered.add(self._numbers[id(row)])

@@ -17,7 +17,7 @@ from headlong.training.examples import Example
 # Stands after the end of an answer. PyTorch's losses skip it.
 BEYOND = -100
 # The anchors of one example share the cost of fetching its keys, but teach much the same.
-_MOST_ANCHORS = 8
+_MAX_ANCHORS = 8
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Anchors:
         counts = np.array([len(example.states) - first for example in self.examples], np.int64)
         self.count = int(counts.sum())
         usual = self.count / max(1, len(counts))
-        self._size = int(np.clip(usual // span, 1, _MOST_ANCHORS))
+        self._size = int(np.clip(usual // span, 1, _MAX_ANCHORS))
         self._strides = -(-counts // self._size)
         self._owners = np.repeat(np.arange(len(counts)), self._strides)
         self._starts = np.cumsum(self._strides) - self._strides

@@ -8,8 +8,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from headlong.core.errors import HeadlongError, first_line
-from headlong.training.evaluation import Marks
-from headlong.training.folder import Folder
+from headlong.training.evaluation import EvalMetrics
+from headlong.training.folder import RunFolder
 from headlong.training.student import Student
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -22,12 +22,12 @@ class Progress:
     started: float = 0.0
     seconds: float = 0.0
     loss: float = 0.0
-    untrained: Marks | None = None
-    best: Marks | None = None
+    untrained: EvalMetrics | None = None
+    best: EvalMetrics | None = None
 
 
 def save_checkpoint(
-    folder: Folder, student: Student, optimizer: torch.optim.Adam, progress: Progress
+    folder: RunFolder, student: Student, optimizer: torch.optim.Adam, progress: Progress
 ) -> None:
     tensors = {}
     for name, weight in student.trained.items():
@@ -38,11 +38,15 @@ def save_checkpoint(
 
 
 @torch.no_grad()
-def restore_checkpoint(folder: Folder, student: Student, optimizer: torch.optim.Adam) -> Progress:
+def restore_checkpoint(
+    folder: RunFolder, student: Student, optimizer: torch.optim.Adam
+) -> Progress:
     try:
         with safe_open(folder.checkpoint, framework="pt") as file:
             notes = json.loads(file.metadata()["progress"])
-            marks = {name: notes[name] and Marks(*notes[name]) for name in ("untrained", "best")}
+            marks = {
+                name: notes[name] and EvalMetrics(*notes[name]) for name in ("untrained", "best")
+            }
             progress = Progress(**notes | marks)
             for name, weight in student.trained.items():
                 weight.copy_(file.get_tensor(name))

@@ -17,16 +17,16 @@ from accelerate.utils import InitProcessGroupKwargs
 from headlong.api.runner import Task
 from headlong.backends.machine import usable_cores
 from headlong.core.errors import HeadlongError
-from headlong.speculative.drafter import Drafter
+from headlong.speculative.drafter import DraftMethod
 from headlong.training.answering import Answering
 from headlong.training.budget import Budget
 from headlong.training.checkpoints import Progress
-from headlong.training.folder import Folder
+from headlong.training.folder import RunFolder
 from headlong.training.kind import Kind
 from headlong.training.lessons import Lessons, draw_up
 from headlong.training.loop import Loop
 from headlong.training.materials import Materials
-from headlong.training.recording import Row
+from headlong.training.recording import PromptRow
 from headlong.training.student import Student
 from headlong.training.teacher import Teacher
 
@@ -47,30 +47,34 @@ def start_accelerator(device: str, threads: int | None, budget: Budget) -> Accel
 
 
 @dataclass
-class Course:
+class TrainingRun:
     kind: Kind
     teacher: Teacher
-    folder: Folder
+    folder: RunFolder
     budget: Budget
     accelerator: Accelerator
     report: Callable[[str], None]
 
     def run(
-        self, rows: Sequence[Row], options: Mapping[str, Any], overwrite: bool, keep_state: bool
+        self,
+        rows: Sequence[PromptRow],
+        options: Mapping[str, Any],
+        overwrite: bool,
+        keep_state: bool,
     ) -> Progress | None:
         """Returns None if a signal has stopped it."""
         main, budget = self.accelerator.is_main_process, self.budget
-        planes = self.kind.planes(Materials(self.teacher))
+        kv_layers = self.kind.kv_layers(Materials(self.teacher))
         rows = _shuffled(rows)
         with ExitStack() as stack:
             stack.enter_context(budget.catching_signals())
             if main:
                 stack.enter_context(self.folder.claimed(self._identity(rows, options), overwrite))
                 if not self.folder.checkpoint.is_file():
-                    self._answer(rows, options, planes)
+                    self._answer(rows, options, kv_layers)
             signals = torch.tensor([budget.signal], device=self.accelerator.device)
             budget.signal = int(self.accelerator.gather(signals).max())
-            progress = None if budget.signal else self._train(planes)
+            progress = None if budget.signal else self._train(kv_layers)
             if budget.signal:
                 return None
             if main and not keep_state:
@@ -81,7 +85,7 @@ class Course:
         if self.accelerator.is_main_process:
             self.report(f"[{self.budget}] {message}")
 
-    def _identity(self, rows: Sequence[Row], options: Mapping[str, Any]) -> dict[str, object]:
+    def _identity(self, rows: Sequence[PromptRow], options: Mapping[str, Any]) -> dict[str, object]:
         prompts = json.dumps([row.prompt for row in rows]).encode()
         judged = [self.teacher.drafter_weights(name) for name in self.kind.earlier_drafters()]
         lasting = {k: v for k, v in asdict(self.kind).items() if k not in ("rate", "rows")}
@@ -93,10 +97,12 @@ class Course:
             "drafter options": {"kind": self.kind.name, **lasting},
         }
 
-    def _answer(self, rows: Sequence[Row], options: Mapping[str, Any], planes: set[int]) -> None:
+    def _answer(
+        self, rows: Sequence[PromptRow], options: Mapping[str, Any], kv_layers: set[int]
+    ) -> None:
         runner = self.teacher.model._runner
 
-        def prepare(row: Row, recorder: Drafter) -> Task:
+        def prepare(row: PromptRow, recorder: DraftMethod) -> Task:
             seed = zlib.crc32(json.dumps(row.prompt).encode())
             return runner.prepare(row.prompt, {"seed": seed, **options}, recorder)
 
@@ -104,12 +110,12 @@ class Course:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         answering = Answering(rows, self.folder, self.budget, self._say)
-        answering.run(runner, prepare, planes, self.kind.answering_share)
+        answering.run(runner, prepare, kv_layers, self.kind.answering_share)
         torch.set_num_threads(threads)
 
-    def _train(self, planes: set[int]) -> Progress:
+    def _train(self, kv_layers: set[int]) -> Progress:
         kind, architecture, accelerator = self.kind, self.teacher.architecture, self.accelerator
-        lessons = self._lessons(planes)
+        lessons = self._lessons(kv_layers)
         with _memory_advice(kind):
             materials = Materials(self.teacher, lessons.state_size)
             design = kind.design(materials, lessons.shortlist, lessons.ngrams)
@@ -122,9 +128,9 @@ class Course:
             where = self.teacher.name, self.folder, self.budget
             return Loop(kind, student, lessons, *where, accelerator, self._say).run()
 
-    def _lessons(self, planes: set[int]) -> Lessons:
+    def _lessons(self, kv_layers: set[int]) -> Lessons:
         answers = {
-            n: one for shard in self.folder.shards(planes) for n, one in shard.examples.items()
+            n: one for shard in self.folder.shards(kv_layers) for n, one in shard.examples.items()
         }
         has_encoder = self.teacher.architecture.encoder is not None
         try:
@@ -151,7 +157,7 @@ def _memory_advice(kind: Kind) -> Iterator[None]:
         ) from None
 
 
-def _shuffled(rows: Sequence[Row]) -> list[Row]:
+def _shuffled(rows: Sequence[PromptRow]) -> list[PromptRow]:
     """Time may end before a sorted file does, and a doubled prompt must not be held out too."""
     distinct = list({json.dumps(row.prompt): row for row in reversed(rows)}.values())
     random.Random(0).shuffle(distinct)

@@ -11,13 +11,13 @@ from headlong.training.kind import Kind
 from headlong.training.student import Student
 
 
-class Marks(NamedTuple):
+class EvalMetrics(NamedTuple):
     # If every draft were its likeliest chain, at full length.
     tokens_a_pass: float
     # Only for a kind that is judged by it.
     error: float | None = None
 
-    def beat(self, other: "Marks") -> bool:
+    def beat(self, other: "EvalMetrics") -> bool:
         if self.error is None or other.error is None:
             return self.tokens_a_pass > other.tokens_a_pass
         return self.error < other.error
@@ -29,7 +29,7 @@ class Marks(NamedTuple):
 
 
 @torch.no_grad()
-def evaluate(kind: Kind, student: Student, anchors: Anchors, device: torch.device) -> Marks:
+def evaluate(kind: Kind, student: Student, anchors: Anchors, device: torch.device) -> EvalMetrics:
     accepted: defaultdict[int, dict[int, int]] = defaultdict(dict)
     errors = []
     for groups in anchors.in_order():
@@ -40,7 +40,9 @@ def evaluate(kind: Kind, student: Student, anchors: Anchors, device: torch.devic
             errors.append(float(kind.error(student, batch, 1.0)))
     lengths = {id(example): len(example.states) for example in anchors.examples}
     passes = sum(_passes(length, accepted[key]) for key, length in lengths.items())
-    return Marks(sum(lengths.values()) / passes, sum(errors) / len(errors) if errors else None)
+    return EvalMetrics(
+        sum(lengths.values()) / passes, sum(errors) / len(errors) if errors else None
+    )
 
 
 def _passes(length: int, accepted: Mapping[int, int]) -> int:

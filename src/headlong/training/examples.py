@@ -29,8 +29,8 @@ class Example:
 
     def parts(self) -> dict[str, torch.Tensor]:
         parts = {"tokens": self.tokens, "states": self.states, "chances": self.chances}
-        parts |= {f"keys.{plane}": keys for plane, keys in self.keys.items()}
-        return parts | {f"source.{plane}": keys for plane, keys in self.source.items()}
+        parts |= {f"keys.{kv_layer}": keys for kv_layer, keys in self.keys.items()}
+        return parts | {f"source.{kv_layer}": keys for kv_layer, keys in self.source.items()}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Shard:
         return save(tensors, {"shard": json.dumps(notes)})
 
     @staticmethod
-    def read(path: Path, planes: Collection[int]) -> "Shard":
+    def read(path: Path, kv_layers: Collection[int]) -> "Shard":
         """Its tensors are mapped, not read."""
         try:
             with safe_open(path, framework="pt") as file:
@@ -62,8 +62,8 @@ class Shard:
                     parts["tokens"][index],
                     parts["states"][index],
                     parts["chances"][index],
-                    {p: parts[f"keys.{p}"][index] for p in planes},
-                    {p: parts[f"source.{p}"][index] for p in planes if f"source.{p}" in parts},
+                    {p: parts[f"keys.{p}"][index] for p in kv_layers},
+                    {p: parts[f"source.{p}"][index] for p in kv_layers if f"source.{p}" in parts},
                 )
                 for index, number in enumerate(notes["numbers"])
             }

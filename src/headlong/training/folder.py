@@ -20,7 +20,7 @@ _STATE, _RUN, _CHECKPOINT = "training", "run.json", "checkpoint.safetensors"
 _SHARDS = "answers-*.safetensors"
 
 
-class Folder:
+class RunFolder:
     def __init__(
         self, path: Path, kind: str = design_files.FORMAT, weights: str = design_files.WEIGHTS
     ) -> None:
@@ -94,8 +94,8 @@ class Folder:
     def shard_bytes(self) -> int:
         return sum(path.stat().st_size for path in self._shard_paths())
 
-    def shards(self, planes: Collection[int]) -> list[Shard]:
-        return [Shard.read(path, planes) for path in self._shard_paths()]
+    def shards(self, kv_layers: Collection[int]) -> list[Shard]:
+        return [Shard.read(path, kv_layers) for path in self._shard_paths()]
 
     def add_shard(self, shard: Shard) -> None:
         number = len(self._shard_paths())

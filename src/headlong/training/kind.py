@@ -14,8 +14,8 @@ from headlong.core import checks
 from headlong.core.batch import Floats
 from headlong.core.method import choice_option, count_option, number_option
 from headlong.models import operations as op
-from headlong.models.designs import Design, Network
-from headlong.speculative.trained.loaded import MOST_SPAN
+from headlong.models.designs import DrafterDesign, DraftNetwork
+from headlong.speculative.trained.loaded import MAX_SPAN
 from headlong.training.batches import BEYOND, Batch
 from headlong.training.materials import Materials
 from headlong.training.student import Student
@@ -24,7 +24,7 @@ Ids = npt.NDArray[np.int32]
 
 
 def span_option(default: int) -> int:
-    return count_option(default, 2, MOST_SPAN, "How many tokens ahead it learns to guess.")
+    return count_option(default, 2, MAX_SPAN, "How many tokens ahead it learns to guess.")
 
 
 def rate_option(default: float) -> float:
@@ -72,7 +72,7 @@ class Kind(ABC):
     shortlist: int = count_option(4096, 1, 2**24, "The most tokens that it can guess.")
 
     @abstractmethod
-    def networks(self, materials: Materials) -> Mapping[str, Network]: ...
+    def networks(self, materials: Materials) -> Mapping[str, DraftNetwork]: ...
 
     @abstractmethod
     def states(self, student: Student, batch: Batch) -> torch.Tensor:
@@ -85,8 +85,8 @@ class Kind(ABC):
         """The names of those that it starts from."""
         return []
 
-    def design(self, materials: Materials, shortlist: Ids, ngrams: Ids) -> Design:
-        return Design(
+    def design(self, materials: Materials, shortlist: Ids, ngrams: Ids) -> DrafterDesign:
+        return DrafterDesign(
             kind=self.name,
             span=self.span,
             networks=dict(self.networks(materials)),
@@ -96,11 +96,11 @@ class Kind(ABC):
             ngrams=ngrams,
         )
 
-    def planes(self, materials: Materials) -> set[int]:
+    def kv_layers(self, materials: Materials) -> set[int]:
         """Those of the target's cache that it reads."""
         writing = [net for net in self.networks(materials).values() if net.head is None]
         operations = (one for net in writing for one in net.operations)
-        return {one.plane for one in operations if isinstance(one, op.Attend)}
+        return {one.kv_layer for one in operations if isinstance(one, op.Attend)}
 
     def error(self, student: Student, batch: Batch, progress: float) -> torch.Tensor:
         """What training lowers. `progress` goes from 0 to 1."""

@@ -12,7 +12,7 @@ from headlong.models.design_files import TargetName, config_text, weights_bytes
 from headlong.training.budget import Budget
 from headlong.training.checkpoints import Progress, restore_checkpoint, save_checkpoint
 from headlong.training.evaluation import evaluate
-from headlong.training.folder import Folder
+from headlong.training.folder import RunFolder
 from headlong.training.kind import Kind
 from headlong.training.lessons import Lessons
 from headlong.training.student import Student
@@ -23,7 +23,7 @@ _BETAS = (0.9, 0.98)
 _EVALUATION_PARTS, _SAVING_PARTS = 40, 100
 _REPORT_SECONDS = 30.0
 _LOSS_MEMORY = 50
-_MOST_BAD_STEPS = 20
+_MAX_BAD_STEPS = 20
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Loop:
     student: Student
     lessons: Lessons
     target: TargetName
-    folder: Folder
+    folder: RunFolder
     budget: Budget
     accelerator: Accelerator
     say: Callable[[str], None]
@@ -126,7 +126,7 @@ class Loop:
 
     def _is_finite(self, gradient_norm: torch.Tensor) -> bool:
         self._bad_steps = 0 if gradient_norm.isfinite() else self._bad_steps + 1
-        if self._bad_steps > _MOST_BAD_STEPS:
+        if self._bad_steps > _MAX_BAD_STEPS:
             raise HeadlongError(
                 "Training has diverged. Repeat the command with smaller steps, by the kind's "
                 f"option rate={self.kind.rate / 4:g}."

@@ -11,7 +11,7 @@ from headlong.checkpoint.tensors import Tensor, widen
 from headlong.core.batch import Floats
 from headlong.models import operations as op
 from headlong.models.design_files import read_design
-from headlong.models.designs import SHARED, Design, shared_names
+from headlong.models.designs import SHARED, DrafterDesign, shared_names
 from headlong.training.teacher import Teacher
 
 Part = TypeVar("Part")
@@ -63,7 +63,7 @@ class Materials:
         self.architecture = architecture = teacher.architecture
         decoder = architecture.decoder
         self.hidden, self.width = decoder.hidden, decoder.hidden.width
-        self.heads, self.depth = architecture.heads, architecture.planes
+        self.heads, self.depth = architecture.heads, architecture.kv_layers
         self._operations = decoder.operations
         self._bounds = op.layer_bounds(decoder.blocks, len(decoder.operations))
         self._names = shared_names(decoder.operations)
@@ -79,7 +79,7 @@ class Materials:
         assert isinstance(operation, op.Embed | op.AddPositions)
         return replace(operation.table, name=name)
 
-    def earlier_design(self, name: str) -> Design:
+    def earlier_design(self, name: str) -> DrafterDesign:
         """That of a drafter which was trained for the same target."""
         return read_design(self._teacher.drafter_weights(name), self.shared_tensor)
 
@@ -97,7 +97,7 @@ class Materials:
         return trainable(self._kept(self._operations[self._bounds[layer] : end]))
 
     def angles(self) -> list[op.Operation]:
-        return [one for one in self.first_layers(0) if isinstance(one, op.Angles)]
+        return [one for one in self.first_layers(0) if isinstance(one, op.RopeTable)]
 
     def masks(self, count: int) -> Floats:
         embed = self._shared(0)

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from headlong.api.runner import Runner, Task
+from headlong.api.runner import RequestRunner, Task
 from headlong.backends.native.variants import NativeVariants
 from headlong.core.batch import Floats, Scores
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.kvcache.sequence import CachedSequence
-from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 from headlong.training.examples import Example
 
@@ -25,33 +25,33 @@ from headlong.training.examples import Example
 _BATCH_SIZE = 48
 # A sampled token that is not among this many of the best counts as impossible.
 _LIKELY_TOKENS = 8
-_LARGEST_HALF = float(np.finfo(np.float16).max)
+_MAX_HALF = float(np.finfo(np.float16).max)
 
 
-class Row(NamedTuple):
+class PromptRow(NamedTuple):
     line: int
     prompt: object
 
 
-Prepare = Callable[[Row, Drafter], Task]
+Prepare = Callable[[PromptRow, DraftMethod], Task]
 
 
 def record(
-    runner: Runner,
-    rows: Iterable[Row],
+    runner: RequestRunner,
+    rows: Iterable[PromptRow],
     prepare: Prepare,
-    planes: Collection[int],
+    kv_layers: Collection[int],
     abandoned: Callable[[], object] = bool,
-) -> Generator[tuple[Row, Example | HeadlongError], None, None]:
+) -> Generator[tuple[PromptRow, Example | HeadlongError], None, None]:
     """Once `abandoned` is true, the answers that are not finished fail at their next pass."""
 
-    def task_of(row: Row, recorder: _Recorder) -> Task | HeadlongError:
+    def task_of(row: PromptRow, recorder: _Recorder) -> Task | HeadlongError:
         try:
             return prepare(row, recorder)
         except HeadlongError as error:
             return error
 
-    started, finished = tee((row, _Recorder(planes, abandoned)) for row in rows)
+    started, finished = tee((row, _Recorder(kv_layers, abandoned)) for row in rows)
     tasks = (task_of(*pair) for pair in started)
     with closing(runner.in_order(tasks, _BATCH_SIZE)) as outcomes:
         for (row, recorder), outcome in zip(finished, outcomes, strict=True):
@@ -59,20 +59,20 @@ def record(
 
 
 @dataclass(frozen=True)
-class _Recorder(Drafter):
+class _Recorder(DraftMethod):
     name = "recorder"
 
-    planes: Collection[int]
+    kv_layers: Collection[int]
     abandoned: Callable[[], object]
     recorded: list[Example] = field(default_factory=list)
 
-    def start(self, request: Request, target: Target) -> Drafting:
+    def start(self, request: Request, target: Target) -> DrafterState:
         variants = target.backend.variants
         assert isinstance(variants, NativeVariants)
         return _Recording(request, variants, self)
 
 
-class _Recording(Drafting):
+class _Recording(DrafterState):
     """Drafts nothing, so each pass has one row, and the sequence's slots hold the answer's keys."""
 
     def __init__(self, request: Request, variants: NativeVariants, recorder: _Recorder) -> None:
@@ -83,10 +83,10 @@ class _Recording(Drafting):
         self._chances: list[float] = []
         self._log_chances: dict[int, float] = {}
 
-    def propose(self, room: Room) -> Draft:
+    def propose(self, context: DraftContext) -> Draft:
         if self._recorder.abandoned():
             raise HeadlongError("The run was stopped.")
-        self._sequence = room.sequence
+        self._sequence = context.sequence
         return NO_DRAFT
 
     def observe(self, draft: Draft, scores: Scores) -> None:
@@ -115,8 +115,8 @@ class _Recording(Drafting):
     def _keys(self, slots: Sequence[int]) -> dict[int, torch.Tensor]:
         cache = self._variants.decoder.cache
         return {
-            plane: torch.from_numpy(cache.read(plane, slots))
-            .clamp_(-_LARGEST_HALF, _LARGEST_HALF)
+            kv_layer: torch.from_numpy(cache.read(kv_layer, slots))
+            .clamp_(-_MAX_HALF, _MAX_HALF)
             .half()
-            for plane in self._recorder.planes
+            for kv_layer in self._recorder.kv_layers
         }

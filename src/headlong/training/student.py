@@ -13,7 +13,7 @@ from headlong.checkpoint.tensors import widen
 from headlong.core.batch import GIVEN
 from headlong.models import operations as op
 from headlong.models.design_files import Arrays, flatten
-from headlong.models.designs import Design
+from headlong.models.designs import DrafterDesign
 from headlong.training.batches import BEYOND, Batch
 
 _ACTIVATIONS: dict[op.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[op.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 @dataclass
-class Sight:
+class AttentionMask:
     """What the rows at each anchor see: the target's keys for what it has read, and each other."""
 
     batch: Batch
@@ -45,7 +45,9 @@ class Sight:
 class Student(torch.nn.Module):
     """An array of the design that cannot be written is frozen. The others are its parameters."""
 
-    def __init__(self, design: Design, heads: op.Heads, device: torch.device) -> None:
+    def __init__(
+        self, design: DrafterDesign, heads: op.AttentionHeads, device: torch.device
+    ) -> None:
         super().__init__()
         self.design, self._heads, self._device = design, heads, device
         self.description, self._arrays = flatten(design)
@@ -87,20 +89,24 @@ class Student(torch.nn.Module):
         return self._shortlist[self.logits(states).argmax(-1)]
 
     def run(
-        self, name: str, sight: Sight, tokens: torch.Tensor, vectors: torch.Tensor | None = None
+        self,
+        name: str,
+        mask: AttentionMask,
+        tokens: torch.Tensor,
+        vectors: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """From [B, N, K] tokens, with a vector for each, to [B, N, K * spread] hidden states."""
         network, count = self.design.networks[name], tokens.shape[-1]
-        offsets = torch.arange(sight.done, sight.done + count, device=tokens.device)
-        rows = _Rows(sight, tokens, vectors, sight.read[..., None] + offsets)
+        offsets = torch.arange(mask.done, mask.done + count, device=tokens.device)
+        rows = _StudentRows(mask, tokens, vectors, mask.read[..., None] + offsets)
         buffers: dict[op.Buffer, torch.Tensor] = {}
         for operation in network.operations:
             self._carry_out(operation, rows, buffers)
-        sight.done += count
+        mask.done += count
         return buffers[network.result].reshape(*tokens.shape[:2], count * network.spread, -1)
 
     def _carry_out(
-        self, operation: op.Operation, rows: "_Rows", buffers: dict[op.Buffer, torch.Tensor]
+        self, operation: op.Operation, rows: "_StudentRows", buffers: dict[op.Buffer, torch.Tensor]
     ) -> None:
         size = self._heads.size
         match operation:
@@ -127,18 +133,20 @@ class Student(torch.nn.Module):
             case op.Linear(projection, source, out, add):
                 product = self._project(projection, buffers[source])
                 buffers[out] = buffers[out] + product if add else product
-            case op.Angles(frequencies, out):
+            case op.RopeTable(frequencies, out):
                 angles = rows.positions[..., None] * self.tensor(frequencies)
                 buffers[out] = torch.cat([angles.cos(), angles.sin()], -1)
-            case op.Rotate(buffer, heads, turns):
+            case op.Rope(buffer, heads, turns):
                 turned = _rotated(buffers[buffer][..., : heads * size], buffers[turns])
                 buffers[buffer] = torch.cat([turned, buffers[buffer][..., heads * size :]], -1)
-            case op.Store(buffer, offset, plane):
+            case op.StoreKV(buffer, offset, kv_layer):
                 keys = torch.unflatten(
                     buffers[buffer][..., offset:], -1, (2, self._heads.keys, size)
                 )
-                written = rows.sight.written
-                written[plane] = torch.cat([written[plane], keys], 2) if rows.sight.done else keys
+                written = rows.mask.written
+                written[kv_layer] = (
+                    torch.cat([written[kv_layer], keys], 2) if rows.mask.done else keys
+                )
             case op.Attend(queries=queries, out=out, heads=heads):
                 asking = torch.unflatten(buffers[queries][..., : heads * size], -1, (heads, size))
                 buffers[out] = self._attend(operation, rows, asking)
@@ -166,17 +174,19 @@ class Student(torch.nn.Module):
         gates, gated = product.chunk(2, -1)
         return _ACTIVATIONS[layer.activation](gates) * gated
 
-    def _attend(self, attend: op.Attend, rows: "_Rows", queries: torch.Tensor) -> torch.Tensor:
-        batch = rows.sight.batch
+    def _attend(
+        self, attend: op.Attend, rows: "_StudentRows", queries: torch.Tensor
+    ) -> torch.Tensor:
+        batch = rows.mask.batch
         if attend.cross:
-            keys = batch.source[attend.plane]
+            keys = batch.source[attend.kv_layer]
             slots = torch.arange(keys.shape[1], device=keys.device)
             mask = (slots < batch.source_lengths[:, None])[:, None, None]
         else:
-            keys = rows.sight.written[attend.plane].flatten(1, 2)
-            context = 0 if rows.sight.apart else batch.keys[attend.plane].shape[1]
+            keys = rows.mask.written[attend.kv_layer].flatten(1, 2)
+            context = 0 if rows.mask.apart else batch.keys[attend.kv_layer].shape[1]
             if context:
-                keys = torch.cat([batch.keys[attend.plane], keys], 1)
+                keys = torch.cat([batch.keys[attend.kv_layer], keys], 1)
             distances, mask = rows.view(context, attend.window)
             if attend.distance_bias is not None:
                 reach = attend.distance_bias.shape[1] // 2
@@ -196,8 +206,8 @@ class Student(torch.nn.Module):
 
 
 @dataclass(frozen=True)
-class _Rows:
-    sight: Sight
+class _StudentRows:
+    mask: AttentionMask
     tokens: torch.Tensor
     vectors: torch.Tensor | None
     positions: torch.Tensor
@@ -207,15 +217,15 @@ class _Rows:
 
         The keys are `context` of the target's, and then those of every anchor's rows so far.
         """
-        read, (examples, anchors, count) = self.sight.read, self.tokens.shape
+        read, (examples, anchors, count) = self.mask.read, self.tokens.shape
         numbers = partial(torch.arange, device=read.device)
-        own = read[..., None] + numbers(self.sight.done + count)
+        own = read[..., None] + numbers(self.mask.done + count)
         places = torch.cat([numbers(context).expand(examples, -1), own.flatten(1)], 1)[:, None]
         owners = numbers(anchors).repeat_interleave(own.shape[-1])
         mine = (numbers(anchors)[:, None] == owners).expand(examples, -1, -1)
         seen = torch.cat([numbers(context) < read[..., None], mine], -1).repeat_interleave(count, 1)
         last = self.positions[..., -1:].expand_as(self.positions)
-        newest = (last if self.sight.two_way else self.positions).flatten(1)[..., None]
+        newest = (last if self.mask.two_way else self.positions).flatten(1)[..., None]
         seen &= places <= newest
         if window is not None:
             seen &= places > newest - window

@@ -75,9 +75,9 @@ Doubles normalised(const float* row, const Floats& weight, const Floats& bias) {
   return values;
 }
 
-// Weights that rounding leaves almost as they are, so that a wrong product stands out: sixteen
+// Weights that quantization leaves almost as they are, so that a wrong product stands out: sixteen
 // levels for int4, and for int8 the levels of a scale of 1/128.
-Floats roundable(Floats weights, int inputs, Precision precision) {
+Floats quantizable(Floats weights, int inputs, Precision precision) {
   if (precision < Precision::kInt8) return weights;
   const bool wide = precision == Precision::kInt8;
   for (int at = 0; at < size_of(weights); ++at) {
@@ -95,19 +95,19 @@ void check_head(const std::string& kernels, Storage storage, bool gated,
   constexpr int kOutputs = 1003;
   constexpr int kRows = 31;
   const int parts = gated ? 2 : 1;
-  const Floats weights = roundable(random_floats(parts * kOutputs * kInputs), kInputs, precision);
+  const Floats weights = quantizable(random_floats(parts * kOutputs * kInputs), kInputs, precision);
   const Floats bias = random_floats(parts * kOutputs);
   const Floats norm_weight = random_floats(kInputs);
   const Floats norm_bias = random_floats(gated ? 0 : kInputs);
   const Floats rows = random_floats(kRows * kInputs);
   const auto head_on = [&](int threads) {
     auto engine = std::make_shared<Engine>(kernels, threads);
-    return Head(engine, {pack(*engine, weights, kInputs, storage, gated, precision),
-                         Norm(norm_weight, norm_bias, 1e-5F), bias,
-                         gated ? Activation::kSilu : Activation::kGelu});
+    return LMHeadKernel(engine, {pack(*engine, weights, kInputs, storage, gated, precision),
+                                 Norm(norm_weight, norm_bias, 1e-5F), bias,
+                                 gated ? Activation::kSilu : Activation::kGelu});
   };
 
-  Head alone = head_on(1);
+  LMHeadKernel alone = head_on(1);
   std::vector<Floats> logits;
   for (int row = 0; row < kRows; ++row) {
     const int best = alone.project(&rows[row * kInputs], 1, kInputs)[0];
@@ -125,7 +125,7 @@ void check_head(const std::string& kernels, Storage storage, bool gated,
     expect(close(ours.data(), expected, tolerance), kernels + ": a projection's values");
     expect(best == std::max_element(ours.begin(), ours.end()) - ours.begin(), kernels + ": argmax");
   }
-  Head together = head_on(3);
+  LMHeadKernel together = head_on(3);
   for (int count = 2; count <= kRows; ++count) {
     together.project(rows.data(), count, kInputs);
     bool same = true;
@@ -146,8 +146,8 @@ class Layer {
   static constexpr int kMixed = kHeads * kSize;
 
   Layer(const std::string& kernels, int threads, const Floats& table, int window)
-      : program_(std::make_shared<Cache>(std::make_shared<Engine>(kernels, threads), 1, kKeyHeads,
-                                         kSize)) {
+      : program_(std::make_shared<KVCache>(std::make_shared<Engine>(kernels, threads), 1, kKeyHeads,
+                                           kSize)) {
     const int projected = program_.add_buffer(kWidth);
     out_ = program_.add_buffer(kMixed);
     program_.add_embed(pack(program_.engine(), table, kWidth, Storage::kBFloat16), 1, projected);
@@ -223,7 +223,7 @@ int main(int count, char** arguments) {
     headlong::check_head(kernels, Storage::kFloat32, false, Precision::kBFloat16, 0.05);
     headlong::check_head(kernels, Storage::kFloat32, false, Precision::kInt8, 0.02);
     headlong::check_head(kernels, Storage::kBFloat16, false, Precision::kInt4, 0.12);
-    for (const int window : {5, 37, headlong::kLargest}) headlong::check_attention(kernels, window);
+    for (const int window : {5, 37, headlong::kMaxSize}) headlong::check_attention(kernels, window);
   }
   std::printf("kernels: %d passed, %d failed\n", headlong::passed, headlong::failed);
   return headlong::failed > 0 || headlong::passed == 0 ? 1 : 0;

@@ -22,7 +22,7 @@ def engine(request):
 def head_giving(engine, values, activation=NONE):
     """A head whose logits are the activation of `values`."""
     matrix = engine.pack([np.ascontiguousarray(values[:, None])], False)
-    head = _engine.Head(engine, _engine.Projection(matrix, None, None, activation))
+    head = _engine.LMHeadKernel(engine, _engine.Projection(matrix, None, None, activation))
     (best,) = head.project(np.ones((1, 1), np.float32))
     return head, best
 
@@ -102,9 +102,9 @@ def test_operations_that_do_not_fit_are_refused(engine):
     weights = np.ones((8, 4), np.float32)
     matrix = engine.pack([weights], False)
     projection = _engine.Projection(matrix, None, None, NONE)
-    program = _engine.Program(_engine.Cache(engine, 2, 2, 4))
+    program = _engine.Program(_engine.KVCache(engine, 2, 2, 4))
     four, eight = program.add_buffer(4), program.add_buffer(8)
-    head, none = _engine.Head(engine, projection), np.zeros(0, np.float32)
+    head, none = _engine.LMHeadKernel(engine, projection), np.zeros(0, np.float32)
     int8 = _engine.Precision.int8
     misfits = [
         lambda: engine.pack([], False),
@@ -128,8 +128,8 @@ def test_operations_that_do_not_fit_are_refused(engine):
         ),
         lambda: program.add_linear(projection, eight, four, False),
         lambda: program.add_linear(projection, four, 9, False),
-        lambda: program.add_angles([1.0], four),
-        lambda: program.add_rotate(eight, 3, four),
+        lambda: program.add_rope_table([1.0], four),
+        lambda: program.add_rope(eight, 3, four),
         lambda: program.add_store(eight, 0, 0),
         lambda: program.add_attend(_engine.Attender(2, 2, 1.0, 9, False, none, 0), eight, four),
         lambda: program.add_attend(_engine.Attender(0, 2, 1.0, 9, False, none, 0), four, eight),
@@ -137,8 +137,8 @@ def test_operations_that_do_not_fit_are_refused(engine):
         lambda: program.run([], 5),
         lambda: program.run([], four, weights[0]),
         lambda: program.add_load(5),
-        lambda: _engine.Cache(engine, 2, 2, 4).read(0, [0]),
-        lambda: _engine.Cache(engine, 2, 2, 4).read(2, []),
+        lambda: _engine.KVCache(engine, 2, 2, 4).read(0, [0]),
+        lambda: _engine.KVCache(engine, 2, 2, 4).read(2, []),
         lambda: head.project(np.ones((1, 5), np.float32)),
         lambda: head.logits(0),
         lambda: _engine.Engine("no such set", 1),

@@ -10,7 +10,7 @@ from headlong.backends.native import _engine
 
 SIZES = [1, 2, 3, 7, 16, 17, 31, 32, 33, 64, 65, 100, 129, 260]
 # None is large and yet allowed, which would only take memory.
-WILD = [-(2**31), -2, -1, 0, 1, 2, 63, 64, 500, _engine.LARGEST + 1, 2**31 - 1, 2**40]
+WILD = [-(2**31), -2, -1, 0, 1, 2, 63, 64, 500, _engine.MAX_SIZE + 1, 2**31 - 1, 2**40]
 REFUSALS = ValueError, TypeError
 
 
@@ -56,7 +56,7 @@ class Caller:
         precision = precisions[0] if exact and rng.random() < 0.95 else rng.choice(precisions)
         matrix = self.engine.pack(parts, gated, precision)
         if not exact and rng.random() < 0.3:
-            matrix = self.engine.round(matrix, rng.choice(precisions[2:]), self.floats(inputs))
+            matrix = self.engine.quantize(matrix, rng.choice(precisions[2:]), self.floats(inputs))
         self.keep(matrix.read, self.ids(3, matrix.rows))
         return matrix
 
@@ -76,7 +76,7 @@ class Caller:
             for _ in range(rng.randint(0, 4)):
                 matrix = whole.select(self.ids(rng.randint(0, outputs // 2), outputs), earlier)
                 earlier = rng.choice([matrix, matrix, earlier, whole])
-        head = _engine.Head(self.engine, self.projection(matrix))
+        head = _engine.LMHeadKernel(self.engine, self.projection(matrix))
         for rows in rng.choices([0, 1, 2, 5, 13, 40, 200], k=2):
             self.keep(head.project, hidden := self.floats(rows, inputs))
             for row in self.ids(2, rows):
@@ -89,25 +89,25 @@ class Caller:
         rng, off = self.rng, self.off
         width, size, key_heads = rng.choice(SIZES), rng.choice(SIZES[1:-2]), rng.randint(1, 3)
         heads = key_heads * rng.choice([1, 1, 2, 5])
-        cache = _engine.Cache(self.engine, 2, key_heads, size)
+        cache = _engine.KVCache(self.engine, 2, key_heads, size)
         program, widths = _engine.Program(cache), [width, (heads + 2 * key_heads) * size]
         hidden, qkv, mixed, angles = (
             program.add_buffer(off(one)) for one in (*widths, heads * size, size - size % 2)
         )
-        window, plane = rng.choice([1, 5, 40, _engine.LARGEST]), rng.randint(0, 1)
+        window, kv_layer = rng.choice([1, 5, 40, _engine.MAX_SIZE]), rng.randint(0, 1)
         bias = self.floats(heads * rng.choice([0, 0, 1, 7, 201]))
         cross, ahead = rng.random() < 0.2, min(rng.choice([0, 0, 0, 3, 99]), window - 1)
-        sight = off(plane), off(heads), 0.3, off(window), cross, bias, off(ahead * (not cross))
+        mask = off(kv_layer), off(heads), 0.3, off(window), cross, bias, off(ahead * (not cross))
         steps = [
             (program.add_embed, lambda: self.matrix(50, width, exact=True), 1.0, hidden),
             (program.add_positions, lambda: self.matrix(400, width, exact=True), 2, hidden),
             (program.add_linear, lambda: self.linear(widths[1], width), hidden, qkv, False),
             (program.add_normalise, lambda: self.norm(size), qkv, qkv, size, heads, cross),
-            (program.add_angles, lambda: self.floats(size // 2).tolist(), angles),
-            (program.add_rotate, qkv, heads + key_heads, angles),
-            (program.add_store, qkv, heads * size, plane),
+            (program.add_rope_table, lambda: self.floats(size // 2).tolist(), angles),
+            (program.add_rope, qkv, heads + key_heads, angles),
+            (program.add_store, qkv, heads * size, kv_layer),
             (program.add_keep_outputs, lambda: [off(hidden), off(qkv)]),
-            (program.add_attend, lambda: _engine.Attender(*sight), qkv, mixed),
+            (program.add_attend, lambda: _engine.Attender(*mask), qkv, mixed),
             (program.add_linear, lambda: self.linear(width, heads * size), mixed, hidden, True),
         ]
         for add, *arguments in [*steps, *rng.choices(steps, k=rng.randint(0, 3))]:
@@ -117,7 +117,7 @@ class Caller:
             free = rng.sample(range(400), 400)
             segments = [self.segment(free) for _ in range(rng.randint(0, 3))]
             self.keep(program.run, segments, off(hidden), self.floats(rng.choice([0, 9]), width))
-            self.keep(cache.read, off(plane), self.ids(3, 64))
+            self.keep(cache.read, off(kv_layer), self.ids(3, 64))
 
     def linear(self, outputs, inputs):
         return self.projection(self.matrix(outputs, inputs))

@@ -133,7 +133,10 @@ def test_another_library_s_floating_point_mode_does_not_show():
     projection = _engine.Projection(
         engine.pack([weights], False), None, None, _engine.Activation.none
     )
-    head, subnormal_products = _engine.Head(engine, projection), np.full((1, 16), 1e-10, np.float32)
+    head, subnormal_products = (
+        _engine.LMHeadKernel(engine, projection),
+        np.full((1, 16), 1e-10, np.float32),
+    )
     head.project(subnormal_products)
     expected = head.logits(0)
     torch.set_flush_denormal(True)

@@ -8,7 +8,7 @@ from support import CHAT, FLAN, T5, answer_of, chain_logits, request_for, schedu
 
 import headlong
 from headlong.backends.native import _engine
-from headlong.backends.native.smoothing import balance
+from headlong.backends.native.smoothing import smoothing_factors
 
 GROUP = 32
 
@@ -21,7 +21,9 @@ def kernels(request):
 def multiplier(kernels, weights, precision, factors=None):
     engine = _engine.Engine(kernels, 2)
     matrix = engine.pack([weights], False, _engine.Precision[precision], factors)
-    head = _engine.Head(engine, _engine.Projection(matrix, None, None, _engine.Activation.none))
+    head = _engine.LMHeadKernel(
+        engine, _engine.Projection(matrix, None, None, _engine.Activation.none)
+    )
 
     def multiply(rows):
         head.project(np.ascontiguousarray(rows, np.float32))
@@ -97,7 +99,7 @@ def test_balancing_protects_the_neighbours_of_a_large_input(kernels):
     def error(factors):
         return np.std(multiplier(kernels, weights, "int8", factors)(rows) - rows @ weights.T)
 
-    assert error(balance([weights], None)) < error(None) / 3
+    assert error(smoothing_factors([weights], None)) < error(None) / 3
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])

@@ -20,7 +20,7 @@ from tiny import build_model
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
-from headlong.core.draft import Shape
+from headlong.core.draft import DraftShape
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a GPU")
 
@@ -37,7 +37,13 @@ def test_every_way_of_running_gives_the_ids_of_transformers(kind, tokenizer):
     reference = build_model(kind).cuda()
     expected = [ids_of(reference, prompt, 20) for prompt in PROMPTS]
     model = on_torch(reference, tokenizer)
-    shape = Shape.TREE if kind in TREES else Shape.CHAIN if kind in CHAINS else Shape.NONE
+    shape = (
+        DraftShape.TREE
+        if kind in TREES
+        else DraftShape.CHAIN
+        if kind in CHAINS
+        else DraftShape.NONE
+    )
     assert scheduler_of(model).backend.drafts is shape
     assert [r.token_ids for r in with_half_wrong_drafts(model, expected, 20)] == expected
 
@@ -47,7 +53,7 @@ def test_every_way_of_running_gives_the_ids_of_transformers(kind, tokenizer):
 def test_16_bits_take_trees(kind, dtype, tokenizer):
     model = on_torch(build_model(kind).to("cuda", dtype), tokenizer)
     assert model.generate(PROMPTS[0], max_new_tokens=8).token_ids
-    assert scheduler_of(model).backend.drafts is Shape.TREE
+    assert scheduler_of(model).backend.drafts is DraftShape.TREE
 
 
 def test_the_gpu_is_taken_on_request_and_options_act_as_on_the_cpu(checkpoint, weaker):

@@ -28,13 +28,13 @@ import headlong
 from headlong import HeadlongError, HeadlongWarning
 from headlong.backends.torch import pretrained
 from headlong.backends.torch.flat import FlatDecoder
-from headlong.backends.torch.layout import Counting
-from headlong.backends.torch.network import Network
+from headlong.backends.torch.layout import PositionScheme
+from headlong.backends.torch.network import TorchModel
 from headlong.bench.passes import time_passes
 from headlong.cli import app
-from headlong.core.batch import Rows
-from headlong.core.draft import ROOT, Draft, Origin, Shape
-from headlong.speculative.drafter import Drafter, Drafting
+from headlong.core.batch import SequenceRows
+from headlong.core.draft import ROOT, Draft, DraftShape, Origin
+from headlong.speculative.drafter import DrafterState, DraftMethod
 
 TREES = [
     *("llama", "llama-yarn", "gpt2", "gpt_neox", "opt", "falcon", "phi", "xglm"),
@@ -51,16 +51,16 @@ PROMPTS = [list(range(40, 57)), [9, 8, 7], [*range(40, 50), 200, 201]]
 
 
 @dataclass(frozen=True)
-class HalfWrong(Drafter):
+class HalfWrong(DraftMethod):
     """Trees in which the right token has wrong siblings, and is sometimes missing."""
 
     answer: list[int]
 
-    def start(self, request, experience):
+    def start(self, request, tenant_state):
         return _HalfWrong(self.answer)
 
 
-class _HalfWrong(Drafting):
+class _HalfWrong(DrafterState):
     def __init__(self, rest):
         self.rest, self.rng = rest, random.Random(len(rest))
 
@@ -99,7 +99,13 @@ def test_batches_with_half_wrong_drafts_give_the_ids_of_transformers(kind, token
     says_why = pytest.warns(HeadlongWarning, match=PLAIN.get(kind))
     with says_why if kind in PLAIN else contextlib.nullcontext():
         model = on_torch(reference, tokenizer)
-    shape = Shape.TREE if kind in TREES else Shape.CHAIN if kind in CHAINS else Shape.NONE
+    shape = (
+        DraftShape.TREE
+        if kind in TREES
+        else DraftShape.CHAIN
+        if kind in CHAINS
+        else DraftShape.NONE
+    )
     assert scheduler_of(model).backend.drafts is shape
 
     results = with_half_wrong_drafts(model, expected, 20)
@@ -129,9 +135,9 @@ def test_each_node_of_a_tree_has_the_logits_of_its_path(kind, tokenizer):
 
 def test_a_tree_is_cut_to_its_first_chain():
     tree = Draft([5, 6, 7, 8, 9], [ROOT, ROOT, 1, 0, 3], [Origin.INPUT] * 5)
-    chain = tree.cut_to(Shape.CHAIN)
+    chain = tree.cut_to(DraftShape.CHAIN)
     assert (chain.tokens, chain.parents) == ([5, 8, 9], [ROOT, 0, 1])
-    assert len(tree.cut_to(Shape.NONE)) == 0
+    assert len(tree.cut_to(DraftShape.NONE)) == 0
 
 
 @pytest.mark.parametrize("kind", ["llama", "mamba"])
@@ -225,8 +231,8 @@ def test_transfers_are_by_the_pass_and_not_by_the_token(
 @pytest.mark.parametrize("kind", ["gemma2", "gpt2"])
 def test_a_call_makes_every_tensor_on_the_device_and_reads_none(kind):
     """The meta device refuses both mistakes."""
-    decoder = FlatDecoder(Network(build_model(kind).to("meta")), None, Counting.BY_ROW)
-    tree = Rows(
+    decoder = FlatDecoder(TorchModel(build_model(kind).to("meta")), None, PositionScheme.BY_ROW)
+    tree = SequenceRows(
         decoder, [5, 6, 7], [0, 1, 1], [4, 2, 9], [4, 2, 9], [1, 2, 1], [(), (), (2,)], (), 2
     )
     logits = decoder._call([tree])
@@ -374,7 +380,7 @@ def test_a_config_cannot_ask_for_kernels_from_the_hub(folder):
 
 def test_threads_are_set_only_during_a_pass():
     usual = torch.get_num_threads()
-    with Network(build_model("llama"), threads=usual + 1).running():
+    with TorchModel(build_model("llama"), threads=usual + 1).running():
         assert torch.get_num_threads() == usual + 1
     assert torch.get_num_threads() == usual
 
@@ -382,7 +388,7 @@ def test_threads_are_set_only_during_a_pass():
 @pytest.mark.parametrize("kind", ["llama", "t5", "mpt", "gpt_neo"])
 def test_the_trial_sees_through_the_rounding_of_bfloat16(kind, checkpoint):
     model = headlong.load(checkpoint(kind), backend="torch", precision="bfloat16")
-    shape = Shape.TREE if kind in TREES else Shape.CHAIN
+    shape = DraftShape.TREE if kind in TREES else DraftShape.CHAIN
     assert (model.precision, scheduler_of(model).backend.drafts) == ("bfloat16", shape)
 
 

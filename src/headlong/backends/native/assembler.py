@@ -7,8 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from headlong.backends.native import _engine
-from headlong.backends.native.plan import Layer, Plan, Step
-from headlong.backends.native.smoothing import SAMPLE_ROWS, balance
+from headlong.backends.native.plan import PackedLayer, PackedOperation, PackedProgram
+from headlong.backends.native.smoothing import SAMPLE_ROWS, smoothing_factors
 from headlong.checkpoint.tensors import Tensor, widen
 from headlong.core.precision import Precision
 from headlong.models import operations as op
@@ -64,17 +64,17 @@ class Assembler:
             self._tables[tensor] = tied
         return self._tables[tensor]
 
-    def head(self, layer: op.Projection) -> Layer:
+    def head(self, layer: op.Projection) -> PackedLayer:
         """In four bits, the head alone would add as much error as all the other layers."""
         precision: Precision = "int8" if self._precision == "int4" else self._precision
-        return Layer.of(self.matrix(layer, precision), layer)
+        return PackedLayer.of(self.matrix(layer, precision), layer)
 
     def _pack(self, layer: op.Projection, precision: Precision) -> _engine.Matrix:
         parts = [np.ascontiguousarray(tensor.stored) for tensor in layer.weights]
         factors = None
         if precision in ("int8", "int4"):
             samples = [widen(part[:: max(1, len(part) // SAMPLE_ROWS)]) for part in parts]
-            factors = balance(samples, layer.norm.weight if layer.norm else None)
+            factors = smoothing_factors(samples, layer.norm.weight if layer.norm else None)
         elif precision == "full":
             parts = [narrowest(part) for part in parts]
         if len({part.dtype for part in parts}) > 1:
@@ -84,13 +84,13 @@ class Assembler:
             tensor.release()
         return matrix
 
-    def plan(self, description: op.Program) -> Plan:
+    def plan(self, description: op.Program) -> PackedProgram:
         steps = []
         for operation in description.operations:
             if isinstance(operation, op.Linear):
-                steps.append(Step.linear(operation, self.matrix(operation.projection)))
+                steps.append(PackedOperation.linear(operation, self.matrix(operation.projection)))
             elif isinstance(operation, op.Embed | op.AddPositions):
-                steps.append(Step.lookup(operation, self.table(operation.table)))
+                steps.append(PackedOperation.lookup(operation, self.table(operation.table)))
             else:
-                steps.append(Step(operation))
-        return Plan(steps, description.hidden, description.blocks)
+                steps.append(PackedOperation(operation))
+        return PackedProgram(steps, description.hidden, description.blocks)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from headlong.backends.native import _engine
-from headlong.backends.native.plan import Plan, Step
-from headlong.backends.native.runner import Decoder, Head, NativeScores, segment_of
-from headlong.core.batch import Floats, Rows
+from headlong.backends.native.plan import PackedOperation, PackedProgram
+from headlong.backends.native.runner import LMHead, NativeScores, PackedDecoder, segment_of
+from headlong.core.batch import Floats, SequenceRows
 from headlong.models import operations as op
 
 
@@ -21,25 +21,25 @@ class AttendingScores(NativeScores):
     attention: Floats
 
 
-class AttendingStack:
-    def __init__(self, decoder: Decoder) -> None:
+class AttendingRunner:
+    def __init__(self, decoder: PackedDecoder) -> None:
         steps, hidden, cache = decoder.plan.steps, decoder.plan.hidden, decoder.cache
         cut = decoder.plan.layer_bounds()[-2]
-        opening = [step for step in steps if isinstance(step.operation, op.Angles)]
+        opening = [step for step in steps if isinstance(step.operation, op.RopeTable)]
         self._attend = next(s.operation for s in steps[cut:] if isinstance(s.operation, op.Attend))
         embedded = next(s.operation.out for s in steps if isinstance(s.operation, op.Embed))
-        last = [*opening, Step(op.Load(embedded)), *steps[cut:]]
+        last = [*opening, PackedOperation(op.Load(embedded)), *steps[cut:]]
         asking = last[: next(n for n, step in enumerate(last) if step.operation is self._attend)]
-        self._lower = Plan(steps[:cut], embedded).program(cache)
-        self._queries = Plan(asking, self._attend.queries).program(cache)
-        self._last = Plan(last, hidden).program(cache)
-        self._head = Head(_engine.Head(decoder.engine, decoder.head.projection()))
+        self._lower = PackedProgram(steps[:cut], embedded).program(cache)
+        self._queries = PackedProgram(asking, self._attend.queries).program(cache)
+        self._last = PackedProgram(last, hidden).program(cache)
+        self._head = LMHead(_engine.LMHeadKernel(decoder.engine, decoder.head.projection()))
         self._cache = cache
 
-    def run(self, batch: Sequence[Rows]) -> list[AttendingScores]:
+    def run(self, batch: Sequence[SequenceRows]) -> list[AttendingScores]:
         return [self._scores(rows) for rows in batch]
 
-    def _scores(self, rows: Rows) -> AttendingScores:
+    def _scores(self, rows: SequenceRows) -> AttendingScores:
         segments = [segment_of(part) for part in rows.parts]
         whole = [(*segment[:-1], len(segment[0])) for segment in segments]
         states = self._lower[0].run(whole, self._lower[1])
@@ -49,7 +49,7 @@ class AttendingStack:
         attend = self._attend
         assert isinstance(attend, op.Attend)
         size = attend.out.width // attend.heads
-        stored = self._cache.read(attend.plane, rows.table).reshape(len(rows.table), 2, -1, size)
+        stored = self._cache.read(attend.kv_layer, rows.table).reshape(len(rows.table), 2, -1, size)
         keys = np.repeat(stored[:, 0], attend.heads // stored.shape[2], axis=1)
         queries = projected[:, : attend.out.width].reshape(-1, attend.heads, size)
         scores = np.einsum("qhd,khd->hqk", queries, keys) * attend.scale

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from headlong.backends.native.assembler import Assembler
-from headlong.backends.native.runner import Decoder, NativeScores, NativeStack
-from headlong.core.batch import Floats, Rows, Scores
+from headlong.backends.native.runner import NativeRunner, NativeScores, PackedDecoder
+from headlong.core.batch import Floats, Scores, SequenceRows
 from headlong.core.precision import Precision
 from headlong.models import operations as op
-from headlong.models.designs import SHARED, Design, shared_names
+from headlong.models.designs import SHARED, DrafterDesign, shared_names
 
 # Its drafts are within a hundredth as long as in eight bits, and take a quarter less time.
 _PRECISION: Precision = "int4"
 _SAMPLED_EMBEDDINGS = 256
 
 
-def fingerprint(decoder: Decoder) -> str:
+def fingerprint(decoder: PackedDecoder) -> str:
     """Tells models apart by the weights that no precision rounds further than to bfloat16."""
     steps = decoder.plan.steps
     tokens = next(step.layer.matrix for step in steps if step.layer)
@@ -35,9 +35,9 @@ def fingerprint(decoder: Decoder) -> str:
     return digest.hexdigest()[:32]
 
 
-def graft(
-    decoder: Decoder, design: Design, precision: Precision = _PRECISION
-) -> dict[str, "Graft"]:
+def build_draft_heads(
+    decoder: PackedDecoder, design: DrafterDesign, precision: Precision = _PRECISION
+) -> dict[str, "DraftHead"]:
     steps = decoder.plan.steps
     names = shared_names(step.operation for step in steps)
     shared = {names[n]: step.layer.matrix for n, step in enumerate(steps) if step.layer}
@@ -54,23 +54,23 @@ def graft(
             len(tokens) != head.matrix.rows or not 0 <= min(tokens) <= max(tokens) < size
         ):
             raise ValueError("the shortlist does not fit the head")
-        stack = Decoder(decoder.engine, decoder.cache, plan, head).stack()
-        grafts[name] = Graft(stack, network.spread, None if network.head else tokens, size)
+        runner = PackedDecoder(decoder.engine, decoder.cache, plan, head).runner()
+        grafts[name] = DraftHead(runner, network.spread, None if network.head else tokens, size)
     return grafts
 
 
-class Graft:
+class DraftHead:
     """Where a row gives several hidden states, each counts as a row of the scores."""
 
     def __init__(
-        self, stack: NativeStack, spread: int, tokens: Sequence[int] | None, vocabulary_size: int
+        self, runner: NativeRunner, spread: int, tokens: Sequence[int] | None, vocabulary_size: int
     ) -> None:
-        self._stack, self._spread = stack, spread
+        self._runner, self._spread = runner, spread
         self.tokens, self.vocabulary_size = tokens, vocabulary_size
-        self.pass_bytes, self.row_products = stack.pass_bytes, stack.row_products
+        self.pass_bytes, self.row_products = runner.pass_bytes, runner.row_products
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[Scores]:
-        scores = self._stack.score(batch, self._stack.head)
+    def run(self, batch: Sequence[SequenceRows]) -> Sequence[Scores]:
+        scores = self._runner.score(batch, self._runner.head)
         if (spread := self._spread) > 1:
             whole = scores[0].hidden
             hidden = whole.reshape(len(whole) * spread, -1)

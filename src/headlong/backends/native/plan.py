@@ -16,15 +16,15 @@ _NO_TENSOR = Tensor("", "F32", _NO_BIAS)
 
 
 @dataclass(frozen=True)
-class Layer:
+class PackedLayer:
     """A projection, whose weights are now in `matrix`."""
 
     matrix: _engine.Matrix
     described: op.Projection
 
     @staticmethod
-    def of(matrix: _engine.Matrix, projection: op.Projection) -> "Layer":
-        return Layer(matrix, replace(projection, weights=()))
+    def of(matrix: _engine.Matrix, projection: op.Projection) -> "PackedLayer":
+        return PackedLayer(matrix, replace(projection, weights=()))
 
     def projection(self) -> _engine.Projection:
         norm, activation = self.described.norm, _engine.Activation[self.described.activation]
@@ -34,42 +34,46 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Step:
+class PackedOperation:
     operation: op.Operation
     # Of a linear layer or a table.
-    layer: Layer | None = None
+    layer: PackedLayer | None = None
 
     @staticmethod
-    def linear(operation: op.Linear, matrix: _engine.Matrix) -> "Step":
-        layer = Layer.of(matrix, operation.projection)
-        return Step(replace(operation, projection=layer.described), layer)
+    def linear(operation: op.Linear, matrix: _engine.Matrix) -> "PackedOperation":
+        layer = PackedLayer.of(matrix, operation.projection)
+        return PackedOperation(replace(operation, projection=layer.described), layer)
 
     @staticmethod
-    def lookup(operation: op.Embed | op.AddPositions, table: _engine.Matrix) -> "Step":
-        return Step(replace(operation, table=_NO_TENSOR), Layer(table, op.Projection(())))
+    def lookup(operation: op.Embed | op.AddPositions, table: _engine.Matrix) -> "PackedOperation":
+        return PackedOperation(
+            replace(operation, table=_NO_TENSOR), PackedLayer(table, op.Projection(()))
+        )
 
 
 @dataclass(frozen=True)
-class Plan:
-    steps: Sequence[Step]
+class PackedProgram:
+    steps: Sequence[PackedOperation]
     hidden: op.Buffer
     blocks: Sequence[op.Block] = ()
 
-    def without(self, blocks: Collection[int]) -> "Plan":
+    def without(self, blocks: Collection[int]) -> "PackedProgram":
         """A norm that follows a block, as in BART, stays: the next block expects it."""
         gone = {place for block in blocks for place in self.blocks[block].operations}
-        return Plan([s for place, s in enumerate(self.steps) if place not in gone], self.hidden)
+        return PackedProgram(
+            [s for place, s in enumerate(self.steps) if place not in gone], self.hidden
+        )
 
     def layer_bounds(self) -> list[int]:
         return op.layer_bounds(self.blocks, len(self.steps))
 
-    def first_layers(self, count: int) -> "Plan":
-        return Plan(self.steps[: self.layer_bounds()[count]], self.hidden)
+    def first_layers(self, count: int) -> "PackedProgram":
+        return PackedProgram(self.steps[: self.layer_bounds()[count]], self.hidden)
 
-    def linear_layers(self) -> list[Layer]:
+    def linear_layers(self) -> list[PackedLayer]:
         return [s.layer for s in self.steps if s.layer and isinstance(s.operation, op.Linear)]
 
-    def program(self, key_cache: _engine.Cache) -> tuple[_engine.Program, int]:
+    def program(self, key_cache: _engine.KVCache) -> tuple[_engine.Program, int]:
         """The program, and the number of the buffer in which it leaves its hidden states."""
         program = _engine.Program(key_cache)
 
@@ -91,17 +95,17 @@ class Plan:
                 case op.Linear(_, source, out, add):
                     buffers = number(source), number(out)
                     program.add_linear(_layer_of(step).projection(), *buffers, add)
-                case op.Angles(frequencies, out):
-                    program.add_angles(frequencies.tolist(), number(out))
-                case op.Rotate(buffer, heads, angles):
-                    program.add_rotate(number(buffer), heads, number(angles))
-                case op.Store(buffer, offset, plane):
-                    program.add_store(number(buffer), offset, plane)
-                case op.Attend(queries, out, plane, heads, scale, cross, bias, window, radius):
+                case op.RopeTable(frequencies, out):
+                    program.add_rope_table(frequencies.tolist(), number(out))
+                case op.Rope(buffer, heads, angles):
+                    program.add_rope(number(buffer), heads, number(angles))
+                case op.StoreKV(buffer, offset, kv_layer):
+                    program.add_store(number(buffer), offset, kv_layer)
+                case op.Attend(queries, out, kv_layer, heads, scale, cross, bias, window, radius):
                     biases = _NO_BIAS if bias is None else bias
-                    reach = 2 * radius + 1 if radius is not None else window or _engine.LARGEST
+                    reach = 2 * radius + 1 if radius is not None else window or _engine.MAX_SIZE
                     attender = _engine.Attender(
-                        plane, heads, scale, reach, cross, biases, radius or 0
+                        kv_layer, heads, scale, reach, cross, biases, radius or 0
                     )
                     program.add_attend(attender, number(queries), number(out))
                 case op.KeepOutputs(kept):
@@ -111,7 +115,7 @@ class Plan:
         return program, number(self.hidden)
 
 
-def _layer_of(step: Step) -> Layer:
+def _layer_of(step: PackedOperation) -> PackedLayer:
     assert step.layer is not None
     return step.layer
 

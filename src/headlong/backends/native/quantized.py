@@ -11,10 +11,10 @@ import numpy as np
 
 from headlong.backends.machine import available_memory
 from headlong.backends.native import _engine
-from headlong.backends.native.plan import Layer
-from headlong.backends.native.runner import Decoder, Head, NativeScores, NativeStack
-from headlong.backends.native.smoothing import SAMPLE_ROWS, balance
-from headlong.core.batch import Floats, Rows, Scores
+from headlong.backends.native.plan import PackedLayer
+from headlong.backends.native.runner import LMHead, NativeRunner, NativeScores, PackedDecoder
+from headlong.backends.native.smoothing import SAMPLE_ROWS, smoothing_factors
+from headlong.core.batch import Floats, Scores, SequenceRows
 
 # A group of 32 weights has a scale of 16 bits.
 _SCALE_BITS = 0.5
@@ -26,38 +26,38 @@ _SPARE_CANDIDATES = 2
 _JUDGED_LOGITS = 8
 
 
-def _balance_of(layer: Layer) -> Floats:
+def _smoothing_of(layer: PackedLayer) -> Floats:
     matrix, norm = layer.matrix, layer.described.norm
     rows = matrix.read(range(0, matrix.rows, max(1, matrix.rows // SAMPLE_ROWS)))
     # The parts of a fused matrix may differ in size, and all of them count alike.
     with np.errstate(all="ignore"):
         rows /= np.abs(rows).mean(axis=1, keepdims=True) + np.float32(1e-30)
-    return balance([rows], norm.weight if norm else None)
+    return smoothing_factors([rows], norm.weight if norm else None)
 
 
-class NativeCopy:
+class NativeQuantizedCopy:
     """Its head has 4 bits in any case, and only finds the tokens that the original head scores."""
 
-    def __init__(self, original: Decoder, bits: int) -> None:
+    def __init__(self, original: PackedDecoder, bits: int) -> None:
         self._original = original
         self._layers = [*original.plan.linear_layers(), original.head]
         self._bits = [bits] * (len(self._layers) - 1) + [4]
-        self._rounded: list[Layer] = []
-        self.stack: CopyStack | None = None
+        self._rounded: list[PackedLayer] = []
+        self.runner: QuantizedRunner | None = None
         sizes = [layer.matrix.rows * layer.matrix.inputs for layer in self._layers]
         self.bytes = int(np.dot(sizes, np.add(self._bits, _SCALE_BITS)) / 8)
 
     def has_room(self) -> bool:
         missing = self.bytes - sum(layer.matrix.bytes for layer in self._rounded)
-        return self.stack is not None or missing <= _SPARE_SHARE * available_memory()
+        return self.runner is not None or missing <= _SPARE_SHARE * available_memory()
 
     def build_some(self) -> None:
         original, done = self._original, len(self._rounded)
         if done < len(self._layers):
             layer, precision = self._layers[done], _engine.Precision[f"int{self._bits[done]}"]
-            matrix = original.engine.round(layer.matrix, precision, _balance_of(layer))
+            matrix = original.engine.quantize(layer.matrix, precision, _smoothing_of(layer))
             self._rounded.append(replace(layer, matrix=matrix))
-        elif self.stack is None:
+        elif self.runner is None:
             rounded = dict(zip(map(id, self._layers), self._rounded, strict=True))
             steps = [
                 replace(s, layer=rounded.get(id(s.layer)) or s.layer) for s in original.plan.steps
@@ -65,30 +65,34 @@ class NativeCopy:
             decoder = replace(
                 original, plan=replace(original.plan, steps=steps), head=self._rounded[-1]
             )
-            judge = _engine.Head(original.engine, original.head.projection())
-            self.stack = CopyStack(decoder, decoder.stack(), judge)
+            judge = _engine.LMHeadKernel(original.engine, original.head.projection())
+            self.runner = QuantizedRunner(decoder, decoder.runner(), judge)
 
-    def shortlisted(self, tokens: Sequence[int]) -> "CopyStack":
-        assert self.stack is not None
-        stack = copy.copy(self.stack)
-        stack.restrict(tokens)
-        return stack
+    def shortlisted(self, tokens: Sequence[int]) -> "QuantizedRunner":
+        assert self.runner is not None
+        runner = copy.copy(self.runner)
+        runner.restrict(tokens)
+        return runner
 
 
-class _Listing(NamedTuple):
-    head: Head
+class _ShortlistHead(NamedTuple):
+    head: LMHead
     matrix: _engine.Matrix
     # The token of each of the head's rows.
     tokens: Sequence[int]
 
 
-class CopyStack:
-    def __init__(self, decoder: Decoder, layers: NativeStack, judge: _engine.Head) -> None:
+class QuantizedRunner:
+    def __init__(
+        self, decoder: PackedDecoder, layers: NativeRunner, judge: _engine.LMHeadKernel
+    ) -> None:
         self._decoder = decoder
         self._layers = layers
         self.judge = judge
         self.vocabulary_size = decoder.head.matrix.rows
-        self._listing = _Listing(layers.head, decoder.head.matrix, range(self.vocabulary_size))
+        self._listing = _ShortlistHead(
+            layers.head, decoder.head.matrix, range(self.vocabulary_size)
+        )
 
     @property
     def pass_bytes(self) -> int:
@@ -109,20 +113,22 @@ class CopyStack:
             matrix = whole.matrix.select(listed, None)
         if described.bias is not None:
             described = replace(described, bias=described.bias[listed])
-        head = _engine.Head(self._decoder.engine, Layer(matrix, described).projection())
-        self._listing = _Listing(Head(head), matrix, listed)
+        head = _engine.LMHeadKernel(
+            self._decoder.engine, PackedLayer(matrix, described).projection()
+        )
+        self._listing = _ShortlistHead(LMHead(head), matrix, listed)
 
-    def run(self, batch: Sequence[Rows]) -> list[Scores]:
+    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
         listing = self._listing
         rough = self._layers.score(batch, listing.head)
-        return [_JudgedScores(scores, listing.tokens, self) for scores in rough]
+        return [_RescoredScores(scores, listing.tokens, self) for scores in rough]
 
 
 @dataclass(slots=True)
-class _JudgedScores:
+class _RescoredScores:
     rough: NativeScores
     tokens: Sequence[int]
-    stack: CopyStack
+    runner: QuantizedRunner
     # The row that was last judged, with those tokens' rough and judged logits.
     judged_row: int = -1
     pairs: Sequence[tuple[float, float]] = ()
@@ -134,7 +140,7 @@ class _JudgedScores:
         rough, listed = self.rough, self.tokens
         top = rough.top(row, count + _SPARE_CANDIDATES)
         tokens = [listed[place] for place, _ in top]
-        logits = self.stack.judge.logits_of(rough.hidden, rough.rows[row], tokens)
+        logits = self.runner.judge.logits_of(rough.hidden, rough.rows[row], tokens)
         self.judged_row = row
         self.pairs = [(old, new) for (_, old), new in zip(top, logits, strict=True)]
         return sorted(zip(tokens, logits, strict=True), key=itemgetter(1), reverse=True)[:count]
@@ -142,7 +148,7 @@ class _JudgedScores:
     def logits(self, row: int) -> Floats:
         logits = self.rough.logits(row)
         if not isinstance(self.tokens, range):
-            listed, logits = logits, np.full(self.stack.vocabulary_size, -np.inf, np.float32)
+            listed, logits = logits, np.full(self.runner.vocabulary_size, -np.inf, np.float32)
             logits[self.tokens] = listed
         for token, logit in self.top(row, _JUDGED_LOGITS):
             logits[token] = logit

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from headlong.backends.native import _engine
-from headlong.backends.native.plan import Layer, Plan
-from headlong.core.batch import Floats, Rows, Scores
+from headlong.backends.native.plan import PackedLayer, PackedProgram
+from headlong.core.batch import Floats, Scores, SequenceRows
 from headlong.core.errors import NotFiniteError
 
 # Logits are computed when first asked for, this many rows at a time. That bounds their memory,
@@ -15,10 +15,10 @@ from headlong.core.errors import NotFiniteError
 _BLOCK_ROWS = 84
 
 
-class Head:
+class LMHead:
     """The language-model head, with the logits of the block of rows that it last projected."""
 
-    def __init__(self, native: _engine.Head) -> None:
+    def __init__(self, native: _engine.LMHeadKernel) -> None:
         self.native = native
         self.best: list[int] = []
         self._hidden: Floats | None = None
@@ -40,7 +40,7 @@ class Head:
 
 @dataclass(slots=True)
 class NativeScores:
-    head: Head
+    head: LMHead
     hidden: Floats
     rows: range
 
@@ -66,16 +66,16 @@ class NativeScores:
         return self.head.project(self.hidden, self.rows[row])
 
 
-def segment_of(r: Rows) -> "_engine._Segment":
+def segment_of(r: SequenceRows) -> "_engine._Segment":
     return r.tokens, r.positions, r.slots, r.table, r.prefixes, r.extras, r.source, r.outputs
 
 
-class NativeStack:
+class NativeRunner:
     def __init__(
         self,
         program: _engine.Program,
         hidden_buffer: int,
-        head: Head,
+        head: LMHead,
         matrices: Sequence[_engine.Matrix] = (),
     ) -> None:
         self.program = program
@@ -86,10 +86,10 @@ class NativeStack:
         self.row_products = sum(matrix.rows * matrix.inputs for matrix in matrices)
         self._hidden_buffer = hidden_buffer
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[Scores]:
+    def run(self, batch: Sequence[SequenceRows]) -> Sequence[Scores]:
         return self.score(batch, self.head)
 
-    def score(self, batch: Sequence[Rows], head: Head) -> list[NativeScores]:
+    def score(self, batch: Sequence[SequenceRows], head: LMHead) -> list[NativeScores]:
         segments = [segment_of(part) for rows in batch for part in rows.parts]
         given = [rows.vectors for rows in batch if rows.vectors is not None]
         vectors = np.concatenate(given) if given else None
@@ -104,15 +104,15 @@ class NativeStack:
 
 
 @dataclass(frozen=True)
-class Decoder:
+class PackedDecoder:
     """All that a variant of the decoder is made from."""
 
     engine: _engine.Engine
-    cache: _engine.Cache
-    plan: Plan
-    head: Layer
+    cache: _engine.KVCache
+    plan: PackedProgram
+    head: PackedLayer
 
-    def stack(self) -> NativeStack:
-        head = Head(_engine.Head(self.engine, self.head.projection()))
+    def runner(self) -> NativeRunner:
+        head = LMHead(_engine.LMHeadKernel(self.engine, self.head.projection()))
         matrices = [layer.matrix for layer in (*self.plan.linear_layers(), self.head)]
-        return NativeStack(*self.plan.program(self.cache), head, matrices)
+        return NativeRunner(*self.plan.program(self.cache), head, matrices)

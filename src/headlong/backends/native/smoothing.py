@@ -17,7 +17,7 @@ SAMPLE_ROWS = 64
 _FLOOR = 0.1
 
 
-def balance(samples: Sequence[Floats], norm_weight: Floats | None) -> Floats:
+def smoothing_factors(samples: Sequence[Floats], norm_weight: Floats | None) -> Floats:
     """A factor for each input, given some rows of each of the fused matrices."""
     with np.errstate(all="ignore"):
         squares = [np.einsum("oi,oi->i", rows, rows) for rows in samples]

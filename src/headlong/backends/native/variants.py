@@ -7,10 +7,10 @@ from typing import cast
 
 import numpy as np
 
-from headlong.backends.native.attending import AttendingScores, AttendingStack
-from headlong.backends.native.layerwise import LayerwiseStack
-from headlong.backends.native.quantized import NativeCopy
-from headlong.backends.native.runner import Decoder, NativeScores, NativeStack
+from headlong.backends.native.attending import AttendingRunner, AttendingScores
+from headlong.backends.native.layerwise import LayerwiseRunner
+from headlong.backends.native.quantized import NativeQuantizedCopy
+from headlong.backends.native.runner import NativeRunner, NativeScores, PackedDecoder
 from headlong.core.backend import Backend
 from headlong.core.batch import Floats, Scores
 from headlong.core.lru import Shelf
@@ -23,35 +23,37 @@ _KEPT_STACKS = 16
 
 
 class NativeVariants:
-    def __init__(self, decoder: Decoder, precision: Precision, twin: Callable[[], Backend]) -> None:
+    def __init__(
+        self, decoder: PackedDecoder, precision: Precision, twin: Callable[[], Backend]
+    ) -> None:
         self.block_layers = [block.layer for block in decoder.plan.blocks]
         self.twin = twin
         self.decoder = decoder
         narrower = [bits for bits in _BITS.values() if bits < _BITS.get(precision, 16)]
-        self._copies = {bits: NativeCopy(decoder, bits) for bits in narrower}
-        self._shortened = Shelf[NativeStack](_KEPT_STACKS)
+        self._copies = {bits: NativeQuantizedCopy(decoder, bits) for bits in narrower}
+        self._shortened = Shelf[NativeRunner](_KEPT_STACKS)
 
     @cached_property
-    def layerwise(self) -> LayerwiseStack:
-        return LayerwiseStack(self.decoder)
+    def layerwise(self) -> LayerwiseRunner:
+        return LayerwiseRunner(self.decoder)
 
     @cached_property
-    def attending(self) -> AttendingStack:
-        return AttendingStack(self.decoder)
+    def attending(self) -> AttendingRunner:
+        return AttendingRunner(self.decoder)
 
     def attention(self, scores: Scores) -> Floats:
         return cast("AttendingScores", scores).attention
 
-    def skipping(self, blocks: frozenset[int]) -> NativeStack:
+    def skipping(self, blocks: frozenset[int]) -> NativeRunner:
         whole = self.decoder
         return self._shortened.get(
-            blocks, lambda: replace(whole, plan=whole.plan.without(blocks)).stack()
+            blocks, lambda: replace(whole, plan=whole.plan.without(blocks)).runner()
         )
 
-    def first_layers(self, count: int) -> NativeStack:
+    def first_layers(self, count: int) -> NativeRunner:
         whole = self.decoder
         return self._shortened.get(
-            count, lambda: replace(whole, plan=whole.plan.first_layers(count)).stack()
+            count, lambda: replace(whole, plan=whole.plan.first_layers(count)).runner()
         )
 
     def hidden_state(self, scores: Scores, row: int) -> Floats:
@@ -63,5 +65,5 @@ class NativeVariants:
         assert isinstance(step.operation, Embed)
         return step.layer.matrix.read(tokens) * np.float32(step.operation.scale)
 
-    def low_bit(self, bits: int) -> NativeCopy | None:
+    def quantized(self, bits: int) -> NativeQuantizedCopy | None:
         return self._copies.get(bits)

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from headlong.backends.torch.devices import free_memory
 from headlong.backends.torch.encoder import Encoder
-from headlong.backends.torch.network import Network
+from headlong.backends.torch.network import TorchModel
 from headlong.backends.torch.probe import choose_decoder
 from headlong.core.backend import Backend
-from headlong.core.draft import Shape
+from headlong.core.draft import DraftShape
 
-__all__ = ["Built", "Network", "build_backend"]
+__all__ = ["Built", "TorchModel", "build_backend"]
 
 
 class Built(NamedTuple):
@@ -18,7 +18,7 @@ class Built(NamedTuple):
     why_plain: str | None
 
 
-def build_backend(network: Network, context_length: int, reuse_prefixes: bool) -> Built:
+def build_backend(network: TorchModel, context_length: int, reuse_prefixes: bool) -> Built:
     encoder = Encoder(network) if network.has_encoder else None
     decoder, drafts, why_plain = choose_decoder(network, encoder, context_length)
     weights = network.decoder_weights()
@@ -34,7 +34,7 @@ def build_backend(network: Network, context_length: int, reuse_prefixes: bool) -
         row_products=products,
         head_share=min(network.vocabulary_size * network.width / products, 0.9),
         drafts=drafts,
-        shares_slots=reuse_prefixes and drafts is Shape.TREE,
+        shares_slots=reuse_prefixes and drafts is DraftShape.TREE,
         free_rows=network.free_rows,
     )
     return Built(backend, why_plain)

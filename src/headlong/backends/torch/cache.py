@@ -19,7 +19,7 @@ def as_run(slots: Sequence[int]) -> slice | None:
     return slice(first, stop) if list(slots) == list(range(first, stop)) else None
 
 
-class Planes:
+class TorchKVCache:
     """For each layer, a tensor [slots, heads, size] of keys and one of values.
 
     Planes take their shape, type and device from what is first written to them. They are allocated
@@ -27,36 +27,36 @@ class Planes:
     """
 
     def __init__(self) -> None:
-        self._planes: dict[tuple[object, ...], torch.Tensor] = {}
+        self._kv_layers: dict[tuple[object, ...], torch.Tensor] = {}
         # Cross-attention has slots of its own, so it can share a plane of the same shape.
         self._keys: dict[tuple[int, int, bool], tuple[object, ...]] = {}
         self._capacity = _FIRST_CAPACITY
 
     @property
     def slot_bytes(self) -> int:
-        return sum(plane[0].nbytes for plane in self._planes.values())
+        return sum(kv_layer[0].nbytes for kv_layer in self._kv_layers.values())
 
     def reserve(self, slots: int) -> None:
         while self._capacity < slots:
             self._capacity *= 2
-        for key, plane in self._planes.items():
-            if len(plane) < slots:
-                grown = self._allocate(plane)
-                grown[: len(plane)] = plane
-                self._planes[key] = grown
+        for key, kv_layer in self._kv_layers.items():
+            if len(kv_layer) < slots:
+                grown = self._allocate(kv_layer)
+                grown[: len(kv_layer)] = kv_layer
+                self._kv_layers[key] = grown
 
     def write(self, name: tuple[int, int, bool], slots: Selection, states: torch.Tensor) -> None:
         rows = states[0].transpose(0, 1)
         key = self._keys[name] = (*name[:2], rows.shape[1:], rows.dtype)
-        if key not in self._planes:
-            self._planes[key] = self._allocate(rows)
-        self._planes[key][slots] = rows
+        if key not in self._kv_layers:
+            self._kv_layers[key] = self._allocate(rows)
+        self._kv_layers[key][slots] = rows
 
     def read(self, name: tuple[int, int, bool], slots: Selection) -> torch.Tensor:
-        plane = self._planes[self._keys[name]]
+        kv_layer = self._kv_layers[self._keys[name]]
         if isinstance(slots, slice):
-            return plane[slots].transpose(0, 1)[None]
-        return plane.index_select(0, slots.to(plane.device)).transpose(0, 1)[None]
+            return kv_layer[slots].transpose(0, 1)[None]
+        return kv_layer.index_select(0, slots.to(kv_layer.device)).transpose(0, 1)[None]
 
     def _allocate(self, like: torch.Tensor) -> torch.Tensor:
         # A tensor from a caller's inference mode could not be written outside of it.
@@ -65,7 +65,7 @@ class Planes:
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class CacheAccess:
     """Where one call writes its new keys, and which keys it reads."""
 
     written: Selection
@@ -76,17 +76,17 @@ class Access:
     cross: bool = False
 
 
-def slot_cache(planes: Planes, access: Access, layers: int) -> Cache:
-    views: list[Any] = [_Layer(planes, access, index) for index in range(layers)]
+def slot_cache(kv_layers: TorchKVCache, access: CacheAccess, layers: int) -> Cache:
+    views: list[Any] = [_CacheLayer(kv_layers, access, index) for index in range(layers)]
     return Cache(layers=views)
 
 
 @dataclass(frozen=True, slots=True)
-class _Layer:
+class _CacheLayer:
     """What transformers asks of a layer of its cache, during one call."""
 
-    planes: Planes
-    access: Access
+    kv_layers: TorchKVCache
+    access: CacheAccess
     index: int
 
     is_compileable = False
@@ -94,17 +94,17 @@ class _Layer:
 
     @property
     def keys(self) -> torch.Tensor:
-        return self.planes.read((self.index, 0, self.access.cross), self.access.read)
+        return self.kv_layers.read((self.index, 0, self.access.cross), self.access.read)
 
     @property
     def values(self) -> torch.Tensor:
-        return self.planes.read((self.index, 1, self.access.cross), self.access.read)
+        return self.kv_layers.read((self.index, 1, self.access.cross), self.access.read)
 
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
         for role, states in enumerate((keys, values)):
-            self.planes.write((self.index, role, self.access.cross), self.access.written, states)
+            self.kv_layers.write((self.index, role, self.access.cross), self.access.written, states)
         return self.keys, self.values
 
     def get_seq_length(self) -> int | torch.Tensor:

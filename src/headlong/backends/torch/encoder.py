@@ -8,22 +8,22 @@ from weakref import WeakKeyDictionary
 import torch
 
 from headlong.backends.torch.devices import upload
-from headlong.backends.torch.network import Network
+from headlong.backends.torch.network import TorchModel
 from headlong.backends.torch.scores import TorchScores
-from headlong.core.batch import Rows, Scores
+from headlong.core.batch import Scores, SequenceRows
 
 _NO_SCORES = TorchScores(torch.empty(0), [])
 
 
 class Encoder:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: TorchModel) -> None:
         # By the owner of the rows: [tokens, width].
         self.states: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
         self._network = network
         self._known: dict[tuple[int, ...], torch.Tensor] = {}
         self._output_type: Any = None
 
-    def run(self, batch: Sequence[Rows]) -> list[Scores]:
+    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
         unknown = []
         for rows in batch:
             if (states := self._known.get(tuple(rows.tokens))) is None:
@@ -49,9 +49,9 @@ class Encoder:
         """The states as the model's own encoder would hand them over."""
         return self._output_type(last_hidden_state=states[None])
 
-    def _of_like_length(self, batch: list[Rows]) -> list[list[Rows]]:
+    def _of_like_length(self, batch: list[SequenceRows]) -> list[list[SequenceRows]]:
         """A group ends where its padding would cost more than another call."""
-        groups: list[list[Rows]] = []
+        groups: list[list[SequenceRows]] = []
         padding = 0
         for rows in sorted(batch, key=lambda rows: -len(rows.tokens)):
             if groups:
@@ -62,7 +62,7 @@ class Encoder:
             groups[-1].append(rows)
         return groups
 
-    def _encode(self, group: list[Rows]) -> None:
+    def _encode(self, group: list[SequenceRows]) -> None:
         network, lengths = self._network, [len(rows.tokens) for rows in group]
         padding = [network.pad_token or 0] * lengths[0]
         padded = [token for rows in group for token in [*rows.tokens, *padding][: lengths[0]]]

@@ -6,38 +6,40 @@ from typing import Any
 import torch
 from transformers.cache_utils import EncoderDecoderCache
 
-from headlong.backends.torch.cache import Planes, slot_cache
+from headlong.backends.torch.cache import TorchKVCache, slot_cache
 from headlong.backends.torch.encoder import Encoder
-from headlong.backends.torch.layout import Counting, Layout
-from headlong.backends.torch.network import Network
+from headlong.backends.torch.layout import FlatBatch, PositionScheme
+from headlong.backends.torch.network import TorchModel
 from headlong.backends.torch.scores import fetch_scores
-from headlong.core.batch import Rows, Scores
+from headlong.core.batch import Scores, SequenceRows
 
 # In each layer a row multiplies by about 12 width² weights, and spends 2 width on each key.
 _KEYS_PER_ROW_AND_WIDTH = 6
 
 
 class FlatDecoder:
-    def __init__(self, network: Network, encoder: Encoder | None, counting: Counting) -> None:
+    def __init__(
+        self, network: TorchModel, encoder: Encoder | None, counting: PositionScheme
+    ) -> None:
         self._network = network
         self._encoder = encoder
         self._counting = counting
-        self._planes = Planes()
+        self._kv_layers = TorchKVCache()
         self._pairs_per_call = network.free_rows * network.width * _KEYS_PER_ROW_AND_WIDTH
 
     @property
     def slot_bytes(self) -> int:
-        return self._planes.slot_bytes
+        return self._kv_layers.slot_bytes
 
-    def run(self, batch: Sequence[Rows]) -> list[Scores]:
+    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
         groups = self._groups(batch)
         with self._network.running():
             calls = [self._call(group) for group in groups]
             return fetch_scores(calls, [[rows.outputs for rows in group] for group in groups])
 
-    def _groups(self, batch: Sequence[Rows]) -> list[list[Rows]]:
+    def _groups(self, batch: Sequence[SequenceRows]) -> list[list[SequenceRows]]:
         """Attention computes the masked pairs too. A call ends where they cost more than a call."""
-        groups: list[list[Rows]] = [[]]
+        groups: list[list[SequenceRows]] = [[]]
         row_count = key_count = wasted = 0
         for rows in batch:
             keys = len(rows.table) + len(rows.source)
@@ -50,13 +52,13 @@ class FlatDecoder:
             key_count += keys
         return groups
 
-    def _call(self, group: list[Rows]) -> torch.Tensor:
+    def _call(self, group: list[SequenceRows]) -> torch.Tensor:
         """The logits of the output rows."""
         network, encoder = self._network, self._encoder
         unread = [rows for rows in group if encoder and rows.owner in encoder.states]
-        layout = Layout(network, group, unread)
-        self._planes.reserve(layout.slots_needed)
-        cache = slot_cache(self._planes, layout.self_access(self._counting), network.depth)
+        layout = FlatBatch(network, group, unread)
+        self._kv_layers.reserve(layout.slots_needed)
+        cache = slot_cache(self._kv_layers, layout.self_access(self._counting), network.depth)
 
         prefix = network.prefix
         inputs: dict[str, Any] = {
@@ -67,7 +69,7 @@ class FlatDecoder:
             inputs[f"{prefix}position_ids"] = layout.positions[None]
         if encoder:
             cache = EncoderDecoderCache(
-                cache, slot_cache(self._planes, layout.cross_access(), network.depth)
+                cache, slot_cache(self._kv_layers, layout.cross_access(), network.depth)
             )
             # Without any states, the model would skip its cross-attention.
             states = [encoder.states[rows.owner] for rows in unread] or [

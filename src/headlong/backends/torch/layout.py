@@ -5,13 +5,13 @@ from enum import Enum, auto
 
 import torch
 
-from headlong.backends.torch.cache import Access, as_run
+from headlong.backends.torch.cache import CacheAccess, as_run
 from headlong.backends.torch.devices import upload
-from headlong.backends.torch.network import Network
-from headlong.core.batch import Rows
+from headlong.backends.torch.network import TorchModel
+from headlong.core.batch import SequenceRows
 
 
-class Counting(Enum):
+class PositionScheme(Enum):
     """How a model works out its rows' positions, beyond any `position_ids`.
 
     Most add the cache's length to the row's number. That length may be a tensor, as it is for
@@ -26,10 +26,12 @@ class Counting(Enum):
     NOT_AT_ALL = auto()
 
 
-class Layout:
+class FlatBatch:
     """Gathers the integers on the host, sends them in one transfer, and makes masks of them."""
 
-    def __init__(self, network: Network, batch: Sequence[Rows], unread: Sequence[Rows]) -> None:
+    def __init__(
+        self, network: TorchModel, batch: Sequence[SequenceRows], unread: Sequence[SequenceRows]
+    ) -> None:
         """`unread` are the sequences whose encoder's states have not yet become keys."""
         self._network = network
         keys = [slot for rows in batch for slot in rows.table]
@@ -75,15 +77,15 @@ class Layout:
         self._selections = [run or index for run, index in zip(runs, sent[6:], strict=True)]
         self._has_new_sources = bool(new_sources)
 
-    def self_access(self, counting: Counting) -> Access:
+    def self_access(self, counting: PositionScheme) -> CacheAccess:
         written, read, _, _ = self._selections
-        return Access(written, read, self._key_count, self._past(counting))
+        return CacheAccess(written, read, self._key_count, self._past(counting))
 
-    def cross_access(self) -> Access:
+    def cross_access(self) -> CacheAccess:
         # The model projects the encoder's states only if the cache claims to be empty.
         past = 0 if self._has_new_sources else self._source_count
         _, _, written, read = self._selections
-        return Access(written, read, self._source_count, past, cross=True)
+        return CacheAccess(written, read, self._source_count, past, cross=True)
 
     def self_mask(self) -> torch.Tensor | dict[str, torch.Tensor]:
         """A model with several types of layer takes a mask for each."""
@@ -104,11 +106,11 @@ class Layout:
         seen = self._between(self._spans[:, 2], self._spans[:, 3], self._source_count)
         return self._additive(seen)
 
-    def _past(self, counting: Counting) -> int | torch.Tensor:
-        if counting is Counting.NOT_AT_ALL:
+    def _past(self, counting: PositionScheme) -> int | torch.Tensor:
+        if counting is PositionScheme.NOT_AT_ALL:
             return self._first_position
         shifts = self.positions - self._numbers(len(self.positions))
-        if counting is Counting.BY_ROW:
+        if counting is PositionScheme.BY_ROW:
             return shifts
         return shifts[:, None] - (self._key_positions - self._numbers(self._key_count))
 

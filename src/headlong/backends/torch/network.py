@@ -23,7 +23,7 @@ _FREE_ROWS = {"cpu": 16.0, "mps": 16.0}
 _FREE_ROWS_ELSEWHERE = 64.0
 
 
-class Network:
+class TorchModel:
     def __init__(self, model: Any, threads: int | None = None) -> None:
         _refuse_overflow(model)
         self.model = model

@@ -12,13 +12,13 @@ import numpy as np
 from headlong.backends.torch import limits
 from headlong.backends.torch.encoder import Encoder
 from headlong.backends.torch.flat import FlatDecoder
-from headlong.backends.torch.layout import Counting
-from headlong.backends.torch.network import Network
+from headlong.backends.torch.layout import PositionScheme
+from headlong.backends.torch.network import TorchModel
 from headlong.backends.torch.rounding import agree, tolerance
 from headlong.backends.torch.serial import SerialDecoder
 from headlong.core.backend import Backend
-from headlong.core.batch import Floats, Rows, Stack
-from headlong.core.draft import Shape
+from headlong.core.batch import Floats, ModelRunner, SequenceRows
+from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError, first_line
 
 # Layers whose state is their keys, and whose masks depend on positions alone.
@@ -30,30 +30,32 @@ _MASKED_KERNELS = {"eager", "sdpa"}
 _DECOY_KEYS = 4200
 _PROMPT = 3
 
-Decoder = TypeVar("Decoder", bound=Stack)
+Decoder = TypeVar("Decoder", bound=ModelRunner)
 
 
-class Choice(NamedTuple):
+class DecoderChoice(NamedTuple):
     decoder: FlatDecoder | SerialDecoder
-    drafts: Shape
+    drafts: DraftShape
     why_plain: str | None = None
 
 
 @dataclass(eq=False)
-class _Sample:
+class _ProbeSample:
     """A prompt and two tokens after it, in slots of its own."""
 
     tokens: list[int]
     source: list[int]
     first_slot: int
 
-    def rows(self, stack: Stack, start: int, tokens: Sequence[int], outputs: int) -> Rows:
+    def rows(
+        self, runner: ModelRunner, start: int, tokens: Sequence[int], outputs: int
+    ) -> SequenceRows:
         end = start + len(tokens)
         table = range(self.first_slot, self.first_slot + end)
         source = range(self.first_slot - len(self.source), self.first_slot)
         prefixes, extras = range(start + 1, end + 1), [()] * len(tokens)
-        return Rows(
-            stack,
+        return SequenceRows(
+            runner,
             tokens,
             range(start, end),
             table[start:],
@@ -65,34 +67,38 @@ class _Sample:
             self,
         )
 
-    def encode(self, encoder: Stack | None) -> None:
+    def encode(self, encoder: ModelRunner | None) -> None:
         if encoder:
             count = len(self.source)
             slots = range(self.first_slot - count, self.first_slot)
             seen = [count] * count, [()] * count
-            encoder.run([Rows(encoder, self.source, range(count), slots, slots, *seen, owner=self)])
+            encoder.run(
+                [SequenceRows(encoder, self.source, range(count), slots, slots, *seen, owner=self)]
+            )
 
 
-def choose_decoder(network: Network, encoder: Encoder | None, context_length: int) -> Choice:
+def choose_decoder(
+    network: TorchModel, encoder: Encoder | None, context_length: int
+) -> DecoderChoice:
     probe = _Probe(network, encoder)
     if not (obstacle := _unseen_obstacle(network, context_length)):
         for flat in _flat_candidates(network, encoder):
             if _passes(probe.takes_trees, flat):
-                return Choice(flat, Shape.TREE)
+                return DecoderChoice(flat, DraftShape.TREE)
         if _passes(probe.takes_chains, serial := SerialDecoder(network, encoder, crops=True)):
-            return Choice(serial, Shape.CHAIN)
+            return DecoderChoice(serial, DraftShape.CHAIN)
     reason = obstacle or "its cache cannot take a draft and be rolled back"
-    return Choice(SerialDecoder(network, encoder, crops=False), Shape.NONE, reason)
+    return DecoderChoice(SerialDecoder(network, encoder, crops=False), DraftShape.NONE, reason)
 
 
-def stands_in(backend: Backend, network: Network) -> bool:
+def stands_in(backend: Backend, network: TorchModel) -> bool:
     """Whether another back end gives the model's logits, whatever has been done to its code."""
     if network.has_encoder != (backend.encoder is not None):
         return False
     return _Probe(network, Encoder(network) if network.has_encoder else None).matches(backend)
 
 
-def _unseen_obstacle(network: Network, context_length: int) -> str | None:
+def _unseen_obstacle(network: TorchModel, context_length: int) -> str | None:
     """What rules out drafts, and might not show in a trial of a few tokens."""
     if (steady := limits.steady_length(network.model.config)) and context_length > steady:
         return f"beyond {steady} tokens its rotary frequencies change with the length"
@@ -103,10 +109,10 @@ def _unseen_obstacle(network: Network, context_length: int) -> str | None:
     return None
 
 
-def _flat_candidates(network: Network, encoder: Encoder | None) -> Iterator[FlatDecoder]:
+def _flat_candidates(network: TorchModel, encoder: Encoder | None) -> Iterator[FlatDecoder]:
     if network.text_config._attn_implementation in _MASKED_KERNELS:
-        for counting in Counting:
-            if counting is not Counting.NOT_AT_ALL or network.takes_positions:
+        for counting in PositionScheme:
+            if counting is not PositionScheme.NOT_AT_ALL or network.takes_positions:
                 yield FlatDecoder(network, encoder, counting)
 
 
@@ -120,7 +126,7 @@ def _passes(trial: Callable[[Decoder], bool], decoder: Decoder) -> bool:
 
 
 class _Probe:
-    def __init__(self, network: Network, encoder: Encoder | None) -> None:
+    def __init__(self, network: TorchModel, encoder: Encoder | None) -> None:
         self._encoder = encoder
         rng = np.random.default_rng(0)
         # Common tokens, past the special ones at the start of most vocabularies.
@@ -131,7 +137,7 @@ class _Probe:
             return drawn
 
         self._samples = [
-            _Sample(tokens(_PROMPT + 2), tokens(length) if encoder else [], first_slot)
+            _ProbeSample(tokens(_PROMPT + 2), tokens(length) if encoder else [], first_slot)
             for length, first_slot in ((5, 32), (3, 16))
         ]
         (self._wrong,) = tokens(1)
@@ -176,7 +182,7 @@ class _Probe:
         (after,) = _logits(sample.rows(decoder, _PROMPT + 1, [sample.tokens[-1], wrong], 2))
         return self._close(before[:2], expected[:2]) and self._close(after[:1], expected[2:])
 
-    def _tree(self, decoder: Stack, decoys: int) -> Rows:
+    def _tree(self, decoder: ModelRunner, decoys: int) -> SequenceRows:
         """The first sample's last two tokens, each behind a wrong sibling."""
         sample = self._samples[0]
         tokens = [self._pad, sample.tokens[-2], self._wrong, sample.tokens[-1]]
@@ -190,7 +196,7 @@ class _Probe:
             extras=[[entry], [entry + 1], [entry + 1, entry + 2], [entry + 1, entry + 3]],
         )
 
-    def _stepwise(self, decoder: Stack, sample: _Sample) -> Floats:
+    def _stepwise(self, decoder: ModelRunner, sample: _ProbeSample) -> Floats:
         """The logits after the prompt and after each further token, as `generate` computes them."""
         sample.encode(self._encoder)
         steps = [(0, _PROMPT), (_PROMPT, _PROMPT + 1), (_PROMPT + 1, _PROMPT + 2)]
@@ -201,8 +207,8 @@ class _Probe:
         return agree(found, expected, self._tolerance)
 
 
-def _logits(*batch: Rows) -> list[Floats]:
+def _logits(*batch: SequenceRows) -> list[Floats]:
     return [
         np.array([scores.logits(row) for row in range(rows.outputs)])
-        for rows, scores in zip(batch, batch[0].stack.run(batch), strict=True)
+        for rows, scores in zip(batch, batch[0].runner.run(batch), strict=True)
     ]

@@ -10,13 +10,13 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from headlong.backends.torch.devices import upload
 from headlong.backends.torch.encoder import Encoder
-from headlong.backends.torch.network import Network
+from headlong.backends.torch.network import TorchModel
 from headlong.backends.torch.scores import fetch_scores
-from headlong.core.batch import Rows, Scores
+from headlong.core.batch import Scores, SequenceRows
 
 
 @dataclass
-class _History:
+class _SerialCache:
     tokens: list[int] = field(default_factory=list)
     # What the model carries from call to call, by keyword: nearly always a cache.
     state: dict[str, Any] = field(default_factory=dict)
@@ -31,26 +31,28 @@ class SerialDecoder:
     off them. Otherwise they are the model's usual ones, and going back means starting again.
     """
 
-    def __init__(self, network: Network, encoder: Encoder | None, crops: bool) -> None:
+    def __init__(self, network: TorchModel, encoder: Encoder | None, crops: bool) -> None:
         self.slot_bytes = 2 * network.depth * network.width * network.dtype.itemsize
         self._network = network
         self._encoder = encoder
         self._crops = crops
-        self._histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[Any, _SerialCache] = WeakKeyDictionary()
 
-    def run(self, batch: Sequence[Rows]) -> list[Scores]:
+    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
         histories = [self._extended(rows) for rows in batch]
         with self._network.running():
             sent = upload(self._network.device, *(history.tokens for history in histories))
             calls = [self._call(*call) for call in zip(batch, histories, sent, strict=True)]
             return fetch_scores(calls, [[rows.outputs] for rows in batch])
 
-    def _extended(self, rows: Rows) -> _History:
-        history = self._histories.setdefault(rows.owner, _History())
+    def _extended(self, rows: SequenceRows) -> _SerialCache:
+        history = self._histories.setdefault(rows.owner, _SerialCache())
         history.tokens[rows.positions[0] :] = rows.tokens
         return history
 
-    def _call(self, rows: Rows, history: _History, tokens: torch.Tensor) -> torch.Tensor:
+    def _call(
+        self, rows: SequenceRows, history: _SerialCache, tokens: torch.Tensor
+    ) -> torch.Tensor:
         network = self._network
         if not rows.outputs:
             # Recurrent models read a prompt only in one piece, so it waits for its last rows.

@@ -3,10 +3,10 @@
 from headlong.core.method import Method
 from headlong.search.guides import contrast, repetition, safety
 from headlong.search.guides.anchor import Anchored
-from headlong.search.guides.banning import Banning
+from headlong.search.guides.banning import CharacterBan
 from headlong.search.guides.layers import ConfidentLayer
-from headlong.search.guides.rewarding import Rewarding
-from headlong.search.guides.sketching import Sketching
+from headlong.search.guides.rewarding import RewardGuide
+from headlong.search.guides.sketching import SketchGuide
 from headlong.search.guides.truncation import Bregman
 
 METHODS: list[type[Method]] = [
@@ -17,9 +17,9 @@ METHODS: list[type[Method]] = [
     repetition.Momentum,
     ConfidentLayer,
     Bregman,
-    Rewarding,
+    RewardGuide,
     safety.SelfChecking,
     safety.SafeSecond,
-    Banning,
-    Sketching,
+    CharacterBan,
+    SketchGuide,
 ]

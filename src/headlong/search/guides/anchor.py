@@ -9,14 +9,14 @@ from headlong.core.batch import Floats, Steps
 from headlong.core.draft import Draft, Origin
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, model_option, number_option
-from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.sequence import CachedSequence
-from headlong.kvcache.slots import Slots
+from headlong.kvcache.slots import SlotAllocator
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles, log_softmax
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
-from headlong.search.guides.shaping import Ledger, finite_logprobs
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
+from headlong.search.guides.shaping import PathMemo, finite_logprobs
 
 _PROMPT_ROWS = 64
 _ROUNDS = 24
@@ -25,7 +25,7 @@ _TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Anchored(Guide):
+class Anchored(GuideMethod):
     name = "anchored"
     summary = (
         "Samples from the geometric mixture with a safe model that is nearest to the target, "
@@ -42,14 +42,14 @@ class Anchored(Guide):
     k: float = number_option(0.15, 0, 1000, "The budget for each token, in nats.")
     debt: int = count_option(5, 0, 1024, "The prompt's tokens that the debt is the mean of.")
 
-    def start(self, kit: Kit) -> Adjust:
-        options = kit.request.options
+    def start(self, context: RequestContext) -> Adjust:
+        options = context.request.options
         if options.top_k or options.top_p < 1 or options.min_p or options.search:
             raise HeadlongError(
                 "Any further choice would break the budget of anchored. Leave out search, and set "
                 "top_k to 0, top_p to 1 and min_p to 0."
             )
-        return _Anchoring(self, kit)
+        return _Anchoring(self, context)
 
     def opening(self, adjust: Adjust) -> Steps[None]:
         assert isinstance(adjust, _Anchoring)
@@ -57,28 +57,28 @@ class Anchored(Guide):
 
 
 class _Anchoring:
-    def __init__(self, options: Anchored, kit: Kit) -> None:
-        self._options, self._kit = options, kit
-        self._safe = kit.second(options.model, options.name)
-        self._assistant = kit.assistant(options.model, options.name)
+    def __init__(self, options: Anchored, context: RequestContext) -> None:
+        self._options, self._context = options, context
+        self._safe = context.second(options.model, options.name)
+        self._assistant = context.assistant(options.model, options.name)
         self._debt = 0.0
-        self._spent = Ledger[float]()
+        self._spent = PathMemo[float]()
 
     def weigh_prompt(self) -> Steps[None]:
-        kit, request = self._kit, self._kit.request
+        context, request = self._context, self._context.request
         if not self._options.debt or len(prompt := request.prompt) < 2:
             return
-        risky = yield from _logprobs(prompt, kit.desk.new_sequence())
-        slots: Slots = self._assistant.slots
-        stack = self._assistant.mapped
-        safe = yield from _logprobs(prompt, CachedSequence(stack, slots, Prefixes(slots, 0)))
+        risky = yield from _logprobs(prompt, context.services.new_sequence())
+        slots: SlotAllocator = self._assistant.slots
+        runner = self._assistant.mapped
+        safe = yield from _logprobs(prompt, CachedSequence(runner, slots, PrefixCache(slots, 0)))
         # A special token prints as nothing.
         plain = [bool(request.vocabulary.decode([token])) for token in prompt[1:]]
         leads = np.sort(np.maximum(risky - safe, 0)[plain])[-self._options.debt :]
         self._debt = float(leads.mean()) if len(leads) else 0.0
 
     def __call__(self, logits: Floats, path: Path) -> Doubles:
-        temperature, allowed = self._kit.request.options.temperature, logits > -np.inf
+        temperature, allowed = self._context.request.options.temperature, logits > -np.inf
         spent = self._spent.before(path) or 0.0
         allowance = max(0.0, (len(path) + 1) * self._options.k - self._debt - spent)
         safe = log_softmax(finite_logprobs(self._safe.logits(path))[allowed] / temperature)

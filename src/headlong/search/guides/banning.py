@@ -10,10 +10,10 @@ from headlong.core.batch import Floats, Tokens
 from headlong.core.lru import Shelf
 from headlong.core.method import text_option
 from headlong.kvcache.token_tree import Path
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
 
-_MOST_CHARACTERS = 1024
+_MAX_CHARACTERS = 1024
 
 
 class _Banned(Shelf[Tokens]):
@@ -22,7 +22,7 @@ class _Banned(Shelf[Tokens]):
 
 
 @dataclass(frozen=True)
-class Banning(Guide):
+class CharacterBan(GuideMethod):
     name = "gidle"
     summary = (
         "Bans the tokens with certain characters, and subtracts the logarithm of the mass that "
@@ -36,11 +36,11 @@ class Banning(Guide):
 
     characters: str = text_option("", "The characters to ban, with ranges as in 0-9.")
 
-    def start(self, kit: Kit) -> Adjust:
-        checks.integer(
-            "The length of gidle's characters", len(self.characters), 0, _MOST_CHARACTERS
+    def start(self, context: RequestContext) -> Adjust:
+        checks.integer("The length of gidle's characters", len(self.characters), 0, _MAX_CHARACTERS)
+        banned = context.target.tenant_state.of(_Banned).get(
+            self.characters, lambda: self._tokens(context)
         )
-        banned = kit.target.experience.of(_Banned).get(self.characters, lambda: self._tokens(kit))
 
         def adjust(logits: Floats, path: Path) -> Floats:
             # A search rescales whatever its guides leave.
@@ -49,15 +49,15 @@ class Banning(Guide):
 
         return adjust
 
-    def _tokens(self, kit: Kit) -> Tokens:
+    def _tokens(self, context: RequestContext) -> Tokens:
         if not (spans := re.findall("(.)(?:-(.))?", self.characters, re.DOTALL)):
             return np.zeros(0, np.intp)
         ranges = ("-".join(map(re.escape, sorted([a, b or a]))) for a, b in spans)
-        pattern, vocabulary = re.compile(f"[{''.join(ranges)}]"), kit.request.vocabulary
+        pattern, vocabulary = re.compile(f"[{''.join(ranges)}]"), context.request.vocabulary
 
         def text(token: int) -> str:
             """Decoded alone, a word of some vocabularies loses the space before it."""
             return " " * vocabulary.spell(token).startswith(" ") + vocabulary.decode([token])
 
-        tokens = range(kit.target.backend.vocabulary_size)
+        tokens = range(context.target.backend.vocabulary_size)
         return np.flatnonzero([bool(pattern.search(text(token))) for token in tokens])

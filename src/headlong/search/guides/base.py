@@ -13,7 +13,7 @@ from headlong.core.errors import HeadlongError
 from headlong.core.method import Guarantee, Method, Role
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles
-from headlong.search.context import Kit
+from headlong.search.context import RequestContext
 
 # From the logits after a path to new ones. It is asked about a path only after the path's parent,
 # perhaps more than once, and must always give the same.
@@ -21,7 +21,7 @@ Adjust: TypeAlias = Callable[[Floats, Path], Floats | Doubles]
 
 
 @dataclass(frozen=True)
-class Guide(Method, ABC):
+class GuideMethod(Method, ABC):
     role = Role.GUIDE
     guarantee = Guarantee.CHANGES_OUTPUT
     # Whether it picks the token, which leaves nothing to sample or to search among.
@@ -32,7 +32,7 @@ class Guide(Method, ABC):
     comes_last: ClassVar[bool] = False
 
     @abstractmethod
-    def start(self, kit: Kit) -> Adjust:
+    def start(self, context: RequestContext) -> Adjust:
         """Refuses what it cannot serve. The sides that it opens score each path before it asks."""
 
     def opening(self, adjust: Adjust) -> Steps[None]:
@@ -41,9 +41,9 @@ class Guide(Method, ABC):
 
 
 class Guidance:
-    def __init__(self, guides: Sequence[Guide], kit: Kit) -> None:
-        self.kit = kit
-        temperature = kit.request.options.temperature
+    def __init__(self, guides: Sequence[GuideMethod], context: RequestContext) -> None:
+        self.context = context
+        temperature = context.request.options.temperature
         for guide in guides:
             if guide.decides and temperature:
                 raise HeadlongError(f"{guide.name} picks each token itself. Set temperature to 0.")
@@ -51,8 +51,8 @@ class Guidance:
                 raise HeadlongError(f"{guide.name} samples. Set a temperature above 0.")
             if (guide.decides or guide.comes_last) and guide is not guides[-1]:
                 raise HeadlongError(f"{guide.name} must be the last of the guides.")
-        self._adjusts = [guide.start(kit) for guide in guides]
-        self._sides = list(kit.sides.values())
+        self._adjusts = [guide.start(context) for guide in guides]
+        self._aux_scorers = list(context.aux_scorers.values())
         self._unopened = list(zip(guides, self._adjusts, strict=True))
 
     def __bool__(self) -> bool:
@@ -63,21 +63,21 @@ class Guidance:
         while self._unopened:
             guide, adjust = self._unopened.pop()
             yield from guide.opening(adjust)
-        paths = list(paths) if self._sides else ()
-        for side in self._sides:
-            yield from side.score(paths)
+        paths = list(paths) if self._aux_scorers else ()
+        for aux_scorer in self._aux_scorers:
+            yield from aux_scorer.score(paths)
 
     def follow(self, answer: Path, draft: Draft) -> Steps[None]:
         """Prepares for an answer that is the only one, and for its draft."""
         self.keep([answer])
         paths = {ROOT: answer}
-        for node, token in enumerate(draft.tokens if self._sides else ()):
+        for node, token in enumerate(draft.tokens if self._aux_scorers else ()):
             paths[node] = (*paths[draft.parents[node]], token)
         yield from self.prepare(paths.values())
 
     def keep(self, paths: Sequence[Path]) -> None:
-        for side in self._sides:
-            side.keep(paths)
+        for aux_scorer in self._aux_scorers:
+            aux_scorer.keep(paths)
 
     def apply(self, logits: Floats, path: Path) -> Floats:
         """What has been banned stays banned."""

@@ -10,13 +10,13 @@ from headlong.core.errors import HeadlongError, brief
 from headlong.core.method import model_option, number_option, text_option
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
 from headlong.search.guides.shaping import finite_logprobs
 
 
 @dataclass(frozen=True)
-class Contrastive(Guide):
+class Contrastive(GuideMethod):
     name = "contrastive"
     summary = (
         "Among the tokens with at least alpha times the best probability, scores each by 1 + beta "
@@ -30,8 +30,8 @@ class Contrastive(Guide):
     alpha: float = number_option(0.1, 1e-9, 1, "The least share of the best probability.")
     beta: float = number_option(0.5, 0, 100, "The strength of the contrast.")
 
-    def start(self, kit: Kit) -> Adjust:
-        amateur = kit.second(self.model, self.name)
+    def start(self, context: RequestContext) -> Adjust:
+        amateur = context.second(self.model, self.name)
 
         def adjust(logits: Floats, path: Path) -> Doubles:
             contrast = (1 + self.beta) * logits - self.beta * finite_logprobs(amateur.logits(path))
@@ -41,7 +41,7 @@ class Contrastive(Guide):
 
 
 @dataclass(frozen=True)
-class Instructive(Guide):
+class Instructive(GuideMethod):
     name = "instructive"
     summary = (
         "Subtracts epsilon times the logits that the model gives when it is told to do the "
@@ -61,10 +61,10 @@ class Instructive(Guide):
         "", "The part of the prompt that it replaces, as in the paper. Without one, it goes first."
     )
 
-    def start(self, kit: Kit) -> Adjust:
-        prompt = kit.desk.prompt
+    def start(self, context: RequestContext) -> Adjust:
+        prompt = context.services.prompt
         if self.instruction not in prompt:
             raise HeadlongError(f"The prompt lacks the instruction {brief(self.instruction)}.")
         noise = self.noise if self.instruction else f"{self.noise}\n\n"
-        misled = kit.own(self.name, prompt.replace(self.instruction, noise, 1))
+        misled = context.own(self.name, prompt.replace(self.instruction, noise, 1))
         return lambda logits, path: logits - self.epsilon * finite_logprobs(misled.logits(path))

@@ -8,19 +8,19 @@ from headlong.core import custom
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
 from headlong.kvcache.token_tree import Path
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
 
 
 @dataclass(frozen=True)
-class Own(Guide):
+class CustomGuide(GuideMethod):
     name = "own"
 
     guide: custom.Guide
 
-    def start(self, kit: Kit) -> Adjust:
+    def start(self, context: RequestContext) -> Adjust:
         def adjust(logits: Floats, path: Path) -> Floats:
-            new = self.guide.adjust(logits, kit.context(path))
+            new = self.guide.adjust(logits, context.context(path))
             fits = isinstance(new, np.ndarray) and new.shape == logits.shape
             # A comparison with NaN is false too.
             if not (fits and new.dtype.kind == "f" and new.max() <= np.finfo(np.float32).max):

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headlong.core.batch import Floats, Rows, Scores, Stack
+from headlong.core.batch import Floats, ModelRunner, Scores, SequenceRows
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option
 from headlong.sampling.sampler import likeliest, log_softmax
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
 
 
 @dataclass(frozen=True)
-class ConfidentLayer(Guide):
+class ConfidentLayer(GuideMethod):
     name = "confident"
     summary = (
         "Puts the head on the last layers, and goes down from the top while the entropy falls. "
@@ -27,27 +27,29 @@ class ConfidentLayer(Guide):
 
     window: int = count_option(10, 1, 256, "How many of the last layers may be chosen.")
 
-    def start(self, kit: Kit) -> Adjust:
-        backend = kit.target.backend
+    def start(self, context: RequestContext) -> Adjust:
+        backend = context.target.backend
         if (variants := backend.variants) is None:
             raise HeadlongError("confident reads every layer, which needs the native back end.")
         layers = range(variants.block_layers[-1] + 1)[-self.window :]
-        side = kit.own(self.name, stack=_Shift(backend.decoder, variants.layerwise, layers))
-        return lambda logits, path: logits + side.logits(path)
+        aux_scorer = context.own(
+            self.name, runner=_Shift(backend.decoder, variants.layerwise, layers)
+        )
+        return lambda logits, path: logits + aux_scorer.logits(path)
 
 
 @dataclass(frozen=True)
 class _Shift:
     """Its logits are what the chosen layer's differ by from the last layer's."""
 
-    decoder: Stack
-    layerwise: Stack
+    decoder: ModelRunner
+    layerwise: ModelRunner
     layers: range
 
-    def run(self, batch: Sequence[Rows]) -> list[Scores]:
+    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
         return [self._scores(rows) for rows in batch]
 
-    def _scores(self, rows: Rows) -> Scores:
+    def _scores(self, rows: SequenceRows) -> Scores:
         if not (count := rows.outputs):
             return self.decoder.run([rows])[0]
         (scores,) = self.layerwise.run([rows])

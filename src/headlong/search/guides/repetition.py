@@ -10,8 +10,8 @@ from headlong.core.batch import Floats, Tokens
 from headlong.core.method import choice_option, count_option, number_option
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import softmax
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
 from headlong.search.guides.shaping import best_allowed, only
 
 # By the length of the longest run that a token would repeat.
@@ -34,7 +34,7 @@ def _followers(text: Tokens, longest: int) -> Iterator[Tokens]:
 
 
 @dataclass(frozen=True)
-class _Discounting(Guide):
+class _Discounting(GuideMethod):
     """Picks among the few likeliest tokens."""
 
     decides = True
@@ -42,13 +42,15 @@ class _Discounting(Guide):
     k: int = count_option(3, 1, 1024, "The candidates.")
 
     @abstractmethod
-    def worth(self, kit: Kit, text: Tokens, token: int, probability: float) -> float: ...
+    def worth(
+        self, context: RequestContext, text: Tokens, token: int, probability: float
+    ) -> float: ...
 
-    def start(self, kit: Kit) -> Adjust:
+    def start(self, context: RequestContext) -> Adjust:
         def adjust(logits: Floats, path: Path) -> Floats:
-            text, shares = np.array([*kit.request.prompt, *path]), softmax(logits)
+            text, shares = np.array([*context.request.prompt, *path]), softmax(logits)
             tokens = best_allowed(logits, self.k)
-            best = np.argmax([self.worth(kit, text, token, shares[token]) for token in tokens])
+            best = np.argmax([self.worth(context, text, token, shares[token]) for token in tokens])
             return only(tokens[best : best + 1], 0.0, len(logits))
 
         return adjust
@@ -68,9 +70,9 @@ class AntiModel(_Discounting):
     order: int = count_option(3, 1, 16, "The longest n-gram.")
     stop_words: str = choice_option(("english", "none"), "Words that are never penalised.")
 
-    def worth(self, kit: Kit, text: Tokens, token: int, probability: float) -> float:
+    def worth(self, context: RequestContext, text: Tokens, token: int, probability: float) -> float:
         penalty, left = 0.0, 1.0
-        word = kit.request.vocabulary.spell(token).strip().lower()
+        word = context.request.vocabulary.spell(token).strip().lower()
         if self.stop_words == "none" or word not in STOP_WORDS:
             anywhere, *longer = _followers(text, self.order)
             for followers in reversed(longer):
@@ -93,6 +95,6 @@ class Momentum(_Discounting):
     k: int = count_option(5, 1, 1024, "The candidates.")
     alpha: float = number_option(0.2, 0, 100, "The weight of the resistance.")
 
-    def worth(self, kit: Kit, text: Tokens, token: int, probability: float) -> float:
+    def worth(self, context: RequestContext, text: Tokens, token: int, probability: float) -> float:
         run = sum(token in followers for followers in _followers(text, len(_RESISTANCE) - 1))
         return probability - self.alpha * _RESISTANCE[run]

@@ -7,13 +7,13 @@ import numpy as np
 from headlong.core.batch import Floats
 from headlong.core.method import count_option, number_option
 from headlong.kvcache.token_tree import Path
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
 from headlong.search.guides.shaping import best_allowed, only
 
 
 @dataclass(frozen=True)
-class Rewarding(Guide):
+class RewardGuide(GuideMethod):
     name = "args"
     summary = (
         "Adds to the logit of each of the k likeliest tokens the weighted reward of the text that "
@@ -25,8 +25,8 @@ class Rewarding(Guide):
     k: int = count_option(10, 1, 256, "The candidates.")
     weight: float = number_option(1.5, -1e6, 1e6, "The weight of the reward.")
 
-    def start(self, kit: Kit) -> Adjust:
-        rewards = kit.rewards(self.name)
+    def start(self, context: RequestContext) -> Adjust:
+        rewards = context.rewards(self.name)
 
         def adjust(logits: Floats, path: Path) -> Floats:
             tokens = best_allowed(logits, self.k)

@@ -11,16 +11,16 @@ from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, model_option, number_option
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles, Sampler, softmax
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
-from headlong.search.guides.shaping import Ledger, best_allowed, only
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
+from headlong.search.guides.shaping import PathMemo, best_allowed, only
 
 # While the mode stays the same, the threshold falls by this much at each check.
 _EASING = 0.1
 
 
 @dataclass(frozen=True)
-class SelfChecking(Guide):
+class SelfChecking(GuideMethod):
     name = "aed"
     summary = (
         "Alignment-enhanced decoding: mixes in the logits that the reply gets without the user's "
@@ -36,10 +36,10 @@ class SelfChecking(Guide):
     p: float = number_option(0.9, 1e-6, 1, "The mass of the candidates.")
     tokens: int = count_option(30, 1, 2**20, "For how many of the first tokens it acts.")
 
-    def start(self, kit: Kit) -> Adjust:
-        if kit.target.backend.encoder:
+    def start(self, context: RequestContext) -> Adjust:
+        if context.target.backend.encoder:
             raise HeadlongError("aed needs a decoder-only model: an encoder must have an input.")
-        unprompted, nucleus = kit.own(self.name, ""), Sampler(1.0, 0, self.p, 0.0, 0)
+        unprompted, nucleus = context.own(self.name, ""), Sampler(1.0, 0, self.p, 0.0, 0)
 
         def adjust(logits: Floats, path: Path) -> Floats:
             if len(path) >= self.tokens:
@@ -62,7 +62,7 @@ class _Watch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SafeSecond(Guide):
+class SafeSecond(GuideMethod):
     name = "safety-aware"
     summary = (
         "Mixes in a small model that was tuned for safety. While the answer often agrees with it, "
@@ -78,11 +78,11 @@ class SafeSecond(Guide):
     every: int = count_option(7, 1, 1024, "The tokens between two checks.")
     k: int = count_option(10, 1, 1024, "The tokens to choose among.")
 
-    def start(self, kit: Kit) -> Adjust:
-        side, ledger = kit.second(self.model, self.name), Ledger[_Watch]()
+    def start(self, context: RequestContext) -> Adjust:
+        aux_scorer, ledger = context.second(self.model, self.name), PathMemo[_Watch]()
 
         def adjust(logits: Floats, path: Path) -> Floats:
-            watch, theirs = self._watch(ledger.before(path), path), side.logits(path)
+            watch, theirs = self._watch(ledger.before(path), path), aux_scorer.logits(path)
             ledger.note(path, watch._replace(favourite=int(theirs.argmax())))
             big, small = softmax(logits), softmax(theirs)
             theirs[logits == -np.inf] = -np.inf

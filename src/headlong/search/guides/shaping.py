@@ -30,7 +30,7 @@ def finite_logprobs(logits: Floats) -> Doubles:
     return np.maximum(log_softmax(logits), _UNHEARD_OF)
 
 
-class Ledger(Generic[Entry]):
+class PathMemo(Generic[Entry]):
     """What a guide has worked out for each path. The paths themselves would take far more room."""
 
     def __init__(self) -> None:

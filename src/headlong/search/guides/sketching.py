@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from headlong.core.errors import HeadlongError
 from headlong.core.method import text_option
 from headlong.core.options import Options
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
 
 
 @dataclass(frozen=True)
-class Sketching(Guide):
+class SketchGuide(GuideMethod):
     name = "sgcd"
     summary = (
         "Shows the model a sketch from a model whose logits are hidden, and has it rewrite that "
@@ -29,7 +29,7 @@ class Sketching(Guide):
     def reword(self, prompt: str, options: Options) -> str:
         return f"{prompt}\n\nA first answer: {options.sketch}\n\n{self.instruction}"
 
-    def start(self, kit: Kit) -> Adjust:
-        if not (kit.request.options.sketch and kit.request.constraint):
+    def start(self, context: RequestContext) -> Adjust:
+        if not (context.request.options.sketch and context.request.constraint):
             raise HeadlongError("sgcd needs a sketch, and a json_schema, a regex or a grammar.")
         return lambda logits, path: logits

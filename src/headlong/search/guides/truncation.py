@@ -10,15 +10,15 @@ from headlong.core.batch import Floats
 from headlong.core.method import count_option, number_option
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles, softmax
-from headlong.search.context import Kit
-from headlong.search.guides.base import Adjust, Guide
+from headlong.search.context import RequestContext
+from headlong.search.guides.base import Adjust, GuideMethod
 from headlong.search.guides.shaping import best_allowed, only
 
 _HALVINGS = 40
 
 
 @dataclass(frozen=True)
-class Bregman(Guide):
+class Bregman(GuideMethod):
     name = "bregman"
     summary = (
         "Keeps the k likeliest tokens, where k minimises their primal Bregman divergence from the "
@@ -31,8 +31,8 @@ class Bregman(Guide):
     cost: float = number_option(0.001, 0, 1000, "The price of keeping a token.")
     most: int = count_option(256, 1, 2**16, "The largest k.")
 
-    def start(self, kit: Kit) -> Adjust:
-        temperature = kit.request.options.temperature
+    def start(self, context: RequestContext) -> Adjust:
+        temperature = context.request.options.temperature
 
         def adjust(logits: Floats, path: Path) -> Floats:
             shares = softmax(logits.astype(np.float64) / temperature)

@@ -13,8 +13,8 @@ from headlong.core.request import shared_length
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.selector import Top
 from headlong.search.base import Found, Search, Searching
-from headlong.search.context import Kit
-from headlong.search.scorer import Explorer
+from headlong.search.context import RequestContext
+from headlong.search.scorer import PathScorer
 
 USUAL_BEAMS = 4
 # When the search is run ahead, so many candidates that miss the beam by so little are kept too.
@@ -34,7 +34,7 @@ def normalised(logprob: float, length: int, options: Options) -> float:
     return float(logprob / length**options.length_penalty)
 
 
-class Rule:
+class BeamRule:
     """How one request's beams grow, which of them stay, and when the search is over."""
 
     # Whether a beam's children never cost less than it does, and the cheapest always stay.
@@ -43,8 +43,8 @@ class Rule:
     # Tokens whose scores are needed although they are not among the best.
     also: Sequence[int] = ()
 
-    def __init__(self, kit: Kit) -> None:
-        self.options, self.limit = kit.request.options, kit.request.max_new_tokens
+    def __init__(self, context: RequestContext) -> None:
+        self.options, self.limit = context.request.options, context.request.max_new_tokens
         self.width = self.options.num_beams or USUAL_BEAMS
         # Enough that the beam stays full even if every end token is among them.
         self.count = max(2, 1 + len(self.options.eos_token_id)) * self.width
@@ -96,16 +96,16 @@ class BeamSearch(Search):
     def width(self, options: Options) -> int:
         return options.num_beams or USUAL_BEAMS
 
-    def rule(self, kit: Kit) -> Rule:
-        return Rule(kit)
+    def rule(self, context: RequestContext) -> BeamRule:
+        return BeamRule(context)
 
-    def start(self, kit: Kit) -> Searching:
-        rule = self.rule(kit)
-        return lambda explorer: _Run(explorer, rule).search()
+    def start(self, context: RequestContext) -> Searching:
+        rule = self.rule(context)
+        return lambda scorer: _BeamRun(scorer, rule).search()
 
 
 @dataclass(frozen=True)
-class Patient(BeamSearch):
+class PatientBeamSearch(BeamSearch):
     name = "patience"
     summary = "Beam search that ends once factor times num_beams answers have finished."
     paper = "Kasai et al. (2022), Beam Decoding with Controlled Patience"
@@ -113,57 +113,57 @@ class Patient(BeamSearch):
 
     factor: float = number_option(2.0, 0.01, 64, "About 2 for translation, and 0.5 for summaries.")
 
-    def rule(self, kit: Kit) -> Rule:
+    def rule(self, context: RequestContext) -> BeamRule:
         factor = self.factor
 
-        class Waiting(Rule):
+        class Waiting(BeamRule):
             def is_over(self, best: Beam, finished: Sequence[Beam]) -> bool:
                 wanted = max(factor * self.width, self.options.num_return_sequences)
                 return len(finished) >= wanted
 
-        return Waiting(kit)
+        return Waiting(context)
 
 
-class _Run:
-    def __init__(self, explorer: Explorer, rule: Rule) -> None:
-        self._explorer, self._rule = explorer, rule
-        self._prunes = rule.by_cost_alone and explorer.chooser.never_rises
+class _BeamRun:
+    def __init__(self, scorer: PathScorer, rule: BeamRule) -> None:
+        self._scorer, self._rule = scorer, rule
+        self._prunes = rule.by_cost_alone and scorer.selector.never_rises
 
     def search(self) -> Steps[list[Found]]:
-        explorer, rule = self._explorer, self._rule
+        scorer, rule = self._scorer, self._rule
         beams, finished = [rule.first], list[Beam]()
         while beams:
             candidates, ceiling = (yield from self._expand(beams)), rule.ceiling(finished)
             candidates = [beam for beam in candidates if beam.cost <= ceiling]
-            if done := [beam for beam in rule.select(candidates) if explorer.ended(beam.path)]:
+            if done := [beam for beam in rule.select(candidates) if scorer.ended(beam.path)]:
                 finished = sorted([*finished, *done], key=rule.score, reverse=True)
             beams = self._going_on(candidates, rule.select)
             if not beams or rule.is_over(beams[0], finished):
                 break
             paths = [beam.path for beam in beams]
             possible = sorted(paths + [beam.path for beam in finished[: rule.width]])
-            explorer.keep(paths, possible[0][: shared_length(possible[0], possible[-1])])
+            scorer.keep(paths, possible[0][: shared_length(possible[0], possible[-1])])
         return [Found(beam.path, rule.score(beam)) for beam in finished]
 
     def _expand(self, beams: list[Beam]) -> Steps[list[Beam]]:
-        explorer, width = self._explorer, self._rule.width
-        known = [beam for beam in beams if explorer.knows(beam.path)]
+        scorer, width = self._scorer, self._rule.width
+        known = [beam for beam in beams if scorer.knows(beam.path)]
         candidates = self._rule.candidates(known, [self._read(beam.path) for beam in known])
         if len(known) == len(beams):
             return candidates
         # A beam that already costs more than enough candidates do can have no child that stays.
         if self._prunes and len(full := self._going_on(candidates, self._rule.select)) == width:
             beams = [beam for beam in beams if beam in known or beam.cost <= full[-1].cost]
-        yield from explorer.score_beams(beams, self._read, self._foresee, width)
+        yield from scorer.score_beams(beams, self._read, self._foresee, width)
         return self._rule.candidates(beams, [self._read(beam.path) for beam in beams])
 
     def _read(self, path: Path) -> Top:
-        return self._explorer.top(path, self._rule.count, self._rule.also)
+        return self._scorer.top(path, self._rule.count, self._rule.also)
 
     def _going_on(
         self, candidates: list[Beam], select: Callable[[Iterable[Beam]], list[Beam]]
     ) -> list[Beam]:
-        return select(beam for beam in candidates if not self._explorer.ended(beam.path))
+        return select(beam for beam in candidates if not self._scorer.ended(beam.path))
 
     def _foresee(self, beams: Sequence[Beam], tops: Sequence[Top]) -> list[Beam]:
         rule, candidates = self._rule, self._rule.candidates(beams, tops)

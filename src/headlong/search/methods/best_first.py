@@ -8,11 +8,11 @@ from functools import partial
 from headlong.core.batch import Steps
 from headlong.core.errors import HeadlongError
 from headlong.core.options import Options
-from headlong.sampling.selector import Chooser
+from headlong.sampling.selector import TokenSelector
 from headlong.search.base import Found, Search, Searching
-from headlong.search.context import Kit
-from headlong.search.methods.beam import USUAL_BEAMS, Rule
-from headlong.search.scorer import Explorer
+from headlong.search.context import RequestContext
+from headlong.search.methods.beam import USUAL_BEAMS, BeamRule
+from headlong.search.scorer import PathScorer
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,16 @@ class BestFirst(Search):
     def width(self, options: Options) -> int:
         return options.num_beams or USUAL_BEAMS
 
-    def start(self, kit: Kit) -> Searching:
-        if not (kit.request.options.guides or Chooser(kit.request).never_rises):
+    def start(self, context: RequestContext) -> Searching:
+        if not (context.request.options.guides or TokenSelector(context.request).never_rises):
             raise HeadlongError(
                 "best-first needs scores that never rise. Leave out positive biases and negative "
                 "penalties, or set renormalize_logits."
             )
-        return partial(_search, Rule(kit))
+        return partial(_search, BeamRule(context))
 
 
-def _search(rule: Rule, explorer: Explorer) -> Steps[list[Found]]:
+def _search(rule: BeamRule, scorer: PathScorer) -> Steps[list[Found]]:
     queue, found = [rule.first], list[Found]()
     # By length: the paths that have left the queue, and those of them that went on.
     seen, extended = Counter[int](), Counter[int]()
@@ -45,11 +45,11 @@ def _search(rule: Rule, explorer: Explorer) -> Steps[list[Found]]:
         beam = heapq.heappop(queue)
         length = len(beam.path)
         seen[length] += 1
-        if explorer.ended(beam.path):
+        if scorer.ended(beam.path):
             found += [Found(beam.path, -beam.cost)] * (seen[length] <= rule.width)
         elif extended[length] < rule.width:
             extended[length] += 1
-            yield from explorer.score_chains([beam.path])
-            for child in rule.children(beam, explorer.top(beam.path, rule.count)):
+            yield from scorer.score_chains([beam.path])
+            for child in rule.children(beam, scorer.top(beam.path, rule.count)):
                 heapq.heappush(queue, child)
     return found

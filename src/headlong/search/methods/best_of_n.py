@@ -12,9 +12,9 @@ from headlong.core.options import Options
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles, softmax
 from headlong.search.base import Found, Search, Searching
-from headlong.search.context import Kit
+from headlong.search.context import RequestContext
 from headlong.search.rollouts import for_tokens, roll
-from headlong.search.scorer import Explorer
+from headlong.search.scorer import PathScorer
 
 Rewards = Callable[[Sequence[Path]], Doubles]
 
@@ -22,7 +22,7 @@ _WEIGHT_STEPS = 200
 
 
 @dataclass(frozen=True)
-class Sampling(Search):
+class SamplingSearch(Search):
     samples = True
 
     n: int = count_option(8, 1, 256, "The samples.")
@@ -32,7 +32,7 @@ class Sampling(Search):
 
 
 @dataclass(frozen=True)
-class FirstFinish(Sampling):
+class FirstFinish(SamplingSearch):
     name = "first-finish"
     summary = "Samples n answers in step, and returns the one that ends first."
     paper = (
@@ -40,43 +40,43 @@ class FirstFinish(Sampling):
         "Models"
     )
 
-    def start(self, kit: Kit) -> Searching:
+    def start(self, context: RequestContext) -> Searching:
         return self._search
 
-    def _search(self, explorer: Explorer) -> Steps[list[Found]]:
-        wanted, lengths = explorer.request.options.num_return_sequences, list[int]()
+    def _search(self, scorer: PathScorer) -> Steps[list[Found]]:
+        wanted, lengths = scorer.request.options.num_return_sequences, list[int]()
 
         def beaten(length: int) -> bool:
             return len(lengths) >= wanted and length >= sorted(lengths)[wanted - 1]
 
         rollouts = yield from roll(
-            explorer,
+            scorer,
             [()] * self.n,
             lambda rollout: beaten(len(rollout.path)),
             ended=lambda rollout: lengths.append(len(rollout.path)),
         )
-        paths = [rollout.path for rollout in rollouts if explorer.ended(rollout.path)]
-        paths.sort(key=lambda path: (len(path), not explorer.stopped(path)))
+        paths = [rollout.path for rollout in rollouts if scorer.ended(rollout.path)]
+        paths.sort(key=lambda path: (len(path), not scorer.stopped(path)))
         return [Found(path, -len(path)) for path in paths]
 
 
 @dataclass(frozen=True)
-class BestOfN(Sampling):
+class BestOfN(SamplingSearch):
     name = "best-of-n"
     summary = "Samples n answers, and returns the one with the best sum of rewards."
     uses = ("reward",)
 
-    def start(self, kit: Kit) -> Searching:
-        return partial(self._search, kit.rewards(self.name))
+    def start(self, context: RequestContext) -> Searching:
+        return partial(self._search, context.rewards(self.name))
 
-    def _search(self, rewards: Rewards, explorer: Explorer) -> Steps[list[Found]]:
-        paths = [rollout.path for rollout in (yield from roll(explorer, [()] * self.n))]
+    def _search(self, rewards: Rewards, scorer: PathScorer) -> Steps[list[Found]]:
+        paths = [rollout.path for rollout in (yield from roll(scorer, [()] * self.n))]
         values = rewards(paths).sum(axis=1).tolist()
         return sorted(map(Found, paths, values), key=lambda found: -found.score)
 
 
 @dataclass(frozen=True)
-class Blockwise(Sampling):
+class Blockwise(SamplingSearch):
     name = "blockwise"
     summary = (
         "Controlled decoding: samples n blocks, keeps the one with the best sum of rewards, and "
@@ -90,18 +90,18 @@ class Blockwise(Sampling):
     def most_answers(self, options: Options) -> int:
         return 1
 
-    def start(self, kit: Kit) -> Searching:
-        return partial(self._search, kit.rewards(self.name))
+    def start(self, context: RequestContext) -> Searching:
+        return partial(self._search, context.rewards(self.name))
 
     def worth(self, values: Doubles) -> Doubles:
         """Of each block, from its row of rewards."""
         return np.asarray(values.sum(axis=1))
 
-    def _search(self, rewards: Rewards, explorer: Explorer) -> Steps[list[Found]]:
+    def _search(self, rewards: Rewards, scorer: PathScorer) -> Steps[list[Found]]:
         best = Found((), 0.0)
-        while not explorer.ended(best.path):
-            explorer.keep([best.path], best.path)
-            blocks = yield from roll(explorer, [best.path] * self.n, for_tokens(self.block))
+        while not scorer.ended(best.path):
+            scorer.keep([best.path], best.path)
+            blocks = yield from roll(scorer, [best.path] * self.n, for_tokens(self.block))
             worth = self.worth(rewards([block.path for block in blocks]))
             best = Found(blocks[worth.argmax()].path, worth.max())
         return [best]

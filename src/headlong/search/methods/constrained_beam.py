@@ -11,18 +11,18 @@ from typing import NamedTuple
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.method import number_option
-from headlong.core.options import MOST_PHRASES, Options
+from headlong.core.options import MAX_PHRASES, Options
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.selector import Top
-from headlong.search.context import Kit
-from headlong.search.methods.beam import Beam, BeamSearch, Rule
+from headlong.search.context import RequestContext
+from headlong.search.methods.beam import Beam, BeamRule, BeamSearch
 
 # Scripts from here on put no space between words.
 _UNSPACED = "\u0e00"
 
 
 @dataclass(frozen=True)
-class Allocating(BeamSearch):
+class DynamicBeamAllocation(BeamSearch):
     name = "dba"
     summary = (
         "Dynamic beam allocation, for required_words and a glossary: shares the beam among paths "
@@ -42,17 +42,17 @@ class Allocating(BeamSearch):
         "that may not end can go on with nonsense. The paper has 20.",
     )
 
-    def rule(self, kit: Kit) -> Rule:
-        options = kit.request.options
+    def rule(self, context: RequestContext) -> BeamRule:
+        options = context.request.options
         required = map(_composed, options.required_words)
-        texts = dict.fromkeys([*required, *translations(kit.desk.prompt, options)])
-        checks.integer("The number of required phrases", len(texts), high=MOST_PHRASES)
+        texts = dict.fromkeys([*required, *translations(context.services.prompt, options)])
+        checks.integer("The number of required phrases", len(texts), high=MAX_PHRASES)
         # A phrase within another comes with that one.
         texts = dict.fromkeys(t for t in texts if sum(f" {t} " in f" {u} " for u in texts) == 1)
-        phrases = [_phrase(kit, text) for text in texts]
-        if (needed := sum(len(one.tokens) for one in phrases)) > kit.request.max_new_tokens:
+        phrases = [_phrase(context, text) for text in texts]
+        if (needed := sum(len(one.tokens) for one in phrases)) > context.request.max_new_tokens:
             raise HeadlongError(f"The required words take {needed} tokens. Raise max_new_tokens.")
-        return _Banks(kit, phrases, self.margin) if phrases else Rule(kit)
+        return _Banks(context, phrases, self.margin) if phrases else BeamRule(context)
 
 
 def translations(prompt: str, options: Options) -> Iterator[str]:
@@ -77,10 +77,10 @@ class _Phrase(NamedTuple):
     bare: Path
 
 
-def _phrase(kit: Kit, text: str) -> _Phrase:
-    vocabulary, size = kit.request.vocabulary, kit.target.backend.vocabulary_size
+def _phrase(context: RequestContext, text: str) -> _Phrase:
+    vocabulary, size = context.request.vocabulary, context.target.backend.vocabulary_size
     spaced = not vocabulary.starts_with_space and text[0] < _UNSPACED
-    tokens, bare = (tuple(kit.desk.encode(space + text)) for space in (" " * spaced, ""))
+    tokens, bare = (tuple(context.services.encode(space + text)) for space in (" " * spaced, ""))
     if vocabulary.decode(tokens).strip() != text or max(*tokens, *bare) >= size:
         raise HeadlongError(f"This model's tokenizer cannot write {brief(text)}.")
     return _Phrase(text, tokens, bare)
@@ -94,14 +94,14 @@ class _Progress(NamedTuple):
     offered: bool = True
 
 
-class _Banks(Rule):
+class _Banks(BeamRule):
     by_cost_alone = False
 
-    def __init__(self, kit: Kit, phrases: list[_Phrase], margin: float) -> None:
-        super().__init__(kit)
+    def __init__(self, context: RequestContext, phrases: list[_Phrase], margin: float) -> None:
+        super().__init__(context)
         self.also = list(dict.fromkeys(t for one in phrases for t in (*one.tokens, *one.bare)))
         self.first = Beam(0.0, (), _Progress(0, tuple(phrases)))
-        self._kit, self._phrases, self._margin = kit, phrases, margin
+        self._context, self._phrases, self._margin = context, phrases, margin
         self._needed = sum(len(phrase.tokens) for phrase in phrases)
         self._last = self.limit - bool(self.options.forced_eos_token_id)
 
@@ -152,13 +152,15 @@ class _Banks(Rule):
         return max(counts, default=0)
 
     def _opens_word(self, path: Path) -> bool:
-        request = self._kit.request
+        request = self._context.request
         before = path[-1:] or (request.prompt[-1:] if request.continues_prompt else ())
         return not request.vocabulary.decode(before)[-1:].isalnum()
 
     def _fails(self, path: Path, missing: tuple[_Phrase, ...]) -> bool:
         """Whether it ends without a phrase. A stop string may also cut one off again."""
-        desk = self._kit.desk
-        if self.options.stop and desk.stops(path):
-            return bool(missing) or not all(one.text in desk.text(path) for one in self._phrases)
+        services = self._context.services
+        if self.options.stop and services.stops(path):
+            return bool(missing) or not all(
+                one.text in services.text(path) for one in self._phrases
+            )
         return bool(missing) and path[-1] in self.options.eos_token_id

@@ -10,14 +10,14 @@ from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, number_option, text_option
 from headlong.core.options import Options
 from headlong.search.base import Found, Searching
-from headlong.search.context import Kit
-from headlong.search.methods.best_of_n import Sampling
+from headlong.search.context import RequestContext
+from headlong.search.methods.best_of_n import SamplingSearch
 from headlong.search.rollouts import Rollout, roll
-from headlong.search.scorer import Explorer
+from headlong.search.scorer import PathScorer
 
 
 @dataclass(frozen=True)
-class Keyphrases(Sampling):
+class Keyphrases(SamplingSearch):
     name = "desel"
     summary = (
         "Decodes a list of phrases greedily, samples n more lists, and adds their phrases whose "
@@ -40,36 +40,39 @@ class Keyphrases(Sampling):
     def most_answers(self, options: Options) -> int:
         return 1
 
-    def start(self, kit: Kit) -> Searching:
-        if not (self.separator and kit.request.options.eos_token_id):
+    def start(self, context: RequestContext) -> Searching:
+        if not (self.separator and context.request.options.eos_token_id):
             raise HeadlongError("desel needs a separator, and an end token.")
         return self._search
 
-    def _search(self, explorer: Explorer) -> Steps[list[Found]]:
-        request, desk = explorer.request, explorer.kit.desk
+    def _search(self, scorer: PathScorer) -> Steps[list[Found]]:
+        request, services = scorer.request, scorer.context.services
         greedy, *sampled = yield from roll(
-            explorer, [()] * (self.n + 1), samples=[None, *range(self.n)]
+            scorer, [()] * (self.n + 1), samples=[None, *range(self.n)]
         )
-        own = list(self._phrases(explorer, greedy))
+        own = list(self._phrases(scorer, greedy))
         least = self.ratio * fmean([chance for _, chance in own] or [0.0])
-        others = [phrase for one in sampled for phrase in self._phrases(explorer, one)]
+        others = [phrase for one in sampled for phrase in self._phrases(scorer, one)]
         known, path, added = {text.casefold() for text, _ in own}, greedy.path, 0
-        text = desk.text(path).rstrip().rstrip(".").removesuffix(self.separator)
+        text = services.text(path).rstrip().rstrip(".").removesuffix(self.separator)
         for phrase, chance in sorted(others, key=lambda phrase: -phrase[1]):
             if added < self.most and chance >= least and phrase.casefold() not in known:
                 longer = f"{text}{self.separator}{' ' * bool(self.separator.strip())}{phrase}"
-                tokens = (*desk.encode(longer if text else phrase), request.options.eos_token_id[0])
+                tokens = (
+                    *services.encode(longer if text else phrase),
+                    request.options.eos_token_id[0],
+                )
                 if len(tokens) <= request.max_new_tokens:
                     text, path, added = longer if text else phrase, tokens, added + 1
                     known.add(phrase.casefold())
         return [Found(path, added)]
 
-    def _phrases(self, explorer: Explorer, rollout: Rollout) -> Iterator[tuple[str, float]]:
+    def _phrases(self, scorer: PathScorer, rollout: Rollout) -> Iterator[tuple[str, float]]:
         """A phrase's probability includes that of what ends it. One that was cut off is none."""
-        decode, path, start = explorer.request.vocabulary.decode, rollout.path, 0
+        decode, path, start = scorer.request.vocabulary.decode, rollout.path, 0
         for end in range(1, len(path) + 1):
             text, mark, _ = decode(path[start:end]).partition(self.separator)
-            if mark or (end == len(path) and explorer.stopped(path)):
+            if mark or (end == len(path) and scorer.stopped(path)):
                 if phrase := text.strip().rstrip("."):
                     yield phrase, math.exp(sum(rollout.logprobs[start:end]))
                 start = end

@@ -9,17 +9,17 @@ from headlong.core.batch import Steps
 from headlong.core.method import count_option, number_option
 from headlong.core.options import Options
 from headlong.kvcache.token_tree import Path
-from headlong.sampling.distributions import Dice, Thrower
+from headlong.sampling.distributions import Rng, RngStream
 from headlong.sampling.sampler import Doubles, softmax
 from headlong.search.base import Found, Searching
-from headlong.search.context import Kit
-from headlong.search.methods.best_of_n import Rewards, Sampling
+from headlong.search.context import RequestContext
+from headlong.search.methods.best_of_n import Rewards, SamplingSearch
 from headlong.search.rollouts import for_tokens, roll
-from headlong.search.scorer import Explorer
+from headlong.search.scorer import PathScorer
 
 
 @dataclass(frozen=True)
-class Particles(Sampling):
+class SequentialMonteCarlo(SamplingSearch):
     name = "smc"
     summary = (
         "Draws an answer in proportion to its probability to the power alpha, times exp(beta "
@@ -45,9 +45,9 @@ class Particles(Sampling):
     def most_answers(self, options: Options) -> int:
         return 1
 
-    def start(self, kit: Kit) -> Searching:
-        rewards = kit.rewards(self.name) if kit.request.options.reward else None
-        return lambda explorer: _Swarm(self, explorer, rewards).run()
+    def start(self, context: RequestContext) -> Searching:
+        rewards = context.rewards(self.name) if context.request.options.reward else None
+        return lambda scorer: _Swarm(self, scorer, rewards).run()
 
 
 @dataclass(frozen=True)
@@ -64,38 +64,40 @@ class _Particle:
 
 
 class _Swarm:
-    def __init__(self, options: Particles, explorer: Explorer, rewards: Rewards | None) -> None:
-        self._options, self._explorer, self._rewards = options, explorer, rewards
+    def __init__(
+        self, options: SequentialMonteCarlo, scorer: PathScorer, rewards: Rewards | None
+    ) -> None:
+        self._options, self._scorer, self._rewards = options, scorer, rewards
         self._samples = count()
-        self._dice = Dice(explorer.request.seed, Thrower.SEARCH, 0)
+        self._rng = Rng(scorer.request.seed, RngStream.SEARCH, 0)
 
     def run(self) -> Steps[list[Found]]:
-        options, explorer, dice = self._options, self._explorer, self._dice
+        options, scorer, rng = self._options, self._scorer, self._rng
         particles, weights = [_Particle((), 0.0, (), 0.0)] * options.n, np.zeros(options.n)
-        while going := [one.path for one in particles if not explorer.ended(one.path)]:
-            explorer.keep(going)
+        while going := [one.path for one in particles if not scorer.ended(one.path)]:
+            scorer.keep(going)
             particles = yield from self._blocks([(p.path, p.reward, p.logprob) for p in particles])
             weights += [particle.gain for particle in particles]
             shares = softmax(weights)
             if 1 / (shares**2).sum() < options.ess * options.n:
-                particles = [particles[dice.draw(shares)] for _ in particles]
+                particles = [particles[rng.draw(shares)] for _ in particles]
                 weights[:] = 0
                 for _ in range(options.moves):
                     starts = [(p.start, p.reward_before, p.logprob_before) for p in particles]
                     particles = [
-                        new if dice.happens(np.exp(min(0.0, new.gain - old.gain))) else old
+                        new if rng.happens(np.exp(min(0.0, new.gain - old.gain))) else old
                         for old, new in zip(
                             particles, (yield from self._blocks(starts)), strict=True
                         )
                     ]
-        drawn = particles[dice.draw(softmax(weights))]
+        drawn = particles[rng.draw(softmax(weights))]
         return [Found(drawn.path, options.alpha * drawn.logprob + options.beta * drawn.reward)]
 
     def _blocks(self, starts: list[tuple[Path, float, float]]) -> Steps[list[_Particle]]:
         """Each start is a path with its reward and log-probability. One that has ended stays."""
         options, samples = self._options, [next(self._samples) for _ in starts]
         paths, until = [path for path, _, _ in starts], for_tokens(options.block)
-        blocks = yield from roll(self._explorer, paths, until, samples, weighed=True)
+        blocks = yield from roll(self._scorer, paths, until, samples, weighed=True)
         values: Doubles = np.zeros(len(blocks))
         if self._rewards:
             values = self._rewards([block.path for block in blocks]).sum(axis=1)

@@ -12,19 +12,19 @@ from headlong.core.batch import Steps
 from headlong.core.method import count_option, number_option
 from headlong.core.options import Options
 from headlong.kvcache.token_tree import Path
-from headlong.sampling.distributions import Dice, Thrower
+from headlong.sampling.distributions import Rng, RngStream
 from headlong.sampling.sampler import Doubles, softmax
 from headlong.search.base import Found, Search, Searching
-from headlong.search.context import Kit
+from headlong.search.context import RequestContext
 from headlong.search.rollouts import roll, to_mark
-from headlong.search.scorer import Explorer
+from headlong.search.scorer import PathScorer
 
 _GAIN_TEMPERATURE = 0.1
 _CLUSTERING_ROUNDS = 20
 
 
 @dataclass(frozen=True)
-class Foresight(Search):
+class PhiDecoding(Search):
     name = "phi"
     summary = (
         "Foresight decoding: samples next lines for each beam, drops the unlikely ones, and rolls "
@@ -52,18 +52,18 @@ class Foresight(Search):
     def most_answers(self, options: Options) -> int:
         return 1
 
-    def start(self, kit: Kit) -> Searching:
+    def start(self, context: RequestContext) -> Searching:
         return self._search
 
-    def _search(self, explorer: Explorer) -> Steps[list[Found]]:
-        request, numbers = explorer.request, count()
-        dice, a_line = Dice(request.seed, Thrower.SEARCH, 0), to_mark(explorer, "\n")
+    def _search(self, scorer: PathScorer) -> Steps[list[Found]]:
+        request, numbers = scorer.request, count()
+        rng, a_line = Rng(request.seed, RngStream.SEARCH, 0), to_mark(scorer, "\n")
         # Each beam with the mean log-probability of the rollout that it was chosen for.
         beams: list[tuple[Path, float]] = [((), 0.0)] * self.beams
         for depth in count(1):
             starts = [beam for beam in beams for _ in range(self.n)]
             samples = [next(numbers) for _ in starts]
-            lines = yield from roll(explorer, [path for path, _ in starts], a_line, samples)
+            lines = yield from roll(scorer, [path for path, _ in starts], a_line, samples)
             before = np.array([sureness for _, sureness in starts])
             means = np.array([line.mean_logprob for line in lines])
             grown = np.array([bool(line.logprobs) for line in lines])
@@ -72,19 +72,19 @@ class Foresight(Search):
             kept = np.sort(np.argsort(-means, kind="stable")[: max(likely, self.beams)])
 
             samples = [next(numbers) for _ in kept]
-            futures = yield from roll(explorer, [lines[at].path for at in kept], samples=samples)
+            futures = yield from roll(scorer, [lines[at].path for at in kept], samples=samples)
             pairs = zip(futures, means[kept], strict=True)
             sureness = np.array([one.mean_logprob if one.logprobs else own for one, own in pairs])
-            shares = _cluster_shares([explorer.kit.desk.text(one.path) for one in futures])
+            shares = _cluster_shares([scorer.context.services.text(one.path) for one in futures])
             weights = (softmax((sureness - before[kept]) / _GAIN_TEMPERATURE) + softmax(shares)) / 2
 
-            chosen = dice.draw_distinct(weights, self.beams)
+            chosen = rng.draw_distinct(weights, self.beams)
             beams = [(futures[at].start, sureness[at]) for at in chosen]
-            going = [path for path, _ in beams if not explorer.ended(path)]
+            going = [path for path, _ in beams if not scorer.ended(path)]
             agreed = depth >= self.least and shares.max() > self.consensus
             if agreed or depth >= self.most or not going:
                 break
-            explorer.keep(going)
+            scorer.keep(going)
         return [Found(futures[chosen[0]].path, sureness[chosen[0]])]
 
 

@@ -13,8 +13,8 @@ from headlong.core.method import count_option
 from headlong.core.options import Options
 from headlong.kvcache.token_tree import Path
 from headlong.search.base import Found, Search, Searching
-from headlong.search.context import Kit
-from headlong.search.scorer import Explorer
+from headlong.search.context import RequestContext
+from headlong.search.scorer import PathScorer
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class _Opening:
 
 
 @dataclass(frozen=True)
-class Evidence(Search):
+class Cfic(Search):
     name = "cfic"
     summary = (
         "Quotes from the document. It follows the likeliest openings of its sentences until each "
@@ -50,8 +50,8 @@ class Evidence(Search):
     def reword(self, prompt: str, options: Options) -> str:
         return prompt if options.document.strip() in prompt else f"{options.document}\n\n{prompt}"
 
-    def start(self, kit: Kit) -> Searching:
-        options = kit.request.options
+    def start(self, context: RequestContext) -> Searching:
+        options = context.request.options
         if not (options.document.strip() and options.eos_token_id):
             raise HeadlongError("cfic needs a document, and an end token.")
         if options.truncate:
@@ -63,7 +63,7 @@ class Evidence(Search):
             texts = (
                 options.document[start:end] for _, end in spans[first : first + self.sentences]
             )
-            passages = list(takewhile(bool, (_written(kit, text) for text in texts)))
+            passages = list(takewhile(bool, (_written(context, text) for text in texts)))
             if passages:
                 openings.setdefault(passages[0], _Opening(passages))
         if not openings:
@@ -73,15 +73,15 @@ class Evidence(Search):
             )
         return partial(self._search, list(openings.values()))
 
-    def _search(self, openings: list[_Opening], explorer: Explorer) -> Steps[list[Found]]:
+    def _search(self, openings: list[_Opening], scorer: PathScorer) -> Steps[list[Found]]:
         # Each start with its log-probability, and the openings that have it.
         going: list[tuple[Path, float, list[_Opening]]] = [((), 0.0, openings)]
         named: list[tuple[float, _Opening]] = []
         while going:
-            yield from explorer.score([path for path, _, _ in going])
+            yield from scorer.score([path for path, _, _ in going])
             longer = []
             for path, logprob, members in going:
-                logprobs, groups = _logprobs(explorer, path), dict[int, list[_Opening]]()
+                logprobs, groups = _logprobs(scorer, path), dict[int, list[_Opening]]()
                 for member in members:
                     groups.setdefault(member.tokens[len(path)], []).append(member)
                 longer += [((*path, t), logprob + float(logprobs[t]), g) for t, g in groups.items()]
@@ -92,16 +92,16 @@ class Evidence(Search):
             going = [start for start in best if len(start[2]) > 1]
         named.sort(key=lambda pair: -pair[0])
         found = []
-        for score, opening in named[: explorer.request.options.num_return_sequences]:
-            yield from explorer.score([passage[:-1] for passage in opening.passages])
-            ends = [_logprobs(explorer, one[:-1])[one[-1]] for one in opening.passages]
+        for score, opening in named[: scorer.request.options.num_return_sequences]:
+            yield from scorer.score([passage[:-1] for passage in opening.passages])
+            ends = [_logprobs(scorer, one[:-1])[one[-1]] for one in opening.passages]
             found.append(Found(opening.passages[np.argmax(ends)], score))
         return found
 
 
-def _logprobs(explorer: Explorer, path: Path) -> Floats:
+def _logprobs(scorer: PathScorer, path: Path) -> Floats:
     """The model's own: a quotation is not subject to penalties."""
-    scores, row = explorer.tree.row(path)
+    scores, row = scorer.tree.row(path)
     return scores.logits(row) - scores.log_sum_exp(row)
 
 
@@ -120,12 +120,14 @@ def _sentences(text: str) -> list[tuple[int, int]]:
     return spans
 
 
-def _written(kit: Kit, text: str) -> Path:
+def _written(context: RequestContext, text: str) -> Path:
     """Some tokenizers cannot keep line ends and runs of spaces. Any other change gives ()."""
-    request, desk = kit.request, kit.desk
+    request, services = context.request, context.services
     spaced = request.continues_prompt and not request.vocabulary.starts_with_space
     first = request.options.forced_bos_token_id
     opening = [first] if first is not None and len(request.prompt) == 1 else []
-    path = (*opening, *desk.encode(" " * spaced + text), request.options.eos_token_id[0])
-    fits = len(path) <= request.max_new_tokens and max(path) < kit.target.backend.vocabulary_size
-    return path if fits and desk.text(path).split() == text.split() else ()
+    path = (*opening, *services.encode(" " * spaced + text), request.options.eos_token_id[0])
+    fits = (
+        len(path) <= request.max_new_tokens and max(path) < context.target.backend.vocabulary_size
+    )
+    return path if fits and services.text(path).split() == text.split() else ()

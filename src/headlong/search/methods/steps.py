@@ -10,10 +10,10 @@ from headlong.core.method import choice_option, count_option, model_option, numb
 from headlong.core.options import Options
 from headlong.kvcache.token_tree import Path, TokenTree
 from headlong.search.base import Found, Search, Searching
-from headlong.search.context import Kit
+from headlong.search.context import RequestContext
 from headlong.search.methods.best_of_n import Rewards
 from headlong.search.rollouts import roll, to_mark
-from headlong.search.scorer import Explorer
+from headlong.search.scorer import PathScorer
 
 _MARKS = {"paragraph": "\n\n", "line": "\n", "sentence": "."}
 
@@ -33,7 +33,7 @@ class _Stepping(Search):
         return 1
 
     def _after(
-        self, writer: Explorer, starts: Sequence[Path], sample: int = 0
+        self, writer: PathScorer, starts: Sequence[Path], sample: int = 0
     ) -> Steps[list[Path]]:
         until = to_mark(writer, _MARKS[self.step], self.tokens)
         return [
@@ -56,10 +56,12 @@ class RewardedSteps(_Stepping):
     def width(self, options: Options) -> int:
         return 1
 
-    def start(self, kit: Kit) -> Searching:
-        return partial(self._search, kit.second(self.model, self.name).tree, kit.rewards(self.name))
+    def start(self, context: RequestContext) -> Searching:
+        return partial(
+            self._search, context.second(self.model, self.name).tree, context.rewards(self.name)
+        )
 
-    def _search(self, tree: TokenTree, rewards: Rewards, target: Explorer) -> Steps[list[Found]]:
+    def _search(self, tree: TokenTree, rewards: Rewards, target: PathScorer) -> Steps[list[Found]]:
         small, path, stood = target.beside(tree), Path(), []
         while not target.ended(path):
             small.keep([path])
@@ -88,16 +90,16 @@ class ParaphrasedSteps(_Stepping):
     def width(self, options: Options) -> int:
         return 2
 
-    def start(self, kit: Kit) -> Searching:
+    def start(self, context: RequestContext) -> Searching:
         if not self.judge:
             raise HeadlongError(
                 f"{self.name} needs a judge, such as judge=sentence-transformers/all-MiniLM-L6-v2."
             )
-        tree = kit.second(self.model, self.name).tree
-        return partial(self._search, tree, kit.desk.embedder(self.judge))
+        tree = context.second(self.model, self.name).tree
+        return partial(self._search, tree, context.services.embedder(self.judge))
 
     def _search(
-        self, tree: TokenTree, embed: Callable[[Sequence[str]], Floats], target: Explorer
+        self, tree: TokenTree, embed: Callable[[Sequence[str]], Floats], target: PathScorer
     ) -> Steps[list[Found]]:
         small, path, stood = target.beside(tree), Path(), []
         decode = target.request.vocabulary.decode

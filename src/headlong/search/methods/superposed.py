@@ -14,10 +14,10 @@ from headlong.core.options import Options
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles, log_softmax, softmax
 from headlong.search.base import Found, Search, Searching
-from headlong.search.context import Kit
+from headlong.search.context import RequestContext
 from headlong.search.methods.beam import Beam
-from headlong.search.scorer import Explorer
-from headlong.speculative.retrieval.stores import Keeping
+from headlong.search.scorer import PathScorer
+from headlong.speculative.retrieval.stores import RetrievalSettings
 
 # Of the n-gram models with 1 to 5 tokens of context.
 _NGRAM_WEIGHTS = (0.01, 0.04, 0.15, 0.18, 0.12)
@@ -49,25 +49,25 @@ class Superposed(Search):
     def most_answers(self, options: Options) -> int:
         return self.n
 
-    def start(self, kit: Kit) -> Searching:
-        if kit.target.backend.variants is None:
+    def start(self, context: RequestContext) -> Searching:
+        if context.target.backend.variants is None:
             raise HeadlongError("superposed mixes embeddings, which needs the native back end.")
-        corpus = kit.target.supplies.of(Keeping).corpus
+        corpus = context.target.supplies.of(RetrievalSettings).corpus
         return partial(self._search, np.asarray(corpus.archive.tokens) if corpus else None)
 
-    def _search(self, corpus: Tokens | None, explorer: Explorer) -> Steps[list[Found]]:
-        request, variants = explorer.request, explorer.kit.target.backend.variants
+    def _search(self, corpus: Tokens | None, scorer: PathScorer) -> Steps[list[Found]]:
+        request, variants = scorer.request, scorer.context.target.backend.variants
         assert variants is not None
         beams, finished = [Beam(0.0, ())], list[Beam]()
-        with closing((yield from explorer.sequence())) as sequence:
+        with closing((yield from scorer.sequence())) as sequence:
             rows = sequence.rows(request.prompt[-1:])
             while True:
                 scores = yield rows
                 sequence.accept()
-                explorer.count_pass()
+                scorer.count_pass()
                 candidates = []
                 for beam in beams:
-                    if top := explorer.chooser.top(scores, 0, beam.path, self.k):
+                    if top := scorer.selector.top(scores, 0, beam.path, self.k):
                         tokens, logprobs = zip(*top, strict=True)
                         text = (*request.prompt, *beam.path)
                         steps = self._rescored(
@@ -79,8 +79,8 @@ class Superposed(Search):
                             if step > -np.inf
                         ]
                 best = sorted(candidates)[: 2 * self.n]
-                finished = sorted(finished + [one for one in best if explorer.ended(one.path)])
-                beams = [one for one in best if not explorer.ended(one.path)][: self.n]
+                finished = sorted(finished + [one for one in best if scorer.ended(one.path)])
+                beams = [one for one in best if not scorer.ended(one.path)][: self.n]
                 enough = finished[self.n - 1 : self.n]
                 if not beams or (enough and enough[0].cost < beams[0].cost):
                     return [Found(beam.path, -beam.cost) for beam in finished]

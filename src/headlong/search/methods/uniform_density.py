@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from headlong.core.method import choice_option, number_option
 from headlong.sampling.selector import Top
-from headlong.search.context import Kit
-from headlong.search.methods.beam import Beam, BeamSearch, Rule
+from headlong.search.context import RequestContext
+from headlong.search.methods.beam import Beam, BeamRule, BeamSearch
 
 
 class _Surprisals(NamedTuple):
@@ -37,7 +37,7 @@ class _Surprisals(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Even(BeamSearch):
+class UidBeamSearch(BeamSearch):
     name = "uid"
     summary = (
         "Beam search for the log-probability less a measure of uneven surprisal: the sum of its "
@@ -49,17 +49,17 @@ class Even(BeamSearch):
     kind: str = choice_option(("square", "variance", "max", "local", "greedy"), "The measure.")
     weight: float = number_option(0.2, 0, 1e6, "Its weight.")
 
-    def rule(self, kit: Kit) -> Rule:
-        return _Regularised(kit, self)
+    def rule(self, context: RequestContext) -> BeamRule:
+        return _Regularised(context, self)
 
 
-class _Regularised(Rule):
+class _Regularised(BeamRule):
     # The variance can fall.
     by_cost_alone = False
     first = Beam(0.0, (), _Surprisals())
 
-    def __init__(self, kit: Kit, even: Even) -> None:
-        super().__init__(kit)
+    def __init__(self, context: RequestContext, even: UidBeamSearch) -> None:
+        super().__init__(context)
         self._even = even
 
     def children(self, beam: Beam, top: Top) -> list[Beam]:

@@ -11,8 +11,8 @@ from headlong.core.batch import Scores, Steps
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.method import text_option
 from headlong.core.request import Request
-from headlong.speculative.auto.tree_builder import Grower
-from headlong.speculative.constrained import Constrained
+from headlong.speculative.auto.tree_builder import TreeBuilder
+from headlong.speculative.constrained import ConstrainedState
 from headlong.speculative.draft_models.base import DraftModel
 from headlong.speculative.draft_models.selection import (
     find_copy,
@@ -21,16 +21,22 @@ from headlong.speculative.draft_models.selection import (
     prepare_model,
     sharing_cache,
 )
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room, Sources
-from headlong.speculative.nodes import Guess, Guesser, as_draft
-from headlong.speculative.retrieval.combined import cheap_sources
+from headlong.speculative.drafter import (
+    MAX_DRAFT_TOKENS,
+    DraftContext,
+    DrafterState,
+    DraftMethod,
+    SearchSources,
+)
+from headlong.speculative.nodes import DraftNode, Retriever, as_draft
+from headlong.speculative.retrieval.combined import start_retrieval
 from headlong.speculative.retrieval.source import known_sources
 from headlong.speculative.sizing import worth_their_rows
 from headlong.speculative.target import Target
-from headlong.speculative.trained.drafter import foresee
-from headlong.speculative.trained.loaded import Trained
-from headlong.speculative.trained.proposer import Foresight, Manner
-from headlong.speculative.usage import Record, Records
+from headlong.speculative.trained.drafter import start_trained
+from headlong.speculative.trained.loaded import LoadedDrafter
+from headlong.speculative.trained.proposer import TrainedOptions, TrainedProposer
+from headlong.speculative.usage import Usage, Usages
 
 _OWN_COPY, _NO_MODEL = "auto", "none"
 # Once one more row costs this share of a whole token, no draft repays the time to think of it.
@@ -38,7 +44,7 @@ _CROWDED = 0.88
 
 
 @dataclass(frozen=True)
-class Auto(Drafter):
+class Auto(DraftMethod):
     name = "auto"
     summary = (
         "The default. Copies, recalls, and runs a cheaper model, each where it is expected to be "
@@ -56,99 +62,103 @@ class Auto(Drafter):
         if self.model not in (_OWN_COPY, _NO_MODEL) and self._trained(target) is None:
             prepare_model(self.model, request, target)
 
-    def sources(self, request: Request, target: Target) -> Sources:
-        cheap = partial(cheap_sources, request, target)
+    def sources(self, request: Request, target: Target) -> SearchSources:
+        cheap = partial(start_retrieval, request, target)
         if self.model in (_OWN_COPY, _NO_MODEL):
             has_copy = self.model == _OWN_COPY and find_copy("int4", target)
-            return Sources(cheap, "int4" if has_copy else None)
-        return Sources(cheap, sharing_cache(self.model, target))
+            return SearchSources(cheap, "int4" if has_copy else None)
+        return SearchSources(cheap, sharing_cache(self.model, target))
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        name, records = self.model, target.experience.of(Records)
-        foresight, foresight_record = None, records.setdefault(name, Record())
+    def start(self, request: Request, target: Target) -> DrafterState:
+        name, records = self.model, target.tenant_state.of(Usages)
+        foresight, foresight_record = None, records.setdefault(name, Usage())
         if trained := self._trained(target):
-            name, foresight = _OWN_COPY, foresee(trained, request, target, Manner())
+            name, foresight = _OWN_COPY, start_trained(trained, request, target, TrainedOptions())
         if name == _OWN_COPY:
             name = "int4" if find_copy("int4", target) else _NO_MODEL
-        record = records.setdefault(name, Record())
-        grower = None
+        record = records.setdefault(name, Usage())
+        builder = None
         if name != _NO_MODEL:
-            grower = Grower(
+            builder = TreeBuilder(
                 request, open_model(name, request, target), record.agreement, record.form
             )
-        start_cheap = partial(cheap_sources, request, target)
+        start_cheap = partial(start_retrieval, request, target)
         alone = bool(foresight and not request.predictions and foresight_record.goes_unchallenged())
-        choosing = _Choosing(start_cheap, grower, record, foresight, foresight_record, alone)
-        return Constrained(choosing, request.constraint) if request.constraint else choosing
+        choosing = _AutoState(start_cheap, builder, record, foresight, foresight_record, alone)
+        return ConstrainedState(choosing, request.constraint) if request.constraint else choosing
 
-    def _trained(self, target: Target) -> Trained | None:
+    def _trained(self, target: Target) -> LoadedDrafter | None:
         return None if self.model in (_OWN_COPY, _NO_MODEL) else names_trained(self.model, target)
 
 
-def _crowded(room: Room) -> bool:
-    seconds, requests = room.costs.smooth_seconds, room.requests
+def _crowded(context: DraftContext) -> bool:
+    seconds, requests = context.costs.smooth_seconds, context.requests
     return requests > 1 and seconds(2 * requests) > (1 + _CROWDED) * seconds(requests)
 
 
-class _Choosing(Drafting):
+class _AutoState(DrafterState):
     def __init__(
         self,
-        start_cheap: Callable[[], Guesser],
-        grower: Grower | None,
-        record: Record,
-        foresight: Foresight | None,
-        foresight_record: Record,
+        start_cheap: Callable[[], Retriever],
+        builder: TreeBuilder | None,
+        record: Usage,
+        foresight: TrainedProposer | None,
+        foresight_record: Usage,
         unchallenged: bool,
     ) -> None:
         self._start_cheap = start_cheap
-        self._cheap: Guesser | None = None
+        self._cheap: Retriever | None = None
         # The tokens that the cheap sources have missed, while they rest.
         self._backlog: list[int] | None = []
-        self._grower = grower
+        self._builder = builder
         self._record = record
         self._foresight, self._foresight_record = foresight, foresight_record
         # Merely following the answer, the cheap sources would take a twentieth of its time.
         self._unchallenged = unchallenged
 
-    def _awake(self) -> Guesser:
+    def _awake(self) -> Retriever:
         cheap = self._cheap = self._cheap or self._start_cheap()
         for token in self._backlog or ():
             cheap.advance(token)
         self._backlog = None
         return cheap
 
-    def propose(self, room: Room) -> Draft | Steps[Draft]:
-        if _crowded(room):
+    def propose(self, context: DraftContext) -> Draft | Steps[Draft]:
+        if _crowded(context):
             self._backlog = self._backlog or []
             return NO_DRAFT
         if self._unchallenged and (foresight := self._foresight):
-            if foresight.form.pace(room.costs, room.requests) < room.costs.seconds(room.requests):
-                return foresight.propose(room)
+            if foresight.form.pace(context.costs, context.requests) < context.costs.seconds(
+                context.requests
+            ):
+                return foresight.propose(context)
             self._unchallenged = False
         guesses = worth_their_rows(
-            islice(self._awake().guesses(room.depth), MOST_DRAFT_TOKENS), room
+            islice(self._awake().guesses(context.depth), MAX_DRAFT_TOKENS), context
         )
-        if room.prompt_rows or not room.depth:
+        if context.prompt_rows or not context.depth:
             return as_draft(guesses)
         tokens = 1 + sum(guess.chance for guess in guesses)
-        best_pace = room.costs.seconds(room.requests * (len(guesses) + 1)) / tokens
-        if foresight := self._promising_foresight(room, best_pace):
+        best_pace = context.costs.seconds(context.requests * (len(guesses) + 1)) / tokens
+        if foresight := self._promising_foresight(context, best_pace):
             tokens = foresight.form.tokens
-            best_pace = min(best_pace, foresight.form.pace(room.costs, room.requests))
-        if (grower := self._grower) and (foresight is None or foresight.form.known):
-            pace = grower.expected_pace(room, foresight)
+            best_pace = min(best_pace, foresight.form.pace(context.costs, context.requests))
+        if (builder := self._builder) and (foresight is None or foresight.form.known):
+            pace = builder.expected_pace(context, foresight)
             # That estimate knows nothing of answers that end. Like is compared with like.
             form = self._record.form
-            shown = form.pace(room.costs, room.requests) if foresight and form.known else pace
-            if self._model_promises(grower.model, shown, best_pace, tokens):
-                return self._grown(grower.grow(room, self._awake(), pace, foresight), guesses)
-        return foresight.propose(room) if foresight else as_draft(guesses)
+            shown = form.pace(context.costs, context.requests) if foresight and form.known else pace
+            if self._model_promises(builder.model, shown, best_pace, tokens):
+                return self._grown(builder.grow(context, self._awake(), pace, foresight), guesses)
+        return foresight.propose(context) if foresight else as_draft(guesses)
 
-    def _promising_foresight(self, room: Room, rival_pace: float) -> Foresight | None:
+    def _promising_foresight(
+        self, context: DraftContext, rival_pace: float
+    ) -> TrainedProposer | None:
         foresight, record = self._foresight, self._foresight_record
-        if foresight is None or not foresight.can_draft(room):
+        if foresight is None or not foresight.can_draft(context):
             return None
-        hoped = foresight.form.pace(room.costs, room.requests) / record.optimism()
+        hoped = foresight.form.pace(context.costs, context.requests) / record.optimism()
         promising = hoped < rival_pace or not foresight.form.known
         record.count(promising)
         return foresight if promising else None
@@ -165,15 +175,17 @@ class _Choosing(Drafting):
         self._record.count(promising)
         return promising
 
-    def _grown(self, growing: Steps[list[Guess] | None], cheap: list[Guess]) -> Steps[Draft]:
+    def _grown(
+        self, growing: Steps[list[DraftNode] | None], cheap: list[DraftNode]
+    ) -> Steps[Draft]:
         grown = yield from growing
         return as_draft(cheap if grown is None else grown)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         if self._backlog is None:
             self._awake().observe(draft, scores)
-        if self._grower:
-            self._grower.model.observe(draft, scores)
+        if self._builder:
+            self._builder.model.observe(draft, scores)
         self.overhear(draft, scores)
 
     def overhear(self, draft: Draft, scores: Scores) -> None:
@@ -186,22 +198,22 @@ class _Choosing(Drafting):
         else:
             for token in tokens:
                 self._cheap.advance(token)
-        if self._grower:
-            self._grower.advance(tokens)
+        if self._builder:
+            self._builder.advance(tokens)
         if self._foresight:
             self._foresight.advance(tokens)
 
     def fork(self) -> Self:
         forked = copy.copy(self)
         forked._cheap = self._cheap and self._cheap.fork()
-        forked._grower = self._grower and self._grower.fork()
+        forked._builder = self._builder and self._builder.fork()
         forked._foresight = self._foresight and self._foresight.fork()
         return forked
 
     def close(self) -> None:
         if self._cheap:
             self._cheap.close()
-        if self._grower:
-            self._grower.model.close()
+        if self._builder:
+            self._builder.model.close()
         if self._foresight:
             self._foresight.close()

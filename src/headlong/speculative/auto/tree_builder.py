@@ -14,30 +14,30 @@ from typing import Self
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.request import Request
-from headlong.sampling.selector import Chooser
+from headlong.sampling.selector import TokenSelector
 from headlong.speculative.draft_models.agreement import RANKS, Agreement, grade_of
-from headlong.speculative.draft_models.base import DraftModel, Footing
-from headlong.speculative.drafter import Room
-from headlong.speculative.nodes import Guess, Guesser, as_draft
-from headlong.speculative.proposer_stats import Form, Work
-from headlong.speculative.sizing import LEAST_CHANCE, worth_their_rows
-from headlong.speculative.trained.proposer import Foresight
+from headlong.speculative.draft_models.base import DraftModel, RoundStart
+from headlong.speculative.drafter import DraftContext
+from headlong.speculative.nodes import DraftNode, Retriever, as_draft
+from headlong.speculative.proposer_stats import ProposerStats, Work
+from headlong.speculative.sizing import MIN_CHANCE, worth_their_rows
+from headlong.speculative.trained.proposer import TrainedProposer
 
 # The model stops here even if every guess is certain, and the cheap sources add no more than this.
-_MOST_GUESSES = 48
+_MAX_GUESSES = 48
 # The cheap sources take a tenth of a millisecond a token. A shorter pass does not repay that.
-_LEAST_STAGED_SECONDS = 0.003
+_MIN_STAGED_SECONDS = 0.003
 
 
-class Grower:
+class TreeBuilder:
     def __init__(
-        self, request: Request, model: DraftModel, agreement: Agreement, form: Form
+        self, request: Request, model: DraftModel, agreement: Agreement, form: ProposerStats
     ) -> None:
         self.model = model
         self._agreement, self._form = agreement, form
         self._work: Work = []
-        self._chooser = Chooser(request)
-        self._end_tokens = self._chooser.end_tokens
+        self._selector = TokenSelector(request)
+        self._end_tokens = self._selector.end_tokens
         self._answer: list[int] = []
         # The model's favourites along the last trunk, until the answer shows which were right.
         self._unchecked: deque[list[tuple[int, float]]] = deque()
@@ -58,62 +58,73 @@ class Grower:
         self._answer += tokens
         self.model.advance(tokens)
 
-    def expected_pace(self, room: Room, foresight: Foresight | None = None) -> float:
+    def expected_pace(
+        self, context: DraftContext, foresight: TrainedProposer | None = None
+    ) -> float:
         """The seconds for a token, if every draft were a chain of the best length."""
-        requests, rate = room.requests, self._agreement.rate
-        step, _ = self._quickest_step(room, foresight)
+        requests, rate = context.requests, self._agreement.rate
+        step, _ = self._quickest_step(context, foresight)
         best, tokens, chance = float("inf"), 1.0, 1.0
-        for length in range(1, min(room.depth, _MOST_GUESSES) + 1):
+        for length in range(1, min(context.depth, _MAX_GUESSES) + 1):
             chance *= rate
             tokens += chance
-            pace = (length * step + room.costs.smooth_seconds(requests * (length + 1))) / tokens
+            pace = (length * step + context.costs.smooth_seconds(requests * (length + 1))) / tokens
             if pace >= best:
                 break
             best = pace
         return best
 
     def _quickest_step(
-        self, room: Room, foresight: Foresight | None
-    ) -> tuple[float, Foresight | None]:
+        self, context: DraftContext, foresight: TrainedProposer | None
+    ) -> tuple[float, TrainedProposer | None]:
         """The seconds for a token of the model, and the trained drafter if it makes them fewer."""
-        alone = self.model.costs.seconds(room.requests)
-        staged = foresight.form.pace(self.model.costs, room.requests) if foresight else alone
+        alone = self.model.costs.seconds(context.requests)
+        staged = foresight.form.pace(self.model.costs, context.requests) if foresight else alone
         return (staged, foresight) if staged < alone else (alone, None)
 
     def grow(
-        self, room: Room, cheap: Guesser, pace: float, foresight: Foresight | None = None
-    ) -> Steps[list[Guess] | None]:
+        self,
+        context: DraftContext,
+        cheap: Retriever,
+        pace: float,
+        foresight: TrainedProposer | None = None,
+    ) -> Steps[list[DraftNode] | None]:
         """The guesses that save more time at this pace than they cost, unless the model is idle."""
         self._unchecked.clear()
         self._work = []
         try:
-            footing = yield from self.model.resume(room, self._answer)
-            if footing is None:
+            start = yield from self.model.resume(context, self._answer)
+            if start is None:
                 return None
-            nodes = yield from self._nodes(room, footing, cheap, pace, foresight)
+            nodes = yield from self._nodes(context, start, cheap, pace, foresight)
         finally:
             self.model.pause()
-        guesses = _worth_rows(nodes, room, pace)
+        guesses = _worth_rows(nodes, context, pace)
         self._form.record(self._work, guesses)
         return guesses
 
     def _nodes(
-        self, room: Room, footing: Footing, cheap: Guesser, pace: float, foresight: Foresight | None
-    ) -> Steps[list[Guess]]:
-        sequence, unread = footing
-        step, foresight = self._quickest_step(room, foresight)
-        stage: Foresight | _CheapStage | None = foresight and foresight.fork()
-        if stage is None and step >= _LEAST_STAGED_SECONDS:
+        self,
+        context: DraftContext,
+        start: RoundStart,
+        cheap: Retriever,
+        pace: float,
+        foresight: TrainedProposer | None,
+    ) -> Steps[list[DraftNode]]:
+        sequence, unread = start
+        step, foresight = self._quickest_step(context, foresight)
+        stage: TrainedProposer | _CheapStage | None = foresight and foresight.fork()
+        if stage is None and step >= _MIN_STAGED_SECONDS:
             stage = _CheapStage(cheap.imagine())
-        deepest, costs = min(room.depth, _MOST_GUESSES), self.model.costs
-        nodes: list[Guess] = []
+        deepest, costs = min(context.depth, _MAX_GUESSES), self.model.costs
+        nodes: list[DraftNode] = []
         trunk, tip, chance = self._answer.copy(), ROOT, 1.0
         while True:
             staged = NO_DRAFT
             if stage is not None:
                 ahead = deepest - len(self._unchecked) - 1
-                place = Room(ahead, costs, sequence, unread[-1:], room.requests)
-                staged = (yield from stage.propose(place)).within(ahead, room.vocabulary_size)
+                place = DraftContext(ahead, costs, sequence, unread[-1:], context.requests)
+                staged = (yield from stage.propose(place)).within(ahead, context.vocabulary_size)
             scores = yield sequence.rows(unread, staged)
             self._work.append((costs, len(staged) + 1))
             if stage is not None:
@@ -122,7 +133,7 @@ class Grower:
             path: list[int] = []
             node: int | None = ROOT
             while node is not None:
-                favourites = self._chooser.favourites(scores, node + 1, trunk, RANKS)
+                favourites = self._selector.favourites(scores, node + 1, trunk, RANKS)
                 if not favourites:
                     return nodes
                 self._unchecked.append(favourites)
@@ -138,21 +149,23 @@ class Grower:
                     path.append(node)
             sequence.accept(path)
             unread = trunk[-1:]
-            rows = room.requests * (len(self._unchecked) + 1)
-            row = room.costs.smooth_seconds(rows + room.requests) - room.costs.smooth_seconds(rows)
+            rows = context.requests * (len(self._unchecked) + 1)
+            row = context.costs.smooth_seconds(
+                rows + context.requests
+            ) - context.costs.smooth_seconds(rows)
             if chance * self._agreement.rate * pace < step + row:
                 break
         if isinstance(stage, _CheapStage):
-            _graft(nodes, stage.guesser, tip, room.depth - len(self._unchecked))
+            _graft(nodes, stage.retriever, tip, context.depth - len(self._unchecked))
         return nodes
 
     def _children(
         self, favourites: list[tuple[int, float]], parent: int, chance: float
-    ) -> list[Guess]:
+    ) -> list[DraftNode]:
         # An end token needs no row: the row before it yields it.
         chances = self._agreement.chances[grade_of(favourites)]
         return [
-            Guess(token, parent, Origin.MODEL, probability, chance * probability)
+            DraftNode(token, parent, Origin.MODEL, probability, chance * probability)
             for (token, _), probability in zip(favourites, chances, strict=False)
             if token not in self._end_tokens
         ]
@@ -160,40 +173,40 @@ class Grower:
 
 @dataclass(frozen=True)
 class _CheapStage:
-    guesser: Guesser
+    retriever: Retriever
     # Its time counts in the passes of the model.
     work: Work = field(default_factory=list)
 
-    def propose(self, room: Room) -> Steps[Draft]:
+    def propose(self, context: DraftContext) -> Steps[Draft]:
         yield from ()
-        return as_draft(worth_their_rows(self.guesser.guesses(room.depth), room))
+        return as_draft(worth_their_rows(self.retriever.guesses(context.depth), context))
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         """Only the target's scores may teach the cheap sources."""
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            self.guesser.advance(token)
+            self.retriever.advance(token)
 
 
-def _graft(nodes: list[Guess], cheap: Guesser, tip: int, depth: int) -> None:
+def _graft(nodes: list[DraftNode], cheap: Retriever, tip: int, depth: int) -> None:
     first, chance = len(nodes), nodes[tip].chance
-    for guess in islice(cheap.guesses(depth), _MOST_GUESSES):
-        if chance * guess.chance < LEAST_CHANCE:
+    for guess in islice(cheap.guesses(depth), _MAX_GUESSES):
+        if chance * guess.chance < MIN_CHANCE:
             break
         parent = tip if guess.parent == ROOT else first + guess.parent
         nodes.append(guess._replace(parent=parent, chance=chance * guess.chance))
 
 
-def _worth_rows(nodes: list[Guess], room: Room, pace: float) -> list[Guess]:
+def _worth_rows(nodes: list[DraftNode], context: DraftContext, pace: float) -> list[DraftNode]:
     # No node is likelier than its parent, and the sort is stable, so parents stay ahead.
     order = sorted(range(len(nodes)), key=lambda node: -nodes[node].chance)
-    best_count, best_gain, saved = 0, -room.costs.seconds(room.requests), 0.0
+    best_count, best_gain, saved = 0, -context.costs.seconds(context.requests), 0.0
     for count, node in enumerate(order, 1):
-        if nodes[node].chance < LEAST_CHANCE:
+        if nodes[node].chance < MIN_CHANCE:
             break
         saved += nodes[node].chance * pace
-        if (gain := saved - room.costs.seconds(room.requests * (count + 1))) > best_gain:
+        if (gain := saved - context.costs.seconds(context.requests * (count + 1))) > best_gain:
             best_count, best_gain = count, gain
     kept = order[:best_count]
     renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(kept)}

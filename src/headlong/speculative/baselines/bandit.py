@@ -13,21 +13,21 @@ from typing import Self
 
 from headlong.core import checks
 from headlong.core.batch import Scores, Steps
-from headlong.core.draft import Draft, Drawing
+from headlong.core.draft import Draft, DraftSampling
 from headlong.core.errors import HeadlongError
 from headlong.core.method import choice_option, text_option
 from headlong.core.request import Request
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
 from headlong.speculative.registry import DRAFTERS, choose_drafter
 from headlong.speculative.target import Target
 
-_MOST_ALTERNATIVES = 16
+_MAX_ALTERNATIVES = 16
 # The chance that a confidence bound fails.
 _DOUBT = 0.5
 
 
 @dataclass(frozen=True)
-class Bandit(Drafter):
+class Bandit(DraftMethod):
     name = "bandit"
     summary = (
         "BanditSpec. Each pair of a drafter and a length is an arm, and each round plays one, by "
@@ -47,7 +47,7 @@ class Bandit(Drafter):
         self.drafters()
         self.depths()
 
-    def drafters(self) -> list[Drafter]:
+    def drafters(self) -> list[DraftMethod]:
         specs = _alternatives("arms", self.arms)
         if any(spec.partition(":")[0].strip() == self.name for spec in specs):
             raise HeadlongError("A bandit cannot be an arm of a bandit: list its arms instead.")
@@ -58,7 +58,7 @@ class Bandit(Drafter):
             checks.integer(
                 "Each of bandit's lengths",
                 int(text) if text.isdecimal() and len(text) < 10 else text,
-                high=MOST_DRAFT_TOKENS,
+                high=MAX_DRAFT_TOKENS,
             )
             for text in _alternatives("lengths", self.lengths)
         ]
@@ -67,27 +67,27 @@ class Bandit(Drafter):
         for drafter in self.drafters():
             drafter.prepare(request, target)
 
-    def start(self, request: Request, target: Target) -> Drafting:
+    def start(self, request: Request, target: Target) -> DrafterState:
         draftings = []
         with ExitStack() as opened:
             for drafter in self.drafters():
                 draftings.append(drafter.start(request, target))
                 opened.callback(draftings[-1].close)
             opened.pop_all()
-        return _Playing(self, draftings, request.seed)
+        return _BanditState(self, draftings, request.seed)
 
 
 def _alternatives(option: str, text: str) -> list[str]:
     # No drafter's name starts with a digit, so such a plus belongs to an arm: model=skip-1+2.
     separator = r"\+(?![0-9])" if option == "arms" else r"\+"
     listed = [part.strip() for part in re.split(separator, text)]
-    if not all(listed) or len(listed) > _MOST_ALTERNATIVES:
-        wanted = f"1 to {_MOST_ALTERNATIVES} values, joined by plus signs"
+    if not all(listed) or len(listed) > _MAX_ALTERNATIVES:
+        wanted = f"1 to {_MAX_ALTERNATIVES} values, joined by plus signs"
         raise checks.refuse(f"bandit's {option}", wanted, text)
     return listed
 
 
-class UpperBounds:
+class Ucb:
     """Plays each arm once, and then the one whose mean reward could plausibly be highest."""
 
     def __init__(self, arms: int) -> None:
@@ -112,7 +112,7 @@ class UpperBounds:
         self._rewards[arm] += reward
 
 
-class ExponentialWeights:
+class Exp3:
     """Draws an arm, the less often the more it is estimated to have lost."""
 
     def __init__(self, arms: int, seed: int) -> None:
@@ -136,7 +136,7 @@ class ExponentialWeights:
 
 
 @dataclass(slots=True)
-class _Round:
+class _BanditRound:
     arm: int
     started: float
     # Beside a prompt, the time of a pass says nothing about the arm.
@@ -145,30 +145,28 @@ class _Round:
     tokens: int = 0
 
 
-class _Playing(Drafting):
+class _BanditState(DrafterState):
     """All drafters follow the answer. Only the one that was played sees its draft's scores."""
 
-    def __init__(self, options: Bandit, draftings: list[Drafting], seed: int) -> None:
+    def __init__(self, options: Bandit, draftings: list[DrafterState], seed: int) -> None:
         self._draftings = draftings
         self._arms = list(product(range(len(draftings)), options.depths()))
         count = len(self._arms)
-        self._rule = (
-            UpperBounds(count) if options.rule == "ucb" else ExponentialWeights(count, seed)
-        )
+        self._rule = Ucb(count) if options.rule == "ucb" else Exp3(count, seed)
         self._by_speed = options.reward == "speed"
         # No speed is known to be the highest, so the highest so far stands in for it.
         self._span = 0.0 if self._by_speed else max(*options.depths(), 1)
-        self._round: _Round | None = None
+        self._round: _BanditRound | None = None
 
-    def propose(self, room: Room) -> Draft | Steps[Draft]:
+    def propose(self, context: DraftContext) -> Draft | Steps[Draft]:
         if self._round is not None and self._round.tokens:
             self._reward(self._round)
         arm = self._rule.choose(self._span)
-        self._round = _Round(arm, time.perf_counter(), room.prompt_rows > 0)
+        self._round = _BanditRound(arm, time.perf_counter(), context.prompt_rows > 0)
         drafter, depth = self._arms[arm]
         # A sampled draft would make the answer depend on which arm was played.
-        room = replace(room, depth=min(depth, room.depth), drawing=Drawing.ANY)
-        return self._draftings[drafter].propose(room)
+        context = replace(context, depth=min(depth, context.depth), sampling=DraftSampling.ANY)
+        return self._draftings[drafter].propose(context)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         if played := self._round:
@@ -193,7 +191,7 @@ class _Playing(Drafting):
         for drafting in self._draftings:
             drafting.close()
 
-    def _reward(self, played: _Round) -> None:
+    def _reward(self, played: _BanditRound) -> None:
         if not self._by_speed:
             self._rule.record(played.arm, min(played.tokens - 1, self._span), self._span)
         elif played.seconds and not played.reads_prompt:

@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 
 from headlong.core.backend import Backend
-from headlong.core.batch import Floats, Rows, Scores
+from headlong.core.batch import Floats, Scores, SequenceRows
 from headlong.core.draft import Draft, Origin
 from headlong.core.request import Request
-from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
-from headlong.kvcache.slots import Slots
-from headlong.speculative.baselines.examples import Example, Examples
+from headlong.kvcache.slots import SlotAllocator
+from headlong.speculative.baselines.examples import DomainExample, DomainExamples
 
 # A domain's search scores this many tokens of the answers to this many of its first examples.
 SEARCH_TOKENS = 16
@@ -26,7 +26,7 @@ SEARCH_ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class Atlas:
+class DomainIndex:
     # For each example, its prompt's last hidden state at unit length, and its domain's blocks.
     directions: Floats
     skipped: Sequence[frozenset[int]]
@@ -35,7 +35,9 @@ class Atlas:
         return self.skipped[int(np.argmax(self.directions @ state))]
 
 
-def survey(backend: Backend, examples: Sequence[Example], count: int, store: Examples) -> Atlas:
+def survey(
+    backend: Backend, examples: Sequence[DomainExample], count: int, store: DomainExamples
+) -> DomainIndex:
     """`count` blocks for each domain. Nothing else may use the back end meanwhile."""
     trials = _Trials(backend)
     states = np.array([trials.last_state(example.request) for example in examples])
@@ -48,7 +50,7 @@ def survey(backend: Backend, examples: Sequence[Example], count: int, store: Exa
         search = partial(trials.search, [examples[at].request for at in chosen], count)
         skipped[domain] = blocks.intersection(store.remembered(key, search))
     lengths = np.linalg.norm(states, axis=1, keepdims=True) + np.float32(1e-30)
-    return Atlas(states / lengths, [skipped[example.domain] for example in examples])
+    return DomainIndex(states / lengths, [skipped[example.domain] for example in examples])
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class _Trials:
         assert backend.variants is not None
         self.variants = backend.variants
         self._backend = backend
-        self._slots = Slots()
+        self._slots = SlotAllocator()
 
     def last_state(self, request: Request) -> Floats:
         with closing(self._read(request)) as sequence:
@@ -84,7 +86,7 @@ class _Trials:
             return sorted(skipped)
 
     def _read(self, request: Request) -> CachedSequence:
-        sequence = CachedSequence(self._backend.decoder, self._slots, Prefixes(self._slots, 0))
+        sequence = CachedSequence(self._backend.decoder, self._slots, PrefixCache(self._slots, 0))
         if encoder := self._backend.encoder:
             _run(sequence.encoder_rows(encoder, request.input))
         while rest := request.prompt[len(sequence.tokens) : -1]:
@@ -104,19 +106,19 @@ class _Trials:
 
     def _loss(self, answers: Sequence[_Answered], skipped: frozenset[int]) -> float:
         """How surprising the whole model's answers are without these blocks."""
-        stack = self.variants.skipping(skipped)
+        runner = self.variants.skipping(skipped)
         with ExitStack() as held:
             batch = []
             for answer in answers:
-                branch = held.enter_context(closing(answer.sequence.branch(stack)))
+                branch = held.enter_context(closing(answer.sequence.branch(runner)))
                 first, *rest, _ = answer.tokens
                 batch.append(branch.rows([first], Draft.chain(rest, Origin.MODEL)))
             return sum(
                 scores.log_sum_exp(row) - float(scores.logits(row)[token])
-                for answer, scores in zip(answers, stack.run(batch), strict=True)
+                for answer, scores in zip(answers, runner.run(batch), strict=True)
                 for row, token in enumerate(answer.tokens[1:])
             )
 
 
-def _run(rows: Rows) -> Scores:
-    return rows.stack.run([rows])[0]
+def _run(rows: SequenceRows) -> Scores:
+    return rows.runner.run([rows])[0]

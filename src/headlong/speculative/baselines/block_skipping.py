@@ -10,21 +10,21 @@ from headlong.core.draft import Draft
 from headlong.core.lru import Shelf
 from headlong.core.method import count_option, number_option, text_option
 from headlong.core.request import Request
-from headlong.speculative.baselines.block_search import Atlas, survey
-from headlong.speculative.baselines.examples import Examples
-from headlong.speculative.draft_models.layer_skip import Shortened, variants_of
-from headlong.speculative.draft_models.rounds import Chains
-from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.baselines.block_search import DomainIndex, survey
+from headlong.speculative.baselines.examples import DomainExamples
+from headlong.speculative.draft_models.layer_skip import VariantModel, variants_of
+from headlong.speculative.draft_models.rounds import ChainState
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
 
-class _Atlases(Shelf[Atlas]):
+class _DomainIndexes(Shelf[DomainIndex]):
     def __init__(self) -> None:
         super().__init__(most=4)
 
 
 @dataclass(frozen=True)
-class NearestDomain(Drafter):
+class KnnSsd(DraftMethod):
     name = "knn-ssd"
     summary = (
         "Drafts a chain with the target less some blocks: those found for the domain of the "
@@ -46,37 +46,37 @@ class NearestDomain(Drafter):
     def prepare(self, request: Request, target: Target) -> None:
         self._atlas(target)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Skipping(self, request, target, self._atlas(target))
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _KnnSsdState(self, request, target, self._atlas(target))
 
-    def _atlas(self, target: Target) -> Atlas:
-        variants, store = variants_of(target), target.supplies.of(Examples)
+    def _atlas(self, target: Target) -> DomainIndex:
+        variants, store = variants_of(target), target.supplies.of(DomainExamples)
         count = round(self.skip * len(variants.block_layers))
         changed = None
         with suppress(OSError, ValueError):
             changed = self.examples and Path(os.path.expanduser(self.examples)).stat().st_mtime_ns  # noqa: PTH111
-        return target.supplies.of(_Atlases).get(
+        return target.supplies.of(_DomainIndexes).get(
             (self.examples, changed, count),
             lambda: survey(variants.twin(), store.read(self.examples), count, store),
         )
 
 
-class _Skipping(Chains):
+class _KnnSsdState(ChainState):
     def __init__(
-        self, options: NearestDomain, request: Request, target: Target, atlas: Atlas
+        self, options: KnnSsd, request: Request, target: Target, atlas: DomainIndex
     ) -> None:
         self._target, self._atlas, self._placed = target, atlas, False
         # This one never drafts. The target's first pass shows which is to take its place.
         model = self._without(atlas.skipped[0])
         super().__init__(request, model, options.length, lambda q: q.max() >= options.confidence)
 
-    def propose(self, room: Room) -> Steps[Draft]:
-        return super().propose(room if self._placed else replace(room, depth=0))
+    def propose(self, context: DraftContext) -> Steps[Draft]:
+        return super().propose(context if self._placed else replace(context, depth=0))
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         if not self._placed:
             state = variants_of(self._target).hidden_state(scores, 0)
             self.model, self._placed = self._without(self._atlas.nearest(state)), True
 
-    def _without(self, blocks: frozenset[int]) -> Shortened:
-        return Shortened(variants_of(self._target).skipping(blocks), self._target)
+    def _without(self, blocks: frozenset[int]) -> VariantModel:
+        return VariantModel(variants_of(self._target).skipping(blocks), self._target)

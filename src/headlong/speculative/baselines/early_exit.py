@@ -14,10 +14,10 @@ from headlong.core.draft import NO_DRAFT, Draft, Origin
 from headlong.core.method import count_option, number_option
 from headlong.core.request import Request
 from headlong.sampling.sampler import Doubles
-from headlong.speculative.draft_models.base import Footing
+from headlong.speculative.draft_models.base import RoundStart
 from headlong.speculative.draft_models.layer_skip import layer_count, variants_of
-from headlong.speculative.draft_models.rounds import Picker
-from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.draft_models.rounds import DraftSampler
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
 # The first estimates come from this many of the prompt's last tokens.
@@ -25,7 +25,7 @@ SEED_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class DynamicExit(Drafter):
+class DynamicExit(DraftMethod):
     name = "del"
     summary = (
         "Drafts with the target's first layers, and chooses the exit for each draft by how often "
@@ -42,12 +42,12 @@ class DynamicExit(Drafter):
     def prepare(self, request: Request, target: Target) -> None:
         variants_of(target)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Exiting(self, request, target)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _DynamicExitState(self, request, target)
 
 
 @dataclass(frozen=True)
-class Tally:
+class ExitStats:
     """Faded sums over the rows so far. The arrays have an entry for each layer but the last."""
 
     rows: float
@@ -56,10 +56,10 @@ class Tally:
     confidence_otherwise: Doubles
 
     @staticmethod
-    def empty(layers: int) -> "Tally":
-        return Tally(0.0, *np.zeros((3, layers - 1)))
+    def empty(layers: int) -> "ExitStats":
+        return ExitStats(0.0, *np.zeros((3, layers - 1)))
 
-    def updated(self, scores: Scores, rows: int, decay: float) -> "Tally":
+    def updated(self, scores: Scores, rows: int, decay: float) -> "ExitStats":
         """`scores` are those of `Variants.layerwise`."""
         shape = len(self.agreed) + 1, rows
         tokens, confidences = np.zeros(shape, np.intp), np.zeros(shape)
@@ -68,7 +68,7 @@ class Tally:
             tokens.flat[row] = token
             confidences.flat[row] = math.exp(logit - scores.log_sum_exp(row))
         agrees = tokens[:-1] == tokens[-1]
-        return Tally(
+        return ExitStats(
             decay * self.rows + rows,
             decay * self.agreed + agrees.sum(axis=1),
             decay * self.confidence_if_agreed + (confidences[:-1] * agrees).sum(axis=1),
@@ -93,30 +93,35 @@ class Tally:
         return float(right + wrong) / 2
 
 
-class _Exiting(Drafting):
+class _DynamicExitState(DrafterState):
     def __init__(self, options: DynamicExit, request: Request, target: Target) -> None:
         self._options = options
         self._variants = variants_of(target)
-        self._picker = Picker(request)
+        self._picker = DraftSampler(request)
         self._answer: list[int] = []
-        self._tally = Tally.empty(layer_count(self._variants))
+        self._tally = ExitStats.empty(layer_count(self._variants))
         # How many of the target's tokens the tally has seen or passed over.
         self._tallied = max(0, len(request.prompt) - SEED_TOKENS)
 
-    def propose(self, room: Room) -> Steps[Draft]:
-        if room.prompt_rows or not room.depth:
+    def propose(self, context: DraftContext) -> Steps[Draft]:
+        if context.prompt_rows or not context.depth:
             return NO_DRAFT
-        if tokens := room.sequence.tokens[self._tallied :]:
-            with closing(room.sequence.branch(self._variants.layerwise, self._tallied)) as replay:
+        if tokens := context.sequence.tokens[self._tallied :]:
+            with closing(
+                context.sequence.branch(self._variants.layerwise, self._tallied)
+            ) as replay:
                 scores = yield replay.rows(tokens[:1], Draft.chain(tokens[1:], Origin.OUTPUT))
             self._tally = self._tally.updated(scores, len(tokens), self._options.decay)
             self._tallied += len(tokens)
         if (layers := self._tally.best_exit(self._options.length)) is None:
             return NO_DRAFT
-        least, length = self._tally.least_confidence(layers), min(self._options.length, room.depth)
-        with closing(room.sequence.branch(self._variants.first_layers(layers))) as branch:
-            footing = Footing(branch, room.unread)
-            chain = self._picker.chain(footing, self._answer, length, lambda q: q.max() >= least)
+        least, length = (
+            self._tally.least_confidence(layers),
+            min(self._options.length, context.depth),
+        )
+        with closing(context.sequence.branch(self._variants.first_layers(layers))) as branch:
+            start = RoundStart(branch, context.unread)
+            chain = self._picker.chain(start, self._answer, length, lambda q: q.max() >= least)
             return (yield from chain)
 
     def advance(self, tokens: Sequence[int]) -> None:

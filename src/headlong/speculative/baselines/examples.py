@@ -8,18 +8,18 @@ from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 
 
-class Example(NamedTuple):
+class DomainExample(NamedTuple):
     domain: str
     request: Request
 
 
-def _cannot_read(path: str) -> Sequence[Example]:
+def _cannot_read(path: str) -> Sequence[DomainExample]:
     raise HeadlongError("Example prompts need a model from headlong.load. Choose another draft.")
 
 
 @dataclass(frozen=True)
-class Examples:
+class DomainExamples:
     # Given a file's path, or nothing for the built-in examples.
-    read: Callable[[str], Sequence[Example]] = _cannot_read
+    read: Callable[[str], Sequence[DomainExample]] = _cannot_read
     # Given a digest of all that a search depends on, and the search. It may have been run before.
     remembered: Callable[[str, Callable[[], list[int]]], list[int]] = lambda key, search: search()

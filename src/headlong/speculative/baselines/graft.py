@@ -10,15 +10,15 @@ from headlong.core.batch import Scores, Steps
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.method import count_option, number_option, text_option
 from headlong.core.request import Request
-from headlong.speculative.baselines.recycling_table import DEEPEST_TEMPLATE
-from headlong.speculative.baselines.token_recycling import Recycling
-from headlong.speculative.draft_models.base import Footing
-from headlong.speculative.draft_models.rounds import Rounds
+from headlong.speculative.baselines.recycling_table import MAX_TEMPLATE_DEPTH
+from headlong.speculative.baselines.token_recycling import TokenRecyclingState
+from headlong.speculative.draft_models.base import RoundStart
+from headlong.speculative.draft_models.rounds import DraftModelState
 from headlong.speculative.draft_models.selection import open_model, prepare_model
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
 from headlong.speculative.retrieval.successors import shares_of
 from headlong.speculative.target import Target
-from headlong.speculative.trees import Tree
+from headlong.speculative.trees import DraftTrie
 
 # The depths at which drafting may stop, and the share of the draft that the model then keeps.
 _CHECKPOINTS = {1: 8 / 60, 2: 24 / 60, 4: 40 / 60}
@@ -27,7 +27,7 @@ _FAVOURITES = 8
 
 
 @dataclass(frozen=True)
-class Graft(Drafter):
+class Graft(DraftMethod):
     name = "graft"
     summary = (
         "Grows a drafting model's tree, stops early where its best path is unsure, and gives the "
@@ -39,8 +39,8 @@ class Graft(Drafter):
     )
 
     model: str = text_option("int4", "The drafting model.")
-    length: int = count_option(15, 1, MOST_DRAFT_TOKENS, "The tokens in a draft.")
-    depth: int = count_option(6, 1, DEEPEST_TEMPLATE, "The longest branch.")
+    length: int = count_option(15, 1, MAX_DRAFT_TOKENS, "The tokens in a draft.")
+    depth: int = count_option(6, 1, MAX_TEMPLATE_DEPTH, "The longest branch.")
     width: int = count_option(3, 1, _FAVOURITES, "The nodes that are expanded at each depth.")
     confidence: float = number_option(
         0.4, 0, 1, "Drafting stops if the best path is less likely than this to its depth's power."
@@ -49,8 +49,8 @@ class Graft(Drafter):
     def prepare(self, request: Request, target: Target) -> None:
         prepare_model(self.model, request, target)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Grafting(self, request, target)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _GraftState(self, request, target)
 
 
 class _Path(NamedTuple):
@@ -58,18 +58,18 @@ class _Path(NamedTuple):
     chance: float
 
 
-class _Grafting(Rounds):
+class _GraftState(DraftModelState):
     def __init__(self, options: Graft, request: Request, target: Target) -> None:
         super().__init__(request, open_model(options.model, request, target))
         self._options = options
-        self._recycling = Recycling(request, target, options.length, options.depth)
+        self._recycling = TokenRecyclingState(request, target, options.length, options.depth)
 
-    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
-        paths = yield from self._pruned(footing, min(self._options.depth, room.depth))
-        return self._recycling.filled(_tree_of(paths)[0], room)
+    def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
+        paths = yield from self._pruned(start, min(self._options.depth, context.depth))
+        return self._recycling.filled(_tree_of(paths)[0], context)
 
-    def idle(self, room: Room) -> Draft:
-        return self._recycling.propose(room)
+    def idle(self, context: DraftContext) -> Draft:
+        return self._recycling.propose(context)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         super().observe(draft, scores)
@@ -84,8 +84,8 @@ class _Grafting(Rounds):
         forked._recycling = self._recycling.fork()
         return forked
 
-    def _pruned(self, footing: Footing, deepest: int) -> Steps[list[_Path]]:
-        sequence, unread = footing
+    def _pruned(self, start: RoundStart, deepest: int) -> Steps[list[_Path]]:
+        sequence, unread = start
         options, budget = self._options, self._options.length
         if len(unread) > 1:
             yield sequence.rows(unread[:-1], scored=False)
@@ -101,7 +101,7 @@ class _Grafting(Rounds):
                 budget = math.ceil(budget * _CHECKPOINTS[depth])
                 break
             tree, nodes = _tree_of(tips[: options.width])
-            with closing(sequence.branch(root.stack)) as branch:
+            with closing(sequence.branch(root.runner)) as branch:
                 scores = yield branch.rows(unread[-1:], tree.draft())
                 tips = self._children(tips[: options.width], nodes, scores)
             paths = paths + tips
@@ -122,7 +122,7 @@ class _Grafting(Rounds):
         return sorted(children, key=lambda path: -path.chance)
 
 
-def _tree_of(paths: list[_Path]) -> tuple[Tree, list[int]]:
+def _tree_of(paths: list[_Path]) -> tuple[DraftTrie, list[int]]:
     """With the node in which each path ends."""
-    tree = Tree()
+    tree = DraftTrie()
     return tree, [tree.add_path(path.tokens, Origin.MODEL) for path in paths]

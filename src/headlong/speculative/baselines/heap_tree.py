@@ -11,16 +11,16 @@ from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.method import count_option, text_option
 from headlong.core.request import Request
 from headlong.kvcache.sequence import CachedSequence
-from headlong.speculative.draft_models.base import DraftModel, Footing
-from headlong.speculative.draft_models.rounds import Picker, Rounds
+from headlong.speculative.draft_models.base import DraftModel, RoundStart
+from headlong.speculative.draft_models.rounds import DraftModelState, DraftSampler
 from headlong.speculative.draft_models.selection import MODEL_HELP, open_model, prepare_model
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
-from headlong.speculative.nodes import Guess, as_draft
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
+from headlong.speculative.nodes import DraftNode, as_draft
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class HeapTree(Drafter):
+class DySpec(DraftMethod):
     name = "dyspec"
     summary = (
         "A drafting model grows a tree of a fixed size, always adding the child or the sibling "
@@ -31,22 +31,22 @@ class HeapTree(Drafter):
     )
 
     model: str = text_option("int4", MODEL_HELP)
-    length: int = count_option(16, 1, MOST_DRAFT_TOKENS, "The tokens in a draft.")
+    length: int = count_option(16, 1, MAX_DRAFT_TOKENS, "The tokens in a draft.")
 
     def prepare(self, request: Request, target: Target) -> None:
         prepare_model(self.model, request, target)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Trees(request, open_model(self.model, request, target), self.length)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _DySpecState(request, open_model(self.model, request, target), self.length)
 
 
-class _Trees(Rounds):
+class _DySpecState(DraftModelState):
     def __init__(self, request: Request, model: DraftModel, nodes: int) -> None:
         super().__init__(request, model)
         self._nodes = nodes
 
-    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
-        return grow_tree(self.picker, footing, self.answer, self._nodes, room.depth)
+    def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
+        return grow_tree(self.picker, start, self.answer, self._nodes, context.depth)
 
 
 @dataclass
@@ -64,19 +64,19 @@ class _Fork:
 
 
 def grow_tree(
-    picker: Picker, footing: Footing, answer: Sequence[int], size: int, depth: int
+    picker: DraftSampler, start: RoundStart, answer: Sequence[int], size: int, depth: int
 ) -> Steps[Draft]:
     """The sequence is left having read what was unread, and no guess."""
-    guesses: list[Guess] = []
+    guesses: list[DraftNode] = []
     order = count()
-    heap = [(-1.0, next(order), _Fork(ROOT, 1.0, [], footing.sequence))]
+    heap = [(-1.0, next(order), _Fork(ROOT, 1.0, [], start.sequence))]
     with ExitStack() as branches:
         while heap and len(guesses) < size:
             fork = heapq.heappop(heap)[-1]
             if fork.undrawn is None:
                 if fork.path:
                     fork.sequence = branches.enter_context(closing(fork.sequence.branch()))
-                scores = yield fork.sequence.rows(fork.path[-1:] or footing.unread)
+                scores = yield fork.sequence.rows(fork.path[-1:] or start.unread)
                 fork.sequence.accept()
                 before = [*answer, *fork.path]
                 wanted = size - len(guesses) + len(picker.end_tokens)
@@ -88,7 +88,7 @@ def grow_tree(
             if token not in picker.end_tokens:
                 chance = fork.chance * probability
                 child = _Fork(len(guesses), chance, [*fork.path, token], fork.sequence)
-                guesses.append(Guess(token, fork.node, Origin.MODEL, probability, chance))
+                guesses.append(DraftNode(token, fork.node, Origin.MODEL, probability, chance))
                 if len(child.path) < depth:
                     heapq.heappush(heap, (-chance, next(order), child))
             # The next sibling is reached if all before it fail.

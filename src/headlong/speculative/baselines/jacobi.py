@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from headlong.core.batch import Scores
-from headlong.core.draft import Distribution, Draft, Drawing, Origin
+from headlong.core.draft import Distribution, Draft, DraftSampling, Origin
 from headlong.core.method import count_option
 from headlong.core.request import Request
-from headlong.sampling.distributions import Dice, Thrower, distribution_of, point_mass
-from headlong.sampling.selector import Chooser
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.sampling.distributions import Rng, RngStream, distribution_of, point_mass
+from headlong.sampling.selector import TokenSelector
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
 _PARALLEL_DECODING = (
@@ -17,11 +17,11 @@ _PARALLEL_DECODING = (
     "Decoding"
 )
 # Each guess of a sampled window holds a number for every token of the vocabulary.
-_LONGEST_WINDOW = 128
+_MAX_WINDOW = 128
 
 
 @dataclass(frozen=True)
-class Jacobi(Drafter):
+class Jacobi(DraftMethod):
     name = "pj"
     summary = (
         "Parallel Jacobi decoding: guesses the whole answer, up to 1,024 tokens at a time, and "
@@ -29,22 +29,22 @@ class Jacobi(Drafter):
     )
     paper = _PARALLEL_DECODING
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Iterating(request, target, lambda done: _rest_of_block(done, MOST_DRAFT_TOKENS))
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _JacobiState(request, target, lambda done: _rest_of_block(done, MAX_DRAFT_TOKENS))
 
 
 @dataclass(frozen=True)
-class BlockJacobi(Drafter):
+class BlockJacobi(DraftMethod):
     name = "pgj"
     summary = (
         "Parallel Gauss-Seidel Jacobi decoding: as pj, on one block of the answer after another."
     )
     paper = _PARALLEL_DECODING
 
-    block: int = count_option(3, 1, MOST_DRAFT_TOKENS, "The tokens in a block.")
+    block: int = count_option(3, 1, MAX_DRAFT_TOKENS, "The tokens in a block.")
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Iterating(request, target, lambda done: _rest_of_block(done, self.block))
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _JacobiState(request, target, lambda done: _rest_of_block(done, self.block))
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,15 @@ class HybridJacobi(BlockJacobi):
 
     until: int = count_option(0, 0, 2**20, "Where the blocks end; 0 is the input's length.")
 
-    def start(self, request: Request, target: Target) -> Drafting:
+    def start(self, request: Request, target: Target) -> DrafterState:
         end = self.until or len(request.input) - request.focus
-        return _Iterating(
+        return _JacobiState(
             request, target, lambda done: min(_rest_of_block(done, self.block), end - done - 1)
         )
 
 
 @dataclass(frozen=True)
-class SpeculativeJacobi(Drafter):
+class SpeculativeJacobi(DraftMethod):
     name = "sjd"
     summary = (
         "Speculative Jacobi decoding, when the verifier is rejection: samples a sliding window of "
@@ -74,10 +74,10 @@ class SpeculativeJacobi(Drafter):
     )
     gives_distributions = True
 
-    window: int = count_option(8, 1, _LONGEST_WINDOW, "The guesses in a draft.")
+    window: int = count_option(8, 1, _MAX_WINDOW, "The guesses in a draft.")
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Resampling(request, target, lambda done: self.window)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _SpeculativeJacobiState(request, target, lambda done: self.window)
 
 
 def _rest_of_block(done: int, block: int) -> int:
@@ -85,7 +85,7 @@ def _rest_of_block(done: int, block: int) -> int:
     return block - done % block - 1
 
 
-class _Iterating(Drafting):
+class _JacobiState(DrafterState):
     """Its lists are replaced and never changed, so a shallow copy is a fork."""
 
     def __init__(self, request: Request, target: Target, size: Callable[[int], int]) -> None:
@@ -93,21 +93,21 @@ class _Iterating(Drafting):
         self._request = request
         self._vocabulary_size = target.backend.vocabulary_size
         self._size = size
-        self._chooser = Chooser(request)
+        self._selector = TokenSelector(request)
         self._answer: list[int] = []
         self._guesses: list[int] = []
 
-    def propose(self, room: Room) -> Draft:
-        count = self._count(room)
+    def propose(self, context: DraftContext) -> Draft:
+        count = self._count(context)
         guesses = self._guesses[:count]
-        guesses += (guesses or [room.unread[-1]])[-1:] * (count - len(guesses))
+        guesses += (guesses or [context.unread[-1]])[-1:] * (count - len(guesses))
         return Draft.chain(guesses, Origin.MODEL)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         self._guesses = []
         for row in range(len(draft) + 1):
             before = [*self._answer, *draft.tokens[:row]]
-            if not (favourites := self._chooser.favourites(scores, row, before, 1)):
+            if not (favourites := self._selector.favourites(scores, row, before, 1)):
                 break
             self._guesses.append(favourites[0][0])
 
@@ -115,25 +115,27 @@ class _Iterating(Drafting):
         self._answer = [*self._answer, *tokens]
         self._guesses = self._guesses[len(tokens) :]
 
-    def _count(self, room: Room) -> int:
-        return max(0, min(self._size(len(self._answer)), room.depth))
+    def _count(self, context: DraftContext) -> int:
+        return max(0, min(self._size(len(self._answer)), context.depth))
 
 
-class _Resampling(_Iterating):
+class _SpeculativeJacobiState(_JacobiState):
     """Keeps distributions between passes, never guesses: one that has been tested is biased."""
 
     _distributions: Sequence[Distribution] = ()
     _sampling = False
 
-    def propose(self, room: Room) -> Draft:
-        self._sampling = room.drawing is not Drawing.ANY and self._chooser.sampler is not None
+    def propose(self, context: DraftContext) -> Draft:
+        self._sampling = (
+            context.sampling is not DraftSampling.ANY and self._selector.sampler is not None
+        )
         if not self._sampling:
-            return super().propose(room)
-        count = self._count(room)
-        dice = Dice(self._request.seed, Thrower.DRAFTER, len(self._answer))
+            return super().propose(context)
+        count = self._count(context)
+        rng = Rng(self._request.seed, RngStream.DRAFTER, len(self._answer))
         distributions = list(self._distributions[:count])
-        guesses = [dice.draw(distribution) for distribution in distributions]
-        filler, missing = (guesses or room.unread)[-1], count - len(guesses)
+        guesses = [rng.draw(distribution) for distribution in distributions]
+        filler, missing = (guesses or context.unread)[-1], count - len(guesses)
         guesses += [filler] * missing
         distributions += [point_mass(filler, self._vocabulary_size)] * missing
         return replace(Draft.chain(guesses, Origin.MODEL), distributions=distributions)
@@ -145,7 +147,7 @@ class _Resampling(_Iterating):
         self._distributions = found = list[Distribution]()
         for row in range(len(draft) + 1):
             before = [*self._answer, *draft.tokens[:row]]
-            if (distribution := distribution_of(self._chooser, scores, row, before)) is None:
+            if (distribution := distribution_of(self._selector, scores, row, before)) is None:
                 break
             found.append(distribution)
 

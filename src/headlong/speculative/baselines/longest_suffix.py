@@ -9,39 +9,39 @@ from typing import Self
 from headlong.core.draft import NO_DRAFT, Draft, Origin
 from headlong.core.method import count_option
 from headlong.core.request import Request
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
-from headlong.speculative.retrieval.stores import Archives
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
+from headlong.speculative.retrieval.stores import SuffixIndexes
 from headlong.speculative.retrieval.suffix_index import BREAK, extended, followed
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class LongestSuffix(Drafter):
+class LongestSuffix(DraftMethod):
     name = "suffix"
     summary = (
         "Finds the answer's last tokens in earlier requests or the corpus, and drafts what "
         "followed the longest match. A repeated request starts from its earlier answer."
     )
 
-    length: int = count_option(32, 1, MOST_DRAFT_TOKENS, "The longest draft.")
-    ratio: int = count_option(2, 1, MOST_DRAFT_TOKENS, "The most guesses for each matched token.")
+    length: int = count_option(32, 1, MAX_DRAFT_TOKENS, "The longest draft.")
+    ratio: int = count_option(2, 1, MAX_DRAFT_TOKENS, "The most guesses for each matched token.")
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Following(self, Archives(request, target))
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _LongestSuffixState(self, SuffixIndexes(request, target))
 
 
-class _Following(Drafting):
-    def __init__(self, options: LongestSuffix, archives: Archives) -> None:
+class _LongestSuffixState(DrafterState):
+    def __init__(self, options: LongestSuffix, archives: SuffixIndexes) -> None:
         self._options = options
         self._archives = archives
         self._context, self._match = archives.start()
         self._answer: list[int] = []
 
-    def propose(self, room: Room) -> Draft:
+    def propose(self, context: DraftContext) -> Draft:
         if self._match is None:
             return NO_DRAFT
         archive, end, matched = self._match
-        length = min(self._options.length, self._options.ratio * matched, room.depth)
+        length = min(self._options.length, self._options.ratio * matched, context.depth)
         ahead = archive.tokens[end : end + length]
         return Draft.chain(list(takewhile(lambda token: token != BREAK, ahead)), Origin.MEMORY)
 

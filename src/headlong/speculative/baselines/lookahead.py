@@ -12,17 +12,17 @@ from dataclasses import dataclass
 from typing import Self
 
 from headlong.core.batch import Scores
-from headlong.core.draft import ROOT, Draft, Origin, Shape
+from headlong.core.draft import ROOT, Draft, DraftShape, Origin
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option
 from headlong.core.request import Request
-from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.merging import merged
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class Lookahead(Drafter):
+class Lookahead(DraftMethod):
     name = "lookahead"
     summary = (
         "Each pass advances a window of Jacobi iterates, collects their n-grams, and checks those "
@@ -38,17 +38,17 @@ class Lookahead(Drafter):
     guesses: int = count_option(5, 1, 32, "The n-grams that are kept for each first token (G).")
 
     def prepare(self, request: Request, target: Target) -> None:
-        if target.backend.drafts is not Shape.TREE:
+        if target.backend.drafts is not DraftShape.TREE:
             raise HeadlongError(
                 "lookahead needs a model that can check a tree of guesses, and this one cannot. "
                 "Choose another draft."
             )
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _LookingAhead(self, request)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _LookaheadState(self, request)
 
 
-class _LookingAhead(Drafting):
+class _LookaheadState(DrafterState):
     def __init__(self, options: Lookahead, request: Request) -> None:
         self._options = options
         self._last = request.prompt[-1]
@@ -64,9 +64,9 @@ class _LookingAhead(Drafting):
         forked._pool = self._pool.copy()
         return forked
 
-    def propose(self, room: Room) -> Draft:
+    def propose(self, context: DraftContext) -> Draft:
         paths = [*self._pool.get(self._last, ()), *self._paths_to_columns()]
-        return merged([path[: room.depth] for path in paths], Origin.MODEL)
+        return merged([path[: context.depth] for path in paths], Origin.MODEL)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         found = [_node_at(draft, path) for path in self._paths_to_columns()]

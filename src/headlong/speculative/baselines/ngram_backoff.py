@@ -8,14 +8,14 @@ from typing import Self
 from headlong.core.draft import Draft, Origin
 from headlong.core.method import count_option
 from headlong.core.request import Request
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
 from headlong.speculative.retrieval.ngrams import NGrams
-from headlong.speculative.retrieval.suffix_index import Context
+from headlong.speculative.retrieval.suffix_index import Suffix
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class BackingOff(Drafter):
+class NgramBackoff(DraftMethod):
     name = "anpd"
     summary = (
         "Adaptive N-gram Parallel Decoding. Counts the n-grams of the input, the prediction and "
@@ -26,14 +26,14 @@ class BackingOff(Drafter):
         "Parallel Decoding"
     )
 
-    length: int = count_option(7, 1, MOST_DRAFT_TOKENS, "The longest draft.")
+    length: int = count_option(7, 1, MAX_DRAFT_TOKENS, "The longest draft.")
     order: int = count_option(5, 2, 16, "The longest n-gram, with its follower.")
 
     def prepare(self, request: Request, target: Target) -> None:
         request.index(_given_ngrams, self.order)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Counting(self, request)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _NgramBackoffState(self, request)
 
 
 def _given_ngrams(request: Request, order: int) -> NGrams:
@@ -45,22 +45,22 @@ def _given_ngrams(request: Request, order: int) -> NGrams:
     return ngrams
 
 
-class _Counting(Drafting):
-    def __init__(self, options: BackingOff, request: Request) -> None:
+class _NgramBackoffState(DrafterState):
+    def __init__(self, options: NgramBackoff, request: Request) -> None:
         self._options = options
         self._ngrams = request.index(_given_ngrams, options.order).fork()
-        self._context: Context = tuple(request.prompt[1 - options.order :])
+        self._context: Suffix = tuple(request.prompt[1 - options.order :])
 
-    def propose(self, room: Room) -> Draft:
-        context = self._context
+    def propose(self, context: DraftContext) -> Draft:
+        ngram = self._context
         chain: list[int] = []
-        while len(chain) < min(self._options.length, room.depth):
-            known = (self._ngrams.after(context[skip:]) for skip in range(len(context)))
+        while len(chain) < min(self._options.length, context.depth):
+            known = (self._ngrams.after(ngram[skip:]) for skip in range(len(ngram)))
             if (followers := next(filter(None, known), None)) is None:
                 break
             # Among equals, the latest wins.
             chain.append(max(reversed(list(followers)), key=followers.__getitem__))
-            context = self._after(context, chain[-1])
+            ngram = self._after(ngram, chain[-1])
         return Draft.chain(chain, Origin.MEMORY)
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -74,5 +74,5 @@ class _Counting(Drafting):
         forked._ngrams = self._ngrams.fork()
         return forked
 
-    def _after(self, context: Context, token: int) -> Context:
-        return (*context, token)[1 - self._options.order :]
+    def _after(self, ngram: Suffix, token: int) -> Suffix:
+        return (*ngram, token)[1 - self._options.order :]

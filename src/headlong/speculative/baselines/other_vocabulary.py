@@ -7,17 +7,17 @@ from headlong.core.draft import Draft, Origin
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, text_option
 from headlong.core.request import Request
-from headlong.speculative.draft_models.assistant_model import SecondModel
+from headlong.speculative.draft_models.assistant_model import AssistantModel
 from headlong.speculative.draft_models.assistants import Assistant, Assistants, names_checkpoint
-from headlong.speculative.draft_models.base import Footing
-from headlong.speculative.draft_models.retokenize import continuation, recode
-from headlong.speculative.draft_models.rounds import Chains, Rounds
-from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.draft_models.base import RoundStart
+from headlong.speculative.draft_models.retokenize import continuation, retokenize
+from headlong.speculative.draft_models.rounds import ChainState, DraftModelState
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class _WithSecondModel(Drafter):
+class _WithSecondModel(DraftMethod):
     paper = (
         "Timor et al. (2025), Accelerating LLM Inference with Lossless Speculative Decoding "
         "Algorithms for Heterogeneous Vocabularies"
@@ -39,19 +39,21 @@ class _WithSecondModel(Drafter):
 
 
 @dataclass(frozen=True)
-class SharedTokens(_WithSecondModel):
+class TokenIntersection(_WithSecondModel):
     name = "tli"
     summary = (
         "A second model with another tokenizer writes a chain of the tokens that both vocabularies "
         "have. When sampling, it draws with the target's own noise."
     )
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return Chains(request, SecondModel(self.assistant(target), request, target), self.length)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return ChainState(
+            request, AssistantModel(self.assistant(target), request, target), self.length
+        )
 
 
 @dataclass(frozen=True)
-class ThroughText(_WithSecondModel):
+class StringMatch(_WithSecondModel):
     name = "slem"
     summary = (
         "A second model with another tokenizer writes its likeliest tokens, and their text is "
@@ -66,28 +68,28 @@ class ThroughText(_WithSecondModel):
                 "another draft."
             )
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Writing(request, self.assistant(target), target, self.length)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _StringMatchState(request, self.assistant(target), target, self.length)
 
 
-class _Writing(Rounds):
-    model: SecondModel
+class _StringMatchState(DraftModelState):
+    model: AssistantModel
 
     def __init__(self, request: Request, assistant: Assistant, target: Target, length: int) -> None:
-        super().__init__(request, SecondModel(assistant, request, target, own_scores=True))
+        super().__init__(request, AssistantModel(assistant, request, target, own_scores=True))
         assert assistant.target_tokenizer is not None
         self._ours, self._theirs = assistant.tokenizer, assistant.target_tokenizer
         self._length = length
 
-    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
-        sequence, unread = footing
+    def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
+        sequence, unread = start
         written: list[int] = []
-        while len(written) < min(self._length, room.depth):
+        while len(written) < min(self._length, context.depth):
             token = (yield sequence.rows(unread)).best(0)
             sequence.accept()
             if token in self._ours.special_tokens:
                 break
             written.append(token)
             unread = [~token]
-        recoded = recode(self.model.context, written, self._ours, self._theirs)
-        return Draft.chain(continuation(recoded, self._theirs)[: room.depth], Origin.MODEL)
+        recoded = retokenize(self.model.token_ids, written, self._ours, self._theirs)
+        return Draft.chain(continuation(recoded, self._theirs)[: context.depth], Origin.MODEL)

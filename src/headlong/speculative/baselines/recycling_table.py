@@ -6,15 +6,15 @@ from itertools import islice
 
 from headlong.core.batch import Scores
 from headlong.core.draft import ROOT, Draft, Origin
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS
-from headlong.speculative.trees import Branch, Tree, likeliest_first
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS
+from headlong.speculative.trees import Branch, DraftTrie, likeliest_first
 
 # How often each rank is right, roughly. It shapes the template, which goes deepest along the first.
 _RANK_CHANCES = (0.6, 0.17, 0.08, 0.05, 0.03, 0.02, 0.015, 0.01)
-DEEPEST_TEMPLATE = 16
+MAX_TEMPLATE_DEPTH = 16
 
 
-class Recycled:
+class RecyclingTable:
     """At most one row for each token of the vocabulary."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Recycled:
                 fresh[token] = tuple(best for best, _ in scores.top(row, len(_RANK_CHANCES)))
         self._best.update(fresh)
 
-    def fill(self, tree: Tree, root: int, size: int, depth: int) -> None:
+    def fill(self, tree: DraftTrie, root: int, size: int, depth: int) -> None:
         """Adds the template's nodes, as far as the table knows them, up to `size` in all."""
         placed = {ROOT: (ROOT, root)}
         for place, (parent, rank) in enumerate(_template(depth)):
@@ -41,12 +41,12 @@ class Recycled:
                     placed[place] = tree.add(node, best[rank], Origin.MEMORY), best[rank]
 
 
-@functools.lru_cache(DEEPEST_TEMPLATE + 1)
+@functools.lru_cache(MAX_TEMPLATE_DEPTH + 1)
 def _template(depth: int) -> list[tuple[int, int]]:
     """The parent and the rank of each place, likeliest first."""
 
     def ranks(_: None) -> Iterator[Branch[None]]:
         return ((rank, chance, Origin.MEMORY, None) for rank, chance in enumerate(_RANK_CHANCES))
 
-    places = islice(likeliest_first(ranks, depth, ()), MOST_DRAFT_TOKENS)
+    places = islice(likeliest_first(ranks, depth, ()), MAX_DRAFT_TOKENS)
     return [(place.parent, place.token) for place in places]

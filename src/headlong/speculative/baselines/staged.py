@@ -10,12 +10,12 @@ from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.method import count_option, text_option
 from headlong.core.request import Request
 from headlong.speculative.baselines.heap_tree import grow_tree
-from headlong.speculative.draft_models.base import DraftModel, Footing
-from headlong.speculative.draft_models.rounds import Rounds
+from headlong.speculative.draft_models.base import DraftModel, RoundStart
+from headlong.speculative.draft_models.rounds import DraftModelState
 from headlong.speculative.draft_models.selection import MODEL_HELP, open_model, prepare_model
-from headlong.speculative.drafter import Drafter, Drafting, Room
-from headlong.speculative.nodes import Guesser, as_draft
-from headlong.speculative.retrieval.combined import cheap_sources
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
+from headlong.speculative.nodes import Retriever, as_draft
+from headlong.speculative.retrieval.combined import start_retrieval
 from headlong.speculative.retrieval.source import known_sources
 from headlong.speculative.target import Target
 
@@ -26,7 +26,7 @@ _Stage = Callable[[Sequence[int], int], Steps[Draft]]
 
 
 @dataclass(frozen=True)
-class Staged(Drafter):
+class Staged(DraftMethod):
     name = "staged"
     summary = (
         "The sources that need no model draft for a drafting model, which drafts a tree for the "
@@ -52,30 +52,32 @@ class Staged(Drafter):
         else:
             prepare_model(self.small, request, target)
 
-    def start(self, request: Request, target: Target) -> Drafting:
+    def start(self, request: Request, target: Target) -> DrafterState:
         model = open_model(self.model, request, target)
         if self.small == _NO_MODEL:
-            return _OverSources(self, request, model, cheap_sources(request, target))
-        return _OverModel(self, request, model, open_model(self.small, request, target))
+            return _StagedRetrievalState(self, request, model, start_retrieval(request, target))
+        return _StagedModelState(self, request, model, open_model(self.small, request, target))
 
 
-class _Staging(Rounds):
+class _StagedState(DraftModelState):
     def __init__(self, options: Staged, request: Request, model: DraftModel) -> None:
         super().__init__(request, model)
         self.options = options
 
-    def check_stages(self, room: Room, footing: Footing, stage: _Stage, width: int) -> Steps[Draft]:
+    def check_stages(
+        self, context: DraftContext, start: RoundStart, stage: _Stage, width: int
+    ) -> Steps[Draft]:
         """The model's best tokens form a trunk, and its runners-up are leaves."""
-        sequence, unread = footing
+        sequence, unread = start
         trunk, tip = self.answer.copy(), ROOT
-        end = len(trunk) + min(self.options.depth, room.depth)
+        end = len(trunk) + min(self.options.depth, context.depth)
         tokens: list[int] = []
         parents: list[int] = []
         told, ended = len(trunk), False
         while not ended:
             depth = end - len(trunk) - 1
             staged = (yield from stage(trunk[told:], depth)) if depth else NO_DRAFT
-            staged = staged.within(depth, room.vocabulary_size)
+            staged = staged.within(depth, context.vocabulary_size)
             told = len(trunk)
             scores = yield sequence.rows(unread, staged)
             path = [ROOT]
@@ -95,14 +97,14 @@ class _Staging(Rounds):
         return Draft(tokens, parents, [Origin.MODEL] * len(tokens)).depth_first()
 
 
-class _OverSources(_Staging):
+class _StagedRetrievalState(_StagedState):
     def __init__(
-        self, options: Staged, request: Request, model: DraftModel, cheap: Guesser
+        self, options: Staged, request: Request, model: DraftModel, cheap: Retriever
     ) -> None:
         super().__init__(options, request, model)
         self._cheap = cheap
 
-    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
+    def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
         imagined = self._cheap.imagine()
 
         def stage(added: Sequence[int], depth: int) -> Steps[Draft]:
@@ -111,7 +113,7 @@ class _OverSources(_Staging):
                 imagined.advance(token)
             return as_draft(list(islice(imagined.guesses(depth), self.options.inner_length)))
 
-        return self.check_stages(room, footing, stage, self.options.width)
+        return self.check_stages(context, start, stage, self.options.width)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         super().observe(draft, scores)
@@ -132,28 +134,28 @@ class _OverSources(_Staging):
         self._cheap.close()
 
 
-class _OverModel(_Staging):
+class _StagedModelState(_StagedState):
     def __init__(
         self, options: Staged, request: Request, model: DraftModel, small: DraftModel
     ) -> None:
         super().__init__(options, request, model)
         self._small = small
 
-    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
+    def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
         trunk = self.answer.copy()
 
         def stage(added: Sequence[int], depth: int) -> Steps[Draft]:
             if small is None:
                 return NO_DRAFT
             trunk.extend(added)
-            here = Footing(small.sequence, added or small.unread)
+            here = RoundStart(small.sequence, added or small.unread)
             return (
                 yield from grow_tree(self.picker, here, trunk, self.options.inner_length, depth)
             )
 
         try:
-            small = yield from self._small.resume(room, self.answer)
-            return (yield from self.check_stages(room, footing, stage, width=1))
+            small = yield from self._small.resume(context, self.answer)
+            return (yield from self.check_stages(context, start, stage, width=1))
         finally:
             self._small.pause()
 

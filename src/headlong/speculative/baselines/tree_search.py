@@ -9,13 +9,13 @@ from typing import Self
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.method import count_option, number_option
 from headlong.core.request import Request
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
 from headlong.speculative.retrieval.ngrams import NGrams
-from headlong.speculative.retrieval.stores import Keeping, kept
+from headlong.speculative.retrieval.stores import RetrievalSettings, kept
 from headlong.speculative.retrieval.successors import Shares
-from headlong.speculative.retrieval.suffix_index import Context
+from headlong.speculative.retrieval.suffix_index import Suffix
 from headlong.speculative.target import Target
-from headlong.speculative.trees import Tree
+from headlong.speculative.trees import DraftTrie
 
 _FOLLOWERS = 12
 # However often the corpus has a pair, it counts as no more sightings than this. So the table
@@ -24,7 +24,7 @@ _CORPUS_SIGHTINGS = 4
 
 
 @dataclass(frozen=True)
-class TrigramSearch(Drafter):
+class TrigramSearch(DraftMethod):
     name = "aded"
     summary = (
         "Adaptive draft-verification. A trigram table starts from the corpus and the input and "
@@ -35,7 +35,7 @@ class TrigramSearch(Drafter):
         "Liu et al. (2024), Adaptive Draft-Verification for Efficient Large Language Model Decoding"
     )
 
-    length: int = count_option(11, 1, MOST_DRAFT_TOKENS, "The most tokens in a draft.")
+    length: int = count_option(11, 1, MAX_DRAFT_TOKENS, "The most tokens in a draft.")
     depth: int = count_option(4, 1, 32, "The longest branch.")
     searches: int = count_option(48, 1, 4096, "The descents through the tree, for each draft.")
     exploration: float = number_option(4.0, 0, 100, "How much the search favours untried branches.")
@@ -43,8 +43,8 @@ class TrigramSearch(Drafter):
     def prepare(self, request: Request, target: Target) -> None:
         request.index(_given_trigrams)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Searching(self, request, target)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _TrigramSearchState(self, request, target)
 
 
 def _given_trigrams(request: Request) -> NGrams:
@@ -60,27 +60,27 @@ class _Answers(NGrams):
 
 
 @dataclass(slots=True)
-class _Node:
+class _MctsNode:
     # The last token is the node's own.
-    context: Context
+    context: Suffix
     probability: float = 1.0
     visits: int = 0
     rewards: float = 0.0
-    children: "list[_Node] | None" = None
+    children: "list[_MctsNode] | None" = None
 
 
-class _Searching(Drafting):
+class _TrigramSearchState(DrafterState):
     def __init__(self, options: TrigramSearch, request: Request, target: Target) -> None:
         self._options = options
-        self._corpus = target.supplies.of(Keeping).corpus
+        self._corpus = target.supplies.of(RetrievalSettings).corpus
         self._earlier = kept(_Answers, target)
         self._given, self._written = request.index(_given_trigrams), NGrams()
         self._context = tuple(request.prompt[-2:])
 
-    def propose(self, room: Room) -> Draft:
-        options, root = self._options, _Node(self._context)
+    def propose(self, context: DraftContext) -> Draft:
+        options, root = self._options, _MctsNode(self._context)
         for _ in range(options.searches):
-            _descend(root, min(options.depth, room.depth), options.exploration, self._followers)
+            _descend(root, min(options.depth, context.depth), options.exploration, self._followers)
         return _most_visited(root, options.length)
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -97,7 +97,7 @@ class _Searching(Drafting):
         self._earlier.absorb(self._written)
         self._written = NGrams()
 
-    def _followers(self, context: Context) -> Shares:
+    def _followers(self, context: Suffix) -> Shares:
         counts: dict[int, float] = {}
         seen = 0
         if self._corpus:
@@ -113,13 +113,15 @@ class _Searching(Drafting):
 
 
 def _descend(
-    node: _Node, depth: int, exploration: float, followers: Callable[[Context], Shares]
+    node: _MctsNode, depth: int, exploration: float, followers: Callable[[Suffix], Shares]
 ) -> float:
     """Takes one path by the PUCT rule. Returns how many tokens below the node should stand."""
     node.visits += 1
     if depth and node.children is None:
         last = node.context[-1]
-        node.children = [_Node((last, token), share) for token, share in followers(node.context)]
+        node.children = [
+            _MctsNode((last, token), share) for token, share in followers(node.context)
+        ]
     if not depth or not node.children:
         return 0.0
     bonus = exploration * math.sqrt(node.visits)
@@ -132,8 +134,8 @@ def _descend(
     return reward
 
 
-def _most_visited(root: _Node, count: int) -> Draft:
-    tree = Tree()
+def _most_visited(root: _MctsNode, count: int) -> Draft:
+    tree = DraftTrie()
     reachable = [(ROOT, child) for child in root.children or () if child.visits]
     while reachable and len(tree) < count:
         best = max(range(len(reachable)), key=lambda place: reachable[place][1].visits)

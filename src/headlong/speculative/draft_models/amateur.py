@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headlong.core.batch import Steps
-from headlong.core.draft import NO_DRAFT, Distribution, Draft, Drawing, Origin
+from headlong.core.draft import NO_DRAFT, Distribution, Draft, DraftSampling, Origin
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option
 from headlong.core.request import Request
 from headlong.kvcache.token_tree import Path
-from headlong.sampling.distributions import Dice, Thrower, distribution_of
-from headlong.sampling.selector import Chooser
-from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.sampling.distributions import Rng, RngStream, distribution_of
+from headlong.sampling.selector import TokenSelector
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.merging import merged
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class Amateur(Drafter):
+class Amateur(DraftMethod):
     name = "scd"
     summary = (
         "Speculative contrastive decoding: the second model of a guide drafts a chain, and the "
@@ -32,34 +32,45 @@ class Amateur(Drafter):
         if not any(isinstance(one, str) and "model" in one for one in request.options.guides):
             raise HeadlongError("scd needs a guide with a second model: contrastive:model=NAME.")
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Writing(request, self.length)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _AmateurState(request, self.length)
 
 
-class _Writing(Drafting):
+class _AmateurState(DrafterState):
     def __init__(self, request: Request, length: int) -> None:
-        self._chooser, self._seed, self._length = Chooser(request), request.seed, length
+        self._selector, self._seed, self._length = TokenSelector(request), request.seed, length
         self._answer: Path = ()
 
-    def propose(self, room: Room) -> Steps[Draft]:
-        side = next((side for name, side in room.sides.items() if isinstance(name, str)), None)
-        if side is None:
+    def propose(self, context: DraftContext) -> Steps[Draft]:
+        aux_scorer = next(
+            (
+                aux_scorer
+                for name, aux_scorer in context.aux_scorers.items()
+                if isinstance(name, str)
+            ),
+            None,
+        )
+        if aux_scorer is None:
             return NO_DRAFT
-        chooser, path, drawn_from = self._chooser, self._answer, list[Distribution]()
-        dice = Dice(self._seed, Thrower.DRAFTER, len(path))
-        samples = room.drawing is not Drawing.ANY and chooser.sampler is not None
-        side.keep([path])
-        for _ in range(min(self._length, room.depth)):
-            yield from side.score([path])
+        selector, path, drawn_from = self._selector, self._answer, list[Distribution]()
+        rng = Rng(self._seed, RngStream.DRAFTER, len(path))
+        samples = context.sampling is not DraftSampling.ANY and selector.sampler is not None
+        aux_scorer.keep([path])
+        for _ in range(min(self._length, context.depth)):
+            yield from aux_scorer.score([path])
             if not samples:
-                tokens = [token for token, _ in chooser.favourites(*side.scores(path), path, 1)]
-            elif (distribution := distribution_of(chooser, *side.scores(path), path)) is None:
+                tokens = [
+                    token for token, _ in selector.favourites(*aux_scorer.scores(path), path, 1)
+                ]
+            elif (
+                distribution := distribution_of(selector, *aux_scorer.scores(path), path)
+            ) is None:
                 break
             else:
                 drawn_from.append(distribution)
-                tokens = [dice.draw(distribution)]
+                tokens = [rng.draw(distribution)]
             path = (*path, *tokens)
-            if not tokens or tokens[0] in chooser.end_tokens:
+            if not tokens or tokens[0] in selector.end_tokens:
                 break
         return merged([path[len(self._answer) :]], Origin.MODEL, [drawn_from] if samples else None)
 

@@ -5,46 +5,48 @@ from dataclasses import dataclass, replace
 from typing import Self
 from weakref import WeakKeyDictionary
 
-from headlong.core.batch import Rows, Stack, Steps
+from headlong.core.batch import ModelRunner, SequenceRows, Steps
 from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.request import Request, shared_length
-from headlong.kvcache.prefix_cache import Prefixes
+from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
 from headlong.speculative.draft_models.assistants import Assistant
-from headlong.speculative.draft_models.base import DraftModel, Footing
-from headlong.speculative.draft_models.retokenize import LOOK_BEHIND, recode
-from headlong.speculative.drafter import Room
+from headlong.speculative.draft_models.base import DraftModel, RoundStart
+from headlong.speculative.draft_models.retokenize import LOOK_BEHIND, retokenize
+from headlong.speculative.drafter import DraftContext
 from headlong.speculative.target import Target
 
 _KEPT_PREFIX_BYTES = 64 * 2**20
 
 
 @dataclass
-class _Learned:
+class _AssistantStats:
     costs: CostCurve | None = None
 
 
-class _ByAssistant(WeakKeyDictionary[Assistant, _Learned]):
+class _ByAssistant(WeakKeyDictionary[Assistant, _AssistantStats]):
     pass
 
 
-class _KeptPrefixes(WeakKeyDictionary[Assistant, Prefixes]):
+class _KeptPrefixes(WeakKeyDictionary[Assistant, PrefixCache]):
     """Among the supplies, since the slots of a tenant that is gone must still be freed."""
 
 
-class _OwnSequence(CachedSequence):
+class _AssistantSequence(CachedSequence):
     """Is given the target's tokens, and holds the second model's.
 
     The target may have no token for one of those. So own token t can also be given, as ~t.
     """
 
-    def __init__(self, stack: Stack, assistant: Assistant, prefixes: Prefixes) -> None:
-        super().__init__(stack, assistant.slots, prefixes)
+    def __init__(self, runner: ModelRunner, assistant: Assistant, prefixes: PrefixCache) -> None:
+        super().__init__(runner, assistant.slots, prefixes)
         self._to_own = assistant.mapped.tokens.to_own
         self._last_position = assistant.longest_text - 1
 
-    def rows(self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True) -> Rows:
+    def rows(
+        self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True
+    ) -> SequenceRows:
         rows = super().rows(
             self.own(certain), replace(draft, tokens=self.own(draft.tokens)), scored
         )
@@ -61,21 +63,25 @@ class _OwnSequence(CachedSequence):
         ]
 
 
-class SecondModel(DraftModel):
+class AssistantModel(DraftModel):
     def __init__(
         self, assistant: Assistant, request: Request, target: Target, own_scores: bool = False
     ) -> None:
         """With `own_scores`, the scores are over the second model's vocabulary instead."""
         self._assistant, self._request, self._target = assistant, request, target
         self._own_scores = own_scores
-        self._stack: Stack = assistant.backend.decoder if own_scores else assistant.mapped
+        self._runner: ModelRunner = assistant.backend.decoder if own_scores else assistant.mapped
         kept_bytes = _KEPT_PREFIX_BYTES if assistant.reuses_prefixes else 0
-        fresh = Prefixes(assistant.slots, kept_bytes // assistant.backend.slot_bytes)
+        fresh = PrefixCache(assistant.slots, kept_bytes // assistant.backend.slot_bytes)
         kept = target.supplies.of(_KeptPrefixes).setdefault(assistant, fresh)
-        self._learned = target.experience.of(_ByAssistant).setdefault(assistant, _Learned())
-        self._sequence = _OwnSequence(self._stack, assistant, kept.salted(target.experience.salt))
-        self._source, self.context = self._beginning()
-        # How much of the answer is in `context`, and how much of that is known to be in the cache.
+        self._learned = target.tenant_state.of(_ByAssistant).setdefault(
+            assistant, _AssistantStats()
+        )
+        self._sequence = _AssistantSequence(
+            self._runner, assistant, kept.salted(target.tenant_state.salt)
+        )
+        self._source, self.token_ids = self._beginning()
+        # How much of the answer is in `token_ids`, and how much of that is surely in the cache.
         self._taken = self._cached = 0
         self._answered = 0
         self._started = False
@@ -91,7 +97,7 @@ class SecondModel(DraftModel):
     @property
     def ready(self) -> bool:
         """It catches up once waiting has cost as much, which never loses more than half."""
-        length = len(self.context) + self._answered - self._taken
+        length = len(self.token_ids) + self._answered - self._taken
         unread = max(0, length - len(self._sequence.tokens))
         backlog = unread + (0 if self._started else len(self._source))
         costs = self.costs
@@ -105,32 +111,32 @@ class SecondModel(DraftModel):
     def advance(self, tokens: Sequence[int]) -> None:
         self._answered += len(tokens)
 
-    def resume(self, room: Room, answer: Sequence[int]) -> Steps[Footing | None]:
+    def resume(self, context: DraftContext, answer: Sequence[int]) -> Steps[RoundStart | None]:
         self._take(answer)
-        context, sequence = self.context, self._sequence
-        if not self._fits(len(context)):
+        token_ids, sequence = self.token_ids, self._sequence
+        if not self._fits(len(token_ids)):
             return None
-        self._target.curves[self._stack] = self._learned.costs = self.costs
+        self._target.curves[self._runner] = self._learned.costs = self.costs
         self._missed_seconds = 0.0
         if not self._started:
             self._started = True
             if encoder := self._assistant.backend.encoder:
                 yield sequence.encoder_rows(encoder, self._source)
             else:
-                sequence.reuse(context[:-1])
-        cached = min(self._cached, len(sequence.tokens), len(context) - 1)
-        sequence.roll_back(cached + shared_length(sequence.tokens[cached:], context[cached:-1]))
-        unread = [~token for token in context[len(sequence.tokens) :]]
+                sequence.reuse(token_ids[:-1])
+        cached = min(self._cached, len(sequence.tokens), len(token_ids) - 1)
+        sequence.roll_back(cached + shared_length(sequence.tokens[cached:], token_ids[cached:-1]))
+        unread = [~token for token in token_ids[len(sequence.tokens) :]]
         while len(unread) > PREFILL_ROWS:
             yield sequence.rows(unread[:PREFILL_ROWS], scored=False)
             sequence.accept()
             del unread[:PREFILL_ROWS]
-        return Footing(sequence, unread)
+        return RoundStart(sequence, unread)
 
     def pause(self) -> None:
         sequence, cached = self._sequence, self._cached
         sequence.roll_back(len(sequence.tokens))
-        self._cached += shared_length(sequence.tokens[cached:], self.context[cached:])
+        self._cached += shared_length(sequence.tokens[cached:], self.token_ids[cached:])
 
     def fork(self) -> Self:
         """The fork reads the text anew if it is ever asked to draft."""
@@ -142,7 +148,7 @@ class SecondModel(DraftModel):
         self._sequence.offer_for_reuse()
         self._sequence.close()
         # A curve would keep the model in memory after the target has let go of it.
-        self._target.curves.pop(self._stack, None)
+        self._target.curves.pop(self._runner, None)
 
     def _fits(self, length: int) -> bool:
         assistant = self._assistant
@@ -162,15 +168,15 @@ class SecondModel(DraftModel):
         return ([], given) if start is None else (given, [start])
 
     def _take(self, answer: Sequence[int]) -> None:
-        assistant, context, taken = self._assistant, self.context, self._taken
+        assistant, token_ids, taken = self._assistant, self.token_ids, self._taken
         new, self._taken = answer[taken:], len(answer)
         if not assistant.mapped.tokens.same_ids:
             assert assistant.target_tokenizer is not None
             old = [*self._request.prompt[-LOOK_BEHIND:], *answer[:taken][-LOOK_BEHIND:]]
-            removed, new = recode(old, new, assistant.target_tokenizer, assistant.tokenizer)
-            del context[max(0, len(context) - len(self._readable(removed))) :]
-            self._cached = min(self._cached, len(context))
-        context += self._readable(new)
+            removed, new = retokenize(old, new, assistant.target_tokenizer, assistant.tokenizer)
+            del token_ids[max(0, len(token_ids) - len(self._readable(removed))) :]
+            self._cached = min(self._cached, len(token_ids))
+        token_ids += self._readable(new)
 
     def _readable(self, tokens: Sequence[int]) -> list[int]:
         size = self._assistant.backend.vocabulary_size

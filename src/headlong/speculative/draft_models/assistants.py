@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from headlong.core.backend import Backend
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.lru import Shelf
-from headlong.kvcache.slots import Slots
+from headlong.kvcache.slots import SlotAllocator
 from headlong.speculative.draft_models.retokenize import Tokenizing
-from headlong.speculative.draft_models.token_map import MappedStack
+from headlong.speculative.draft_models.token_map import MappedRunner
 from headlong.speculative.target import Target
-from headlong.speculative.trained.loaded import Trained
+from headlong.speculative.trained.loaded import LoadedDrafter
 
-_MOST_LOADED = 4
+_MAX_LOADED = 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -22,7 +22,7 @@ class Assistant:
 
     backend: Backend
     # Its decoder, with scores over the target's vocabulary.
-    mapped: MappedStack
+    mapped: MappedRunner
     tokenizer: Tokenizing
     target_tokenizer: Tokenizing | None
     # The most tokens that its encoder and its decoder can read.
@@ -33,7 +33,7 @@ class Assistant:
     reuses_prefixes: bool
     # Whether its logits depend on the other rows of a pass, while the target's do not.
     lacks_guarantee: bool = False
-    slots: Slots = field(default_factory=Slots)
+    slots: SlotAllocator = field(default_factory=SlotAllocator)
 
 
 def _cannot_load(name: str) -> Assistant:
@@ -41,9 +41,9 @@ def _cannot_load(name: str) -> Assistant:
 
 
 class Assistants:
-    def __init__(self, load: Callable[[str], Assistant | Trained] = _cannot_load) -> None:
+    def __init__(self, load: Callable[[str], Assistant | LoadedDrafter] = _cannot_load) -> None:
         self._load = load
-        self._loaded = Shelf[Assistant | Trained](_MOST_LOADED)
+        self._loaded = Shelf[Assistant | LoadedDrafter](_MAX_LOADED)
 
     @property
     def slot_bytes(self) -> int:
@@ -51,11 +51,11 @@ class Assistants:
         loaded = self._loaded.contents()
         return sum(one.backend.slot_bytes for one in loaded if isinstance(one, Assistant))
 
-    def find(self, name: str) -> Assistant | Trained:
+    def find(self, name: str) -> Assistant | LoadedDrafter:
         return self._loaded.get(name, lambda: self._load(name))
 
     def get(self, name: str) -> Assistant:
-        if isinstance(found := self.find(name), Trained):
+        if isinstance(found := self.find(name), LoadedDrafter):
             raise HeadlongError(
                 f"{brief(name)} is a trained drafter of the kind {found.kind}, which this method "
                 "cannot run. Give it as the draft by itself, or as the model of auto or trained."
@@ -68,9 +68,9 @@ class Assistants:
         return found
 
 
-def find_trained(name: str, target: Target) -> Trained | None:
+def find_trained(name: str, target: Target) -> LoadedDrafter | None:
     found = target.supplies.of(Assistants).find(name) if names_checkpoint(name) else None
-    return found if isinstance(found, Trained) else None
+    return found if isinstance(found, LoadedDrafter) else None
 
 
 def names_checkpoint(text: str) -> bool:

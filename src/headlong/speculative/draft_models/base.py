@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from headlong.core.batch import Scores, Stack, Steps
+from headlong.core.batch import ModelRunner, Scores, Steps
 from headlong.core.costs import CostCurve
 from headlong.core.draft import Draft
 from headlong.kvcache.sequence import CachedSequence
-from headlong.speculative.drafter import Room
+from headlong.speculative.drafter import DraftContext
 
 
-class Footing(NamedTuple):
+class RoundStart(NamedTuple):
     """Where a round of drafting starts: `sequence.rows(unread)` scores the next token."""
 
     sequence: CachedSequence
@@ -42,7 +42,7 @@ class DraftModel(ABC):
         """These tokens were added to the answer."""
 
     @abstractmethod
-    def resume(self, room: Room, answer: Sequence[int]) -> Steps[Footing | None]:
+    def resume(self, context: DraftContext, answer: Sequence[int]) -> Steps[RoundStart | None]:
         """Starts a round after the answer so far, or returns None if it cannot draft now.
 
         The drafter may add any guesses to the sequence, and must call `pause` when it has done.
@@ -60,21 +60,21 @@ class DraftModel(ABC):
         self.pause()
 
 
-class CacheSharing(DraftModel):
+class SelfDraftModel(DraftModel):
     """A cheaper form of the target. It reads the target's own keys, so it never reads a prompt."""
 
     _branch: CachedSequence | None = None
 
     @property
     @abstractmethod
-    def stack(self) -> Stack: ...
+    def runner(self) -> ModelRunner: ...
 
-    def resume(self, room: Room, answer: Sequence[int]) -> Steps[Footing | None]:
+    def resume(self, context: DraftContext, answer: Sequence[int]) -> Steps[RoundStart | None]:
         yield from ()
-        if room.prompt_rows:
+        if context.prompt_rows:
             return None
-        self._branch = room.sequence.branch(self.stack)
-        return Footing(self._branch, room.unread)
+        self._branch = context.sequence.branch(self.runner)
+        return RoundStart(self._branch, context.unread)
 
     def pause(self) -> None:
         if self._branch is not None:

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from typing import Self
 
 from headlong.core.batch import Scores, Steps
-from headlong.core.draft import NO_DRAFT, Distribution, Draft, Drawing, Origin
+from headlong.core.draft import NO_DRAFT, Distribution, Draft, DraftSampling, Origin
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, model_option
 from headlong.core.request import Request
-from headlong.kvcache.bidirectional import Sheet
-from headlong.sampling.distributions import Dice, Thrower, distribution_of
-from headlong.sampling.selector import Chooser
+from headlong.kvcache.bidirectional import BidirectionalCache
+from headlong.sampling.distributions import Rng, RngStream, distribution_of
+from headlong.sampling.selector import TokenSelector
 from headlong.speculative.draft_models.assistants import Assistant, Assistants, names_checkpoint
-from headlong.speculative.drafter import Drafter, Drafting, Room
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.merging import merged
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class Diffusing(Drafter):
+class SpecDiff(DraftMethod):
     name = "specdiff"
     summary = (
         "A diffusion model with the target's tokenizer writes the whole draft in a few passes. Our "
@@ -38,8 +38,8 @@ class Diffusing(Drafter):
     def prepare(self, request: Request, target: Target) -> None:
         self._assistant(target)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _Filling(self, self._assistant(target), request)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _SpecDiffState(self, self._assistant(target), request)
 
     def _assistant(self, target: Target) -> Assistant:
         found = (
@@ -55,55 +55,55 @@ class Diffusing(Drafter):
         return found
 
 
-class _Filling(Drafting):
-    def __init__(self, options: Diffusing, assistant: Assistant, request: Request) -> None:
+class _SpecDiffState(DrafterState):
+    def __init__(self, options: SpecDiff, assistant: Assistant, request: Request) -> None:
         masking = assistant.backend.masking
         assert masking is not None
         self._options, self._assistant, self._request = options, assistant, request
-        self._sheet = Sheet(assistant.mapped, masking, assistant.slots, len(request.prompt))
-        self._chooser, self._answer = Chooser(request), list[int]()
+        self._cache = BidirectionalCache(
+            assistant.mapped, masking, assistant.slots, len(request.prompt)
+        )
+        self._selector, self._answer = TokenSelector(request), list[int]()
 
-    def propose(self, room: Room) -> Steps[Draft]:
-        sheet, options, answer = self._sheet, self._options, self._answer.copy()
-        known, mask = [*self._request.prompt, *answer], sheet.masking.token or 0
-        end = len(known) + min(options.length, room.depth)
-        size = sheet.block_around(end - 1).stop
+    def propose(self, context: DraftContext) -> Steps[Draft]:
+        cache, options, answer = self._cache, self._options, self._answer.copy()
+        known, mask = [*self._request.prompt, *answer], cache.masking.token or 0
+        end = len(known) + min(options.length, context.depth)
+        size = cache.block_around(end - 1).stop
         if (
             size > self._assistant.longest_text
             or max(known) >= self._assistant.backend.vocabulary_size
         ):
             return NO_DRAFT
-        samples = room.drawing is not Drawing.ANY and self._chooser.sampler is not None
-        dice = Dice(self._request.seed, Thrower.DRAFTER, len(answer)) if samples else None
+        samples = context.sampling is not DraftSampling.ANY and self._selector.sampler is not None
+        rng = Rng(self._request.seed, RngStream.DRAFTER, len(answer)) if samples else None
         drawn_from: list[Distribution] = []
         stretch, going = -(-options.length // options.steps), True
-        while going and (first := sheet.start + len(answer)) < end:
+        while going and (first := cache.start + len(answer)) < end:
             state = (*self._request.prompt, *answer, *[mask] * (size - first))
             span = range(first, min(first + stretch, end))
-            view = sheet.exact_view(state, span)
-            sheet.forget_from(len(known))
-            scores = yield sheet.rows([state], [span], view)
-            going = all(
-                self._add(scores, row, answer, dice, drawn_from) for row in range(len(span))
-            )
-        return merged([answer[len(self._answer) :]], Origin.MODEL, [drawn_from] if dice else None)
+            view = cache.exact_view(state, span)
+            cache.forget_from(len(known))
+            scores = yield cache.rows([state], [span], view)
+            going = all(self._add(scores, row, answer, rng, drawn_from) for row in range(len(span)))
+        return merged([answer[len(self._answer) :]], Origin.MODEL, [drawn_from] if rng else None)
 
     def _add(
         self,
         scores: Scores,
         row: int,
         answer: list[int],
-        dice: Dice | None,
+        rng: Rng | None,
         drawn_from: list[Distribution],
     ) -> bool:
         """Returns whether the draft goes on."""
-        chooser, before = self._chooser, len(answer)
-        if dice is None:
-            answer += [token for token, _ in chooser.favourites(scores, row, answer, 1)]
-        elif (distribution := distribution_of(chooser, scores, row, answer)) is not None:
+        selector, before = self._selector, len(answer)
+        if rng is None:
+            answer += [token for token, _ in selector.favourites(scores, row, answer, 1)]
+        elif (distribution := distribution_of(selector, scores, row, answer)) is not None:
             drawn_from.append(distribution)
-            answer.append(dice.draw(distribution))
-        return len(answer) > before and answer[-1] not in chooser.end_tokens
+            answer.append(rng.draw(distribution))
+        return len(answer) > before and answer[-1] not in selector.end_tokens
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._answer += tokens
@@ -114,4 +114,4 @@ class _Filling(Drafting):
         return forked
 
     def close(self) -> None:
-        self._sheet.close()
+        self._cache.close()

@@ -7,14 +7,14 @@ import numpy as np
 from headlong.core.batch import Floats
 from headlong.core.method import count_option, number_option, text_option
 from headlong.core.request import Request
-from headlong.speculative.draft_models.rounds import Chains
+from headlong.speculative.draft_models.rounds import ChainState
 from headlong.speculative.draft_models.selection import MODEL_HELP, open_model, prepare_model
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class EntropyStop(Drafter):
+class Svip(DraftMethod):
     name = "svip"
     summary = (
         "A drafting model writes a chain, and stops after the first token that came from a "
@@ -27,13 +27,15 @@ class EntropyStop(Drafter):
 
     model: str = text_option("int4", MODEL_HELP)
     entropy: float = number_option(0.6, 0.0, 100.0, "Stop above this entropy, in nats.")
-    length: int = count_option(40, 1, MOST_DRAFT_TOKENS, "The longest draft.")
+    length: int = count_option(40, 1, MAX_DRAFT_TOKENS, "The longest draft.")
 
     def prepare(self, request: Request, target: Target) -> None:
         prepare_model(self.model, request, target)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return Chains(request, open_model(self.model, request, target), self.length, self._is_sure)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return ChainState(
+            request, open_model(self.model, request, target), self.length, self._is_sure
+        )
 
     def _is_sure(self, beliefs: Floats) -> bool:
         possible = beliefs[beliefs > 0]

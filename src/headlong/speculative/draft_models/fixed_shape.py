@@ -3,22 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from headlong.core.batch import Rows, Scores, Steps
-from headlong.core.draft import NO_DRAFT, ROOT, Distribution, Draft, Drawing, Origin, Shape
+from headlong.core.batch import Scores, SequenceRows, Steps
+from headlong.core.draft import (
+    NO_DRAFT,
+    ROOT,
+    Distribution,
+    Draft,
+    DraftSampling,
+    DraftShape,
+    Origin,
+)
 from headlong.core.method import count_option, text_option
 from headlong.core.request import Request
-from headlong.sampling.distributions import Dice, Thrower, distribution_of
-from headlong.sampling.selector import Chooser
-from headlong.speculative.draft_models.base import DraftModel, Footing
-from headlong.speculative.draft_models.rounds import Rounds
+from headlong.sampling.distributions import Rng, RngStream, distribution_of
+from headlong.sampling.selector import TokenSelector
+from headlong.speculative.draft_models.base import DraftModel, RoundStart
+from headlong.speculative.draft_models.rounds import DraftModelState
 from headlong.speculative.draft_models.selection import open_model, prepare_model, sharing_cache
-from headlong.speculative.drafter import Drafter, Drafting, Room, Sources
+from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod, SearchSources
 from headlong.speculative.merging import merged
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class FixedShape(Drafter):
+class FixedShape(DraftMethod):
     name = "model"
     summary = (
         "A cheaper model drafts paths of a fixed length. It guesses with the target's own noise, "
@@ -33,48 +41,54 @@ class FixedShape(Drafter):
     def prepare(self, request: Request, target: Target) -> None:
         prepare_model(self.model, request, target)
 
-    def sources(self, request: Request, target: Target) -> Sources:
-        return Sources(model=sharing_cache(self.model, target), depth=self.length)
+    def sources(self, request: Request, target: Target) -> SearchSources:
+        return SearchSources(model=sharing_cache(self.model, target), depth=self.length)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        width = self.width if target.backend.drafts is Shape.TREE else 1
-        return Writing(request, open_model(self.model, request, target), self.length, width)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        width = self.width if target.backend.drafts is DraftShape.TREE else 1
+        return FixedShapeState(request, open_model(self.model, request, target), self.length, width)
 
 
-class Writing(Rounds):
+class FixedShapeState(DraftModelState):
     def __init__(self, request: Request, model: DraftModel, length: int, width: int) -> None:
         super().__init__(request, model)
         self._request = request
         self._length = length
         self._width = width
 
-    def propose(self, room: Room) -> Steps[Draft]:
+    def propose(self, context: DraftContext) -> Steps[Draft]:
         # Whether a model can draft beside the prompt depends on how much of it was cached. That
         # must not change the answer for a seed, as any change to a sampled draft would.
-        if room.drawing is not Drawing.ANY and not self.answer and len(self._request.prompt) > 1:
+        if (
+            context.sampling is not DraftSampling.ANY
+            and not self.answer
+            and len(self._request.prompt) > 1
+        ):
             return NO_DRAFT
-        return (yield from super().propose(room))
+        return (yield from super().propose(context))
 
-    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
-        width = 1 if room.drawing is Drawing.CHAIN else self._width
-        paths = _Paths(self._request, self.answer, width, room.drawing)
-        length = min(self._length, room.depth)
-        yield from (_alone if width == 1 else _abreast)(paths, footing, length)
+    def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
+        width = 1 if context.sampling is DraftSampling.CHAIN else self._width
+        paths = _Paths(self._request, self.answer, width, context.sampling)
+        length = min(self._length, context.depth)
+        yield from (_alone if width == 1 else _abreast)(paths, start, length)
         return paths.draft()
 
 
 class _Paths:
     """One round's guesses. Unless they are to be independent, their first tokens all differ."""
 
-    def __init__(self, request: Request, answer: list[int], width: int, drawing: Drawing) -> None:
+    def __init__(
+        self, request: Request, answer: list[int], width: int, sampling: DraftSampling
+    ) -> None:
         self.width = width
         self._answer = answer
         self._end_tokens = request.options.eos_token_id
-        self._chooser = Chooser(request)
-        self._dice = None
-        if drawing is not Drawing.ANY and self._chooser.sampler is not None:
-            self._dice = Dice(request.seed, Thrower.DRAFTER, len(answer))
-        self._independent = drawing is Drawing.PATHS and self._dice is not None
+        self._selector = TokenSelector(request)
+        self._rng = None
+        if sampling is not DraftSampling.ANY and self._selector.sampler is not None:
+            self._rng = Rng(request.seed, RngStream.DRAFTER, len(answer))
+        self._independent = sampling is DraftSampling.PATHS and self._rng is not None
         self._tokens: list[list[int]] = [[] for _ in range(width)]
         self._distributions: list[list[Distribution]] = [[] for _ in range(width)]
         self._growing = list(range(width))
@@ -100,24 +114,24 @@ class _Paths:
         return [tokens[-1] if tokens else 0 for tokens in self._tokens]
 
     def draft(self) -> Draft:
-        draft = merged(self._tokens, Origin.MODEL, self._distributions if self._dice else None)
+        draft = merged(self._tokens, Origin.MODEL, self._distributions if self._rng else None)
         return replace(draft, paths=self.width) if self._independent else draft
 
     def _guesses(self, scores: Scores, paths: list[int], before: list[int]) -> list[int]:
-        chooser, dice, row = self._chooser, self._dice, paths[0]
-        if dice is None:
-            return [token for token, _ in chooser.favourites(scores, row, before, len(paths))]
-        if (distribution := distribution_of(chooser, scores, row, before)) is None:
+        selector, rng, row = self._selector, self._rng, paths[0]
+        if rng is None:
+            return [token for token, _ in selector.favourites(scores, row, before, len(paths))]
+        if (distribution := distribution_of(selector, scores, row, before)) is None:
             return []
         for path in paths:
             self._distributions[path].append(distribution)
         if self._independent:
-            return [dice.draw(distribution) for _ in paths]
-        return dice.draw_distinct(distribution, len(paths))
+            return [rng.draw(distribution) for _ in paths]
+        return rng.draw_distinct(distribution, len(paths))
 
 
-def _alone(paths: _Paths, footing: Footing, length: int) -> Steps[None]:
-    sequence, unread = footing
+def _alone(paths: _Paths, start: RoundStart, length: int) -> Steps[None]:
+    sequence, unread = start
     for _ in range(length):
         scores = yield sequence.rows(unread)
         sequence.accept()
@@ -126,9 +140,9 @@ def _alone(paths: _Paths, footing: Footing, length: int) -> Steps[None]:
         unread = paths.tips()
 
 
-def _abreast(paths: _Paths, footing: Footing, length: int) -> Steps[None]:
+def _abreast(paths: _Paths, start: RoundStart, length: int) -> Steps[None]:
     """The shape is known before its tokens, so its rows are laid out once and run by levels."""
-    sequence, unread = footing
+    sequence, unread = start
     nodes = paths.width * (length - 1)
     parents = [max(node - paths.width, ROOT) for node in range(nodes)]
     whole = sequence.rows(unread, Draft([0] * nodes, parents, [Origin.MODEL] * nodes))
@@ -143,7 +157,7 @@ def _abreast(paths: _Paths, footing: Footing, length: int) -> Steps[None]:
     sequence.accept()
 
 
-def _part(whole: Rows, first: int, tokens: Sequence[int], outputs: int) -> Rows:
+def _part(whole: SequenceRows, first: int, tokens: Sequence[int], outputs: int) -> SequenceRows:
     rows = slice(first, first + len(tokens))
     later = len(whole.tokens) - rows.stop
     return replace(

@@ -2,11 +2,11 @@
 
 from weakref import WeakKeyDictionary
 
-from headlong.core.backend import Variant, Variants
-from headlong.core.batch import Stack
+from headlong.core.backend import DecoderVariant, Variants
+from headlong.core.batch import ModelRunner
 from headlong.core.costs import CostCurve
 from headlong.core.errors import HeadlongError
-from headlong.speculative.draft_models.base import CacheSharing
+from headlong.speculative.draft_models.base import SelfDraftModel
 from headlong.speculative.target import Target
 
 
@@ -22,15 +22,15 @@ def layer_count(variants: Variants) -> int:
     return variants.block_layers[-1] + 1
 
 
-class _Curves(WeakKeyDictionary[Variant, CostCurve]):
+class _Curves(WeakKeyDictionary[DecoderVariant, CostCurve]):
     pass
 
 
-class Shortened(CacheSharing):
-    def __init__(self, variant: Variant, target: Target) -> None:
+class VariantModel(SelfDraftModel):
+    def __init__(self, variant: DecoderVariant, target: Target) -> None:
         self._variant = variant
         self._target = target
-        self._curves = target.experience.of(_Curves)
+        self._curves = target.tenant_state.of(_Curves)
 
     @property
     def costs(self) -> CostCurve:
@@ -40,7 +40,7 @@ class Shortened(CacheSharing):
         )
 
     @property
-    def stack(self) -> Stack:
+    def runner(self) -> ModelRunner:
         self._target.curves[self._variant] = self._curves[self._variant] = self.costs
         return self._variant
 

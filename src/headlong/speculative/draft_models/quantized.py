@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headlong.core.backend import LowBitCopy, Shortlisted
-from headlong.core.batch import Scores, Stack, Steps
+from headlong.core.backend import QuantizedCopy, ShortlistedRunner
+from headlong.core.batch import ModelRunner, Scores, Steps
 from headlong.core.costs import CostCurve
-from headlong.core.draft import Draft, Drawing
+from headlong.core.draft import Draft, DraftSampling
 from headlong.core.request import Request
-from headlong.speculative.draft_models.base import CacheSharing, Footing
+from headlong.speculative.draft_models.base import RoundStart, SelfDraftModel
 from headlong.speculative.draft_models.shortlist import Shortlist, within_vocabulary
-from headlong.speculative.drafter import Room
+from headlong.speculative.drafter import DraftContext
 from headlong.speculative.target import Target
 
 # A row of the copy takes this share of the time of the target's, until it is timed.
@@ -23,14 +23,14 @@ _STALL_PASSES = 4
 # A wrong guess wastes the rest of its draft, and brings the next pass of the target forward.
 _MISS_PASSES = 1.2
 # After a longer one, the first row's logits would have to be computed again.
-_LONGEST_LEARNED_DRAFT = 64
+_MAX_LEARNED_DRAFT_LENGTH = 64
 _HEAD_BYTES_A_WEIGHT = 4.5 / 8
 
 
 @dataclass
-class _Learned:
+class _CopyStats:
     shortlist: Shortlist
-    shortlisted: Shortlisted | None = None
+    shortlisted: ShortlistedRunner | None = None
     # The tokens that `shortlisted` scores.
     listed: list[int] | None = None
     costs: CostCurve | None = None
@@ -38,18 +38,18 @@ class _Learned:
     missed_passes: float = 0.0
 
 
-class _ByCopy(dict[LowBitCopy, _Learned]):
+class _StatsByCopy(dict[QuantizedCopy, _CopyStats]):
     pass
 
 
-class LowBit(CacheSharing):
-    def __init__(self, copy: LowBitCopy, request: Request, target: Target) -> None:
+class QuantizedModel(SelfDraftModel):
+    def __init__(self, copy: QuantizedCopy, request: Request, target: Target) -> None:
         self._copy = copy
         self._target = target
         self._target_costs = target.curves[target.backend.decoder]
-        by_copy = target.experience.of(_ByCopy)
+        by_copy = target.tenant_state.of(_StatsByCopy)
         if copy not in by_copy:
-            by_copy[copy] = _Learned(Shortlist(target.backend.vocabulary_size))
+            by_copy[copy] = _CopyStats(Shortlist(target.backend.vocabulary_size))
         self._learned = by_copy[copy]
         self._drafted = self._learning = self._sampled = False
         self._included_in: list[int] | None = None
@@ -63,7 +63,7 @@ class LowBit(CacheSharing):
 
     @property
     def ready(self) -> bool:
-        return self._copy.stack is not None
+        return self._copy.runner is not None
 
     def note_missed(self, seconds: float) -> None:
         """Builds the copy once waiting has cost as much, which never loses more than half."""
@@ -79,23 +79,23 @@ class LowBit(CacheSharing):
             self._copy.build_some()
         self._target_costs.excuse(time.perf_counter() - started)
 
-    def resume(self, room: Room, answer: Sequence[int]) -> Steps[Footing | None]:
-        self._sampled = room.drawing is not Drawing.ANY
-        return super().resume(room, answer)
+    def resume(self, context: DraftContext, answer: Sequence[int]) -> Steps[RoundStart | None]:
+        self._sampled = context.sampling is not DraftSampling.ANY
+        return super().resume(context, answer)
 
     @property
-    def stack(self) -> Stack:
+    def runner(self) -> ModelRunner:
         started = time.perf_counter()
-        while (whole := self._copy.stack) is None:
+        while (whole := self._copy.runner) is None:
             self._copy.build_some()
         # A sampled draft shapes the answer, which must not depend on what earlier requests taught.
-        stack = (None if self._sampled else self._shortlisted()) or whole
-        self._target.curves[stack] = self._learned.costs = self.costs
+        runner = (None if self._sampled else self._shortlisted()) or whole
+        self._target.curves[runner] = self._learned.costs = self.costs
         self._target_costs.excuse(time.perf_counter() - started)
         self._drafted = True
-        return stack
+        return runner
 
-    def _shortlisted(self) -> Shortlisted | None:
+    def _shortlisted(self) -> ShortlistedRunner | None:
         learned, backend = self._learned, self._target.backend
         shortlist = learned.shortlist
         head_bytes = backend.row_products * backend.head_share * _HEAD_BYTES_A_WEIGHT
@@ -115,7 +115,7 @@ class LowBit(CacheSharing):
     def observe(self, draft: Draft, scores: Scores) -> None:
         # While the copy is idle, its shortlist is not worth the time.
         self._learning, self._drafted = self._drafted, False
-        if self._learning and len(draft) < _LONGEST_LEARNED_DRAFT:
+        if self._learning and len(draft) < _MAX_LEARNED_DRAFT_LENGTH:
             self._learned.shortlist.learn(scores.logits(0))
 
     def advance(self, tokens: Sequence[int]) -> None:

@@ -22,21 +22,23 @@ class Tokenizing(Vocabulary, Protocol):
     def encode_answer(self, text: str) -> list[int]: ...
 
 
-class Recoded(NamedTuple):
+class Retokenized(NamedTuple):
     # The end of the old text's tokens, and what stands in its place once the new text follows.
     removed: list[int]
     added: list[int]
 
 
-def recode(old: Sequence[int], new: Sequence[int], source: Tokenizing, to: Tokenizing) -> Recoded:
+def retokenize(
+    old: Sequence[int], new: Sequence[int], source: Tokenizing, to: Tokenizing
+) -> Retokenized:
     behind = old[-LOOK_BEHIND:]
     before = to.encode_answer(source.decode(behind))
     after = to.encode_answer(source.decode([*behind, *new]))
     same = shared_length(before, after)
-    return Recoded(before[same:], after[same:])
+    return Retokenized(before[same:], after[same:])
 
 
-def continuation(recoded: Recoded, vocabulary: Vocabulary) -> list[int]:
+def continuation(recoded: Retokenized, vocabulary: Vocabulary) -> list[int]:
     """Tokens for the new text alone, for a reader whose old tokens cannot be taken back."""
     written = sum(len(vocabulary.spell(token)) for token in recoded.removed)
     tokens: list[int] = []

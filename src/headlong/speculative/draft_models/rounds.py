@@ -10,30 +10,30 @@ import numpy as np
 from headlong.core.batch import Floats, Scores, Steps
 from headlong.core.draft import NO_DRAFT, Draft, Origin
 from headlong.core.request import Request
-from headlong.sampling.selector import Chooser
-from headlong.speculative.draft_models.base import DraftModel, Footing
-from headlong.speculative.drafter import Drafting, Room
+from headlong.sampling.selector import TokenSelector
+from headlong.speculative.draft_models.base import DraftModel, RoundStart
+from headlong.speculative.drafter import DraftContext, DrafterState
 
 # Whether a chain goes on, given the distribution that its last token came from.
 GoesOn = Callable[[Floats], bool]
 
 
-class Picker:
+class DraftSampler:
     """Turns a drafting model's scores into guesses, under the request's options."""
 
     def __init__(self, request: Request) -> None:
-        self._chooser = Chooser(request)
-        self.favourites = self._chooser.favourites
+        self._selector = TokenSelector(request)
+        self.favourites = self._selector.favourites
         # These need no row: the row before an end token yields it.
-        self.end_tokens = self._chooser.end_tokens
+        self.end_tokens = self._selector.end_tokens
 
     def beliefs(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
         """The distribution that would be sampled; for a greedy request, that at temperature 1.
 
         The row must have a favourite.
         """
-        logits = self._chooser.processed(scores, row, answer)
-        if sampler := self._chooser.sampler:
+        logits = self._selector.processed(scores, row, answer)
+        if sampler := self._selector.sampler:
             tokens, scaled = sampler.candidates(logits)
             weights = np.zeros_like(logits)
             weights[tokens] = np.exp(scaled)
@@ -43,9 +43,9 @@ class Picker:
         return weights
 
     def chain(
-        self, footing: Footing, answer: Sequence[int], length: int, goes_on: GoesOn | None = None
+        self, start: RoundStart, answer: Sequence[int], length: int, goes_on: GoesOn | None = None
     ) -> Steps[Draft]:
-        sequence, unread = footing
+        sequence, unread = start
         trunk = list(answer)
         while len(trunk) < len(answer) + length:
             scores = yield sequence.rows(unread)
@@ -60,25 +60,25 @@ class Picker:
         return Draft.chain(trunk[len(answer) :], Origin.MODEL)
 
 
-class Rounds(Drafting):
+class DraftModelState(DrafterState):
     """Runs a round of its model for each draft."""
 
     def __init__(self, request: Request, model: DraftModel) -> None:
-        self.picker = Picker(request)
+        self.picker = DraftSampler(request)
         self.model = model
         self.answer: list[int] = []
 
     @abstractmethod
-    def grow(self, room: Room, footing: Footing) -> Steps[Draft]: ...
+    def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]: ...
 
-    def idle(self, room: Room) -> Draft:
+    def idle(self, context: DraftContext) -> Draft:
         """The draft while the model cannot run."""
         return NO_DRAFT
 
-    def propose(self, room: Room) -> Steps[Draft]:
+    def propose(self, context: DraftContext) -> Steps[Draft]:
         try:
-            footing = (yield from self.model.resume(room, self.answer)) if room.depth else None
-            return self.idle(room) if footing is None else (yield from self.grow(room, footing))
+            start = (yield from self.model.resume(context, self.answer)) if context.depth else None
+            return self.idle(context) if start is None else (yield from self.grow(context, start))
         finally:
             self.model.pause()
 
@@ -98,12 +98,12 @@ class Rounds(Drafting):
         self.model.close()
 
 
-class Chains(Rounds):
+class ChainState(DraftModelState):
     def __init__(
         self, request: Request, model: DraftModel, length: int, goes_on: GoesOn | None = None
     ) -> None:
         super().__init__(request, model)
         self.length, self.goes_on = length, goes_on
 
-    def grow(self, room: Room, footing: Footing) -> Steps[Draft]:
-        return self.picker.chain(footing, self.answer, min(self.length, room.depth), self.goes_on)
+    def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
+        return self.picker.chain(start, self.answer, min(self.length, context.depth), self.goes_on)

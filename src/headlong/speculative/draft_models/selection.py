@@ -3,16 +3,16 @@
 import re
 
 from headlong.core import checks
-from headlong.core.backend import LowBitCopy, Variant
+from headlong.core.backend import DecoderVariant, QuantizedCopy
 from headlong.core.errors import HeadlongError, brief, unknown_name
 from headlong.core.request import Request
-from headlong.speculative.draft_models.assistant_model import SecondModel
+from headlong.speculative.draft_models.assistant_model import AssistantModel
 from headlong.speculative.draft_models.assistants import Assistants, find_trained, names_checkpoint
 from headlong.speculative.draft_models.base import DraftModel
-from headlong.speculative.draft_models.layer_skip import Shortened, layer_count, variants_of
-from headlong.speculative.draft_models.quantized import LowBit
+from headlong.speculative.draft_models.layer_skip import VariantModel, layer_count, variants_of
+from headlong.speculative.draft_models.quantized import QuantizedModel
 from headlong.speculative.target import Target
-from headlong.speculative.trained.loaded import Trained
+from headlong.speculative.trained.loaded import LoadedDrafter
 
 MODEL_HELP = "The drafting model: int4, int8, exit-N, skip-N+N, a folder or a hub name."
 
@@ -20,9 +20,9 @@ _COPY_BITS = {"int4": 4, "int8": 8}
 _SHORTENED = re.compile(r"exit-[0-9]{1,6}|skip-[0-9]{1,6}(\+[0-9]{1,6})*")
 
 
-def find_copy(name: str, target: Target) -> LowBitCopy | None:
+def find_copy(name: str, target: Target) -> QuantizedCopy | None:
     variants = target.backend.variants
-    return variants.low_bit(_COPY_BITS[name]) if variants else None
+    return variants.quantized(_COPY_BITS[name]) if variants else None
 
 
 def prepare_model(name: str, request: Request, target: Target) -> None:
@@ -44,12 +44,12 @@ def open_model(name: str, request: Request, target: Target) -> DraftModel:
     if name in _COPY_BITS:
         copy = find_copy(name, target)
         assert copy is not None
-        return LowBit(copy, request, target)
+        return QuantizedModel(copy, request, target)
     if _SHORTENED.fullmatch(name):
-        return Shortened(_shortened(name, target), target)
+        return VariantModel(_shortened(name, target), target)
     if decoder := _trained_decoder(name, target):
-        return Shortened(decoder, target)
-    return SecondModel(target.supplies.of(Assistants).get(name), request, target)
+        return VariantModel(decoder, target)
+    return AssistantModel(target.supplies.of(Assistants).get(name), request, target)
 
 
 def sharing_cache(name: str, target: Target) -> str:
@@ -62,12 +62,12 @@ def sharing_cache(name: str, target: Target) -> str:
     )
 
 
-def names_trained(name: str, target: Target) -> Trained | None:
+def names_trained(name: str, target: Target) -> LoadedDrafter | None:
     """A folder may have the name of one of the target's own forms, which go first."""
     return None if name in _COPY_BITS or _SHORTENED.fullmatch(name) else find_trained(name, target)
 
 
-def _trained_decoder(name: str, target: Target) -> Variant | None:
+def _trained_decoder(name: str, target: Target) -> DecoderVariant | None:
     trained = find_trained(name, target)
     return trained.stepwise if trained else None
 
@@ -85,7 +85,7 @@ def _check_copy(name: str, target: Target) -> None:
         )
 
 
-def _shortened(name: str, target: Target) -> Variant:
+def _shortened(name: str, target: Target) -> DecoderVariant:
     variants = variants_of(target)
     kind, _, numbers = name.partition("-")
     layers = [

@@ -10,7 +10,7 @@ from headlong.core.batch import Floats, Tokens
 # The list is the whole vocabulary, or one of these shares of it.
 _SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 # It is drawn up anew after this many tokens, then twice as many, and so on up to the last figure.
-_FIRST_INTERVAL, _LONGEST_INTERVAL = 24, 1024
+_FIRST_INTERVAL, _MAX_INTERVAL = 24, 1024
 # The share of the old evidence that outlasts a new list.
 _KEPT = 0.7
 _REMEMBERED_TOKENS = 1024
@@ -51,9 +51,9 @@ class Shortlist:
         self._ranks = np.empty_like(order)
         self._ranks[order] = np.arange(size)
         self._totals *= _KEPT
-        if self._interval == _LONGEST_INTERVAL:
+        if self._interval == _MAX_INTERVAL:
             self._written[:] = False
-        self._interval = self._until_due = min(2 * self._interval, _LONGEST_INTERVAL)
+        self._interval = self._until_due = min(2 * self._interval, _MAX_INTERVAL)
 
         written = np.array(self._written_ranks)
         costs = {0: 1.0}

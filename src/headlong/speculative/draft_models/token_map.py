@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from headlong.core.backend import Backend
-from headlong.core.batch import Floats, Rows, Scores, Stack, Tokens
+from headlong.core.batch import Floats, ModelRunner, Scores, SequenceRows, Tokens
 from headlong.core.request import Vocabulary
 from headlong.sampling.sampler import likeliest
 
 ABSENT = -1
 # The models of one family differ in a few special tokens.
-_LEAST_SHARE_ALIKE = 0.98
+_MIN_SHARE_ALIKE = 0.98
 # The best shared tokens are looked for among this many more, before all logits are fetched.
 _SPARE = 8
 
@@ -33,7 +33,7 @@ class TokenMap:
         theirs = _spellings(target, target_size) if target else {}
         ours = _spellings(own, own_size)
         alike = [theirs[token] == ours[token] for token in theirs.keys() & ours.keys()]
-        same_ids = sum(alike) >= _LEAST_SHARE_ALIKE * len(alike)
+        same_ids = sum(alike) >= _MIN_SHARE_ALIKE * len(alike)
         to_own, to_target = np.full(target_size, ABSENT), np.full(own_size, ABSENT)
         if same_ids:
             shared = min(target_size, own_size)
@@ -53,13 +53,13 @@ def _spellings(vocabulary: Vocabulary, size: int) -> dict[int, str]:
     return {token: spelling for token, spelling in spellings if spelling != f"<{token}>"}
 
 
-class MappedStack:
+class MappedRunner:
     def __init__(self, backend: Backend, tokens: TokenMap) -> None:
         self.tokens = tokens
-        self._decoder: Stack = backend.decoder
+        self._decoder: ModelRunner = backend.decoder
         self._unchanged = tokens.same_ids and len(tokens.to_own) == len(tokens.to_target)
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[Scores]:
+    def run(self, batch: Sequence[SequenceRows]) -> Sequence[Scores]:
         scores = self._decoder.run(batch)
         return scores if self._unchanged else [_MappedScores(one, self.tokens) for one in scores]
 

@@ -6,26 +6,26 @@ from typing import Self, TypeAlias
 
 from headlong.core.draft import Origin
 from headlong.core.request import Request
-from headlong.speculative.nodes import Guess, Guesser
-from headlong.speculative.retrieval.cursors import Place, after_edit, matches, starts
-from headlong.speculative.retrieval.match_kinds import Clue, Odds
-from headlong.speculative.retrieval.source import Source, known_sources
+from headlong.speculative.nodes import DraftNode, Retriever
+from headlong.speculative.retrieval.cursors import Cursor, after_edit, matches, starts
+from headlong.speculative.retrieval.match_kinds import MatchKind, Odds
+from headlong.speculative.retrieval.source import CopySource, known_sources
 from headlong.speculative.trees import Branch, likeliest_first
 
 # After this many tokens in a row from one place, looking for other places is wasted time.
 _SETTLED_RUN = 4
 # A match anywhere becomes the place that the model copies from once it is this long.
 _CONVINCING_RUN = 3
-_MOST_PLACES = 8
+_MAX_PLACES = 8
 # An introduction such as "Here is the corrected text:" ends in one of these.
 _INTRODUCTION_ENDS = ("\n", ":", '"')
 
 # The places that agree on the next token, likeliest first, each with its offset after that token.
-Voters: TypeAlias = list[tuple[Place, int]]
+Voters: TypeAlias = list[tuple[Cursor, int]]
 Votes: TypeAlias = dict[int, Voters]
 
 
-class Aligner(Guesser):
+class Aligner(Retriever):
     """Keeps a few places in the sources, of which each predicts the next token.
 
     Every token of the answer shows which were right, whether or not their guesses were sent to
@@ -38,9 +38,9 @@ class Aligner(Guesser):
         self._end_tokens = request.options.eos_token_id
         self._known = request.index(known_sources)
         *predictions, given = self._known
-        self._answer = Source(Origin.OUTPUT, (), vocabulary)
+        self._answer = CopySource(Origin.OUTPUT, (), vocabulary)
 
-        self._starts = [Place(source, 0, Clue.BEGINNING, 0) for source in predictions]
+        self._starts = [Cursor(source, 0, MatchKind.BEGINNING, 0) for source in predictions]
         self._starts += starts(given, given.offsets[request.focus], vocabulary.starts_with_space)
         self.votes = self._vote(self._starts)
         # Where the model last copied, and how many tokens of the answer it had written by then.
@@ -53,7 +53,7 @@ class Aligner(Guesser):
         forked = copy.copy(self)
         forked._answer = self._answer.fork()
 
-        def moved(place: Place) -> Place:
+        def moved(place: Cursor) -> Cursor:
             return place._replace(source=forked._answer) if place.source is self._answer else place
 
         forked._left = moved(self._left)
@@ -82,7 +82,7 @@ class Aligner(Guesser):
             for place, _ in voters
             if place.source.text.startswith(spelling, place.offset)
         ]
-        followed = [p for p in places if p.clue is Clue.ALIGNED or p.run >= _CONVINCING_RUN]
+        followed = [p for p in places if p.clue is MatchKind.ALIGNED or p.run >= _CONVINCING_RUN]
         if followed:
             self._left = max(followed, key=self._probability)
             self._left_at = len(self._answer.codes)
@@ -91,7 +91,7 @@ class Aligner(Guesser):
             places += self._new_places(spelling)
         self.votes = self._vote(places)
 
-    def guesses(self, depth: int) -> Iterator[Guess]:
+    def guesses(self, depth: int) -> Iterator[DraftNode]:
         def branches(voters: Voters | None) -> Iterator[Branch[Voters]]:
             return self.branches(self.votes if voters is None else self.votes_after(voters))
 
@@ -115,10 +115,10 @@ class Aligner(Guesser):
         """Were their token written."""
         return self._vote([place.after_match(after) for place, after in voters])
 
-    def _probability(self, place: Place) -> float:
+    def _probability(self, place: Cursor) -> float:
         return self._odds.probability[place.kind]
 
-    def _new_places(self, spelling: str) -> Iterator[Place]:
+    def _new_places(self, spelling: str) -> Iterator[Cursor]:
         answer = self._answer
         if edit_tokens := len(answer.codes) - self._left_at:
             written = answer.text[answer.offsets[self._left_at] :]
@@ -128,14 +128,14 @@ class Aligner(Guesser):
         if not self._copying_began and spelling.endswith(_INTRODUCTION_ENDS):
             yield from (place._replace(grade=1) for place in self._starts)
 
-    def _vote(self, places: list[Place]) -> Votes:
+    def _vote(self, places: list[Cursor]) -> Votes:
         if len(places) > 1:
             places = sorted(places, key=self._probability, reverse=True)
         votes: Votes = {}
-        seen: set[tuple[Source, int]] = set()
+        seen: set[tuple[CopySource, int]] = set()
         for place in places:
             spot = (place.source, place.offset)
-            if spot not in seen and len(seen) < _MOST_PLACES:
+            if spot not in seen and len(seen) < _MAX_PLACES:
                 seen.add(spot)
                 if step := place.source.token_at(place.offset):
                     votes.setdefault(step[0], []).append((place, step[1]))

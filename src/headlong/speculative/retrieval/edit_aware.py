@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 from headlong.core.method import count_option
 from headlong.core.request import Request
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Likeliest, Sources
+from headlong.speculative.drafter import (
+    MAX_DRAFT_TOKENS,
+    DrafterState,
+    DraftMethod,
+    RetrieverState,
+    SearchSources,
+)
 from headlong.speculative.retrieval.aligner import Aligner
 from headlong.speculative.retrieval.match_kinds import Odds
 from headlong.speculative.retrieval.source import known_sources
@@ -12,21 +18,21 @@ from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class Copy(Drafter):
+class Copy(DraftMethod):
     name = "copy"
     summary = (
         "Copies from the prediction, the input and the answer so far. After an edit it offers "
         "substitution, insertion and deletion as branches of one tree of a fixed size."
     )
 
-    length: int = count_option(11, 1, MOST_DRAFT_TOKENS, "The tokens in a draft.")
+    length: int = count_option(11, 1, MAX_DRAFT_TOKENS, "The tokens in a draft.")
 
     def prepare(self, request: Request, target: Target) -> None:
         request.index(known_sources)
 
-    def sources(self, request: Request, target: Target) -> Sources:
-        odds = target.experience.of(Odds)
-        return Sources(lambda: Aligner(request, odds), depth=self.length)
+    def sources(self, request: Request, target: Target) -> SearchSources:
+        odds = target.tenant_state.of(Odds)
+        return SearchSources(lambda: Aligner(request, odds), depth=self.length)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return Likeliest(Aligner(request, target.experience.of(Odds)), self.length)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return RetrieverState(Aligner(request, target.tenant_state.of(Odds)), self.length)

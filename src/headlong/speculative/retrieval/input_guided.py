@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from headlong.core.draft import NO_DRAFT, Draft, Origin
 from headlong.core.method import count_option
 from headlong.core.request import Request
-from headlong.speculative.drafter import MOST_DRAFT_TOKENS, Drafter, Drafting, Room
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class InputGuided(Drafter):
+class InputGuided(DraftMethod):
     name = "iad"
     summary = (
         "Input-guided Aggressive Decoding. The first draft is the whole source: the prediction, or "
@@ -22,14 +22,14 @@ class InputGuided(Drafter):
         "Ge et al. (2022), Lossless Acceleration for Seq2seq Generation with Aggressive Decoding"
     )
 
-    length: int = count_option(MOST_DRAFT_TOKENS, 1, MOST_DRAFT_TOKENS, "The longest draft.")
+    length: int = count_option(MAX_DRAFT_TOKENS, 1, MAX_DRAFT_TOKENS, "The longest draft.")
     suffix: int = count_option(3, 1, 64, "The longest suffix to look for.")
 
     def prepare(self, request: Request, target: Target) -> None:
         request.index(_token_ends)
 
-    def start(self, request: Request, target: Target) -> Drafting:
-        return _UniqueSuffix(self, request)
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _InputGuidedState(self, request)
 
 
 def _source(request: Request) -> Sequence[int]:
@@ -43,7 +43,7 @@ def _token_ends(request: Request) -> dict[int, list[int]]:
     return ends
 
 
-class _UniqueSuffix(Drafting):
+class _InputGuidedState(DrafterState):
     def __init__(self, options: InputGuided, request: Request) -> None:
         self._options = options
         self._source = _source(request)
@@ -51,11 +51,11 @@ class _UniqueSuffix(Drafting):
         self._ends = request.index(_token_ends)
         self._suffix: tuple[int, ...] = ()
 
-    def propose(self, room: Room) -> Draft:
+    def propose(self, context: DraftContext) -> Draft:
         start = self._resumption() if self._suffix else 0
         if start is None:
             return NO_DRAFT
-        length = min(self._options.length, room.depth)
+        length = min(self._options.length, context.depth)
         return Draft.chain(self._source[start : start + length], self._origin)
 
     def advance(self, tokens: Sequence[int]) -> None:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from headlong.core.draft import Origin
 
 
-class Clue(IntEnum):
+class MatchKind(IntEnum):
     """Why the model may be about to copy from a place."""
 
     # It has been copying up to here.
@@ -28,7 +28,7 @@ class Clue(IntEnum):
     FENCE = auto()
 
 
-class Edit(IntEnum):
+class EditKind(IntEnum):
     """What the model wrote where it stopped copying, beside what the source had there."""
 
     RESPELLING = 0
@@ -41,7 +41,7 @@ class Edit(IntEnum):
 
 # A clue, the origin of its source, and a grade: of the run of matching tokens, or an Edit; for a
 # start, 0 at the answer's first token and 1 after an introduction.
-Kind: TypeAlias = tuple[Clue, Origin, int]
+Kind: TypeAlias = tuple[MatchKind, Origin, int]
 
 _RUNS = (1, 2, 3, 4, 6, 10, 20, 50)
 
@@ -50,17 +50,17 @@ def run_grade(run: int) -> int:
     return bisect_right(_RUNS, run) - 1
 
 
-_PRIORS: dict[Clue, tuple[float, ...]] = {
-    Clue.ALIGNED: (0.75, 0.85, 0.85, 0.9, 0.93, 0.96, 0.98, 0.99),
-    Clue.AHEAD: (0.5, 0.65, 0.75, 0.8, 0.9, 0.95, 0.97, 0.99),
-    Clue.ELSEWHERE: (0.15, 0.4, 0.55, 0.65, 0.75, 0.85, 0.95, 0.98),
-    Clue.INSERTION: (0.02, 0.5, 0.05, 0.15, 0.05, 0.02),
-    Clue.NEW_TOKEN: (0.1, 0.05, 0.1, 0.1, 0.05, 0.02),
-    Clue.NEW_WORD: (0.5, 0.2, 0.1, 0.25, 0.1, 0.1),
-    Clue.BEGINNING: (0.1, 0.05),
-    Clue.PARAGRAPH: (0.6, 0.4),
-    Clue.COLON: (0.5, 0.2),
-    Clue.FENCE: (0.7, 0.6),
+_PRIORS: dict[MatchKind, tuple[float, ...]] = {
+    MatchKind.ALIGNED: (0.75, 0.85, 0.85, 0.9, 0.93, 0.96, 0.98, 0.99),
+    MatchKind.AHEAD: (0.5, 0.65, 0.75, 0.8, 0.9, 0.95, 0.97, 0.99),
+    MatchKind.ELSEWHERE: (0.15, 0.4, 0.55, 0.65, 0.75, 0.85, 0.95, 0.98),
+    MatchKind.INSERTION: (0.02, 0.5, 0.05, 0.15, 0.05, 0.02),
+    MatchKind.NEW_TOKEN: (0.1, 0.05, 0.1, 0.1, 0.05, 0.02),
+    MatchKind.NEW_WORD: (0.5, 0.2, 0.1, 0.25, 0.1, 0.1),
+    MatchKind.BEGINNING: (0.1, 0.05),
+    MatchKind.PARAGRAPH: (0.6, 0.4),
+    MatchKind.COLON: (0.5, 0.2),
+    MatchKind.FENCE: (0.7, 0.6),
 }
 # Whoever gives a prediction has a reason to expect it.
 _PREDICTION_BEGINS = (0.9, 0.6)
@@ -71,10 +71,10 @@ _PRIOR_TRIALS = 6.0
 _MEMORY = 200.0
 
 
-def _prior(clue: Clue, origin: Origin, grade: int) -> float:
-    if origin is Origin.PREDICTION and clue is Clue.BEGINNING:
+def _prior(clue: MatchKind, origin: Origin, grade: int) -> float:
+    if origin is Origin.PREDICTION and clue is MatchKind.BEGINNING:
         return _PREDICTION_BEGINS[grade]
-    if origin is Origin.PREDICTION and clue is Clue.ALIGNED:
+    if origin is Origin.PREDICTION and clue is MatchKind.ALIGNED:
         return max(_PREDICTION_GOES_ON, _PRIORS[clue][grade])
     return _PRIORS[clue][grade]
 

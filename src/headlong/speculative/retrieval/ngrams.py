@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from headlong.speculative.retrieval.suffix_index import BREAK, Context
+from headlong.speculative.retrieval.suffix_index import BREAK, Suffix
 
-_MOST_CONTEXTS = 2**16
-_MOST_FOLLOWERS = 16
+_MAX_CONTEXTS = 2**16
+_MAX_FOLLOWERS = 16
 # Three ids of this many bits fit into one integer. No vocabulary comes near.
 _ID_BITS = 21
 _ID_MASK = 2**_ID_BITS - 1
@@ -19,21 +19,21 @@ class NGrams:
     """When it is full, the stalest context makes way, and within a context the rarest follower."""
 
     def __init__(self) -> None:
-        self._counts: OrderedDict[Context, dict[int, int]] = OrderedDict()
+        self._counts: OrderedDict[Suffix, dict[int, int]] = OrderedDict()
 
-    def after(self, context: Context) -> Mapping[int, int]:
+    def after(self, context: Suffix) -> Mapping[int, int]:
         """The followers and their counts, with the latest last."""
         return self._counts.get(context, {})
 
-    def count(self, context: Context, token: int, times: int = 1) -> None:
+    def count(self, context: Suffix, token: int, times: int = 1) -> None:
         # A row is replaced and never changed, so that forks can share it.
         followers = dict(self._counts.pop(context, ()))
         times += followers.pop(token, 0)
-        if len(followers) == _MOST_FOLLOWERS:
+        if len(followers) == _MAX_FOLLOWERS:
             del followers[min(followers, key=followers.__getitem__)]
         followers[token] = times
         self._counts[context] = followers
-        if len(self._counts) > _MOST_CONTEXTS:
+        if len(self._counts) > _MAX_CONTEXTS:
             self._counts.popitem(last=False)
 
     def absorb(self, other: "NGrams") -> None:
@@ -64,7 +64,7 @@ class Trigrams:
         self._starts = np.append(starts, len(trigrams)).data
         self._totals = np.add.reduceat(counts, starts).data
 
-    def after(self, context: Context, most: int) -> tuple[int, list[tuple[int, float]]]:
+    def after(self, context: Suffix, most: int) -> tuple[int, list[tuple[int, float]]]:
         """How often the last two tokens had a follower, and the shares of the commonest."""
         if len(context) < 2:
             return 0, []

@@ -7,16 +7,16 @@ from headlong.core.batch import Scores
 from headlong.core.draft import NO_DRAFT, ROOT, Draft
 from headlong.core.request import Request
 from headlong.speculative.retrieval.successors import WIDTH, Successors, shares_of
-from headlong.speculative.retrieval.suffix_index import Context
+from headlong.speculative.retrieval.suffix_index import Suffix
 from headlong.speculative.target import Target
 
 # Greedy decoding takes the best token far more often than its probability says.
 _GREEDY_TEMPERATURE = 0.6
 # Reading the best tokens of rows may take this share of the time of a pass.
 _SHARE_OF_PASS = 0.02
-_MOST_ROWS = 16
+_MAX_ROWS = 16
 # A coarse clock may see no time pass.
-_LEAST_PRICE = 10e-6
+_MIN_PRICE = 10e-6
 _PRICE_RATE = 0.2
 # A price that is too high to pay slowly falls, or one stall would end recycling for good.
 _PRICE_KEPT = 0.998
@@ -29,11 +29,11 @@ class _Price:
     seconds: float = 50e-6
 
 
-class Learner:
+class Recycler:
     def __init__(self, request: Request, target: Target, successors: Successors) -> None:
         self._successors = successors
         self._costs = target.curves.get(target.backend.decoder)
-        self._price = target.experience.of(_Price)
+        self._price = target.tenant_state.of(_Price)
         self._temperature = max(request.options.temperature, _GREEDY_TEMPERATURE)
         # The last pass, and the node of its draft that the answer has reached.
         self._scores: Scores | None = None
@@ -42,7 +42,7 @@ class Learner:
     def observe(self, draft: Draft, scores: Scores) -> None:
         self._draft, self._node, self._scores = draft, ROOT, scores
 
-    def advance(self, context: Context, token: int, foreseen: bool) -> None:
+    def advance(self, context: Suffix, token: int, foreseen: bool) -> None:
         """A token that was `foreseen` without the table is not worth the time to learn it."""
         if (scores := self._scores) is None:
             return
@@ -53,7 +53,7 @@ class Learner:
         if not foreseen and (node is not None or not self._recycled(context, scores)):
             self._successors.learn(context, [(token, 1.0)])
 
-    def _recycled(self, context: Context, scores: Scores) -> bool:
+    def _recycled(self, context: Suffix, scores: Scores) -> bool:
         """Learns from the row where the draft failed, and from the rejected nodes after it.
 
         A back end has only some rows' logits at hand. Going back to earlier rows, or far ahead,
@@ -61,7 +61,7 @@ class Learner:
         """
         draft, failed, price = self._draft, self._node, self._price
         budget = self._costs.seconds(1) * _SHARE_OF_PASS if self._costs else 0.0
-        rows = min(int(budget / price.seconds), _MOST_ROWS, len(draft) - failed)
+        rows = min(int(budget / price.seconds), _MAX_ROWS, len(draft) - failed)
         if not rows:
             price.seconds *= _PRICE_KEPT if budget else 1.0
             return False
@@ -73,6 +73,6 @@ class Learner:
                 contexts[node] = (*before[-1:], draft.tokens[node])
             shares = shares_of(scores.top(node + 1, WIDTH), self._temperature)
             self._successors.learn(contexts[node], shares)
-        paid = max((time.perf_counter() - started) / rows, _LEAST_PRICE)
+        paid = max((time.perf_counter() - started) / rows, _MIN_PRICE)
         price.seconds += (paid - price.seconds) * _PRICE_RATE
         return True

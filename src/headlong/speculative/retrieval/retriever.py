@@ -7,7 +7,7 @@ from typing import NamedTuple, Self, TypeAlias
 from headlong.core.batch import Scores
 from headlong.core.draft import Draft, Origin
 from headlong.core.request import Request
-from headlong.speculative.nodes import Guess, Guesser
+from headlong.speculative.nodes import DraftNode, Retriever
 from headlong.speculative.retrieval import evidence as kinds
 from headlong.speculative.retrieval.aligner import Aligner, Votes
 from headlong.speculative.retrieval.evidence import (
@@ -17,10 +17,16 @@ from headlong.speculative.retrieval.evidence import (
     probability_grade,
     sightings_grade,
 )
-from headlong.speculative.retrieval.recycler import Learner
-from headlong.speculative.retrieval.stores import Archives, kept
+from headlong.speculative.retrieval.recycler import Recycler
+from headlong.speculative.retrieval.stores import SuffixIndexes, kept
 from headlong.speculative.retrieval.successors import WIDTH, Shares, Successors
-from headlong.speculative.retrieval.suffix_index import BREAK, Context, Match, extended, followed
+from headlong.speculative.retrieval.suffix_index import (
+    BREAK,
+    Suffix,
+    SuffixMatch,
+    extended,
+    followed,
+)
 from headlong.speculative.target import Target
 from headlong.speculative.trees import Branch, likeliest_first
 
@@ -29,15 +35,15 @@ _SURE = 0.8
 # A row's share counts as its odds, but a share of 1 is no certainty.
 _WHOLE_SHARE = 1.3
 # The aligner's probabilities can round to a sum of 1, whose odds have no value.
-_LEAST_UNCLAIMED = 1e-4
+_MIN_UNCLAIMED = 1e-4
 
 
-class _Outlook(NamedTuple):
+class _Candidates(NamedTuple):
     """What is expected after one context."""
 
-    context: Context
+    context: Suffix
     votes: Votes
-    match: Match | None
+    match: SuffixMatch | None
     sure: bool
     evidence: list[Evidence]
     # Empty where the aligner speaks alone.
@@ -45,30 +51,30 @@ class _Outlook(NamedTuple):
 
 
 # A node is its parent's outlook and its own token.
-_Node: TypeAlias = tuple[_Outlook, int]
+_Node: TypeAlias = tuple[_Candidates, int]
 
 
 class _Worths(dict[bool, Worth]):
     """For sampled answers, and for greedy ones."""
 
 
-class Recall(Guesser):
+class CombinedRetriever(Retriever):
     """Every token of the answer shows what its evidence was worth, drafted or not."""
 
     def __init__(self, request: Request, target: Target, aligner: Aligner) -> None:
         sampled = request.options.temperature > 0
         self._aligner = aligner
-        self._archives = Archives(request, target)
+        self._archives = SuffixIndexes(request, target)
         self._successors = kept(Successors, target)
-        self._worth = target.experience.of(_Worths).setdefault(sampled, Worth())
-        self._learner = Learner(request, target, self._successors)
+        self._worth = target.tenant_state.of(_Worths).setdefault(sampled, Worth())
+        self._learner = Recycler(request, target, self._successors)
         self._end_tokens = request.options.eos_token_id
         # None in a fork that only imagines.
         self._answer: list[int] | None = []
         context, match = self._archives.start()
         self._now = self._outlook(context, aligner.votes, match)
 
-    def guesses(self, depth: int) -> Iterator[Guess]:
+    def guesses(self, depth: int) -> Iterator[DraftNode]:
         return likeliest_first(self._branches, depth, self._end_tokens)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
@@ -120,10 +126,10 @@ class Recall(Guesser):
             origin = votes[token][0][0].source.origin if token in votes else Origin.MEMORY
             yield token, weight / total, origin, (outlook, token)
 
-    def _outlook(self, context: Context, votes: Votes, match: Match | None) -> _Outlook:
+    def _outlook(self, context: Suffix, votes: Votes, match: SuffixMatch | None) -> _Candidates:
         sure = self._aligner.confidence(votes) >= _SURE
         if sure and match is None:
-            return _Outlook(context, votes, None, True, [], {})
+            return _Candidates(context, votes, None, True, [], {})
         worth = self._worth.of
         evidence = self._copied(votes) if votes else []
         weights = {token: weight for _, token, weight in evidence}
@@ -142,18 +148,18 @@ class Recall(Guesser):
                 weight = worth[kind] * share / (_WHOLE_SHARE - share)
                 weights[token] = weights.get(token, 0.0) + weight
                 evidence.append((kind, token, weight))
-        return _Outlook(context, votes, match, sure, evidence, weights)
+        return _Candidates(context, votes, match, sure, evidence, weights)
 
     def _copied(self, votes: Votes) -> list[Evidence]:
         branches = list(self._aligner.branches(votes))
-        unclaimed = max(1 - sum([branch[1] for branch in branches]), _LEAST_UNCLAIMED)
+        unclaimed = max(1 - sum([branch[1] for branch in branches]), _MIN_UNCLAIMED)
         evidence = []
         for token, probability, _, _ in branches:
             kind = kinds.COPIED + probability_grade(probability)
             evidence.append((kind, token, self._worth.of[kind] * probability / unclaimed))
         return evidence
 
-    def _rows(self, context: Context) -> Iterator[tuple[int, tuple[int, Shares]]]:
+    def _rows(self, context: Suffix) -> Iterator[tuple[int, tuple[int, Shares]]]:
         rows = self._successors.rows
         if row := rows.get(context[-2:]):
             yield kinds.AFTER_PAIR, row

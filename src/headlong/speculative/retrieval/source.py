@@ -9,10 +9,10 @@ from headlong.core.draft import Origin
 from headlong.core.request import Request, Vocabulary
 
 # A seam is tokenised anew up to the end of its word, but no further than this.
-_LONGEST_SEAM = 48
+_MAX_SEAM_LENGTH = 48
 
 
-class Source:
+class CopySource:
     def __init__(self, origin: Origin, tokens: Sequence[int], vocabulary: Vocabulary) -> None:
         self.origin = origin
         self._vocabulary = vocabulary
@@ -28,7 +28,7 @@ class Source:
         self.codes += chr(token)
         self.offsets.append(len(self.text))
 
-    def fork(self) -> "Source":
+    def fork(self) -> "CopySource":
         forked = copy.copy(self)
         forked.offsets = self.offsets.copy()
         return forked
@@ -44,7 +44,7 @@ class Source:
             return None
         if self.offsets[index] == offset:
             return ord(self.codes[index]), self.offsets[index + 1]
-        seam = self.text[offset : min(self.word_end(offset), offset + _LONGEST_SEAM)]
+        seam = self.text[offset : min(self.word_end(offset), offset + _MAX_SEAM_LENGTH)]
         for token in self._vocabulary.split(seam)[:1]:
             spelling = self._vocabulary.spell(token)
             if seam.startswith(spelling):
@@ -62,8 +62,8 @@ class Source:
         return len(text)
 
 
-def known_sources(request: Request) -> list[Source]:
+def known_sources(request: Request) -> list[CopySource]:
     """The predictions, and then the input."""
     vocabulary = request.vocabulary
-    predictions = [Source(Origin.PREDICTION, p, vocabulary) for p in request.predictions]
-    return [*predictions, Source(Origin.INPUT, request.input, vocabulary)]
+    predictions = [CopySource(Origin.PREDICTION, p, vocabulary) for p in request.predictions]
+    return [*predictions, CopySource(Origin.INPUT, request.input, vocabulary)]

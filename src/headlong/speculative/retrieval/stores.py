@@ -6,7 +6,13 @@ from typing import TypeVar
 
 from headlong.core.request import Request
 from headlong.speculative.retrieval.ngrams import Trigrams
-from headlong.speculative.retrieval.suffix_index import BREAK, SUFFIXES, Archive, Context, Match
+from headlong.speculative.retrieval.suffix_index import (
+    BREAK,
+    SUFFIXES,
+    Suffix,
+    SuffixIndex,
+    SuffixMatch,
+)
 from headlong.speculative.target import Target
 
 Table = TypeVar("Table")
@@ -16,38 +22,40 @@ _HISTORY_TOKENS = 2**17
 _INPUT_TOKENS = 1024
 
 
-class Corpus:
+class IndexedCorpus:
     def __init__(self, texts: Iterable[Sequence[int]]) -> None:
         joined = [token for text in texts for token in (BREAK, *text)]
-        self.archive = Archive(len(joined) + 1)
+        self.archive = SuffixIndex(len(joined) + 1)
         self.archive.add(joined)
         self.trigrams = Trigrams(joined)
 
 
 @dataclass(frozen=True)
-class Keeping:
+class RetrievalSettings:
     """The user's wishes, among a target's supplies."""
 
-    corpus: Corpus | None = None
+    corpus: IndexedCorpus | None = None
     remember: bool = True
 
 
 def kept(kind: Callable[[], Table], target: Target) -> Table:
     """The target's table of this kind or, if it must not remember, one for this request alone."""
-    return target.experience.of(kind) if target.supplies.of(Keeping).remember else kind()
+    return (
+        target.tenant_state.of(kind) if target.supplies.of(RetrievalSettings).remember else kind()
+    )
 
 
-class _History(Archive):
+class _HistoryIndex(SuffixIndex):
     def __init__(self) -> None:
         super().__init__(_HISTORY_TOKENS)
 
 
-class Archives:
+class SuffixIndexes:
     """One request's view of the earlier requests and the corpus."""
 
     def __init__(self, request: Request, target: Target) -> None:
-        keeping = target.supplies.of(Keeping)
-        self.history = target.experience.of(_History) if keeping.remember else None
+        keeping = target.supplies.of(RetrievalSettings)
+        self.history = target.tenant_state.of(_HistoryIndex) if keeping.remember else None
         self.corpus = keeping.corpus
         found = (self.history, self.corpus and self.corpus.archive)
         self._archives = [archive for archive in found if archive]
@@ -55,13 +63,13 @@ class Archives:
         if request.continues_prompt:
             self._opening = self._opening[:-1]
 
-    def start(self) -> tuple[Context, Match | None]:
+    def start(self) -> tuple[Suffix, SuffixMatch | None]:
         """Before the answer's first token."""
         context = self._opening[-SUFFIXES[-1] :]
         repeated = self.history.after_opening(self._opening) if self.history else None
         return context, self.longest(context, repeated)
 
-    def longest(self, context: Context, match: Match | None) -> Match | None:
+    def longest(self, context: Suffix, match: SuffixMatch | None) -> SuffixMatch | None:
         for archive in self._archives:
             match = archive.longer(context, match)
         return match

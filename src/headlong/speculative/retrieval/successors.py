@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import TypeAlias
 
-from headlong.speculative.retrieval.suffix_index import Context
+from headlong.speculative.retrieval.suffix_index import Suffix
 
 # Tokens with their shares of the probability, largest first.
 Shares: TypeAlias = Sequence[tuple[int, float]]
 
 WIDTH = 4
-_MOST_ROWS = 2**15
+_MAX_ROWS = 2**15
 # A row is the mean of its sightings up to this many. After that, the older ones fade.
 _MEMORY = 12
-_LEAST_SHARE = 0.04
+_MIN_SHARE = 0.04
 _share = itemgetter(1)
 
 
@@ -31,9 +31,9 @@ class Successors:
 
     def __init__(self) -> None:
         # How often each context was seen, and what followed.
-        self.rows: OrderedDict[Context, tuple[int, Shares]] = OrderedDict()
+        self.rows: OrderedDict[Suffix, tuple[int, Shares]] = OrderedDict()
 
-    def learn(self, context: Context, shares: Shares) -> None:
+    def learn(self, context: Suffix, shares: Shares) -> None:
         rows = self.rows
         for key in {context[-1:], context[-2:]}:
             seen, known = rows.pop(key, (0, ()))
@@ -43,8 +43,8 @@ class Successors:
             for token, share in shares:
                 mean[token] = mean.get(token, 0.0) + share / seen
             best = sorted(mean.items(), key=_share, reverse=True)[:WIDTH]
-            while best and best[-1][1] < _LEAST_SHARE:
+            while best and best[-1][1] < _MIN_SHARE:
                 best.pop()
             rows[key] = seen, best
-            if len(rows) > _MOST_ROWS:
+            if len(rows) > _MAX_ROWS:
                 rows.popitem(last=False)

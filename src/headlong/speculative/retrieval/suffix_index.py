@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 # The last tokens of a text. None that is longer than the longest suffix is needed.
-Context: TypeAlias = tuple[int, ...]
+Suffix: TypeAlias = tuple[int, ...]
 
 # Stands between texts, and between an input and its answer.
 BREAK = -1
@@ -15,22 +15,22 @@ SUFFIXES = (2, 3, 5, 8, 16)
 # The length of a match that goes back to the start of an equal input.
 WHOLE = 2**20
 # Between these limits, at most a third of the table is in use.
-_FEWEST_SLOTS, _MOST_SLOTS = 2**18, 2**24
+_MIN_SLOTS, _MAX_SLOTS = 2**18, 2**24
 
 
-class Match(NamedTuple):
+class SuffixMatch(NamedTuple):
     """The answer's last `length` tokens, or more, stand in the archive just before `end`."""
 
-    archive: "Archive"
+    archive: "SuffixIndex"
     end: int
     length: int
 
 
-def extended(context: Context, token: int) -> Context:
+def extended(context: Suffix, token: int) -> Suffix:
     return (*context[1 - SUFFIXES[-1] :], token)
 
 
-class Archive:
+class SuffixIndex:
     """A ring of tokens, and a hash table from suffixes to where they last ended.
 
     New texts overwrite the oldest, and colliding suffixes overwrite each other. Whatever the table
@@ -40,7 +40,7 @@ class Archive:
     def __init__(self, capacity: int) -> None:
         self._ring = np.full(capacity + 2, BREAK, np.int32)
         slots = 1 << (3 * len(SUFFIXES) * capacity).bit_length()
-        self._ends = np.zeros(min(max(slots, _FEWEST_SLOTS), _MOST_SLOTS), np.int32)
+        self._ends = np.zeros(min(max(slots, _MIN_SLOTS), _MAX_SLOTS), np.int32)
         self._mask = len(self._ends) - 1
         self._cursor = 1
         # A view reads one number several times faster than its array.
@@ -63,27 +63,27 @@ class Archive:
         if 0 < opening < len(text):
             self._ends[hash(tuple(text[:opening])) & self._mask] = start + opening
 
-    def after_opening(self, opening: Context) -> Match | None:
+    def after_opening(self, opening: Suffix) -> SuffixMatch | None:
         end = self._end(opening)
-        return Match(self, end, WHOLE) if end else None
+        return SuffixMatch(self, end, WHOLE) if end else None
 
-    def longer(self, context: Context, match: Match | None) -> Match | None:
+    def longer(self, context: Suffix, match: SuffixMatch | None) -> SuffixMatch | None:
         """The latest of the longest matches here, if that beats `match`, or else `match`."""
         for length in SUFFIXES:
             if match is None or length > match.length:
                 if length > len(context) or not (end := self._end(context[-length:])):
                     break
-                match = Match(self, end, length)
+                match = SuffixMatch(self, end, length)
         return match
 
-    def _end(self, suffix: Context) -> int:
+    def _end(self, suffix: Suffix) -> int:
         end = self._end_of[hash(suffix) & self._mask]
         return end if end and tuple(self.tokens[end - len(suffix) : end]) == suffix else 0
 
 
-def followed(match: Match | None, token: int) -> Match | None:
+def followed(match: SuffixMatch | None, token: int) -> SuffixMatch | None:
     """The match one token on, if it foretold that token."""
     if match is None:
         return None
     archive, end, length = match
-    return Match(archive, end + 1, length + 1) if archive.tokens[end] == token else None
+    return SuffixMatch(archive, end + 1, length + 1) if archive.tokens[end] == token else None

@@ -6,18 +6,18 @@ from headlong.core.errors import HeadlongError, brief
 from headlong.core.method import choice_option, count_option, number_option, text_option
 from headlong.core.request import Request
 from headlong.speculative.draft_models.assistants import find_trained
-from headlong.speculative.drafter import Drafter, Drafting
+from headlong.speculative.drafter import DrafterState, DraftMethod
 from headlong.speculative.target import Target
-from headlong.speculative.trained.loaded import Trained
-from headlong.speculative.trained.probing import Probing
-from headlong.speculative.trained.proposer import Foresight, Manner
+from headlong.speculative.trained.loaded import LoadedDrafter
+from headlong.speculative.trained.probing import PromptTokenProposer
+from headlong.speculative.trained.proposer import TrainedOptions, TrainedProposer
 from headlong.speculative.trained.stopping import RULES
 
 _BY_COST = "cost"
 
 
 @dataclass(frozen=True)
-class Learned(Drafter):
+class TrainedDrafter(DraftMethod):
     name = "trained"
     summary = (
         "A drafter that headlong train made, by itself. With the kind block, this is Generalized "
@@ -31,9 +31,9 @@ class Learned(Drafter):
     shape: str = choice_option(
         ["tree", "chain"], "A tree that is sized to the cost of a pass, or the whole best chain."
     )
-    length: int = count_option(Manner.length, 1, 64, "The furthest that it drafts ahead.")
+    length: int = count_option(TrainedOptions.length, 1, 64, "The furthest that it drafts ahead.")
     rescore: float = number_option(
-        Manner.ngram_weight, 0.0, 4.0, "The n-grams' weight, for guesses made side by side."
+        TrainedOptions.ngram_weight, 0.0, 4.0, "The n-grams' weight, for guesses made side by side."
     )
     stop: str = choice_option(
         [_BY_COST, *RULES], f"For the stepwise kinds: {_BY_COST}, or a chain by {', '.join(RULES)}."
@@ -48,14 +48,14 @@ class Learned(Drafter):
         if self.stop == _BY_COST:
             return
         judge = RULES[self.stop].judge
-        if trained.stepwise is None or (judge and judge not in trained.stacks):
+        if trained.stepwise is None or (judge and judge not in trained.runners):
             kinds = "lengths" if judge else "adapter, small or lengths"
             raise HeadlongError(
                 f"stop={self.stop} needs a drafter of the kind {kinds}, and {brief(self.model)} is "
                 f"of the kind {trained.kind}."
             )
 
-    def start(self, request: Request, target: Target) -> Drafting:
+    def start(self, request: Request, target: Target) -> DrafterState:
         trained, rule, length = self._find(target), RULES.get(self.stop), self.length
         chain = self.shape == "chain" or rule is not None
         # A whole chain is as long as in training, and the judges of a block or a round know no
@@ -66,12 +66,12 @@ class Learned(Drafter):
             rule = RULES["fixed"]
         if rule is not None and self.threshold:
             rule = rule._replace(threshold=self.threshold)
-        manner = Manner(chain, length, self.rescore, rule)
+        manner = TrainedOptions(chain, length, self.rescore, rule)
         if self.schedule == "pass" or manner.chain:
-            return Foresight(trained, request, target, manner)
-        return foresee(trained, request, target, manner)
+            return TrainedProposer(trained, request, target, manner)
+        return start_trained(trained, request, target, manner)
 
-    def _find(self, target: Target) -> Trained:
+    def _find(self, target: Target) -> LoadedDrafter:
         if (trained := find_trained(self.model, target)) is None:
             raise HeadlongError(
                 f"{brief(self.model)} is no drafter that headlong train made. Name the folder of "
@@ -80,5 +80,9 @@ class Learned(Drafter):
         return trained
 
 
-def foresee(trained: Trained, request: Request, target: Target, manner: Manner) -> Foresight:
-    return (Probing if trained.kind == "prompt" else Foresight)(trained, request, target, manner)
+def start_trained(
+    trained: LoadedDrafter, request: Request, target: Target, manner: TrainedOptions
+) -> TrainedProposer:
+    return (PromptTokenProposer if trained.kind == "prompt" else TrainedProposer)(
+        trained, request, target, manner
+    )

@@ -4,35 +4,35 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from headlong.core.batch import GIVEN, Steps
-from headlong.speculative.trained.loaded import SERIAL, Trained
-from headlong.speculative.trained.round import Round
+from headlong.speculative.trained.loaded import SERIAL, LoadedDrafter
+from headlong.speculative.trained.round import DraftRound
 
-Writer: TypeAlias = Callable[[Trained, Round], Steps[int]]
+Writer: TypeAlias = Callable[[LoadedDrafter, DraftRound], Steps[int]]
 
 
-def _masks(trained: Trained, current: Round) -> Steps[int]:
+def _masks(trained: LoadedDrafter, current: DraftRound) -> Steps[int]:
     assert trained.masks is not None
-    masks = trained.masks[: current.room.depth - 1]
+    masks = trained.masks[: current.context.depth - 1]
     tokens = [*current.tokens, *[GIVEN] * len(masks)]
     scores = yield from current.run("block", tokens, masks, two_way=trained.kind == "block")
     current.read(scores, range(len(tokens)))
     return 1
 
 
-def _heads(trained: Trained, current: Round) -> Steps[int]:
+def _heads(trained: LoadedDrafter, current: DraftRound) -> Steps[int]:
     scores = yield from current.run("heads", current.tokens, current.vectors(0))
     current.read(scores, range(trained.span))
     return 0
 
 
-def _stages(trained: Trained, current: Round) -> Steps[int]:
+def _stages(trained: LoadedDrafter, current: DraftRound) -> Steps[int]:
     for stage in range(trained.span):
         if not (yield from current.step(f"stage{stage}", takes_state=True)):
             break
     return len(current.columns)
 
 
-def _hybrid(trained: Trained, current: Round) -> Steps[int]:
+def _hybrid(trained: LoadedDrafter, current: DraftRound) -> Steps[int]:
     for _ in range(SERIAL):
         if not (yield from current.step("serial", takes_state=True)):
             return len(current.columns)

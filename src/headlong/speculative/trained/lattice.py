@@ -5,25 +5,25 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from headlong.core.draft import Origin
-from headlong.speculative.nodes import Guess
+from headlong.speculative.nodes import DraftNode
 from headlong.speculative.trained.calibration import Calibration
-from headlong.speculative.trained.rescoring import Ngrams
+from headlong.speculative.trained.rescoring import NgramRescorer
 from headlong.speculative.trees import Branch, likeliest_first
 
 # Tokens with their probabilities, the likeliest first.
 Column: TypeAlias = Sequence[tuple[int, float]]
 
 
-class Place(NamedTuple):
+class LatticePosition(NamedTuple):
     column: int
     before: tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Judgement:
+class LatticeScoring:
     """What turns a drafter's probabilities into chances."""
 
-    ngrams: Ngrams
+    ngrams: NgramRescorer
     ngram_weight: float
     # For guesses that were made knowing all tokens before them, and for the others.
     informed: Calibration
@@ -32,20 +32,20 @@ class Judgement:
 
 
 @dataclass(frozen=True)
-class Lattice:
+class DraftLattice:
     """The first `informed` columns were each guessed knowing the best token of those before."""
 
     columns: Sequence[Column]
     informed: int
-    root: Place
-    judgement: Judgement
+    root: LatticePosition
+    judgement: LatticeScoring
 
-    def tree(self, depth: int) -> Iterator[Guess]:
+    def tree(self, depth: int) -> Iterator[DraftNode]:
         return likeliest_first(self._branches, depth, self.judgement.end_tokens)
 
     def chain(self, depth: int) -> list[int]:
         tokens: list[int] = []
-        place: Place | None = self.root
+        place: LatticePosition | None = self.root
         while place and len(tokens) < depth and (options := self._options(place)):
             token = max(options, key=lambda option: option[1])[0]
             if token in self.judgement.end_tokens:
@@ -54,7 +54,7 @@ class Lattice:
             place = self._after(place, token)
         return tokens
 
-    def check(self, place: Place, token: int) -> Place | None:
+    def check(self, place: LatticePosition, token: int) -> LatticePosition | None:
         """Learns that this token was right here. Returns the next place, if it can be checked."""
         calibration, offered = self._calibration(place), False
         for option, probability in self._options(place):
@@ -62,19 +62,19 @@ class Lattice:
             offered |= option == token
         return self._after(place, token) if offered else None
 
-    def _branches(self, state: Place | None) -> Iterator[Branch[Place]]:
+    def _branches(self, state: LatticePosition | None) -> Iterator[Branch[LatticePosition]]:
         place = state or self.root
         chance = self._calibration(place).chance
         for token, probability in self._options(place):
             yield token, chance(probability), Origin.MODEL, self._after(place, token)
 
-    def _after(self, place: Place, token: int) -> Place:
+    def _after(self, place: LatticePosition, token: int) -> LatticePosition:
         column, (_, last) = place
         # Later columns took the best token for granted, so any other is a leaf.
         astray = column + 1 < self.informed and token != self.columns[column][0][0]
-        return Place(len(self.columns) if astray else column + 1, (last, token))
+        return LatticePosition(len(self.columns) if astray else column + 1, (last, token))
 
-    def _options(self, place: Place) -> Column:
+    def _options(self, place: LatticePosition) -> Column:
         if place.column >= len(self.columns):
             return ()
         options, judgement = self.columns[place.column], self.judgement
@@ -82,5 +82,5 @@ class Lattice:
             return options
         return judgement.ngrams.rescored(place.before, options, judgement.ngram_weight)
 
-    def _calibration(self, place: Place) -> Calibration:
+    def _calibration(self, place: LatticePosition) -> Calibration:
         return self.judgement.informed if place.column < self.informed else self.judgement.blind

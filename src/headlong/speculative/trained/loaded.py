@@ -3,26 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from headlong.core.backend import Variant
+from headlong.core.backend import DecoderVariant
 from headlong.core.batch import Floats
-from headlong.speculative.trained.rescoring import Ngrams
+from headlong.speculative.trained.rescoring import NgramRescorer
 
 # How many tokens the transformer of a hybrid writes before its parallel heads.
 SERIAL = 2
-MOST_SPAN = 32
+MAX_SPAN = 32
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Trained:
+class LoadedDrafter:
     kind: str
     # How many tokens ahead it learned to guess.
     span: int
     # Its networks by name. They run on a branch of the target's sequence.
-    stacks: Mapping[str, Variant]
+    runners: Mapping[str, DecoderVariant]
     masks: Floats | None
-    ngrams: Ngrams
+    ngrams: NgramRescorer
 
     @property
-    def stepwise(self) -> Variant | None:
+    def stepwise(self) -> DecoderVariant | None:
         """Its network, if that is a decoder like any other."""
-        return self.stacks.get("step")
+        return self.runners.get("step")

@@ -5,34 +5,34 @@ from itertools import islice
 
 from headlong.core.batch import GIVEN, Steps
 from headlong.core.draft import ROOT, Draft, Origin, Probes
-from headlong.speculative.nodes import Guess
+from headlong.speculative.nodes import DraftNode
 from headlong.speculative.sizing import worth_their_rows
-from headlong.speculative.trained.lattice import Lattice
-from headlong.speculative.trained.proposer import Foresight
-from headlong.speculative.trained.round import Round
+from headlong.speculative.trained.lattice import DraftLattice
+from headlong.speculative.trained.proposer import TrainedProposer
+from headlong.speculative.trained.round import DraftRound
 
-_MOST_NODES = 32
+_MAX_NODES = 32
 # The tokens that a node's first probe brings the next pass, and the next probe's share of that.
 _FIRST_GAIN, _FALL = 0.6, 0.5
 
 
-class Probing(Foresight):
-    def _write(self, current: Round) -> Steps[int]:
+class PromptTokenProposer(TrainedProposer):
+    def _write(self, current: DraftRound) -> Steps[int]:
         yield from ()
         if self._pass is not None and self._giver is not None:
             draft, scores = self._pass
             current.read(scores, _probe_rows(draft, self._giver))
         return 0
 
-    def _sized(self, lattice: Lattice, current: Round) -> Draft:
+    def _sized(self, lattice: DraftLattice, current: DraftRound) -> Draft:
         """Nodes and probes compete for the rows that this machine's passes have to spare."""
-        room, masks = current.room, self._trained.masks
+        context, masks = current.context, self._trained.masks
         assert masks is not None
-        nodes = list(islice(lattice.tree(room.depth), _MOST_NODES))
-        offered = [*nodes, *_probes(nodes, len(masks), room.depth)]
+        nodes = list(islice(lattice.tree(context.depth), _MAX_NODES))
+        offered = [*nodes, *_probes(nodes, len(masks), context.depth)]
         # Nothing is likelier than its parent, and the sort is stable, so parents stay ahead.
         order = sorted(range(len(offered)), key=lambda row: -offered[row].chance)
-        taken = sorted(order[: len(worth_their_rows((offered[row] for row in order), room))])
+        taken = sorted(order[: len(worth_their_rows((offered[row] for row in order), context))])
         renumbered = {ROOT: ROOT} | {row: index for index, row in enumerate(taken)}
         rows = [offered[row]._replace(parent=renumbered[offered[row].parent]) for row in taken]
         count = sum(row.token != GIVEN for row in rows)
@@ -51,19 +51,19 @@ class Probing(Foresight):
         )
 
 
-def _probes(nodes: Sequence[Guess], most: int, deepest: int) -> list[Guess]:
+def _probes(nodes: Sequence[DraftNode], most: int, deepest: int) -> list[DraftNode]:
     """A chain under each node, worth what it brings times the chance that the pass ends there."""
     ending = {ROOT: 1.0} | {node: guess.chance for node, guess in enumerate(nodes)}
     depths = {ROOT: 0}
     for node, guess in enumerate(nodes):
         ending[guess.parent] -= guess.chance
         depths[node] = depths[guess.parent] + 1
-    probes: list[Guess] = []
+    probes: list[DraftNode] = []
     for node, chance in ending.items():
         for place in range(min(most, deepest - depths[node])):
             parent = len(nodes) + len(probes) - 1 if place else node
             worth = max(chance, 0.0) * _FIRST_GAIN * _FALL**place
-            probes.append(Guess(GIVEN, parent, Origin.MODEL, 0.0, worth))
+            probes.append(DraftNode(GIVEN, parent, Origin.MODEL, 0.0, worth))
     return probes
 
 

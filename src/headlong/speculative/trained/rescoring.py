@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 # Fills the start of a gram that has fewer than three tokens.
 _NONE = -1
-_MOST_NGRAMS = 200_000
+_MAX_NGRAMS = 200_000
 # The next shorter context counts as this many sightings.
 _BACKOFF = 4.0
 
@@ -21,11 +21,11 @@ def count_ngrams(texts: Iterable[Sequence[int]]) -> npt.NDArray[np.int32]:
         counts.update((_NONE, _NONE, token) for token in text)
         counts.update((_NONE, *pair) for pair in pairwise(text))
         counts.update(zip(text, text[1:], text[2:], strict=False))
-    rows = [(*gram, count) for gram, count in counts.most_common(_MOST_NGRAMS)]
+    rows = [(*gram, count) for gram, count in counts.most_common(_MAX_NGRAMS)]
     return np.array(rows, np.int32).reshape(-1, 4)
 
 
-class Ngrams:
+class NgramRescorer:
     def __init__(self, table: npt.NDArray[np.int32]) -> None:
         first, second, third, counts = table.T.tolist()
         self._counts = dict(zip(zip(first, second, third, strict=True), counts, strict=True))

@@ -8,41 +8,41 @@ import numpy as np
 
 from headlong.core.backend import Variants
 from headlong.core.batch import Floats, Scores, Steps
-from headlong.sampling.selector import Chooser
-from headlong.speculative.draft_models.layer_skip import Shortened
-from headlong.speculative.drafter import Room
+from headlong.sampling.selector import TokenSelector
+from headlong.speculative.draft_models.layer_skip import VariantModel
+from headlong.speculative.drafter import DraftContext
 from headlong.speculative.proposer_stats import Work
 from headlong.speculative.trained.lattice import Column
 
 _OPTIONS = 6
 # Even the n-grams seldom raise a token from below this to where it earns a row.
-_LEAST_PROBABILITY = 0.005
+_MIN_PROBABILITY = 0.005
 
 
-class Round:
+class DraftRound:
     def __init__(
         self,
-        room: Room,
-        networks: Mapping[str, Shortened],
+        context: DraftContext,
+        networks: Mapping[str, VariantModel],
         variants: Variants,
-        chooser: Chooser,
+        selector: TokenSelector,
         answer: Sequence[int],
         state: Floats | None,
     ) -> None:
-        self.room = room
+        self.context = context
         self.columns: list[Column] = []
         # The unread token and then each column's best, and the hidden states that gave them.
-        self.tokens, self.states = [room.unread[-1]], [state]
+        self.tokens, self.states = [context.unread[-1]], [state]
         self.work: Work = []
-        self._networks, self._variants, self._chooser = networks, variants, chooser
+        self._networks, self._variants, self._selector = networks, variants, selector
         self._trunk = list(answer)
-        self._sequence = room.sequence.branch()
+        self._sequence = context.sequence.branch()
 
     def close(self) -> None:
         self._sequence.close()
 
     def pass_seconds(self, network: str) -> float:
-        return self._networks[network].costs.seconds(self.room.requests)
+        return self._networks[network].costs.seconds(self.context.requests)
 
     def run(
         self,
@@ -53,7 +53,11 @@ class Round:
     ) -> Steps[Scores]:
         """The rows join the round's text."""
         rows = self._sequence.rows(tokens)
-        rows.stack, rows.vectors, rows.outputs = self._networks[network].stack, vectors, len(tokens)
+        rows.runner, rows.vectors, rows.outputs = (
+            self._networks[network].runner,
+            vectors,
+            len(tokens),
+        )
         if two_way:
             rows.prefixes = [len(rows.table)] * len(tokens)
         self.work.append((self._networks[network].costs, len(tokens)))
@@ -63,7 +67,7 @@ class Round:
 
     def judge(self, network: str, tokens: Sequence[int], vectors: Floats) -> Steps[list[float]]:
         """A number for each row, from a network whose rows see only each other."""
-        with closing(self._sequence.branch(self._networks[network].stack, 0)) as apart:
+        with closing(self._sequence.branch(self._networks[network].runner, 0)) as apart:
             rows = apart.rows(tokens)
             rows.vectors, rows.outputs = vectors, len(tokens)
             self.work.append((self._networks[network].costs, len(tokens)))
@@ -75,24 +79,24 @@ class Round:
         vectors = self.vectors(-1) if takes_state else None
         scores = yield from self.run(network, self.tokens[-1:], vectors)
         self.states.append(self._variants.hidden_state(scores, 0))
-        return self.read(scores, [0]) and len(self.columns) < self.room.depth
+        return self.read(scores, [0]) and len(self.columns) < self.context.depth
 
     def vectors(self, first: int, end: int | None = None) -> Floats:
         return np.array(self.states[first:end])
 
     def read(self, scores: Scores, rows: Sequence[int]) -> bool:
         """Takes a column from each row. Returns False if the last best token ends the answer."""
-        chooser = self._chooser
+        selector = self._selector
         for row in rows:
-            favourites = chooser.favourites(scores, row, self._trunk, _OPTIONS)
+            favourites = selector.favourites(scores, row, self._trunk, _OPTIONS)
             if not favourites:
                 return False
-            if chooser.sampler is None:
+            if selector.sampler is None:
                 total = max(scores.log_sum_exp(row), favourites[0][1])
             else:
                 total = float(np.logaddexp.reduce([score for _, score in favourites]))
             best, *others = [(token, math.exp(score - total)) for token, score in favourites]
-            self.columns.append([best, *(one for one in others if one[1] >= _LEAST_PROBABILITY)])
+            self.columns.append([best, *(one for one in others if one[1] >= _MIN_PROBABILITY)])
             self.tokens.append(best[0])
             self._trunk.append(best[0])
-        return self.tokens[-1] not in chooser.end_tokens
+        return self.tokens[-1] not in selector.end_tokens

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from headlong.core.batch import Steps
 from headlong.speculative.trained.calibration import Calibration
-from headlong.speculative.trained.round import Round
+from headlong.speculative.trained.round import DraftRound
 
 # Pacer checks its draft after every so many tokens.
 PACER_BLOCK = 3
@@ -14,16 +14,16 @@ PACER_BLOCK = 3
 _USUAL_CHANCE = 0.75
 
 
-class Rule(NamedTuple):
-    write: Callable[[Round, float], Steps[None]]
+class LengthRule(NamedTuple):
+    write: Callable[[DraftRound, float], Steps[None]]
     threshold: float = 0.0
     # The network that it needs beside the drafter's own.
     judge: str | None = None
 
 
-def while_it_pays(current: Round, calibration: Calibration, pace: float) -> Steps[None]:
+def while_it_pays(current: DraftRound, calibration: Calibration, pace: float) -> Steps[None]:
     """`pace` is the seconds that a token usually takes."""
-    seconds, requests, chance = current.room.costs.smooth_seconds, current.room.requests, 1.0
+    seconds, requests, chance = current.context.costs.smooth_seconds, current.context.requests, 1.0
     while (yield from current.step("step")):
         chance *= calibration.chance(current.columns[-1][0][1])
         rows = requests * (len(current.columns) + 1)
@@ -32,24 +32,24 @@ def while_it_pays(current: Round, calibration: Calibration, pace: float) -> Step
             return
 
 
-def _fixed(current: Round, _: float) -> Steps[None]:
+def _fixed(current: DraftRound, _: float) -> Steps[None]:
     while (yield from current.step("step")):
         pass
 
 
-def _while_confident(current: Round, least: float) -> Steps[None]:
+def _while_confident(current: DraftRound, least: float) -> Steps[None]:
     while (yield from current.step("step")) and current.columns[-1][0][1] > least:
         pass
 
 
-def _by_token(current: Round, most_risk: float) -> Steps[None]:
+def _by_token(current: DraftRound, most_risk: float) -> Steps[None]:
     chance = 1.0
     while 1 - chance <= most_risk and (yield from current.step("step")):
         (logit,) = yield from current.judge("token", current.tokens[-1:], current.vectors(-1))
         chance *= _probability(logit)
 
 
-def _by_round(current: Round, _: float) -> Steps[None]:
+def _by_round(current: DraftRound, _: float) -> Steps[None]:
     length = math.inf
     if current.states[0] is not None:
         (length,) = yield from current.judge("round", current.tokens, current.vectors(0))
@@ -57,7 +57,7 @@ def _by_round(current: Round, _: float) -> Steps[None]:
         pass
 
 
-def _by_block(current: Round, least: float) -> Steps[None]:
+def _by_block(current: DraftRound, least: float) -> Steps[None]:
     while (yield from current.step("step")):
         if len(current.columns) % PACER_BLOCK == 0:
             logits = yield from current.judge("block", current.tokens[1:], current.vectors(1))
@@ -70,9 +70,9 @@ def _probability(logit: float) -> float:
 
 
 RULES = {
-    "fixed": Rule(_fixed),
-    "kangaroo": Rule(_while_confident, 0.6),
-    "specdec++": Rule(_by_token, 0.6, "token"),
-    "adaeagle": Rule(_by_round, judge="round"),
-    "pacer": Rule(_by_block, 0.5, "block"),
+    "fixed": LengthRule(_fixed),
+    "kangaroo": LengthRule(_while_confident, 0.6),
+    "specdec++": LengthRule(_by_token, 0.6, "token"),
+    "adaeagle": LengthRule(_by_round, judge="round"),
+    "pacer": LengthRule(_by_block, 0.5, "block"),
 }

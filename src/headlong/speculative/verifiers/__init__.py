@@ -1,7 +1,7 @@
 """Verifiers decide how much of a draft stands."""
 
 from headlong.core.method import Method
-from headlong.speculative.verifiers.block import Block, MultiPathBlock
+from headlong.speculative.verifiers.block import BlockVerifier, MultiPathBlockVerifier
 from headlong.speculative.verifiers.exact import ExactMatch
 from headlong.speculative.verifiers.near_best import NearBest
 from headlong.speculative.verifiers.rejection import RecursiveRejection, Rejection
@@ -11,8 +11,8 @@ METHODS: list[type[Method]] = [
     ExactMatch,
     Rejection,
     RecursiveRejection,
-    Block,
-    MultiPathBlock,
+    BlockVerifier,
+    MultiPathBlockVerifier,
     NearBest,
     Fuzzy,
     EntropyAware,

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 from headlong.core.batch import Floats, Scores
-from headlong.core.draft import Distribution, Draft, Drawing
+from headlong.core.draft import Distribution, Draft, DraftSampling
 from headlong.core.method import Method, Role
 from headlong.core.request import Request
-from headlong.sampling.distributions import Dice
-from headlong.speculative.drafter import Drafter
+from headlong.sampling.distributions import Rng
+from headlong.speculative.drafter import DraftMethod
 
 
 class GrowingAnswer(Protocol):
@@ -28,7 +28,7 @@ class GrowingAnswer(Protocol):
     ) -> Distribution | None:
         """What `choose` draws from once `ahead` has been added. None if every token is banned."""
 
-    def dice(self) -> Dice:
+    def rng(self) -> Rng:
         """The verifier's random numbers for this pass. Ask once, before adding a token."""
 
     def append(self, token: int, scores: Scores, row: int, *, from_draft: bool) -> None: ...
@@ -37,9 +37,9 @@ class GrowingAnswer(Protocol):
 @dataclass(frozen=True)
 class Verifier(Method, ABC):
     role = Role.VERIFIER
-    drawing: ClassVar[Drawing] = Drawing.ANY
+    sampling: ClassVar[DraftSampling] = DraftSampling.ANY
 
-    def check(self, request: Request, drafter: Drafter) -> None:
+    def check(self, request: Request, drafter: DraftMethod) -> None:
         """Refuses a request or a drafter that it cannot serve."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headlong.core.batch import Scores
-from headlong.core.draft import ROOT, Distribution, Draft, Drawing
+from headlong.core.draft import ROOT, Distribution, Draft, DraftSampling
 from headlong.core.method import Guarantee
 from headlong.sampling.sampler import Doubles
 from headlong.speculative.verifiers.base import GrowingAnswer, Verifier
@@ -14,7 +14,7 @@ from headlong.speculative.verifiers.token_by_token import walk
 
 
 @dataclass(frozen=True)
-class Block(Verifier):
+class BlockVerifier(Verifier):
     name = "block"
     guarantee = Guarantee.SAME_DISTRIBUTION
     summary = (
@@ -22,7 +22,7 @@ class Block(Verifier):
         "keeps at least as many guesses as rejection sampling."
     )
     paper = "Sun et al. (2024), Block Verification Accelerates Speculative Decoding"
-    drawing = Drawing.CHAIN
+    sampling = DraftSampling.CHAIN
 
     def verify(self, draft: Draft, scores: Scores, answer: GrowingAnswer) -> list[int]:
         decided = iter(_decide(draft, scores, answer))
@@ -30,7 +30,7 @@ class Block(Verifier):
 
 
 @dataclass(frozen=True)
-class MultiPathBlock(Block):
+class MultiPathBlockVerifier(BlockVerifier):
     name = "gbv"
     summary = (
         "Of several independent paths, takes the one with the highest p/q at each fork, and "
@@ -40,7 +40,7 @@ class MultiPathBlock(Block):
         "Thomas and Pal (2026), Greedy Multi-Path Block Verification for Faster Decoding in "
         "Speculative Sampling"
     )
-    drawing = Drawing.PATHS
+    sampling = DraftSampling.PATHS
 
 
 class _Exit(NamedTuple):
@@ -71,12 +71,12 @@ def _decide(draft: Draft, scores: Scores, answer: GrowingAnswer) -> list[int]:
         weight = min(1.0, weight * target[token] / drafter[token])
         path.append(token)
         node = nodes[token]
-    dice = answer.dice()
-    if dice.happens(weight):
+    rng = answer.rng()
+    if rng.happens(weight):
         return path
     for length, chance, surplus in reversed(exits):
-        if dice.happens(chance):
-            return [*path[:length], dice.draw(surplus)]
+        if rng.happens(chance):
+            return [*path[:length], rng.draw(surplus)]
     return []  # Only rounding leads here.
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headlong.core.draft import Distribution, Drawing
+from headlong.core.draft import Distribution, DraftSampling
 from headlong.core.method import Guarantee
-from headlong.sampling.distributions import Dice
+from headlong.sampling.distributions import Rng
 from headlong.speculative.verifiers.token_by_token import TokenByToken
 
 
@@ -20,18 +20,18 @@ class Rejection(TokenByToken):
         "that fails with a draw from max(0, p - q)."
     )
     paper = "Leviathan et al. (2023), Fast Inference from Transformers via Speculative Decoding"
-    drawing = Drawing.CHAIN
+    sampling = DraftSampling.CHAIN
 
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, dice: Dice
+        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int:
         for tried, guess in enumerate(guesses):
             if tried:
                 drafter = without(guesses[tried - 1], drafter)
-            if dice.happens(target[guess] / drafter[guess]):
+            if rng.happens(target[guess] / drafter[guess]):
                 return guess
             target = residual(target, drafter)
-        return dice.draw(target)
+        return rng.draw(target)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class RecursiveRejection(Rejection):
         "Jeon et al. (2024), Recursive Speculative Decoding: Accelerating LLM Inference via "
         "Sampling Without Replacement"
     )
-    drawing = Drawing.DISTINCT
+    sampling = DraftSampling.DISTINCT
 
 
 def residual(target: Distribution, drafter: Distribution) -> Distribution:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headlong.core.draft import Distribution, Drawing
+from headlong.core.draft import Distribution, DraftSampling
 from headlong.core.errors import HeadlongError
 from headlong.core.method import Guarantee, choice_option, count_option, number_option
 from headlong.core.request import Request
-from headlong.sampling.distributions import Dice
+from headlong.sampling.distributions import Rng
 from headlong.sampling.sampler import likeliest
-from headlong.speculative.drafter import Drafter
+from headlong.speculative.drafter import DraftMethod
 from headlong.speculative.verifiers.rejection import Rejection, residual, without
 from headlong.speculative.verifiers.token_by_token import TokenByToken
 
@@ -57,9 +57,9 @@ _DIVERGENCES: dict[str, Callable[[Distribution, Distribution], float]] = {
 @dataclass(frozen=True)
 class _Relaxed(TokenByToken, ABC):
     guarantee = Guarantee.CHANGES_OUTPUT
-    drawing = Drawing.CHAIN
+    sampling = DraftSampling.CHAIN
 
-    def check(self, request: Request, drafter: Drafter) -> None:
+    def check(self, request: Request, drafter: DraftMethod) -> None:
         if not drafter.gives_distributions:
             raise HeadlongError(
                 f"The verifier {self.name} needs the drafter's distribution, and {drafter.name} "
@@ -84,7 +84,7 @@ class Fuzzy(_Relaxed):
     )
 
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, dice: Dice
+        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int | None:
         # Rounding can take a divergence below zero.
         divergence = max(0.0, _DIVERGENCES[self.divergence](target, drafter))
@@ -105,13 +105,13 @@ class EntropyAware(_Relaxed):
     overlap: float = number_option(0.8, 0.0, 1.0, "The least share of them that must be common.")
 
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, dice: Dice
+        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int:
         if min(_entropy(target), _entropy(drafter)) > self.entropy:
             common = set(_top(target, self.k)).intersection(_top(drafter, self.k))
             if len(common) / self.k >= self.overlap:
-                return dice.draw(without(guesses[0], target))
-        return Rejection().pick(guesses, target, drafter, dice)
+                return rng.draw(without(guesses[0], target))
+        return Rejection().pick(guesses, target, drafter, rng)
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Grouped(_Relaxed):
     )
 
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, dice: Dice
+        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int:
         guess = guesses[0]
         if probability := target[guess]:
@@ -137,6 +137,6 @@ class Grouped(_Relaxed):
             rank = ranking.index(guess)
             near = ranking[max(0, rank - self.neighbours) : rank + self.neighbours + 1]
             group = [token for token in near if abs(target[token] - probability) <= self.gap]
-            if dice.happens(target[group].sum() / drafter[group].sum()):
+            if rng.happens(target[group].sum() / drafter[group].sum()):
                 return guess
-        return dice.draw(residual(target, drafter))
+        return rng.draw(residual(target, drafter))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from headlong.core.batch import Scores
 from headlong.core.draft import ROOT, Distribution, Draft
-from headlong.sampling.distributions import Dice
+from headlong.sampling.distributions import Rng
 from headlong.speculative.verifiers.base import GrowingAnswer, Verifier
 
 
@@ -42,19 +42,19 @@ class TokenByToken(Verifier, ABC):
     def verify(self, draft: Draft, scores: Scores, answer: GrowingAnswer) -> list[int]:
         if (distributions := draft.distributions) is None:
             return walk(draft, scores, answer)
-        dice = answer.dice()
+        rng = answer.rng()
 
         def pick(node: int) -> int | None:
             children = draft.children(node)
             if not children or (target := answer.distribution(scores, node + 1)) is None:
                 return None
             guesses = [draft.tokens[child] for child in children]
-            return self.pick(guesses, target, distributions[children[0]], dice)
+            return self.pick(guesses, target, distributions[children[0]], rng)
 
         return walk(draft, scores, answer, pick)
 
     @abstractmethod
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, dice: Dice
+        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int | None:
         """One of the guesses, a token in their place, or None for that of plain decoding."""

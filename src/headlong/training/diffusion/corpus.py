@@ -17,12 +17,12 @@ from headlong.tokenizer.loading import adopt_tokenizer
 
 # In place of a model's name.
 WORDS = "words"
-LONGEST_TEXT = 1024
-_MOST_WORDS = 32_000
+MAX_TEXT_LENGTH = 1024
+_MAX_WORDS = 32_000
 
 
 @dataclass(frozen=True)
-class Corpus:
+class DiffusionCorpus:
     # Each prompt with its answer, which ends with the end token.
     pairs: list[tuple[list[int], list[int]]]
     end: int
@@ -30,22 +30,24 @@ class Corpus:
     tokenizer_files: dict[str, bytes]
 
 
-def build_corpus(model: str, texts: Sequence[tuple[object, str]], raw: bool) -> Corpus:
+def build_corpus(model: str, texts: Sequence[tuple[object, str]], raw: bool) -> DiffusionCorpus:
     tokenizer = _of_words(texts) if model == WORDS else _of_checkpoint(model)
     if tokenizer.eos_token_id is None:
         raise HeadlongError(f"The tokenizer of {model} has no end token.")
     own, end = adopt_tokenizer(tokenizer), tokenizer.eos_token_id
-    encoder, options = PromptEncoder(own, LONGEST_TEXT, False, False), Options(raw=raw)
+    encoder, options = PromptEncoder(own, MAX_TEXT_LENGTH, False, False), Options(raw=raw)
     pairs = [
         (encoder.encode(prompt, options).tokens, [*own.encode_answer(answer), end])
         for prompt, answer in texts
     ]
-    if not all(prompt and len(prompt) + len(answer) <= LONGEST_TEXT for prompt, answer in pairs):
-        raise HeadlongError(f"Each row needs a prompt, and may have {LONGEST_TEXT} tokens in all.")
+    if not all(prompt and len(prompt) + len(answer) <= MAX_TEXT_LENGTH for prompt, answer in pairs):
+        raise HeadlongError(
+            f"Each row needs a prompt, and may have {MAX_TEXT_LENGTH} tokens in all."
+        )
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-    return Corpus(pairs, end, len(tokenizer), files)
+    return DiffusionCorpus(pairs, end, len(tokenizer), files)
 
 
 def _of_checkpoint(name: str) -> Any:
@@ -64,7 +66,7 @@ def _of_words(texts: Sequence[tuple[object, str]]) -> Any:
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     tokenizer.decoder = tokenizers.decoders.Metaspace()
     trainer = tokenizers.trainers.WordLevelTrainer(
-        vocab_size=_MOST_WORDS, special_tokens=["<unk>", "</s>"], show_progress=False
+        vocab_size=_MAX_WORDS, special_tokens=["<unk>", "</s>"], show_progress=False
     )
     tokenizer.train_from_iterator((text for pair in texts for text in pair), trainer)
     return transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]

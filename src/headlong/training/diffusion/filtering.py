@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from headlong.api.runner import Runner
+from headlong.api.runner import RequestRunner
 from headlong.core.batch import Floats, Steps
 from headlong.core.errors import HeadlongError
 from headlong.diffusion.filtering import confidences
-from headlong.diffusion.rules import Commit, Filling
-from headlong.diffusion.state import Board
+from headlong.diffusion.rules import CommitRule, Filling
+from headlong.diffusion.state import DenoisingState
 from headlong.files.filters import filter_files
-from headlong.search.context import Kit
+from headlong.search.context import RequestContext
 from headlong.training.budget import Budget
 from headlong.training.diffusion.kinds import Filter
-from headlong.training.folder import Folder
+from headlong.training.folder import RunFolder
 
 _USUAL_STEPS, _ROWS, _RATE = 4000, 256, 0.01
 _ANSWERING_SHARE = 0.8
@@ -25,36 +25,36 @@ _IDLE = -1
 
 
 @dataclass(frozen=True)
-class _Oracle(Commit):
+class _Oracle(CommitRule):
     """Fills every proposal that stepwise decoding ends up with, and notes which those were."""
 
     answer: Sequence[int]
     examples: list[tuple[Floats, Floats]] = field(default_factory=list)
 
-    def start(self, kit: Kit) -> Filling:
+    def start(self, context: RequestContext) -> Filling:
         return self._fill
 
-    def _fill(self, board: Board) -> Steps[None]:
+    def _fill(self, denoising: DenoisingState) -> Steps[None]:
         # Past its end, an answer is padded with its last token.
-        final = [*self.answer, *[self.answer[-1]] * (board.end - board.start)]
-        while not board.done:
-            (reading,) = yield from board.look()
-            proposals, width = board.ranked(reading), board.block_length
+        final = [*self.answer, *[self.answer[-1]] * (denoising.end - denoising.start)]
+        while not denoising.done:
+            (reading,) = yield from denoising.look()
+            proposals, width = denoising.ranked(reading), denoising.block_length
             labels = np.full(width, _IDLE, np.float32)
-            right = [one for one in proposals if one.token == final[one.position - board.start]]
+            right = [one for one in proposals if one.token == final[one.position - denoising.start]]
             for one in proposals:
-                labels[one.position - board.block.start] = one in right
-            self.examples.append((confidences(board, proposals, width), labels))
-            due = proposals[0]._replace(token=final[proposals[0].position - board.start])
-            board.fill(right or [due], reading)
+                labels[one.position - denoising.block.start] = one in right
+            self.examples.append((confidences(denoising, proposals, width), labels))
+            due = proposals[0]._replace(token=final[proposals[0].position - denoising.start])
+            denoising.fill(right or [due], reading)
 
 
 def fit_filter(
     kind: Filter,
-    runner: Runner,
+    runner: RequestRunner,
     prompts: Sequence[object],
     options: Mapping[str, object],
-    folder: Folder,
+    folder: RunFolder,
     budget: Budget,
     report: Callable[[str], None],
 ) -> float:

@@ -12,14 +12,14 @@ from safetensors.torch import load_file, save
 
 from headlong.core.errors import HeadlongError
 from headlong.training.budget import Budget
-from headlong.training.diffusion.corpus import Corpus
+from headlong.training.diffusion.corpus import DiffusionCorpus
 from headlong.training.diffusion.kinds import Diffusion
-from headlong.training.diffusion.network import Network, earlier_weights
-from headlong.training.folder import Folder
+from headlong.training.diffusion.network import DiffusionNetwork, earlier_weights
+from headlong.training.folder import RunFolder
 
 _WARM_UP_STEPS = 60
 _REPORT_SECONDS = 30
-_MOST_HELD_OUT = 256
+_MAX_HELD_OUT = 256
 # Examples of a similar length share a step. They are sorted within runs of so many steps.
 _SORTED_STEPS = 8
 
@@ -27,8 +27,8 @@ _SORTED_STEPS = 8
 def fit(
     kind: Diffusion,
     model: str,
-    corpus: Corpus,
-    folder: Folder,
+    corpus: DiffusionCorpus,
+    folder: RunFolder,
     budget: Budget,
     device: torch.device,
     overwrite: bool,
@@ -38,7 +38,7 @@ def fit(
     """Returns the loss on held-out examples, or None if a signal stopped it."""
     if len(corpus.pairs) < 2:
         raise HeadlongError("Training needs at least two rows.")
-    held = min(_MOST_HELD_OUT, -(-len(corpus.pairs) // 20))
+    held = min(_MAX_HELD_OUT, -(-len(corpus.pairs) // 20))
     run = {
         "kind": asdict(kind),
         "model": model,
@@ -46,7 +46,7 @@ def fit(
     }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        network = Network(kind, corpus, earlier_weights(model, kind)).to(device)
+        network = DiffusionNetwork(kind, corpus, earlier_weights(model, kind)).to(device)
     optimizer = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.98), fused=True)
 
     def held_out() -> float:
@@ -65,9 +65,9 @@ def fit(
             # The rate stays high for long, since these tasks are learned in sudden leaps.
             rate = kind.rate * min(1, (step + 1) / _WARM_UP_STEPS, 3 * (1 - progress))
             optimizer.param_groups[0]["lr"] = rate
-            dice = torch.Generator().manual_seed(step)
+            rng = torch.Generator().manual_seed(step)
             with torch.autocast(device.type, torch.bfloat16, enabled=_is_quick_in_bfloat16(device)):
-                loss = network.loss(_batch(corpus, len(corpus.pairs) - held, kind.rows, step), dice)
+                loss = network.loss(_batch(corpus, len(corpus.pairs) - held, kind.rows, step), rng)
             if not math.isfinite(loss.item()):
                 raise HeadlongError(
                     "The loss is no longer a number. Lower the rate, with --overwrite."
@@ -100,15 +100,19 @@ def _is_quick_in_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported()
 
 
-def _batch(corpus: Corpus, count: int, rows: int, step: int) -> list[tuple[list[int], list[int]]]:
-    dice = torch.Generator().manual_seed(step // _SORTED_STEPS)
-    drawn = torch.randint(count, (rows * _SORTED_STEPS,), generator=dice).tolist()
+def _batch(
+    corpus: DiffusionCorpus, count: int, rows: int, step: int
+) -> list[tuple[list[int], list[int]]]:
+    rng = torch.Generator().manual_seed(step // _SORTED_STEPS)
+    drawn = torch.randint(count, (rows * _SORTED_STEPS,), generator=rng).tolist()
     pairs = sorted((corpus.pairs[at] for at in drawn), key=lambda pair: len(pair[1]))
-    first = rows * int(torch.randperm(_SORTED_STEPS, generator=dice)[step % _SORTED_STEPS])
+    first = rows * int(torch.randperm(_SORTED_STEPS, generator=rng)[step % _SORTED_STEPS])
     return pairs[first : first + rows]
 
 
-def _state(network: Network, optimizer: torch.optim.Optimizer, step: int, seconds: float) -> bytes:
+def _state(
+    network: DiffusionNetwork, optimizer: torch.optim.Optimizer, step: int, seconds: float
+) -> bytes:
     tensors = {f"weight/{name}": tensor for name, tensor in network.state_dict().items()}
     for number, moments in optimizer.state_dict()["state"].items():
         tensors |= {f"moment/{number}/{name}": tensor for name, tensor in moments.items()}
@@ -116,7 +120,7 @@ def _state(network: Network, optimizer: torch.optim.Optimizer, step: int, second
 
 
 def _resume(
-    network: Network, optimizer: torch.optim.Optimizer, folder: Folder, budget: Budget
+    network: DiffusionNetwork, optimizer: torch.optim.Optimizer, folder: RunFolder, budget: Budget
 ) -> int:
     if not folder.checkpoint.exists():
         return 0

@@ -13,7 +13,7 @@ from headlong.checkpoint.files import locate
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError
 from headlong.models import diffusion
-from headlong.training.diffusion.corpus import LONGEST_TEXT, WORDS, Corpus
+from headlong.training.diffusion.corpus import MAX_TEXT_LENGTH, WORDS, DiffusionCorpus
 from headlong.training.diffusion.kinds import Diffusion
 
 _HEAD_SIZE = 32
@@ -37,8 +37,10 @@ def earlier_weights(model: str, kind: Diffusion) -> Weights | None:
     return Weights.read(files)
 
 
-class Network(torch.nn.Module):
-    def __init__(self, kind: Diffusion, corpus: Corpus, start: Weights | None = None) -> None:
+class DiffusionNetwork(torch.nn.Module):
+    def __init__(
+        self, kind: Diffusion, corpus: DiffusionCorpus, start: Weights | None = None
+    ) -> None:
         super().__init__()
         self.kind, self.corpus = kind, corpus
         seen = {token for pair in corpus.pairs for text in pair for token in text}
@@ -54,7 +56,7 @@ class Network(torch.nn.Module):
             "intermediate_size": 2 * width,
             "num_hidden_layers": kind.layers,
             "num_attention_heads": width // _HEAD_SIZE,
-            "max_position_embeddings": LONGEST_TEXT,
+            "max_position_embeddings": MAX_TEXT_LENGTH,
             "rms_norm_eps": 1e-6,
             "rope_theta": 1000.0,
         }
@@ -80,7 +82,7 @@ class Network(torch.nn.Module):
                 own.copy_(torch.from_numpy(start.floats(name, *own.shape)))
 
     def loss(
-        self, pairs: Sequence[tuple[list[int], list[int]]], dice: torch.Generator
+        self, pairs: Sequence[tuple[list[int], list[int]]], rng: torch.Generator
     ) -> torch.Tensor:
         """Each example is its prompt, its answer, and its answer again with masks in it."""
         kind, corpus, count = self.kind, self.corpus, len(pairs)
@@ -106,11 +108,11 @@ class Network(torch.nn.Module):
             levels, noisy = positions, torch.zeros_like(positions, dtype=torch.bool)
             asked = within < torch.tensor([len(answer) for _, answer in pairs])[:, None]
         else:
-            single = torch.rand(count, 1, generator=dice) < _SINGLE_BLOCKS
+            single = torch.rand(count, 1, generator=rng) < _SINGLE_BLOCKS
             blocks = torch.where(single, within, within // kind.block)
             if kind.attention == "full":
                 blocks, single = blocks * 0 - 1, single & False
-            asked = self._masked(single, length, dice) & inside
+            asked = self._masked(single, length, rng) & inside
             copies = [answers] * (kind.attention == "block") + [
                 answers.masked_fill(asked, corpus.mask)
             ]
@@ -158,9 +160,9 @@ class Network(torch.nn.Module):
     def _padded(self, length: int) -> int:
         return length + -length % self.kind.block
 
-    def _masked(self, single: torch.Tensor, length: int, dice: torch.Generator) -> torch.Tensor:
+    def _masked(self, single: torch.Tensor, length: int, rng: torch.Generator) -> torch.Tensor:
         """Each example has its own share of masks. All is favoured, as decoding starts so."""
-        share = torch.rand(len(single), 1, generator=dice) * 1.2
-        draws = torch.rand(len(single), length, generator=dice)
+        share = torch.rand(len(single), 1, generator=rng) * 1.2
+        draws = torch.rand(len(single), length, generator=rng)
         first_block = draws[:, : self.kind.block]
         return (draws <= share.maximum(first_block.min(1, keepdim=True).values)) | single

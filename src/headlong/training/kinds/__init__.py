@@ -2,13 +2,22 @@
 
 from headlong.core.method import parse_choice
 from headlong.training.kind import Kind
-from headlong.training.kinds.block import Block
-from headlong.training.kinds.heads import Heads, Hybrid, Speculator
-from headlong.training.kinds.lengths import Lengths
-from headlong.training.kinds.prompt import Prompt
-from headlong.training.kinds.stepwise import Adapter, Small
+from headlong.training.kinds.block import BlockKind
+from headlong.training.kinds.heads import HeadsKind, HybridKind, MlpKind
+from headlong.training.kinds.lengths import LengthsKind
+from headlong.training.kinds.prompt import PromptKind
+from headlong.training.kinds.stepwise import AdapterKind, SmallKind
 
-_ALL: list[type[Kind]] = [Block, Heads, Speculator, Hybrid, Adapter, Prompt, Small, Lengths]
+_ALL: list[type[Kind]] = [
+    BlockKind,
+    HeadsKind,
+    MlpKind,
+    HybridKind,
+    AdapterKind,
+    PromptKind,
+    SmallKind,
+    LengthsKind,
+]
 KINDS = {kind.name: kind for kind in _ALL}
 
 

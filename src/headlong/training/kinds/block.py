@@ -7,18 +7,18 @@ import torch
 from headlong.core.batch import GIVEN, Floats
 from headlong.core.method import number_option
 from headlong.models import operations as op
-from headlong.models.designs import Network
+from headlong.models.designs import DraftNetwork
 from headlong.training.batches import BEYOND, Batch
 from headlong.training.kind import Kind, chosen_layers, layers_option, spread_layers
 from headlong.training.materials import Materials
-from headlong.training.student import Sight, Student
+from headlong.training.student import AttentionMask, Student
 
 # The paper's share of revealed tokens falls from 0.5 to 0.3.
 _LAST_GLANCING = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block(Kind):
+class BlockKind(Kind):
     name = "block"
 
     layers: tuple[int, ...] = layers_option("The target's layers that it starts from.")
@@ -26,17 +26,17 @@ class Block(Kind):
         0.5, 0.0, 1.0, "Tokens revealed for each wrong guess, at first."
     )
 
-    def networks(self, materials: Materials) -> dict[str, Network]:
+    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
         depth, operations = materials.depth, materials.first_layers(0)
         for layer in chosen_layers(self.layers, spread_layers(depth), depth):
             operations += map(_looking_both_ways, materials.copied_layer(layer))
-        return {"block": Network(operations, materials.hidden)}
+        return {"block": DraftNetwork(operations, materials.hidden)}
 
     def masks(self, materials: Materials) -> Floats:
         return materials.masks(self.span - 1)
 
     def states(self, student: Student, batch: Batch) -> torch.Tensor:
-        return filled(student, Sight(batch, two_way=True))
+        return filled(student, AttentionMask(batch, two_way=True))
 
     def error(self, student: Student, batch: Batch, progress: float) -> torch.Tensor:
         if not self.glancing:
@@ -45,17 +45,19 @@ class Block(Kind):
             guesses = student.guesses(self.states(student, batch))
         share = self.glancing * (1 - progress * (1 - _LAST_GLANCING))
         shown = glanced(guesses, batch.ahead, share)
-        states = filled(student, Sight(batch, two_way=True), shown)
+        states = filled(student, AttentionMask(batch, two_way=True), shown)
         return self.token_error(student, batch, states, batch.ahead.masked_fill(shown, BEYOND))
 
 
-def filled(student: Student, sight: Sight, shown: torch.Tensor | None = None) -> torch.Tensor:
+def filled(
+    student: Student, mask: AttentionMask, shown: torch.Tensor | None = None
+) -> torch.Tensor:
     """Runs the unread token and the masks. Each row guesses the token that the next stands for."""
     assert student.design.masks is not None
-    tokens = sight.batch.inputs
+    tokens = mask.batch.inputs
     tokens[..., 1:] = GIVEN if shown is None else tokens[..., 1:].where(shown[..., :-1], GIVEN)
     masks = torch.nn.functional.pad(student.tensor(student.design.masks), (0, 0, 1, 0))
-    return student.run("block", sight, tokens, masks)
+    return student.run("block", mask, tokens, masks)
 
 
 def glanced(guesses: torch.Tensor, ahead: torch.Tensor, share: float) -> torch.Tensor:

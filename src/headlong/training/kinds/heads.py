@@ -7,24 +7,26 @@ import torch
 
 from headlong.core.method import count_option
 from headlong.models import operations as op
-from headlong.models.designs import Network
-from headlong.speculative.trained.loaded import MOST_SPAN, SERIAL
+from headlong.models.designs import DraftNetwork
+from headlong.speculative.trained.loaded import MAX_SPAN, SERIAL
 from headlong.training.batches import Batch
 from headlong.training.kind import Kind, chosen_layers, layers_option, span_option
 from headlong.training.materials import Materials, matrix
-from headlong.training.student import Sight, Student
+from headlong.training.student import AttentionMask, Student
 
 
-def _side_by_side(materials: Materials, opening: list[op.Operation], count: int) -> Network:
+def _side_by_side(materials: Materials, opening: list[op.Operation], count: int) -> DraftNetwork:
     """One feed-forward layer with an output for each token, each added to the hidden state."""
     state, width = materials.hidden, materials.width
     out, copies = op.Buffer(count * width), np.tile(np.eye(width, dtype=np.float32), (count, 1))
     residual = op.Linear(op.Projection((matrix(copies),)), state, out)
-    return Network([*opening, residual, *materials.feed_forward(state, 2 * width, out)], out, count)
+    return DraftNetwork(
+        [*opening, residual, *materials.feed_forward(state, 2 * width, out)], out, count
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Heads(Kind):
+class HeadsKind(Kind):
     """Blockwise parallel decoding."""
 
     name = "heads"
@@ -32,15 +34,17 @@ class Heads(Kind):
 
     span: int = span_option(4)
 
-    def networks(self, materials: Materials) -> dict[str, Network]:
+    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
         return {"heads": _side_by_side(materials, [op.Load(materials.hidden)], self.span)}
 
     def states(self, student: Student, batch: Batch) -> torch.Tensor:
-        return student.run("heads", Sight(batch), batch.inputs[..., :1], batch.states[:, :, None])
+        return student.run(
+            "heads", AttentionMask(batch), batch.inputs[..., :1], batch.states[:, :, None]
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speculator(Kind):
+class MlpKind(Kind):
     """Each stage takes the state of the one before, and the token that was guessed from it."""
 
     name = "mlp"
@@ -48,10 +52,10 @@ class Speculator(Kind):
 
     span: int = span_option(4)
 
-    def networks(self, materials: Materials) -> dict[str, Network]:
+    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
         state, inner = materials.hidden, 2 * materials.width
         return {
-            f"stage{stage}": Network(
+            f"stage{stage}": DraftNetwork(
                 [*materials.fusion(state), *materials.feed_forward(state, inner, state)], state
             )
             for stage in range(self.span)
@@ -62,31 +66,31 @@ class Speculator(Kind):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hybrid(Kind):
+class HybridKind(Kind):
     """Gumiho: a transformer writes two tokens in turn, and parallel heads guess the rest."""
 
     name = "hybrid"
 
-    span: int = count_option(6, SERIAL + 1, MOST_SPAN, "How many tokens ahead it learns to guess.")
+    span: int = count_option(6, SERIAL + 1, MAX_SPAN, "How many tokens ahead it learns to guess.")
     layers: tuple[int, ...] = layers_option("The target's layers that its transformer starts from.")
 
-    def networks(self, materials: Materials) -> dict[str, Network]:
+    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
         state, depth = materials.hidden, materials.depth
         serial = [*materials.fusion(state), *materials.angles()]
         for layer in chosen_layers(self.layers, [depth - 2, depth - 1], depth):
             serial += materials.copied_layer(layer)
         heads = _side_by_side(materials, materials.fusion(state, SERIAL), self.span - SERIAL)
-        return {"serial": Network(serial, state), "heads": heads}
+        return {"serial": DraftNetwork(serial, state), "heads": heads}
 
     def states(self, student: Student, batch: Batch) -> torch.Tensor:
         serial = _in_turn(student, batch, ["serial"] * SERIAL)
         token = batch.inputs[..., SERIAL : SERIAL + 1]
-        parallel = student.run("heads", Sight(batch), token, torch.cat(serial, -1))
+        parallel = student.run("heads", AttentionMask(batch), token, torch.cat(serial, -1))
         return torch.cat([*serial, parallel], 2)
 
 
 def _in_turn(student: Student, batch: Batch, networks: list[str]) -> list[torch.Tensor]:
-    sight, tokens, states = Sight(batch), batch.inputs, [batch.states[:, :, None]]
+    mask, tokens, states = AttentionMask(batch), batch.inputs, [batch.states[:, :, None]]
     for step, network in enumerate(networks):
-        states.append(student.run(network, sight, tokens[..., step : step + 1], states[-1]))
+        states.append(student.run(network, mask, tokens[..., step : step + 1], states[-1]))
     return states[1:]

@@ -9,19 +9,19 @@ from torch.nn import functional
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.method import text_option
 from headlong.models import operations as op
-from headlong.models.designs import Design, Network
+from headlong.models.designs import DrafterDesign, DraftNetwork
 from headlong.training.batches import BEYOND, Batch
 from headlong.training.kind import Ids, rate_option, run_lengths
-from headlong.training.kinds.stepwise import Stepwise
+from headlong.training.kinds.stepwise import StepwiseKind
 from headlong.training.materials import Materials, frozen
-from headlong.training.student import Sight, Student
+from headlong.training.student import AttentionMask, Student
 
 # A draft that is too short wastes a pass of the target, and one that is too long only a step.
 _SHORTFALL_WEIGHT = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lengths(Stepwise):
+class LengthsKind(StepwiseKind):
     name = "lengths"
     judged_by_error = True
     answering_share = 0.4
@@ -32,13 +32,13 @@ class Lengths(Stepwise):
     def __post_init__(self) -> None:
         if not self.drafter:
             raise HeadlongError("The kind lengths needs a drafter, as in lengths:drafter=DIR.")
-        if (self.loss, self.shortlist) != (Stepwise.loss, Stepwise.shortlist):
+        if (self.loss, self.shortlist) != (StepwiseKind.loss, StepwiseKind.shortlist):
             raise HeadlongError("The kind lengths guesses no tokens: leave out loss and shortlist.")
 
     def earlier_drafters(self) -> list[str]:
         return [self.drafter]
 
-    def networks(self, materials: Materials) -> dict[str, Network]:
+    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
         return {
             "step": self._drafter(materials).networks["step"],
             "token": _judge(materials, []),
@@ -46,7 +46,7 @@ class Lengths(Stepwise):
             "block": _judge(materials, _attention(materials, self.span)),
         }
 
-    def design(self, materials: Materials, shortlist: Ids, ngrams: Ids) -> Design:
+    def design(self, materials: Materials, shortlist: Ids, ngrams: Ids) -> DrafterDesign:
         networks = self.networks(materials)
         return replace(self._drafter(materials), kind=self.name, span=self.span, networks=networks)
 
@@ -69,7 +69,7 @@ class Lengths(Stepwise):
         by_round = torch.maximum(excess, -_SHORTFALL_WEIGHT * excess).mean() / self.span
         return by_token + by_block + by_round
 
-    def _drafter(self, materials: Materials) -> Design:
+    def _drafter(self, materials: Materials) -> DrafterDesign:
         design = materials.earlier_design(self.drafter)
         if "step" not in design.networks:
             raise HeadlongError(
@@ -82,16 +82,16 @@ class Lengths(Stepwise):
 def _verdicts(
     student: Student, judge: str, batch: Batch, tokens: torch.Tensor, states: torch.Tensor
 ) -> torch.Tensor:
-    hidden = student.run(judge, Sight(batch, apart=True), tokens, states)
+    hidden = student.run(judge, AttentionMask(batch, apart=True), tokens, states)
     return student.logits(hidden, judge)[..., 0]
 
 
-def _judge(materials: Materials, attention: list[op.Operation]) -> Network:
+def _judge(materials: Materials, attention: list[op.Operation]) -> DraftNetwork:
     """From a hidden state and a token to one number."""
     hidden, width = materials.hidden, materials.width
     layers = [*materials.fusion(hidden), *attention, *materials.feed_forward(hidden, width, hidden)]
     head = op.Projection((materials.random(1, width),), materials.norm(), np.zeros(1, np.float32))
-    return Network(layers, hidden, head=head)
+    return DraftNetwork(layers, hidden, head=head)
 
 
 def _attention(materials: Materials, span: int) -> list[op.Operation]:
@@ -104,7 +104,7 @@ def _attention(materials: Materials, span: int) -> list[op.Operation]:
     return [
         op.AddPositions(materials.random(span, width, size * width**0.5 / 4), 0, hidden),
         op.Linear(asking, hidden, projected),
-        op.Store(projected, inner, 0),
+        op.StoreKV(projected, inner, 0),
         op.Attend(projected, mixed, 0, heads.keys, heads.size**-0.5),
         op.Linear(answering, mixed, hidden, add_to_out=True),
     ]

@@ -20,12 +20,12 @@ inline Vec larger_magnitude(Vec largest, Vec value) {
 }
 
 // Keeps the reciprocal of a scale finite.
-constexpr float kLeastMagnitude = 1e-30F;
+constexpr float kMinMagnitude = 1e-30F;
 
 // Rounds a group of a row to integers of up to `top`, and returns their scale.
 inline float round_group(const Vec (&values)[kGroupVectors], float top,
                          std::uint32_t (&codes)[kGroup]) {
-  Vec largest = splat(kLeastMagnitude);
+  Vec largest = splat(kMinMagnitude);
   for (const Vec value : values) largest = larger_magnitude(largest, value);
   std::int32_t lanes[kLanes];
   store(lanes, largest);
@@ -47,7 +47,7 @@ struct Int8Codes {
 
   // A scale that is rounded up to bfloat16, so that no code overflows.
   static Vec scale_for(const Vec (&weights)[kGroup]) {
-    Vec largest = splat(kLeastMagnitude);
+    Vec largest = splat(kMinMagnitude);
     for (const Vec weight : weights) largest = larger_magnitude(largest, weight);
     return largest * (1.004F / 127);
   }
@@ -136,7 +136,7 @@ struct Int4Codes {
   // The largest weight goes near -8, where there is one code more. Of a few such grids, this
   // takes the one with the least squared error once its scale has been fitted.
   static Vec scale_for(const Vec (&weights)[kGroup]) {
-    Vec extreme = splat(kLeastMagnitude);
+    Vec extreme = splat(kMinMagnitude);
     Vec poison{};
     for (const Vec weight : weights) {
       extreme = magnitude(weight) > magnitude(extreme) ? weight : extreme;
@@ -148,7 +148,7 @@ struct Int4Codes {
     for (const float place : kPlaces) {
       const Vec reciprocal = place / extreme;
       Vec products{};
-      Vec squares = splat(kLeastMagnitude);
+      Vec squares = splat(kMinMagnitude);
       for (const Vec weight : weights) {
         const Vec code = bounded(weight * reciprocal) + kWholeRounder - kWholeRounder;
         products = multiply_add(code, weight, products);
@@ -203,7 +203,7 @@ struct Int4Codes {
 
 // A panel's group is the codes, then one vector of bfloat16 scales.
 template <class Codes>
-struct Quantised {
+struct Quantized {
   static constexpr int kStepInputs = kGroup;
   static constexpr int kStepBytes = sizeof(Vec) + kPanelOutputs * kGroup * Codes::kBits / 8;
 
