@@ -15,7 +15,6 @@ import headlong
 from headlong import HeadlongError
 from headlong.api import assistants
 from headlong.core.costs import CostCurve
-from headlong.core.lru import Shelf
 from headlong.engine.registry import parse_drafter
 from headlong.speculative.auto.drafter import Auto
 from headlong.speculative.draft_models.assistants import Assistants
@@ -240,13 +239,6 @@ def test_a_second_model_is_loaded_once_as_the_target_was(checkpoint, monkeypatch
         None,
         False,
     )
-
-
-def test_a_shelf_drops_what_was_used_least_recently():
-    shelf, made = Shelf(2), []
-    for key in "abacab":
-        shelf.get(key, lambda key=key: made.append(key))
-    assert made == list("abcb")
 
 
 def test_mistakes_say_what_to_change(checkpoint, tmp_path, monkeypatch):

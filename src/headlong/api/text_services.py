@@ -9,7 +9,7 @@ from typing import Any, Self
 from headlong.api.requests import RequestBuilder
 from headlong.core.batch import Floats
 from headlong.core.errors import missing_extra
-from headlong.core.lru import Shelf
+from headlong.core.memo import Memo
 from headlong.core.method import Method
 from headlong.core.options import Options
 from headlong.core.request import Request
@@ -24,7 +24,7 @@ from headlong.tokenizer.detokenizer import TextStream
 _STOP_CONTEXT = 8
 
 
-class _Filters(Shelf[Sequence[Floats]]):
+class _Filters(Memo[Sequence[Floats]]):
     def __init__(self) -> None:
         super().__init__(4)
 

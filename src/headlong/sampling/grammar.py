@@ -14,7 +14,7 @@ import numpy.typing as npt
 from llguidance.gbnf_to_lark import any_to_lark
 
 from headlong.core.errors import HeadlongError
-from headlong.core.lru import Shelf
+from headlong.core.memo import Memo
 from headlong.core.options import Options
 from headlong.core.request import shared_length
 from headlong.tokenizer.base import Tokenizer
@@ -75,7 +75,7 @@ class GrammarMatcher:
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
         self._tokenizer, self._vocabulary_size = tokenizer, vocabulary_size
-        self._vocabularies = Shelf[llguidance.LLTokenizer](_KEPT_VOCABULARIES)
+        self._vocabularies = Memo[llguidance.LLTokenizer](_KEPT_VOCABULARIES)
 
     def compile(self, options: Options, starts_text: bool, skipped: int) -> GrammarMatcher:
         """The first `skipped` tokens of the answer are not the grammar's."""

@@ -13,7 +13,7 @@ from headlong.backends.native.quantized import NativeQuantizedCopy
 from headlong.backends.native.runner import NativeRunner, NativeScores, PackedDecoder
 from headlong.core.backend import Backend
 from headlong.core.batch import Floats, Scores
-from headlong.core.lru import Shelf
+from headlong.core.memo import Memo
 from headlong.core.precision import Precision
 from headlong.models.operations import Embed
 
@@ -31,7 +31,7 @@ class NativeVariants:
         self.decoder = decoder
         narrower = [bits for bits in _BITS.values() if bits < _BITS.get(precision, 16)]
         self._copies = {bits: NativeQuantizedCopy(decoder, bits) for bits in narrower}
-        self._shortened = Shelf[NativeRunner](_KEPT_STACKS)
+        self._shortened = Memo[NativeRunner](_KEPT_STACKS)
 
     @cached_property
     def layerwise(self) -> LayerwiseRunner:

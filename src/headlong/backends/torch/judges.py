@@ -11,9 +11,9 @@ from headlong.checkpoint.files import locate
 from headlong.checkpoint.weights import fetch_folder
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError, first_line, unknown_name
-from headlong.core.lru import Shelf
+from headlong.core.memo import Memo
 
-_loaded = Shelf[tuple[Any, Any]](4)
+_loaded = Memo[tuple[Any, Any]](4)
 _BATCH = 32
 
 

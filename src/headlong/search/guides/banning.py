@@ -7,7 +7,7 @@ import numpy as np
 
 from headlong.core import checks
 from headlong.core.batch import Floats, Tokens
-from headlong.core.lru import Shelf
+from headlong.core.memo import Memo
 from headlong.core.method import text_option
 from headlong.kvcache.token_tree import Path
 from headlong.search.context import RequestContext
@@ -16,7 +16,7 @@ from headlong.search.guides.base import Adjust, GuideMethod
 _MAX_CHARACTERS = 1024
 
 
-class _Banned(Shelf[Tokens]):
+class _Banned(Memo[Tokens]):
     def __init__(self) -> None:
         super().__init__(16)
 

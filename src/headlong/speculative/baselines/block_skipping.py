@@ -7,7 +7,7 @@ from pathlib import Path
 
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import Draft
-from headlong.core.lru import Shelf
+from headlong.core.memo import Memo
 from headlong.core.method import count_option, number_option, text_option
 from headlong.core.request import Request
 from headlong.speculative.baselines.block_search import DomainIndex, survey
@@ -18,9 +18,9 @@ from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
 
-class _DomainIndexes(Shelf[DomainIndex]):
+class _DomainIndexes(Memo[DomainIndex]):
     def __init__(self) -> None:
-        super().__init__(most=4)
+        super().__init__(4)
 
 
 @dataclass(frozen=True)

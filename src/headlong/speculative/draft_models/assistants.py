@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from headlong.core.backend import Backend
 from headlong.core.errors import HeadlongError, brief
-from headlong.core.lru import Shelf
+from headlong.core.memo import Memo
 from headlong.kvcache.slots import SlotAllocator
 from headlong.speculative.draft_models.retokenize import Tokenizing
 from headlong.speculative.draft_models.token_map import MappedRunner
@@ -43,16 +44,18 @@ def _cannot_load(name: str) -> Assistant:
 class Assistants:
     def __init__(self, load: Callable[[str], Assistant | LoadedDrafter] = _cannot_load) -> None:
         self._load = load
-        self._loaded = Shelf[Assistant | LoadedDrafter](_MAX_LOADED)
+        self._loaded = Memo[Assistant | LoadedDrafter](_MAX_LOADED)
+        self._alive = WeakValueDictionary[int, Assistant]()
 
     @property
     def slot_bytes(self) -> int:
         """What one token takes in the caches of all second models together."""
-        loaded = self._loaded.contents()
-        return sum(one.backend.slot_bytes for one in loaded if isinstance(one, Assistant))
+        return sum(one.backend.slot_bytes for ref in self._alive.valuerefs() if (one := ref()))
 
     def find(self, name: str) -> Assistant | LoadedDrafter:
-        return self._loaded.get(name, lambda: self._load(name))
+        if isinstance(found := self._loaded.get(name, lambda: self._load(name)), Assistant):
+            self._alive[id(found)] = found
+        return found
 
     def get(self, name: str) -> Assistant:
         if isinstance(found := self.find(name), LoadedDrafter):
