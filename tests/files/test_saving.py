@@ -5,11 +5,13 @@ import os
 import resource
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from headlong import HeadlongError, HeadlongWarning
+from headlong.core.atomic import replace_file
 from headlong.files.document import read_document
 
 OLD, NEW = "She have a dog.\n", "She has a dog, and a cat too.\n"
@@ -106,6 +108,19 @@ def test_a_file_that_cannot_be_restored_keeps_its_backup(tmp_path, monkeypatch):
     with pytest.raises(HeadlongError, match="Its old content is in") as caught:
         read_document(str(path)).write(NEW)
     assert Path(str(caught.value).split(" is in ")[1].removesuffix(".")).read_text() == OLD
+
+
+def test_writers_of_one_file_never_mix_and_leave_nothing_behind(tmp_path):
+    path, versions = tmp_path / "a", [letter * size for size, letter in enumerate("abcd", 9000)]
+    (tmp_path / "a.part").write_text("left by a killed writer" * 1000)
+
+    def write(text):
+        replace_file(path, text.encode())
+        return path.read_text()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write, versions * 25)) <= set(versions)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,14 @@ from functools import partial
 
 from headlong.api.requests import RequestBuilder
 from headlong.core import checks
+from headlong.core.atomic import replace_file
 from headlong.core.errors import HeadlongError
 from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.records import Record, read_records
 from headlong.files.sources import open_text
 from headlong.speculative.baselines.examples import DomainExample, DomainExamples
 from headlong.speculative.target import Target
-from headlong.tokenizer.loading import cache_folder, write_atomically
+from headlong.tokenizer.loading import cache_folder
 
 _FORMAT_VERSION = 1
 _MAX_EXAMPLES = 1000
@@ -76,5 +77,6 @@ def _remembered(key: str, search: Callable[[], list[int]]) -> list[int]:
             return [checks.integer("A block", block) for block in stored["blocks"]]
     blocks = search()
     with suppress(OSError):
-        write_atomically(path, json.dumps({"version": _FORMAT_VERSION, "blocks": blocks}))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, json.dumps({"version": _FORMAT_VERSION, "blocks": blocks}).encode())
     return blocks

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from headlong.api.runner import RequestRunner
+from headlong.core.atomic import rewrite_file
 from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.core.trace import KeptTrace
 from headlong.engine.answer import Answer
-from headlong.files.atomic import rewrite_file
 from headlong.files.outputs import trace_path
 from headlong.speculative.baselines.jacobi import BlockJacobi, Jacobi, SpeculativeJacobi
 from headlong.speculative.baselines.lookahead import Lookahead

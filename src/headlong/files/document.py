@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headlong.core import checks
+from headlong.core.atomic import rewrite_file
 from headlong.core.errors import HeadlongError
-from headlong.files.atomic import rewrite_file
 from headlong.files.compression import codec_of
 from headlong.files.encoding import MAX_TEXT_BYTES, MAX_TEXT_LENGTH, as_text, display_name
 from headlong.files.sources import open_binary

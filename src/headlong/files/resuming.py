@@ -18,9 +18,9 @@ from typing import BinaryIO
 
 from headlong.checkpoint.config import Config
 from headlong.core import checks
+from headlong.core.atomic import is_at_path, replace_file
 from headlong.core.errors import HeadlongError
 from headlong.core.result import Result
-from headlong.files.atomic import replace_file
 from headlong.files.compression import DAMAGE
 from headlong.files.records import Record
 from headlong.files.results import Ending, ResultLayout
@@ -90,7 +90,7 @@ class Output:
         """Leaves all that the next try needs."""
         with suppress(OSError, _ChangedError):
             self._store()
-        moved = not self._is_at_path()
+        moved = not is_at_path(self._file, self._path)
         self.mark(changed or moved)
         if moved:
             mode = os.fstat(self._file.fileno()).st_mode & 0o777
@@ -187,16 +187,14 @@ class Output:
 
     def _check_unchanged(self) -> None:
         _, size, digest = self._stored
-        if not self._is_at_path() or self._hash(size + 1).digest() != digest.digest():
+        if (
+            not is_at_path(self._file, self._path)
+            or self._hash(size + 1).digest() != digest.digest()
+        ):
             raise _ChangedError(
                 f"Another program changed {self._path} during the run. Close the file there, and "
                 "repeat the command to resume."
             )
-
-    def _is_at_path(self) -> bool:
-        with suppress(OSError):
-            return os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
-        return False
 
     def _hash(self, size: int) -> "hashlib._Hash":
         self._file.seek(0)

@@ -10,7 +10,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, missing, require_checked
+from headlong.core.atomic import replace_file
 from headlong.core.errors import HeadlongError, first_line
 from headlong.tokenizer import export
 from headlong.tokenizer.base import CompiledTokenizer, PythonTokenizer, Tokenizer
@@ -81,7 +81,8 @@ def load_tokenizer(files: Files, trusted: bool = False) -> Tokenizer:
             "files are damaged, download them again."
         ) from None
     with suppress(OSError):  # Without a writable cache, loading is only slower.
-        write_atomically(cached, json.dumps(exported))
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(cached, json.dumps(exported).encode())
     return tokenizer
 
 
@@ -188,11 +189,3 @@ def _export(source: _TokenizerSource) -> dict[str, Any]:
             return exported
     # A failure comes this way too, to be raised with its cause.
     return export.export(export.open_tokenizer(*source))
-
-
-def write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        written = Path(folder, path.name)
-        written.write_text(text, encoding="utf-8")
-        written.replace(path)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from headlong.checkpoint.config import Config
+from headlong.core.atomic import UNFINISHED, replace_file
 from headlong.core.errors import HeadlongError
-from headlong.files.atomic import UNFINISHED, replace_file
 from headlong.models import design_files
 from headlong.training.examples import Shard
 

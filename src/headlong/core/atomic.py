@@ -1,11 +1,12 @@
 """Replaces a file so that, whatever happens, its old content or its new one is kept whole."""
 
+import fcntl
 import os
 import stat
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,12 +14,24 @@ UNFINISHED = ".part"
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """For files of our own. The next try takes over what a killed one left."""
+    """For files of our own. Writers take turns, and each reuses what a killed one left."""
     unfinished = path.with_name(path.name + UNFINISHED)
-    with _removed_on_failure(unfinished):
-        with unfinished.open("wb") as file:
-            _store(file, content)
-        unfinished.replace(path)
+    while True:
+        with unfinished.open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            # The writer that held the lock before may have renamed this file.
+            if is_at_path(file, unfinished):
+                with _removed_on_failure(unfinished):
+                    file.truncate(0)
+                    _store(file, content)
+                    unfinished.replace(path)
+                return
+
+
+def is_at_path(file: BinaryIO, path: Path) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    return False
 
 
 def rewrite_file(path: Path, content: bytes) -> None:
