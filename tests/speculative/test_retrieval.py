@@ -38,8 +38,7 @@ from headlong.speculative.nodes import as_draft
 from headlong.speculative.retrieval import ngrams, successors
 from headlong.speculative.retrieval.aligner import Aligner
 from headlong.speculative.retrieval.combined import start_retrieval
-from headlong.speculative.retrieval.evidence import EARLIER, Worth
-from headlong.speculative.retrieval.match_kinds import Odds
+from headlong.speculative.retrieval.evidence import EARLIER, evidence_acceptance
 from headlong.speculative.retrieval.stores import IndexedCorpus, RetrievalSettings
 from headlong.speculative.retrieval.suffix_index import BREAK, SUFFIXES, SuffixIndex
 from headlong.speculative.target import TenantState
@@ -216,16 +215,16 @@ def test_graft_prunes_where_the_model_is_unsure_and_fills_up(llama):
 
 
 def test_evidence_becomes_calibrated():
-    worth, rng = Worth(), random.Random(0)
+    worth, rng = evidence_acceptance(), random.Random(0)
     for _ in range(3000):
-        evidence = [(EARLIER + token, token, worth.of[EARLIER + token]) for token in (0, 7)]
+        evidence = [(EARLIER + token, token, worth.estimates[EARLIER + token]) for token in (0, 7)]
         weights = {token: weight for _, token, weight in evidence}
-        worth.record(evidence, weights, rng.choices([0, 7, 9], [0.6, 0.1, 0.3])[0])
+        worth.record_choice(evidence, weights, rng.choices([0, 7, 9], [0.6, 0.1, 0.3])[0])
     total = 1 + sum(weights.values())
     assert [weight / total for weight in weights.values()] == pytest.approx([0.6, 0.1], abs=0.06)
 
 
-def test_the_cheap_sources_learn_a_language_and_know_their_chances():
+def test_retrieval_learns_a_language_and_knows_its_chances():
     rng, target = random.Random(1), target_of()
     language = {token: rng.sample(range(200), 3) for token in range(200)}
     expected = right = 0
@@ -260,7 +259,7 @@ def test_the_cheap_sources_recycle_only_rows_that_are_at_hand():
 
 def test_a_sure_copy_is_left_to_the_aligner():
     request, text = request_of(list(range(100, 300))), range(100, 120)
-    guessers = start_retrieval(request, target_of()), Aligner(request, Odds())
+    guessers = start_retrieval(request, target_of()), Aligner(request, target_of())
     for retriever in guessers:
         for token in text:
             retriever.advance(token)
@@ -298,7 +297,7 @@ def test_remember_decides_whether_a_request_helps_the_next(checkpoint, draft, re
     request, target = request_for(model, PROMPT), scheduler_of(model).target
     first = model.generate(PROMPT, draft=draft, **LONG)
     with closing(parse_drafter(draft).start(request, target)) as drafting:
-        guesses = drafting.propose(draft_context(9))
+        guesses = finished(drafting.propose(draft_context(9)))
     recalled = zip(guesses.tokens, guesses.parents, guesses.origins, strict=True)
     assert ((first.token_ids[0], ROOT, Origin.MEMORY) in recalled) == remember
     assert (Origin.MEMORY in guesses.origins) == remember

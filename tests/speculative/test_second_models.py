@@ -16,7 +16,7 @@ from headlong import HeadlongError
 from headlong.api import assistants
 from headlong.core.costs import CostCurve
 from headlong.engine.registry import parse_drafter
-from headlong.speculative.auto.drafter import Auto
+from headlong.speculative.auto import Auto
 from headlong.speculative.draft_models.assistants import Assistants
 from headlong.speculative.draft_models.retokenize import continuation, retokenize
 from headlong.speculative.draft_models.selection import open_model

@@ -26,15 +26,19 @@ from headlong.backends.native.quantized import QuantizedRunner
 from headlong.core.costs import CostCurve
 from headlong.core.draft import ROOT, Origin
 from headlong.models import design_files
-from headlong.speculative.auto import drafter as auto
-from headlong.speculative.auto.tree_builder import TreeBuilder
+from headlong.speculative.draft_models.proposer import DraftModelProposer
 from headlong.speculative.nodes import DraftNode, as_draft
+from headlong.speculative.proposer import Estimate
 from headlong.speculative.proposer_stats import ProposerStats
-from headlong.speculative.trained.calibration import Calibration
-from headlong.speculative.trained.lattice import DraftLattice, LatticePosition, LatticeScoring
+from headlong.speculative.retrieval import combined
+from headlong.speculative.trained.lattice import (
+    DraftLattice,
+    LatticePosition,
+    LatticeScoring,
+    probability_acceptance,
+)
 from headlong.speculative.trained.rescoring import NgramRescorer, count_ngrams
 from headlong.speculative.trained.round import DraftRound
-from headlong.speculative.usage import Usage, Usages
 
 STEPS = 30
 
@@ -85,7 +89,7 @@ def test_batches_of_wide_trees_up_to_the_last_position(checkpoint, drafter_for, 
 
 def lattice_of(columns, informed, texts=(), weight=0.0):
     judgement = LatticeScoring(
-        NgramRescorer(count_ngrams(texts)), weight, Calibration(), Calibration(), [9]
+        NgramRescorer(count_ngrams(texts)), weight, probability_acceptance(), [9]
     )
     return DraftLattice(columns, informed, LatticePosition(0, (-1, 0)), judgement)
 
@@ -119,12 +123,14 @@ def test_ngrams_choose_a_path_whose_tokens_belong_together():
 
 
 def test_a_drafter_that_is_sure_and_wrong_loses_its_credit():
-    calibration = Calibration()
-    assert calibration.chance(0.9) == pytest.approx(0.9)
+    lattice = lattice_of([[(1, 0.9)]], 1)
+    chance = lattice.scoring.chance
+    assert chance(0.9, informed=True) == pytest.approx(0.9)
     for _ in range(100):
-        calibration.record(0.9, right=False)
-    assert calibration.chance(0.9) < 0.03
-    assert calibration.chance(0.4) == pytest.approx(0.4)
+        lattice.check(lattice.root, 2)
+    assert chance(0.9, informed=True) < 0.03
+    assert chance(0.9, informed=False) == pytest.approx(0.9)
+    assert chance(0.4, informed=True) == pytest.approx(0.4)
 
 
 def test_ppd_drafts_in_the_checking_pass_what_pass_drafts_before_it(
@@ -208,12 +214,15 @@ def test_auto_runs_a_trained_drafter_where_it_pays(
 ):
     model, ran = load(checkpoint()), set()
     model.generate(PROMPT, draft="model", max_new_tokens=3)  # Builds the copy.
-    of_copy = scheduler_of(model).target.tenant_state.of(Usages).setdefault("int4", Usage()).form
+    of_copy = scheduler_of(model).target.tenant_state.of(ProposerStats, "int4")
     monkeypatch.setattr(
-        ProposerStats, "pace", lambda form, *_: copy_pace if form is of_copy else trained_pace
+        ProposerStats, "tpot", lambda stats, *_: copy_pace if stats is of_copy else trained_pace
     )
-    monkeypatch.setattr(ProposerStats, "known", True)
-    monkeypatch.setattr(TreeBuilder, "expected_pace", lambda *_: copy_pace)
+    monkeypatch.setattr(ProposerStats, "measured", True)
+    estimate = DraftModelProposer.estimate
+    monkeypatch.setattr(
+        DraftModelProposer, "estimate", lambda *given: estimate(*given) and Estimate(copy_pace)
+    )
     for runner in (DraftHead, QuantizedRunner):
         run = runner.run
         monkeypatch.setattr(runner, "run", lambda s, b, run=run: ran.add(type(s)) or run(s, b))
@@ -221,13 +230,13 @@ def test_auto_runs_a_trained_drafter_where_it_pays(
     assert ran == (used - {DraftHead} if kind == "prompt" else used)
 
 
-def test_the_cheap_sources_rest_behind_a_drafter_that_always_wins(
-    checkpoint, drafter_for, monkeypatch
-):
-    model, started, start = load(checkpoint("t5")), [], auto.start_retrieval
+def test_retrieval_rests_behind_a_drafter_that_always_wins(checkpoint, drafter_for, monkeypatch):
+    model, started, start = load(checkpoint("t5")), [], combined.start_retrieval
     options = {"draft": drafter_for(checkpoint("t5")), "max_new_tokens": 6, "eos_token_id": []}
-    monkeypatch.setattr(auto, "start_retrieval", lambda *given: started.append(1) or start(*given))
-    monkeypatch.setattr(ProposerStats, "pace", lambda *_: 1e-9)
+    monkeypatch.setattr(
+        combined, "start_retrieval", lambda *given: started.append(1) or start(*given)
+    )
+    monkeypatch.setattr(ProposerStats, "tpot", lambda *_: 1e-9)
 
     def challenges(requests, **more):
         started.clear()
@@ -238,7 +247,7 @@ def test_the_cheap_sources_rest_behind_a_drafter_that_always_wins(
     challenges(48)
     assert challenges(16) == 2
     assert challenges(3, prediction="the") == 3
-    monkeypatch.setattr(ProposerStats, "pace", lambda *_: 1e9)
+    monkeypatch.setattr(ProposerStats, "tpot", lambda *_: 1e9)
     assert challenges(3) == 3
 
 
@@ -247,8 +256,8 @@ def test_a_rounds_work_is_priced_at_the_latest_timings():
     form.record([(drafter, 8)], [DraftNode(5, ROOT, Origin.MODEL, 1.0, 1.0)])
     target.observe(2, 0, 0.004)
     drafter.observe(8, 0, 0.001)
-    assert form.pace(target, 1) == pytest.approx(0.0025)
-    assert not form.known
+    assert form.tpot(target, 1) == pytest.approx(0.0025)
+    assert not form.measured
 
 
 def test_a_whole_chain_has_the_span_of_its_training(llama, judged, rounds):

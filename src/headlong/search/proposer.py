@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from itertools import islice
 from typing import Protocol, TypeAlias, TypeVar
@@ -18,14 +18,15 @@ from headlong.search.path_retrievers import PathRetrievers
 from headlong.speculative.draft_models.base import SelfDraftModel
 from headlong.speculative.draft_models.selection import open_model
 from headlong.speculative.drafter import DraftContext, SearchSources
-from headlong.speculative.sizing import worth_their_rows
+from headlong.speculative.nodes import DraftNode
+from headlong.speculative.sizing import size_tree
 
-_CHEAP = ""
+_RETRIEVAL = ""
 _USUAL_RATES = {False: 0.9, True: 0.65}
-# Below this, a cheap source's guess is no ground for running a search ahead.
+# Below this, a retrieved token is no ground for running a search ahead.
 _CONFIDENT = 0.5
 _MAX_CHAIN_LENGTH = 48
-_CURIOUS_ONE_IN = 8
+_EXPLORES_ONE_IN = 8
 
 
 class HasPath(Protocol):
@@ -45,14 +46,14 @@ class SearchProposer:
         self._request, self._target = request, target = context.request, context.target
         self._sources, self._requests = sources, requests
         self._costs = target.curves[target.backend.decoder]
-        self._followers = sources.cheap and PathRetrievers(sources.cheap)
+        self._retrievers = sources.cheap and PathRetrievers(sources.cheap)
         model = sources.model and open_model(sources.model, request, target)
         self._model = model if isinstance(model, SelfDraftModel) else None
         self._selector = TokenSelector(request)
         self._all = target.tenant_state.of(LookaheadStatsBySource)
-        # Once they are woken, the cheap sources take time for the rest of the request.
+        # Once it has started, retrieval takes time for the rest of the request.
         self._all.requests += 1
-        self._curious = bool(request.predictions) or self._all.requests % _CURIOUS_ONE_IN == 0
+        self._explores = bool(request.predictions) or self._all.requests % _EXPLORES_ONE_IN == 0
         # The last round: its source, its depth, and the length of its beams.
         self._round: tuple[LookaheadStats, int, int] | None = None
 
@@ -61,8 +62,8 @@ class SearchProposer:
         return SearchProposer(context, SearchSources(), lambda: 1)
 
     def keep(self, paths: Sequence[Path]) -> None:
-        if self._followers:
-            self._followers.keep(paths)
+        if self._retrievers:
+            self._retrievers.keep(paths)
 
     def observe(self, scores: Scores, needed: Sequence[Path]) -> None:
         if self._model:
@@ -71,27 +72,26 @@ class SearchProposer:
             self._model.advance([path[-1] for path in needed if path])
 
     def close(self) -> None:
-        if self._followers:
-            self._followers.close()
+        if self._retrievers:
+            self._retrievers.close()
 
     def chains(self, paths: Sequence[Path]) -> list[Path]:
         """Each path, followed by the guesses at how it goes on."""
         rows = []
         for path in paths:
             rows += [path, *self._continuations(path, self._requests() * len(paths))]
-        if self._followers:
-            self._followers.tidy(paths)
+        if self._retrievers:
+            self._retrievers.tidy(paths)
         return rows
 
     def _continuations(self, path: Path, rivals: int) -> list[Path]:
-        if not self._followers or not (depth := self._room(path)):
+        if not self._retrievers or not (depth := self._max_depth(path)):
             return []
-        guesses = islice(
-            self._followers.guesses(path, depth), self._sources.depth or _MAX_CHAIN_LENGTH
-        )
+        limit = self._sources.depth or _MAX_CHAIN_LENGTH
+        guesses: Iterable[DraftNode] = islice(self._retrievers.guesses(path, depth), limit)
         if self._sources.depth is None:
-            room = DraftContext(depth, self._costs, None, path[-1:] or [0], rivals)  # type: ignore[arg-type]
-            guesses = islice(worth_their_rows(guesses, room), None)
+            context = DraftContext(depth, self._costs, None, path[-1:] or [0], rivals)  # type: ignore[arg-type]
+            guesses = size_tree(guesses, context)
         paths = {ROOT: path}
         for node, guess in enumerate(guesses):
             if guess.parent in paths and self._usable(guess.token):
@@ -109,16 +109,16 @@ class SearchProposer:
         """Runs the search ahead: on the target's scores where it has them, and else on guesses."""
         length = len(beams[0].path)
         if self._round:
-            prospects, depth, before = self._round
-            prospects.learn(depth, length - before - 1)
+            stats, depth, before = self._round
+            stats.learn(depth, length - before - 1)
         self._round = None
         width = self._request.options.num_beams or len(beams)
         if (choice := self._choose(tree, beams, width)) is None:
             return []
         source, depth = choice
-        prospects, guesses = self._prospects(source, width), list[Path]()
+        stats, guesses = self._stats_of(source, width), list[Path]()
         started = time.perf_counter()
-        model = self._model if source != _CHEAP else None
+        model = self._model if source != _RETRIEVAL else None
         with (
             closing(tree.branch(model.runner if model else tree.runner)) as branch,
             suppress(NotFiniteError),
@@ -132,7 +132,7 @@ class SearchProposer:
                     tops[path] = (
                         self._selector.top(*branch.row(path), path, count)
                         if model
-                        else self._cheap_top(path)
+                        else self._retrieved_top(path)
                     )
                 if not (ahead := step(beams, [tops[beam.path] for beam in beams])):
                     break
@@ -141,55 +141,57 @@ class SearchProposer:
         if not model:
             guesses += self._lead(beams[0].path, depth, tree)
         spent = 0.0 if model else time.perf_counter() - started
-        prospects.note_work(len(guesses) / depth / width, spent / depth)
-        self._round = prospects, depth, length
+        stats.note_work(len(guesses) / depth / width, spent / depth)
+        self._round = stats, depth, length
         return guesses
 
     def _choose(self, tree: TokenTree, beams: Sequence[Beam], width: int) -> tuple[str, int] | None:
         """The source and the depth that promise the quickest steps."""
-        room, model, followers = self._room(beams[0].path), self._model, self._followers
-        names = [_CHEAP] * bool(followers) + [self._sources.model or ""] * bool(model)
-        if not room or not names:
+        max_depth, model, retrievers = self._max_depth(beams[0].path), self._model, self._retrievers
+        names = [_RETRIEVAL] * bool(retrievers) + [self._sources.model or ""] * bool(model)
+        if not max_depth or not names:
             return None
-        if followers:
-            followers.tidy([beam.path for beam in beams])
+        if retrievers:
+            retrievers.tidy([beam.path for beam in beams])
         if fixed := self._sources.depth:
-            return names[-1], min(fixed, room)
+            return names[-1], min(fixed, max_depth)
         requests, rows = self._requests(), sum(not tree.knows(beam.path) for beam in beams)
         plain, bids = self._costs.smooth_seconds(requests * width), []
         for name in names:
-            prospects = self._prospects(name, width)
-            drafting = model.costs.seconds(requests * width) if model and name != _CHEAP else 0.0
-            pace, depth = prospects.plan(self._costs, drafting, rows, width, requests)
-            hope = prospects.record.optimism() if name != _CHEAP or self._curious else 1.0
-            bids.append((pace / hope, name, min(depth, room)))
+            stats = self._stats_of(name, width)
+            drafting = (
+                model.costs.seconds(requests * width) if model and name != _RETRIEVAL else 0.0
+            )
+            seconds, depth = stats.plan(self._costs, drafting, rows, width, requests)
+            hope = stats.usage.optimism() if name != _RETRIEVAL or self._explores else 1.0
+            bids.append((seconds / hope, name, min(depth, max_depth)))
         chosen = None
-        for pace, name, depth in sorted(bids):
-            asked = chosen is None and pace < plain
-            if asked and self._ready(name, beams[0].path, plain - pace):
+        for seconds, name, depth in sorted(bids):
+            asked = chosen is None and seconds < plain
+            if asked and self._ready(name, beams[0].path, plain - seconds):
                 chosen = name, depth
-            elif asked and name == _CHEAP:
-                self._prospects(name, width).learn(1, 0)
-            self._prospects(name, width).record.count(chosen == (name, depth))
+            elif asked and name == _RETRIEVAL:
+                self._stats_of(name, width).learn(1, 0)
+            self._stats_of(name, width).usage.count(chosen == (name, depth))
         return chosen
 
     def _ready(self, source: str, best: Path, saving: float) -> bool:
-        if source == _CHEAP:
-            top = self._cheap_top(best)
+        if source == _RETRIEVAL:
+            top = self._retrieved_top(best)
             return bool(top) and top[0][1] >= math.log(_CONFIDENT)
         assert self._model is not None
         if not self._model.ready:
             self._model.note_missed(saving)
         return self._model.ready
 
-    def _prospects(self, source: str, width: int) -> LookaheadStats:
+    def _stats_of(self, source: str, width: int) -> LookaheadStats:
         if (source, width) not in self._all:
-            self._all[source, width] = LookaheadStats.assumed(_USUAL_RATES[source == _CHEAP])
+            self._all[source, width] = LookaheadStats(_USUAL_RATES[source == _RETRIEVAL])
         return self._all[source, width]
 
-    def _cheap_top(self, path: Path) -> Top:
-        assert self._followers
-        guesses = islice(self._followers.guesses(path, 1), 2)
+    def _retrieved_top(self, path: Path) -> Top:
+        assert self._retrievers
+        guesses = islice(self._retrievers.guesses(path, 1), 2)
         return [
             (g.token, math.log(g.chance)) for g in guesses if g.chance and self._usable(g.token)
         ]
@@ -197,13 +199,13 @@ class SearchProposer:
     def _lead(self, best: Path, depth: int, tree: TokenTree) -> list[Path]:
         """The best beam goes a round further, since its rows tell where new beams will branch."""
         paths = []
-        for _ in range(min(depth, self._room(best))):
-            if not (top := self._cheap_top(best)) or top[0][1] < math.log(_CONFIDENT):
+        for _ in range(min(depth, self._max_depth(best))):
+            if not (top := self._retrieved_top(best)) or top[0][1] < math.log(_CONFIDENT):
                 break
             paths.append(best := (*best, top[0][0]))
         return [path for path in paths if not tree.knows(path)]
 
-    def _room(self, path: Path) -> int:
+    def _max_depth(self, path: Path) -> int:
         """The last token of an answer needs no row."""
         return max(0, self._request.max_new_tokens - len(path) - 1)
 

@@ -1,25 +1,25 @@
-"""Guesses that come likeliest first."""
+"""Draft nodes with their chances of being accepted, and the sources that need no model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 from headlong.core.batch import Scores
-from headlong.core.draft import NO_DRAFT, Draft, Origin
+from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 
 
 class DraftNode(NamedTuple):
     token: int
-    # The number of an earlier guess, or ROOT.
+    # The number of an earlier node, or ROOT.
     parent: int
     origin: Origin
-    # That the guess is right if its parent is, and that it is right with all its ancestors.
+    # That it is accepted if its parent is, and that its whole path is accepted.
     probability: float
     chance: float
 
 
 class Retriever(ABC):
-    """One request's source of guesses that needs no pass. See Drafting for the other methods."""
+    """One request's source of drafts that runs no model. DrafterState explains the methods."""
 
     @abstractmethod
     def guesses(self, depth: int) -> Iterator[DraftNode]:
@@ -36,14 +36,25 @@ class Retriever(ABC):
 
     @abstractmethod
     def imagine(self) -> Self:
-        """A fork for tokens that are only guesses. It learns nothing, and needs no closing."""
+        """A fork to follow unverified tokens. It learns nothing, and needs no closing."""
 
     def close(self) -> None:  # noqa: B027
         pass
 
 
-def as_draft(guesses: Sequence[DraftNode]) -> Draft:
-    if not guesses:
+def by_chance(nodes: Sequence[DraftNode]) -> list[DraftNode]:
+    """Likeliest first. None is likelier than its parent, so a stable sort keeps parents ahead."""
+    order = sorted(range(len(nodes)), key=lambda node: -nodes[node].chance)
+    return reordered(nodes, order)
+
+
+def reordered(nodes: Sequence[DraftNode], order: Sequence[int]) -> list[DraftNode]:
+    renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(order)}
+    return [nodes[node]._replace(parent=renumbered[nodes[node].parent]) for node in order]
+
+
+def as_draft(nodes: Sequence[DraftNode]) -> Draft:
+    if not nodes:
         return NO_DRAFT
-    tokens, parents, origins, probabilities, _ = zip(*guesses, strict=True)
+    tokens, parents, origins, probabilities, _ = zip(*nodes, strict=True)
     return Draft(tokens, parents, origins, probabilities).depth_first()

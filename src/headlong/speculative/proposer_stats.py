@@ -1,5 +1,6 @@
-"""What a way of drafting has lately cost, and what it has brought."""
+"""What a proposer has lately cost and gained, and how often it was chosen."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -7,47 +8,47 @@ from typing import TypeAlias
 from headlong.core.costs import CostCurve
 from headlong.speculative.nodes import DraftNode
 
-# A round's passes: for each, the curve of its stack and one request's rows.
-Work: TypeAlias = list[tuple[CostCurve, int]]
+# A round's drafting passes: for each, its model's cost curve and one request's rows.
+Work: TypeAlias = Sequence[tuple[CostCurve, int]]
 
-# The share of a running mean that one round makes up.
+# The weight of one round in a running mean.
 _RATE = 0.03
-# The first passes of a stack are slow for reasons of their own.
-_TRIAL_ROUNDS = 6
-
-
-def seconds_for(work: Work, requests: int) -> float:
-    return sum(curve.seconds(requests * rows) for curve, rows in work)
+# A model's first passes are slow, with page faults and cold caches.
+_WARM_UP_ROUNDS = 6
+# The width of the upper confidence bound, and the share of its counts that outlasts a round.
+_OPTIMISM, _DECAY = 0.12, 0.998
+_STEADY_ROUNDS, _STEADY_SHARE = 40, 0.97
+_CHALLENGED_ONE_IN = 8
 
 
 @dataclass
 class ProposerStats:
-    """Running means of a round's work, and of the rows and tokens of the pass that follows.
-
-    Work is priced only when it is asked about, so that it follows the machine and the batch.
-    """
-
+    # Running means: of the rows that verify one of its drafts, and of the tokens that they give.
     rows: float = 4.0
     tokens: float = 2.5
-    _rounds: int = 0
+    rounds: int = 0
+    # Drafting is priced only when it is asked about, so that it follows the machine and the batch.
     _passes_and_rows: dict[CostCurve, tuple[float, float]] = field(default_factory=dict)
+    _offered: float = 1.0
+    _chosen: float = 1.0
+    _requests: int = 0
 
     @property
-    def known(self) -> bool:
-        return self._rounds >= _TRIAL_ROUNDS
+    def measured(self) -> bool:
+        return self.rounds >= _WARM_UP_ROUNDS
 
-    def pace(self, costs: CostCurve, requests: int) -> float:
-        """The seconds for a token, if a model with these costs checks the drafts."""
+    def tpot(self, costs: CostCurve, requests: int) -> float:
+        """The time per output token, if a model with these costs verifies the drafts."""
         seconds = costs.smooth_seconds(round(requests * self.rows))
         for curve, (passes, rows) in self._passes_and_rows.items():
             seconds += passes * curve.seconds(round(requests * rows / passes))
         return seconds / self.tokens
 
-    def record(self, work: Work, guesses: Sequence[DraftNode]) -> None:
-        self._rounds += 1
-        rate = max(_RATE, 1 / self._rounds)
-        self.rows += (1 + len(guesses) - self.rows) * rate
-        self.tokens += (1 + sum(guess.chance for guess in guesses) - self.tokens) * rate
+    def record(self, work: Work, nodes: Sequence[DraftNode]) -> None:
+        self.rounds += 1
+        rate = max(_RATE, 1 / self.rounds)
+        self.rows += (1 + len(nodes) - self.rows) * rate
+        self.tokens += (1 + sum(node.chance for node in nodes) - self.tokens) * rate
         means = {
             curve: (passes * (1 - rate), rows * (1 - rate))
             for curve, (passes, rows) in self._passes_and_rows.items()
@@ -57,3 +58,17 @@ class ProposerStats:
             passes, rows = means.get(curve, (0.0, 0.0))
             means[curve] = passes + rate, rows + rate * new_rows
         self._passes_and_rows = means
+
+    def optimism(self) -> float:
+        """An upper confidence bound on its speed: left unused, it could never show a gain."""
+        return 1 + _OPTIMISM * math.sqrt(math.log(self._offered) / self._chosen)
+
+    def count(self, chosen: bool) -> None:
+        self._offered = self._offered * _DECAY + 1
+        self._chosen = max(1.0, self._chosen * _DECAY + chosen)
+
+    def goes_unchallenged(self) -> bool:
+        """For a new request: whether it has won so steadily that its rivals need not be asked."""
+        self._requests += 1
+        steady = self._offered > _STEADY_ROUNDS and self._chosen > _STEADY_SHARE * self._offered
+        return steady and self._requests % _CHALLENGED_ONE_IN > 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from headlong.core.errors import unknown_name
 from headlong.core.method import parse_choice
-from headlong.speculative.auto.drafter import Auto
+from headlong.speculative.auto import Auto
 from headlong.speculative.baselines import jacobi
 from headlong.speculative.baselines.block_skipping import KnnSsd
 from headlong.speculative.baselines.early_exit import DynamicExit

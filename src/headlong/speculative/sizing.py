@@ -1,48 +1,52 @@
-"""How many of a draft's nodes deserve a row in the target's pass."""
+"""How many of a draft's nodes pay for their rows in the target's pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from headlong.speculative.drafter import DraftContext
 from headlong.speculative.nodes import DraftNode
 
-# Even a row that the weights' streaming hides has its attention, its logits and its bookkeeping.
+# Even a row that hides behind the weights' streaming costs attention, logits and bookkeeping.
 MIN_CHANCE = 0.03
-_CLOSE = 0.6
+# Kernels work in tiles of rows, so a node that earns this share of its row may still be free.
+_NEARLY_PAYS = 0.6
 
 
-def worth_their_rows(
-    guesses: Iterator[DraftNode], context: DraftContext, spent: float = 0.0
+def size_tree(
+    nodes: Iterable[DraftNode], context: DraftContext, spent: float = 0.0, tpot: float = 0.0
 ) -> list[DraftNode]:
-    """The guesses that give the most tokens a second, if the pass's other requests do likewise.
+    """The first nodes, as far as they save time if the batch's other requests draft alike.
 
-    `spent` is the seconds that making the guesses took.
+    `nodes` come likeliest first. An accepted token saves `tpot` seconds. By default that is the
+    time per output token of this very round, whose drafting has taken `spent` seconds.
     """
     costs, requests = context.costs, context.requests
     taken: list[DraftNode] = []
     tokens, smooth = 1.0, costs.smooth_seconds(requests)
-    best_count, best_pace = 0, spent + costs.seconds(requests)
-    for guess in guesses:
+    best_count, best_tokens, best_seconds = 0, 1.0, spent + costs.seconds(requests)
+    worth = tpot or best_seconds
+    for node in nodes:
         rows = requests * (len(taken) + 2)
         longer = costs.smooth_seconds(rows)
-        # Chances fall and the cost of a row rises, so after a guess that is far from paying, none
-        # will. One that is close may still fill a tile.
-        if guess.chance < MIN_CHANCE or guess.chance * best_pace < (longer - smooth) * _CLOSE:
+        # Chances fall and rows get dearer, so after a node that is far from paying, none will.
+        if node.chance < MIN_CHANCE or node.chance * worth < (longer - smooth) * _NEARLY_PAYS:
             break
-        taken.append(guess)
-        tokens, smooth = tokens + guess.chance, longer
-        if (pace := (spent + costs.seconds(rows)) / tokens) <= best_pace:
-            best_count, best_pace = len(taken), pace
+        taken.append(node)
+        tokens, smooth, seconds = tokens + node.chance, longer, spent + costs.seconds(rows)
+        if (tokens - best_tokens) * worth >= seconds - best_seconds:
+            best_count, best_tokens, best_seconds = len(taken), tokens, seconds
+            worth = tpot or seconds / tokens
     del taken[best_count:]
-
-    # Beside a prompt no row is free. A guess must save more, at the pace of the passes to come,
-    # than its row costs now.
-    while taken and context.prompt_rows:
+    # Beside a prefill no row is free: a node must save later passes more than its row costs now.
+    while taken and (prefill := context.prompt_rows):
         rows = requests * len(taken)
-        without = costs.seconds(rows, context.prompt_rows)
-        if (
-            taken[-1].chance * best_pace
-            >= costs.seconds(rows + requests, context.prompt_rows) - without
-        ):
+        cost = costs.seconds(rows + requests, prefill) - costs.seconds(rows, prefill)
+        if taken[-1].chance * worth >= cost:
             break
         taken.pop()
     return taken
+
+
+def row_seconds(context: DraftContext, nodes: int) -> float:
+    """What one more node adds to the target's pass, if every request has so many."""
+    rows, seconds = context.requests * (nodes + 1), context.costs.smooth_seconds
+    return seconds(rows + context.requests) - seconds(rows)

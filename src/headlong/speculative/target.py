@@ -1,40 +1,46 @@
-"""The model that is drafted for, as drafters see it from one request to the next."""
+"""The target model, as drafters see it from one request to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from headlong.core.backend import Backend
 from headlong.core.batch import ModelRunner
 from headlong.core.costs import CostCurve
 
-Lesson = TypeVar("Lesson")
+Value = TypeVar("Value")
 
 
 class TenantState:
-    """One object of each kind, made when it is first asked for."""
+    """Objects that outlive a request. Each is made when it is first asked for."""
 
     def __init__(self) -> None:
-        self._lessons: dict[Callable[[], Any], Any] = {}
-        # Marks its entries in the caches of prefixes, which it may share with others.
+        self._values: dict[tuple[object, Hashable], Any] = {}
+        self._about = WeakKeyDictionary[object, TenantState]()
+        # Marks its entries in the prefix caches, which it may share with other tenants.
         self.salt = object()
 
-    def put(self, lesson: object) -> None:
-        self._lessons[type(lesson)] = lesson
+    def put(self, value: object) -> None:
+        self._values[type(value), None] = value
 
-    def of(self, kind: Callable[[], Lesson]) -> Lesson:
-        if kind not in self._lessons:
-            self._lessons.setdefault(kind, kind())
-        lesson: Lesson = self._lessons[kind]
-        return lesson
+    def of(self, make: Callable[[], Value], key: Hashable = None) -> Value:
+        if (make, key) not in self._values:
+            self._values.setdefault((make, key), make())
+        value: Value = self._values[make, key]
+        return value
+
+    def about(self, owner: object) -> "TenantState":
+        """For what is to be dropped with a draft model or the like."""
+        return self._about.get(owner) or self._about.setdefault(owner, TenantState())
 
 
 @dataclass(frozen=True)
 class Target:
     backend: Backend
-    # What the user gave the model, such as second models and a corpus. It outlives `experience`.
+    # What the user gave the model, such as second models and a corpus. All tenants share it.
     supplies: TenantState = field(default_factory=TenantState)
-    # What the drafters have learned from earlier requests.
+    # What the drafters have learned from this tenant's earlier requests.
     tenant_state: TenantState = field(default_factory=TenantState)
-    # The scheduler times the passes of every stack that has a curve here.
+    # The scheduler times the passes of every runner that has a curve here.
     curves: dict[ModelRunner, CostCurve] = field(default_factory=dict)

@@ -1,12 +1,10 @@
 """A second model. It keeps a cache of its own, in its own tokens, from one round to the next."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
-from weakref import WeakKeyDictionary
 
 from headlong.core.batch import ModelRunner, SequenceRows, Steps
-from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.request import Request, shared_length
 from headlong.kvcache.prefix_cache import PrefixCache
@@ -16,21 +14,6 @@ from headlong.speculative.draft_models.base import DraftModel, RoundStart
 from headlong.speculative.draft_models.retokenize import LOOK_BEHIND, retokenize
 from headlong.speculative.drafter import DraftContext
 from headlong.speculative.target import Target
-
-_KEPT_PREFIX_BYTES = 64 * 2**20
-
-
-@dataclass
-class _AssistantStats:
-    costs: CostCurve | None = None
-
-
-class _ByAssistant(WeakKeyDictionary[Assistant, _AssistantStats]):
-    pass
-
-
-class _KeptPrefixes(WeakKeyDictionary[Assistant, PrefixCache]):
-    """Among the supplies, since the slots of a tenant that is gone must still be freed."""
 
 
 class _AssistantSequence(CachedSequence):
@@ -68,31 +51,20 @@ class AssistantModel(DraftModel):
         self, assistant: Assistant, request: Request, target: Target, own_scores: bool = False
     ) -> None:
         """With `own_scores`, the scores are over the second model's vocabulary instead."""
-        self._assistant, self._request, self._target = assistant, request, target
+        ours, theirs = assistant.backend, target.backend
+        shares = ours.pass_bytes / theirs.pass_bytes, ours.row_products / theirs.row_products
+        super().__init__(target, assistant, *shares)
+        self._assistant, self._request = assistant, request
         self._own_scores = own_scores
         self._runner: ModelRunner = assistant.backend.decoder if own_scores else assistant.mapped
-        kept_bytes = _KEPT_PREFIX_BYTES if assistant.reuses_prefixes else 0
-        fresh = PrefixCache(assistant.slots, kept_bytes // assistant.backend.slot_bytes)
-        kept = target.supplies.of(_KeptPrefixes).setdefault(assistant, fresh)
-        self._learned = target.tenant_state.of(_ByAssistant).setdefault(
-            assistant, _AssistantStats()
-        )
-        self._sequence = _AssistantSequence(
-            self._runner, assistant, kept.salted(target.tenant_state.salt)
-        )
+        prefixes = assistant.prefixes.salted(target.tenant_state.salt)
+        self._sequence = _AssistantSequence(self._runner, assistant, prefixes)
         self._source, self.token_ids = self._beginning()
         # How much of the answer is in `token_ids`, and how much of that is surely in the cache.
         self._taken = self._cached = 0
         self._answered = 0
         self._started = False
         self._missed_seconds = 0.0
-
-    @property
-    def costs(self) -> CostCurve:
-        ours, theirs = self._assistant.backend, self._target.backend
-        return self._learned.costs or self._target.curves[theirs.decoder].scaled(
-            ours.pass_bytes / theirs.pass_bytes, ours.row_products / theirs.row_products
-        )
 
     @property
     def ready(self) -> bool:
@@ -116,7 +88,7 @@ class AssistantModel(DraftModel):
         token_ids, sequence = self.token_ids, self._sequence
         if not self._fits(len(token_ids)):
             return None
-        self._target.curves[self._runner] = self._learned.costs = self.costs
+        self._time(self._runner)
         self._missed_seconds = 0.0
         if not self._started:
             self._started = True
@@ -145,10 +117,9 @@ class AssistantModel(DraftModel):
         return forked
 
     def close(self) -> None:
+        super().close()
         self._sequence.offer_for_reuse()
         self._sequence.close()
-        # A curve would keep the model in memory after the target has let go of it.
-        self._target.curves.pop(self._runner, None)
 
     def _fits(self, length: int) -> bool:
         assistant = self._assistant

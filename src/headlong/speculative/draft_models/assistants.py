@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from weakref import WeakValueDictionary
 
 from headlong.core.backend import Backend
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.memo import Memo
+from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.slots import SlotAllocator
 from headlong.speculative.draft_models.retokenize import Tokenizing
 from headlong.speculative.draft_models.token_map import MappedRunner
@@ -15,6 +17,7 @@ from headlong.speculative.target import Target
 from headlong.speculative.trained.loaded import LoadedDrafter
 
 _MAX_LOADED = 4
+_PREFIX_CACHE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,6 +38,11 @@ class Assistant:
     # Whether its logits depend on the other rows of a pass, while the target's do not.
     lacks_guarantee: bool = False
     slots: SlotAllocator = field(default_factory=SlotAllocator)
+
+    @cached_property
+    def prefixes(self) -> PrefixCache:
+        tokens = _PREFIX_CACHE_BYTES // self.backend.slot_bytes if self.reuses_prefixes else 0
+        return PrefixCache(self.slots, tokens)
 
 
 def _cannot_load(name: str) -> Assistant:

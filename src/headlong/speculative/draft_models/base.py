@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from headlong.core.batch import ModelRunner, Scores, Steps
@@ -10,6 +11,7 @@ from headlong.core.costs import CostCurve
 from headlong.core.draft import Draft
 from headlong.kvcache.sequence import CachedSequence
 from headlong.speculative.drafter import DraftContext
+from headlong.speculative.target import Target
 
 
 class RoundStart(NamedTuple):
@@ -19,13 +21,31 @@ class RoundStart(NamedTuple):
     unread: Sequence[int]
 
 
+@dataclass
+class _Measured:
+    costs: CostCurve | None = None
+
+
 class DraftModel(ABC):
-    """One request's view of a cheaper model. Its scores are over the target's vocabulary."""
+    """One request's use of a draft model. Its scores are over the target's vocabulary."""
+
+    def __init__(self, target: Target, model: object, bytes_share: float, row_share: float) -> None:
+        """Until `model` has been timed, a pass and a row cost these shares of the target's."""
+        self._target, self._shares = target, (bytes_share, row_share)
+        self._target_costs = target.curves[target.backend.decoder]
+        self._measured = target.tenant_state.about(model).of(_Measured)
+        self._timed: ModelRunner | None = None
 
     @property
-    @abstractmethod
     def costs(self) -> CostCurve:
         """Of its own passes."""
+        return self._measured.costs or self._target_costs.scaled(*self._shares)
+
+    def _time(self, runner: ModelRunner) -> ModelRunner:
+        """Has the scheduler time this runner's passes."""
+        self._target.curves[runner] = self._measured.costs = self.costs
+        self._timed = runner
+        return runner
 
     @property
     def ready(self) -> bool:
@@ -36,7 +56,7 @@ class DraftModel(ABC):
         """It would have saved this much time in this round, had it been ready."""
 
     def observe(self, draft: Draft, scores: Scores) -> None:  # noqa: B027
-        """The target's scores: see Drafting."""
+        """The target's scores: see DrafterState."""
 
     def advance(self, tokens: Sequence[int]) -> None:  # noqa: B027
         """These tokens were added to the answer."""
@@ -58,10 +78,13 @@ class DraftModel(ABC):
 
     def close(self) -> None:
         self.pause()
+        # Its curve would keep the runner in memory after all others have let go of it.
+        if self._timed is not None:
+            self._target.curves.pop(self._timed, None)
 
 
 class SelfDraftModel(DraftModel):
-    """A cheaper form of the target. It reads the target's own keys, so it never reads a prompt."""
+    """A cheaper form of the target. It attends to the target's KV cache, and needs no prefill."""
 
     _branch: CachedSequence | None = None
 

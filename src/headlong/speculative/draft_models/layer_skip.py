@@ -1,10 +1,7 @@
 """The target's own decoder without some of its layers or blocks."""
 
-from weakref import WeakKeyDictionary
-
 from headlong.core.backend import DecoderVariant, Variants
 from headlong.core.batch import ModelRunner
-from headlong.core.costs import CostCurve
 from headlong.core.errors import HeadlongError
 from headlong.speculative.draft_models.base import SelfDraftModel
 from headlong.speculative.target import Target
@@ -22,29 +19,12 @@ def layer_count(variants: Variants) -> int:
     return variants.block_layers[-1] + 1
 
 
-class _Curves(WeakKeyDictionary[DecoderVariant, CostCurve]):
-    pass
-
-
 class VariantModel(SelfDraftModel):
     def __init__(self, variant: DecoderVariant, target: Target) -> None:
-        self._variant = variant
-        self._target = target
-        self._curves = target.tenant_state.of(_Curves)
-
-    @property
-    def costs(self) -> CostCurve:
-        ours, theirs = self._variant, self._target.backend
-        return self._curves.get(ours) or self._target.curves[theirs.decoder].scaled(
-            ours.pass_bytes / theirs.pass_bytes, ours.row_products / theirs.row_products
-        )
+        whole, self._variant = target.backend, variant
+        shares = variant.pass_bytes / whole.pass_bytes, variant.row_products / whole.row_products
+        super().__init__(target, variant, *shares)
 
     @property
     def runner(self) -> ModelRunner:
-        self._target.curves[self._variant] = self._curves[self._variant] = self.costs
-        return self._variant
-
-    def close(self) -> None:
-        super().close()
-        # A curve would keep the stack in memory after the back end has let go of it.
-        self._target.curves.pop(self._variant, None)
+        return self._time(self._variant)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from headlong.core.backend import QuantizedCopy, ShortlistedRunner
 from headlong.core.batch import ModelRunner, Scores, Steps
-from headlong.core.costs import CostCurve
 from headlong.core.draft import Draft, DraftSampling
 from headlong.core.request import Request
 from headlong.speculative.draft_models.base import RoundStart, SelfDraftModel
@@ -33,21 +32,15 @@ class _CopyStats:
     shortlisted: ShortlistedRunner | None = None
     # The tokens that `shortlisted` scores.
     listed: list[int] | None = None
-    costs: CostCurve | None = None
     # What the copy would have saved so far, in passes: the first ones are slower than the rest.
     missed_passes: float = 0.0
 
 
-class _StatsByCopy(dict[QuantizedCopy, _CopyStats]):
-    pass
-
-
 class QuantizedModel(SelfDraftModel):
     def __init__(self, copy: QuantizedCopy, request: Request, target: Target) -> None:
+        super().__init__(target, copy, copy.bytes / target.backend.pass_bytes, _ROW_SHARE)
         self._copy = copy
-        self._target = target
-        self._target_costs = target.curves[target.backend.decoder]
-        by_copy = target.tenant_state.of(_StatsByCopy)
+        by_copy = target.tenant_state.of(dict[QuantizedCopy, _CopyStats])
         if copy not in by_copy:
             by_copy[copy] = _CopyStats(Shortlist(target.backend.vocabulary_size))
         self._learned = by_copy[copy]
@@ -55,11 +48,6 @@ class QuantizedModel(SelfDraftModel):
         self._included_in: list[int] | None = None
         texts = [request.input, *request.predictions, request.options.eos_token_id]
         self._given = within_vocabulary(texts, target.backend.vocabulary_size)
-
-    @property
-    def costs(self) -> CostCurve:
-        share = self._copy.bytes / self._target.backend.pass_bytes
-        return self._learned.costs or self._target_costs.scaled(share, _ROW_SHARE)
 
     @property
     def ready(self) -> bool:
@@ -90,10 +78,9 @@ class QuantizedModel(SelfDraftModel):
             self._copy.build_some()
         # A sampled draft shapes the answer, which must not depend on what earlier requests taught.
         runner = (None if self._sampled else self._shortlisted()) or whole
-        self._target.curves[runner] = self._learned.costs = self.costs
         self._target_costs.excuse(time.perf_counter() - started)
         self._drafted = True
-        return runner
+        return self._time(runner)
 
     def _shortlisted(self) -> ShortlistedRunner | None:
         learned, backend = self._learned, self._target.backend
@@ -121,9 +108,3 @@ class QuantizedModel(SelfDraftModel):
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens if self._learning else ():
             self._learned.shortlist.note_written(token, token in self._given)
-
-    def close(self) -> None:
-        super().close()
-        # A curve would keep the shortlist's head in memory after its tenant has gone.
-        if (shortlisted := self._learned.shortlisted) is not None:
-            self._target.curves.pop(shortlisted, None)

@@ -62,9 +62,17 @@ def sharing_cache(name: str, target: Target) -> str:
     )
 
 
+def auto_model(name: str, target: Target) -> str | None:
+    """The draft model that `auto` runs, given its option `model`."""
+    if name == "auto" or names_trained(name, target):
+        return "int4" if find_copy("int4", target) else None
+    return None if name == "none" else name
+
+
 def names_trained(name: str, target: Target) -> LoadedDrafter | None:
     """A folder may have the name of one of the target's own forms, which go first."""
-    return None if name in _COPY_BITS or _SHORTENED.fullmatch(name) else find_trained(name, target)
+    own_form = name in ("auto", "none", *_COPY_BITS) or _SHORTENED.fullmatch(name)
+    return None if own_form else find_trained(name, target)
 
 
 def _trained_decoder(name: str, target: Target) -> DecoderVariant | None:

@@ -8,8 +8,9 @@ from headlong.core.draft import Origin
 from headlong.core.request import Request
 from headlong.speculative.nodes import DraftNode, Retriever
 from headlong.speculative.retrieval.cursors import Cursor, after_edit, matches, starts
-from headlong.speculative.retrieval.match_kinds import MatchKind, Odds
+from headlong.speculative.retrieval.match_kinds import MatchKind, match_acceptance
 from headlong.speculative.retrieval.source import CopySource, known_sources
+from headlong.speculative.target import Target
 from headlong.speculative.trees import Branch, likeliest_first
 
 # After this many tokens in a row from one place, looking for other places is wasted time.
@@ -29,12 +30,12 @@ class Aligner(Retriever):
     """Keeps a few places in the sources, of which each predicts the next token.
 
     Every token of the answer shows which were right, whether or not their guesses were sent to
-    the model. So the odds keep up to date at no cost while drafting is off.
+    the model. So the rates keep up to date at no cost while drafting is off.
     """
 
-    def __init__(self, request: Request, odds: Odds) -> None:
+    def __init__(self, request: Request, target: Target) -> None:
         self._vocabulary = vocabulary = request.vocabulary
-        self._odds = odds
+        self._acceptance = target.tenant_state.of(match_acceptance)
         self._end_tokens = request.options.eos_token_id
         self._known = request.index(known_sources)
         *predictions, given = self._known
@@ -71,7 +72,7 @@ class Aligner(Retriever):
     def advance(self, token: int) -> None:
         for guess, voters in self.votes.items() if self._learning else ():
             # A guess counts only if all likelier ones were wrong, which is how guesses() uses it.
-            self._odds.record(voters[0][0].kind, guess == token)
+            self._acceptance.record(voters[0][0].kind, guess == token)
             if guess == token:
                 break
         self._answer.append(token)
@@ -116,7 +117,7 @@ class Aligner(Retriever):
         return self._vote([place.after_match(after) for place, after in voters])
 
     def _probability(self, place: Cursor) -> float:
-        return self._odds.probability[place.kind]
+        return self._acceptance.estimates[place.kind]
 
     def _new_places(self, spelling: str) -> Iterator[Cursor]:
         answer = self._answer

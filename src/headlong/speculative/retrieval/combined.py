@@ -1,12 +1,91 @@
-"""All the sources that need no model, as one tree. `auto` drafts with them."""
+"""Retrieval from all its sources, as a proposer of `auto`."""
 
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Self
+
+from headlong.core.batch import Steps
+from headlong.core.costs import CostCurve
+from headlong.core.draft import Draft
 from headlong.core.request import Request
-from headlong.speculative.nodes import Retriever
-from headlong.speculative.retrieval.aligner import Aligner
-from headlong.speculative.retrieval.match_kinds import Odds
+from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext
+from headlong.speculative.nodes import DraftNode, Retriever, as_draft
+from headlong.speculative.proposer import Estimate, Proposer, Verification
+from headlong.speculative.proposer_stats import ProposerStats
 from headlong.speculative.retrieval.retriever import CombinedRetriever
+from headlong.speculative.sizing import size_tree
 from headlong.speculative.target import Target
+
+# Retrieval takes a tenth of a millisecond a token. A shorter pass does not repay that.
+_MIN_STAGED_SECONDS = 0.003
 
 
 def start_retrieval(request: Request, target: Target) -> Retriever:
-    return CombinedRetriever(request, target, Aligner(request, target.tenant_state.of(Odds)))
+    return CombinedRetriever(request, target)
+
+
+class RetrievalProposer(Proposer):
+    def __init__(self, request: Request, target: Target, model: str = "") -> None:
+        self.stats = ProposerStats()
+        self._request, self._target = request, target
+        self._retriever: Retriever | None = None
+        # While it is not asked for drafts, it only collects the answer's tokens.
+        self._backlog: tuple[int, ...] | None = ()
+        # The draft of its last estimate.
+        self._nodes: list[DraftNode] | None = None
+        self._is_stage = False
+
+    def _caught_up(self) -> Retriever:
+        self._retriever = self._retriever or start_retrieval(self._request, self._target)
+        backlog, self._backlog = self._backlog, None
+        for token in backlog or ():
+            self._retriever.advance(token)
+        return self._retriever
+
+    def estimate(self, context: DraftContext, rivals: Sequence[Proposer]) -> Estimate:
+        nodes = self._nodes = size_tree(self.free_nodes(context.depth), context)
+        tokens = 1 + sum(node.chance for node in nodes)
+        return Estimate(context.costs.seconds(context.requests * (len(nodes) + 1)) / tokens, tokens)
+
+    def propose(self, context: DraftContext) -> Steps[Draft]:
+        yield from ()
+        if self._is_stage:
+            self.estimate(context, ())
+        return as_draft(self._nodes or ())
+
+    def update(self, tokens: Sequence[int], verification: Verification | None) -> None:
+        if verification and self._nodes is None:
+            self._backlog = self._backlog or ()
+        self._nodes = None
+        if self._retriever is None or self._backlog is not None:
+            self._backlog = (*(self._backlog or ()), *tokens)
+            return
+        # Only the target's scores may be recycled.
+        if verification and not self._is_stage:
+            self._retriever.observe(*verification)
+        for token in tokens:
+            self._retriever.advance(token)
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._retriever = self._retriever and self._retriever.fork()
+        return forked
+
+    def close(self) -> None:
+        if self._retriever:
+            self._retriever.close()
+
+    def staged_tpot(self, costs: CostCurve, requests: int) -> float:
+        """It promises no gain, and sizes its drafts so as to cost nothing."""
+        seconds = costs.seconds(requests)
+        return seconds if seconds >= _MIN_STAGED_SECONDS else math.inf
+
+    def stage(self) -> Self:
+        retriever, stage = self._caught_up().imagine(), copy.copy(self)
+        stage._retriever, stage._is_stage = retriever, True
+        return stage
+
+    def free_nodes(self, depth: int) -> Iterable[DraftNode]:
+        return islice(self._caught_up().guesses(depth), MAX_DRAFT_TOKENS)

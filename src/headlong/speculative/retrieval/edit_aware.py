@@ -12,7 +12,6 @@ from headlong.speculative.drafter import (
     SearchSources,
 )
 from headlong.speculative.retrieval.aligner import Aligner
-from headlong.speculative.retrieval.match_kinds import Odds
 from headlong.speculative.retrieval.source import known_sources
 from headlong.speculative.target import Target
 
@@ -31,8 +30,7 @@ class Copy(DraftMethod):
         request.index(known_sources)
 
     def sources(self, request: Request, target: Target) -> SearchSources:
-        odds = target.tenant_state.of(Odds)
-        return SearchSources(lambda: Aligner(request, odds), depth=self.length)
+        return SearchSources(lambda: Aligner(request, target), depth=self.length)
 
     def start(self, request: Request, target: Target) -> DrafterState:
-        return RetrieverState(Aligner(request, target.tenant_state.of(Odds)), self.length)
+        return RetrieverState(Aligner(request, target), self.length)

@@ -1,14 +1,14 @@
-"""What each kind of evidence for a token is worth: a prior, corrected by the answers so far.
+"""The kinds of evidence that retrieval has for a token, and their prior weights.
 
 Evidence adds up to a weight for each token, beside a weight of 1 for all the tokens that have
 none. A token's probability is its part of the total.
 """
 
-import math
 from bisect import bisect_right
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TypeAlias
 
+from headlong.speculative.acceptance import AcceptanceModel
 from headlong.speculative.retrieval.suffix_index import WHOLE
 
 # A kind, the token that it speaks for, and its weight.
@@ -34,11 +34,6 @@ COPIED, EARLIER, IN_CORPUS, AFTER_PAIR, AFTER_TOKEN, TRIGRAM, _ = accumulate(
 )
 SECONDED_MATCH, SECONDED_SHARE = len(_LENGTHS) + 1, len(_SIGHTINGS) + 1
 
-# A trial tells as much as the variance of its outcome. The prior counts for this much, and what is
-# known fades past _MEMORY, to follow a change of task.
-_PRIOR_INFORMATION = 3.0
-_MEMORY = 30.0
-
 
 def probability_grade(probability: float) -> int:
     return bisect_right(_PROBABILITIES, probability)
@@ -52,20 +47,5 @@ def sightings_grade(seen: int) -> int:
     return bisect_right(_SIGHTINGS, seen)
 
 
-class Worth:
-    """Holds numbers only, never text."""
-
-    def __init__(self) -> None:
-        self.of = [prior for source in _PRIORS for prior in source]
-        self._information = [_PRIOR_INFORMATION] * len(self.of)
-
-    def record(self, evidence: list[Evidence], weights: dict[int, float], written: int) -> None:
-        """One step of Newton's method on the likelihood of the token that was written."""
-        worth, information = self.of, self._information
-        total = 1 + sum(weights.values())
-        for kind, token, weight in evidence:
-            expected = weight / total
-            credit = weight / weights[token] if token == written and weight else 0.0
-            if (known := information[kind]) < _MEMORY:
-                information[kind] = known + expected * (1 - expected)
-            worth[kind] *= math.exp((credit - expected) / known)
+def evidence_acceptance() -> AcceptanceModel[int]:
+    return AcceptanceModel(dict(enumerate(chain(*_PRIORS))), confidence=3, memory=30)

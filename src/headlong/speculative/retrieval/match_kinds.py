@@ -1,10 +1,11 @@
-"""How often each kind of guess is right: a prior, corrected by what this model has done so far."""
+"""The kinds of match from which the aligner copies, and their prior acceptance rates."""
 
 from bisect import bisect_right
 from enum import IntEnum, auto
 from typing import TypeAlias
 
 from headlong.core.draft import Origin
+from headlong.speculative.acceptance import AcceptanceModel
 
 
 class MatchKind(IntEnum):
@@ -66,10 +67,6 @@ _PRIORS: dict[MatchKind, tuple[float, ...]] = {
 _PREDICTION_BEGINS = (0.9, 0.6)
 _PREDICTION_GOES_ON = 0.96
 
-# The prior counts as this many trials. Counts fade past _MEMORY, to follow a change of task.
-_PRIOR_TRIALS = 6.0
-_MEMORY = 200.0
-
 
 def _prior(clue: MatchKind, origin: Origin, grade: int) -> float:
     if origin is Origin.PREDICTION and clue is MatchKind.BEGINNING:
@@ -79,18 +76,11 @@ def _prior(clue: MatchKind, origin: Origin, grade: int) -> float:
     return _PRIORS[clue][grade]
 
 
-class Odds:
-    """Holds counts only, never text, so that nothing of one request shows in another's drafts."""
-
-    def __init__(self) -> None:
-        self.probability: dict[Kind, float] = {
-            (clue, origin, grade): _prior(clue, origin, grade)
-            for clue, grades in _PRIORS.items()
-            for origin in (Origin.INPUT, Origin.PREDICTION, Origin.OUTPUT)
-            for grade in range(len(grades))
-        }
-        self._trials = dict.fromkeys(self.probability, _PRIOR_TRIALS)
-
-    def record(self, kind: Kind, right: bool) -> None:
-        trials = self._trials[kind] = min(self._trials[kind] + 1, _MEMORY)
-        self.probability[kind] += (right - self.probability[kind]) / trials
+def match_acceptance() -> AcceptanceModel[Kind]:
+    priors = {
+        (match, origin, grade): _prior(match, origin, grade)
+        for match, grades in _PRIORS.items()
+        for origin in (Origin.INPUT, Origin.PREDICTION, Origin.OUTPUT)
+        for grade in range(len(grades))
+    }
+    return AcceptanceModel(priors, confidence=6, memory=200)

@@ -12,7 +12,7 @@ from headlong.speculative.retrieval import evidence as kinds
 from headlong.speculative.retrieval.aligner import Aligner, Votes
 from headlong.speculative.retrieval.evidence import (
     Evidence,
-    Worth,
+    evidence_acceptance,
     length_grade,
     probability_grade,
     sightings_grade,
@@ -54,25 +54,21 @@ class _Candidates(NamedTuple):
 _Node: TypeAlias = tuple[_Candidates, int]
 
 
-class _Worths(dict[bool, Worth]):
-    """For sampled answers, and for greedy ones."""
-
-
 class CombinedRetriever(Retriever):
     """Every token of the answer shows what its evidence was worth, drafted or not."""
 
-    def __init__(self, request: Request, target: Target, aligner: Aligner) -> None:
+    def __init__(self, request: Request, target: Target) -> None:
         sampled = request.options.temperature > 0
-        self._aligner = aligner
+        self._aligner = Aligner(request, target)
         self._archives = SuffixIndexes(request, target)
         self._successors = kept(Successors, target)
-        self._worth = target.tenant_state.of(_Worths).setdefault(sampled, Worth())
+        self._acceptance = target.tenant_state.of(evidence_acceptance, sampled)
         self._learner = Recycler(request, target, self._successors)
         self._end_tokens = request.options.eos_token_id
         # None in a fork that only imagines.
         self._answer: list[int] | None = []
         context, match = self._archives.start()
-        self._now = self._outlook(context, aligner.votes, match)
+        self._now = self._outlook(context, self._aligner.votes, match)
 
     def guesses(self, depth: int) -> Iterator[DraftNode]:
         return likeliest_first(self._branches, depth, self._end_tokens)
@@ -84,7 +80,7 @@ class CombinedRetriever(Retriever):
         now = self._now
         if self._answer is not None:
             self._answer.append(token)
-            self._worth.record(now.evidence, now.weights, token)
+            self._acceptance.record_choice(now.evidence, now.weights, token)
             self._learner.advance(now.context, token, now.sure)
         self._aligner.advance(token)
         self._now = self._outlook(
@@ -130,7 +126,7 @@ class CombinedRetriever(Retriever):
         sure = self._aligner.confidence(votes) >= _SURE
         if sure and match is None:
             return _Candidates(context, votes, None, True, [], {})
-        worth = self._worth.of
+        worth = self._acceptance.estimates
         evidence = self._copied(votes) if votes else []
         weights = {token: weight for _, token, weight in evidence}
         if not sure:
@@ -156,7 +152,9 @@ class CombinedRetriever(Retriever):
         evidence = []
         for token, probability, _, _ in branches:
             kind = kinds.COPIED + probability_grade(probability)
-            evidence.append((kind, token, self._worth.of[kind] * probability / unclaimed))
+            evidence.append(
+                (kind, token, self._acceptance.estimates[kind] * probability / unclaimed)
+            )
         return evidence
 
     def _rows(self, context: Suffix) -> Iterator[tuple[int, tuple[int, Shares]]]:

@@ -6,7 +6,9 @@ from headlong.core.errors import HeadlongError, brief
 from headlong.core.method import choice_option, count_option, number_option, text_option
 from headlong.core.request import Request
 from headlong.speculative.draft_models.assistants import find_trained
+from headlong.speculative.draft_models.selection import names_trained
 from headlong.speculative.drafter import DrafterState, DraftMethod
+from headlong.speculative.proposer import Proposer, ProposerState
 from headlong.speculative.target import Target
 from headlong.speculative.trained.loaded import LoadedDrafter
 from headlong.speculative.trained.probing import PromptTokenProposer
@@ -66,10 +68,9 @@ class TrainedDrafter(DraftMethod):
             rule = RULES["fixed"]
         if rule is not None and self.threshold:
             rule = rule._replace(threshold=self.threshold)
-        manner = TrainedOptions(chain, length, self.rescore, rule)
-        if self.schedule == "pass" or manner.chain:
-            return TrainedProposer(trained, request, target, manner)
-        return start_trained(trained, request, target, manner)
+        kind = TrainedProposer if self.schedule == "pass" or chain else _proposer_for(trained)
+        options = TrainedOptions(chain, length, self.rescore, rule)
+        return ProposerState([kind(trained, request, target, options)])
 
     def _find(self, target: Target) -> LoadedDrafter:
         if (trained := find_trained(self.model, target)) is None:
@@ -80,9 +81,11 @@ class TrainedDrafter(DraftMethod):
         return trained
 
 
-def start_trained(
-    trained: LoadedDrafter, request: Request, target: Target, manner: TrainedOptions
-) -> TrainedProposer:
-    return (PromptTokenProposer if trained.kind == "prompt" else TrainedProposer)(
-        trained, request, target, manner
-    )
+def _proposer_for(trained: LoadedDrafter) -> type[TrainedProposer]:
+    return PromptTokenProposer if trained.kind == "prompt" else TrainedProposer
+
+
+def trained_proposer(request: Request, target: Target, model: str) -> Proposer | None:
+    if (trained := names_trained(model, target)) is None:
+        return None
+    return _proposer_for(trained)(trained, request, target, TrainedOptions())

@@ -1,17 +1,29 @@
 """A few options for each token ahead, and the paths through them."""
 
+from bisect import bisect_right
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple, TypeAlias
 
 from headlong.core.draft import Origin
+from headlong.speculative.acceptance import AcceptanceModel
 from headlong.speculative.nodes import DraftNode
-from headlong.speculative.trained.calibration import Calibration
 from headlong.speculative.trained.rescoring import NgramRescorer
 from headlong.speculative.trees import Branch, likeliest_first
 
 # Tokens with their probabilities, the likeliest first.
 Column: TypeAlias = Sequence[tuple[int, float]]
+
+
+_BUCKETS = (0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95)
+_MAX_CHANCE = 0.99
+
+
+def probability_acceptance() -> AcceptanceModel[tuple[bool, int]]:
+    """By whether the drafter knew all tokens before the position, and by its own probability."""
+    kinds = product((False, True), range(len(_BUCKETS) + 1))
+    return AcceptanceModel(dict.fromkeys(kinds, 1.0), confidence=3, memory=150)
 
 
 class LatticePosition(NamedTuple):
@@ -25,10 +37,12 @@ class LatticeScoring:
 
     ngrams: NgramRescorer
     ngram_weight: float
-    # For guesses that were made knowing all tokens before them, and for the others.
-    informed: Calibration
-    blind: Calibration
+    acceptance: AcceptanceModel[tuple[bool, int]]
     end_tokens: Container[int]
+
+    def chance(self, probability: float, informed: bool) -> float:
+        factor = self.acceptance.estimates[informed, bisect_right(_BUCKETS, probability)]
+        return min(probability * factor, _MAX_CHANCE)
 
 
 @dataclass(frozen=True)
@@ -38,49 +52,47 @@ class DraftLattice:
     columns: Sequence[Column]
     informed: int
     root: LatticePosition
-    judgement: LatticeScoring
+    scoring: LatticeScoring
 
     def tree(self, depth: int) -> Iterator[DraftNode]:
-        return likeliest_first(self._branches, depth, self.judgement.end_tokens)
+        return likeliest_first(self._branches, depth, self.scoring.end_tokens)
 
     def chain(self, depth: int) -> list[int]:
         tokens: list[int] = []
-        place: LatticePosition | None = self.root
-        while place and len(tokens) < depth and (options := self._options(place)):
+        position: LatticePosition | None = self.root
+        while position and len(tokens) < depth and (options := self._options(position)):
             token = max(options, key=lambda option: option[1])[0]
-            if token in self.judgement.end_tokens:
+            if token in self.scoring.end_tokens:
                 break
             tokens.append(token)
-            place = self._after(place, token)
+            position = self._after(position, token)
         return tokens
 
-    def check(self, place: LatticePosition, token: int) -> LatticePosition | None:
-        """Learns that this token was right here. Returns the next place, if it can be checked."""
-        calibration, offered = self._calibration(place), False
-        for option, probability in self._options(place):
-            calibration.record(probability, option == token)
+    def check(self, position: LatticePosition, token: int) -> LatticePosition | None:
+        """Records that this token was right. Returns the next position, if it was offered."""
+        informed, offered = position.column < self.informed, False
+        for option, probability in self._options(position):
+            kind = informed, bisect_right(_BUCKETS, probability)
+            self.scoring.acceptance.record(kind, option == token, probability)
             offered |= option == token
-        return self._after(place, token) if offered else None
+        return self._after(position, token) if offered else None
 
     def _branches(self, state: LatticePosition | None) -> Iterator[Branch[LatticePosition]]:
-        place = state or self.root
-        chance = self._calibration(place).chance
-        for token, probability in self._options(place):
-            yield token, chance(probability), Origin.MODEL, self._after(place, token)
+        position = state or self.root
+        for token, probability in self._options(position):
+            chance = self.scoring.chance(probability, position.column < self.informed)
+            yield token, chance, Origin.MODEL, self._after(position, token)
 
-    def _after(self, place: LatticePosition, token: int) -> LatticePosition:
-        column, (_, last) = place
+    def _after(self, position: LatticePosition, token: int) -> LatticePosition:
+        column, (_, last) = position
         # Later columns took the best token for granted, so any other is a leaf.
         astray = column + 1 < self.informed and token != self.columns[column][0][0]
         return LatticePosition(len(self.columns) if astray else column + 1, (last, token))
 
-    def _options(self, place: LatticePosition) -> Column:
-        if place.column >= len(self.columns):
+    def _options(self, position: LatticePosition) -> Column:
+        if position.column >= len(self.columns):
             return ()
-        options, judgement = self.columns[place.column], self.judgement
-        if place.column < self.informed or len(options) < 2 or not judgement.ngram_weight:
+        options, scoring = self.columns[position.column], self.scoring
+        if position.column < self.informed or len(options) < 2 or not scoring.ngram_weight:
             return options
-        return judgement.ngrams.rescored(place.before, options, judgement.ngram_weight)
-
-    def _calibration(self, place: LatticePosition) -> Calibration:
-        return self.judgement.informed if place.column < self.informed else self.judgement.blind
+        return scoring.ngrams.rescored(position.before, options, scoring.ngram_weight)

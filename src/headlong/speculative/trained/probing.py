@@ -5,8 +5,8 @@ from itertools import islice
 
 from headlong.core.batch import GIVEN, Steps
 from headlong.core.draft import ROOT, Draft, Origin, Probes
-from headlong.speculative.nodes import DraftNode
-from headlong.speculative.sizing import worth_their_rows
+from headlong.speculative.nodes import DraftNode, reordered
+from headlong.speculative.sizing import size_tree
 from headlong.speculative.trained.lattice import DraftLattice
 from headlong.speculative.trained.proposer import TrainedProposer
 from headlong.speculative.trained.round import DraftRound
@@ -19,9 +19,9 @@ _FIRST_GAIN, _FALL = 0.6, 0.5
 class PromptTokenProposer(TrainedProposer):
     def _write(self, current: DraftRound) -> Steps[int]:
         yield from ()
-        if self._pass is not None and self._giver is not None:
+        if self._pass is not None and self._last_node is not None:
             draft, scores = self._pass
-            current.read(scores, _probe_rows(draft, self._giver))
+            current.read(scores, _probe_rows(draft, self._last_node))
         return 0
 
     def _sized(self, lattice: DraftLattice, current: DraftRound) -> Draft:
@@ -32,11 +32,10 @@ class PromptTokenProposer(TrainedProposer):
         offered = [*nodes, *_probes(nodes, len(masks), context.depth)]
         # Nothing is likelier than its parent, and the sort is stable, so parents stay ahead.
         order = sorted(range(len(offered)), key=lambda row: -offered[row].chance)
-        taken = sorted(order[: len(worth_their_rows((offered[row] for row in order), context))])
-        renumbered = {ROOT: ROOT} | {row: index for index, row in enumerate(taken)}
-        rows = [offered[row]._replace(parent=renumbered[offered[row].parent]) for row in taken]
+        count = len(size_tree((offered[row] for row in order), context))
+        rows = reordered(offered, sorted(order[:count]))
         count = sum(row.token != GIVEN for row in rows)
-        self.form.record([], [*rows[:count], *(row._replace(chance=0) for row in rows[count:])])
+        self.stats.record([], [*rows[:count], *(row._replace(chance=0) for row in rows[count:])])
         # A probe takes the mask after that of its parent.
         places: list[int] = []
         for row in rows[count:]:

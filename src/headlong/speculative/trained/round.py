@@ -8,10 +8,10 @@ import numpy as np
 
 from headlong.core.backend import Variants
 from headlong.core.batch import Floats, Scores, Steps
+from headlong.core.costs import CostCurve
 from headlong.sampling.selector import TokenSelector
 from headlong.speculative.draft_models.layer_skip import VariantModel
 from headlong.speculative.drafter import DraftContext
-from headlong.speculative.proposer_stats import Work
 from headlong.speculative.trained.lattice import Column
 
 _OPTIONS = 6
@@ -33,7 +33,7 @@ class DraftRound:
         self.columns: list[Column] = []
         # The unread token and then each column's best, and the hidden states that gave them.
         self.tokens, self.states = [context.unread[-1]], [state]
-        self.work: Work = []
+        self.work: list[tuple[CostCurve, int]] = []
         self._networks, self._variants, self._selector = networks, variants, selector
         self._trunk = list(answer)
         self._sequence = context.sequence.branch()

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from headlong.core.batch import Steps
-from headlong.speculative.trained.calibration import Calibration
+from headlong.speculative.sizing import row_seconds
+from headlong.speculative.trained.lattice import LatticeScoring
 from headlong.speculative.trained.round import DraftRound
 
 # Pacer checks its draft after every so many tokens.
@@ -21,14 +22,13 @@ class LengthRule(NamedTuple):
     judge: str | None = None
 
 
-def while_it_pays(current: DraftRound, calibration: Calibration, pace: float) -> Steps[None]:
-    """`pace` is the seconds that a token usually takes."""
-    seconds, requests, chance = current.context.costs.smooth_seconds, current.context.requests, 1.0
+def while_it_pays(current: DraftRound, scoring: LatticeScoring, tpot: float) -> Steps[None]:
+    """`tpot` is the seconds that a token usually takes."""
+    chance = 1.0
     while (yield from current.step("step")):
-        chance *= calibration.chance(current.columns[-1][0][1])
-        rows = requests * (len(current.columns) + 1)
-        cost = current.pass_seconds("step") + seconds(rows + requests) - seconds(rows)
-        if chance * _USUAL_CHANCE * pace < cost:
+        chance *= scoring.chance(current.columns[-1][0][1], informed=True)
+        cost = current.pass_seconds("step") + row_seconds(current.context, len(current.columns))
+        if chance * _USUAL_CHANCE * tpot < cost:
             return
 
 

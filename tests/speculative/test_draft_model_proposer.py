@@ -1,6 +1,4 @@
-"""How `auto` grows a tree with a drafting model, which here is scripted."""
-
-from itertools import pairwise
+"""How `auto` grows a tree with a draft model, which here is scripted."""
 
 import pytest
 from support import draft_context, finished, request_for, target_of
@@ -10,11 +8,10 @@ from headlong.core.draft import ROOT, Origin
 from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.sequence import CachedSequence
 from headlong.kvcache.slots import SlotAllocator
-from headlong.speculative.auto.tree_builder import TreeBuilder
-from headlong.speculative.draft_models.agreement import Agreement
 from headlong.speculative.draft_models.base import DraftModel, RoundStart
+from headlong.speculative.draft_models.proposer import DraftModelProposer, margin_acceptance
 from headlong.speculative.proposer_stats import ProposerStats
-from headlong.speculative.retrieval.combined import start_retrieval
+from headlong.speculative.retrieval.combined import RetrievalProposer
 
 TEXT = "The ferry leaves the harbour long before the bakery opens, and most passengers sleep."
 RUNNER_UP = 9
@@ -31,7 +28,7 @@ class Reciting(DraftModel):
     def costs(self):
         return self._costs
 
-    def resume(self, room, answer):
+    def resume(self, context, answer):
         yield from ()
         self._sequence = CachedSequence(self, self.slots, PrefixCache(self.slots, 0))
         return RoundStart(self._sequence, [0, *answer])
@@ -54,59 +51,65 @@ class Reciting(DraftModel):
 
 @pytest.fixture
 def grow(chat):
-    def grow(share=0.2, leads=(), depth=12, prediction=None, agreement=None, **room):
+    def grow(share=0.2, leads=(), depth=12, prediction=None, acceptance=None):
         request = request_for(chat, "Go.", prediction=prediction)
         text = [*chat._runner.builder.prompts.tokenizer.encode(TEXT, special=False), 2]
         model = Reciting(text, share, dict(leads))
-        builder = TreeBuilder(request, model, agreement or Agreement(), ProposerStats())
-        room = draft_context(depth, **room)
-        cheap = start_retrieval(request, target_of())
-        guesses = finished(builder.grow(room, cheap, builder.expected_pace(room)))
+        acceptance = acceptance or margin_acceptance()
+        proposer = DraftModelProposer(request, model, acceptance, ProposerStats())
+        proposer.estimate(draft_context(depth), [RetrievalProposer(request, target_of())])
+        draft = finished(proposer.propose(draft_context(depth)))
         assert model.slots.in_use == 0
-        assert all(ROOT <= guess.parent < node for node, guess in enumerate(guesses))
-        assert all(first.chance >= second.chance for first, second in pairwise(guesses))
-        return guesses, model, builder
+        assert all(ROOT <= parent < node for node, parent in enumerate(draft.parents))
+        return draft, model, proposer
 
     return grow
 
 
 def test_a_sure_model_drafts_to_the_limit_or_the_end_token(grow):
-    guesses, model, _ = grow()
-    assert [guess.token for guess in guesses] == model.text[:12]
-    guesses, model, _ = grow(depth=99)
-    assert [guess.token for guess in guesses] == model.text[:-1]
+    draft, model, _ = grow()
+    assert list(draft.tokens) == model.text[:12]
+    draft, model, _ = grow(depth=99)
+    assert list(draft.tokens) == model.text[:-1]
 
 
 def test_a_near_tie_ends_the_trunk_and_offers_both(grow):
-    guesses, model, _ = grow(share=0.35, leads={2: 0.01})
-    from_model = [(guess.token, guess.parent) for guess in guesses if guess.origin is Origin.MODEL]
+    draft, model, _ = grow(share=0.35, leads={2: 0.01})
+    nodes = zip(draft.tokens, draft.parents, draft.origins, strict=True)
+    from_model = [(token, parent) for token, parent, origin in nodes if origin is Origin.MODEL]
     assert from_model == [*zip(model.text[:3], [ROOT, 0, 1], strict=True), (RUNNER_UP, 1)]
 
 
-def test_the_cheap_sources_draft_for_the_model(grow):
+def test_retrieval_drafts_for_the_model(grow):
     alone, unaided, _ = grow()
     staged, aided, _ = grow(prediction=TEXT)
-    assert [guess.token for guess in staged] == [guess.token for guess in alone]
+    assert staged.tokens == alone.tokens
     assert aided.passes <= 3 < 10 <= unaided.passes
+
+
+def test_retrieval_goes_on_from_the_tip(grow):
+    draft, model, _ = grow(share=0.9, prediction=TEXT, depth=99)
+    assert list(draft.tokens) == model.text[: len(draft)]
+    assert (draft.origins[0], draft.origins[-1]) == (Origin.MODEL, Origin.PREDICTION)
 
 
 def test_a_dear_model_or_a_full_batch_promises_no_gain(grow):
     def gain(share, requests=1):
-        room = draft_context(12, requests=requests)
-        return room.costs.seconds(requests) / grow(share)[2].expected_pace(room)
+        context = draft_context(12, requests=requests)
+        return context.costs.seconds(requests) / grow(share)[2].estimate(context, []).tpot
 
     assert gain(0.2) > 1.5
     assert gain(0.9) < 1.01
     assert gain(0.2, requests=64) < 1
 
 
-def test_only_guesses_that_the_answer_reached_are_judged(grow):
-    agreement = Agreement()
-    _, model, builder = grow(share=0.01, agreement=agreement, leads={0: 0.6, 1: 0.3, 2: 1.5})
-    before = [list(chances) for chances in agreement.chances]
-    builder.advance([model.text[0], RUNNER_UP, model.text[2]])
-    _, _, slight, clear, *untouched = agreement.chances
-    assert clear[0] > before[3][0]
-    assert slight[0] < before[2][0]
-    assert slight[1] > before[2][1]
-    assert untouched == before[4:]
+def test_only_tokens_that_the_answer_reached_are_judged(grow):
+    acceptance = margin_acceptance()
+    _, model, proposer = grow(share=0.01, acceptance=acceptance, leads={0: 0.6, 1: 0.3, 2: 1.5})
+    before, after = dict(acceptance.estimates), acceptance.estimates
+    proposer.update([model.text[0], RUNNER_UP, model.text[2]], None)
+    slight, clear = 2, 3
+    assert after[clear, 0] > before[clear, 0]
+    assert after[slight, 0] < before[slight, 0]
+    assert after[slight, 1] > before[slight, 1]
+    assert all(after[kind] == before[kind] for kind in before if kind[0] > clear)

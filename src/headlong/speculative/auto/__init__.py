@@ -1,1 +1,0 @@
-"""The default drafter, which picks the fastest proposer for each pass."""
