@@ -69,6 +69,28 @@ def test_values_that_ask_for_nothing_change_nothing(server):
     assert text_of(server, stop=["", stop]) == plain.partition(stop)[0]
 
 
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        ({"n": "2"}, "n", "valid integer"),
+        ({"max_tokens": 2.0}, "max_tokens", "valid integer"),
+        ({"max_tokens": -2}, "max_tokens", "or equal to 1"),
+        ({"logprobs": 21}, "logprobs", "or equal to 20"),
+        ({"logit_bias": {"7": True}}, "logit_bias", "valid number"),
+        ({"stream_options": []}, "stream_options", "an object"),
+        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage", "boolean"),
+        ({"prompt": None}, "prompt", "missing"),
+        ({"prompt": ["a"] * 100, "n": 11}, "n", "at most 10"),
+        ({"\ud800": 1}, "\ud800", "not supported"),
+    ],
+)
+def test_a_value_is_refused_with_its_cause_and_never_converted(server, fields, param, cause):
+    status, _, text = server.ask("/v1/completions", json.dumps({"prompt": "a"} | fields))
+    error = json.loads(text)["error"]
+    assert (status, error["param"]) == (400, param)
+    assert cause in error["message"]
+
+
 def test_min_tokens_puts_off_the_end(server):
     usage = complete(server, min_tokens=7, logit_bias={END: 100})["usage"]
     assert usage["completion_tokens"] == 8

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import re
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief
@@ -32,6 +32,7 @@ _OPTIONS = (
     "glossary",
     "grammar",
     "length_penalty",
+    "min_new_tokens",
     "min_p",
     "no_repeat_ngram_size",
     "num_beams",
@@ -40,13 +41,18 @@ _OPTIONS = (
     "regex",
     "repetition_penalty",
     "required_words",
+    "seed",
     "sketch",
     "source_language",
+    "stop",
     "target_language",
     "temperature",
+    "top_k",
     "top_p",
     "truncate",
 )
+# These too, but a method can name a model.
+_METHODS = ("guides", "search", "unmask")
 # Requests share cached text only if they agree in all of these.
 _SALTS = ("cache_salt", "prompt_cache_key", "safety_identifier", "user")
 # These have no bearing on the answer.
@@ -78,6 +84,8 @@ _NEUTRAL: dict[str, list[object]] = {
 }
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _COMPLETION_TOKENS = 16
+# The clients of vLLM and llama.cpp send this for a number that is not to apply.
+_UNSET = -1
 
 
 @dataclass(frozen=True)
@@ -96,70 +104,114 @@ class CompletionRequest:
     salt: bytes | None
 
 
-class _Fields:
-    """Hands out each field once, so that what is left over can be refused."""
+_Length = Annotated[
+    int, AfterValidator(lambda n: checks.MAX_COUNT if n == _UNSET else n), Field(ge=1)
+]
+_TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_TokenKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 
-    def __init__(self, body: Mapping[str, Any], prefix: str = "") -> None:
-        self._left = {name: value for name, value in body.items() if value is not None}
-        self._prefix = prefix
 
-    def take(self, name: str, check: Callable[..., Any], *limits: object) -> Any:
-        if name not in self._left:
-            return None
-        with blaming(self._prefix + name):
-            return check(self._prefix + name, self._left.pop(name), *limits)
+class _Schema(BaseModel, strict=True):
+    # What an error's `param` starts with.
+    prefix: ClassVar[str] = ""
+    # The other fields that may be given. They are ignored, or checked elsewhere.
+    others: ClassVar[set[str]] = set()
 
-    def need(self, name: str, check: Callable[..., Any]) -> Any:
-        if name not in self._left:
-            raise ApiError(400, f"The field {name} is missing.", name, "missing_required_parameter")
-        return self.take(name, check)
-
-    def refuse_the_rest(self, ignored: set[str]) -> None:
-        for name, value in self._left.items():
-            if name not in ignored and value not in _NEUTRAL.get(name, ()):
-                param = (self._prefix + name)[:100]
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, given: object) -> object:
+        """Null is as good as left out. extra="forbid" would list every unknown field of a body."""
+        if not isinstance(given, dict):
+            return given
+        given = {name: value for name, value in given.items() if value is not None}
+        known = cls.others.union(cls.model_fields)
+        for name, value in given.items():
+            if name not in known and value not in _NEUTRAL.get(name, ()):
+                param = (cls.prefix + name)[:100]
                 message = f"The field {brief(param)} is not supported. Leave it out."
                 raise ApiError(400, message, param, "unsupported_parameter")
+        return given
+
+
+class _StreamOptions(_Schema):
+    prefix, others = "stream_options.", {"include_obfuscation"}
+    include_usage: bool = False
+    include_drafts: bool = False
+
+
+class _TemplateVariables(_Schema):
+    """A template is a program, and one with a client's variables could run for any time."""
+
+    prefix = "chat_template_kwargs."
+    enable_thinking: bool | None = None
+
+
+class _Body(_Schema):
+    others = {"model", *_OPTIONS, *_METHODS, *_SALTS, *_IGNORED}
+    # Any other draft could name a model or a file, so only the server's owner may choose one.
+    draft: Literal["auto", "none"] = "auto"
+    response_format: dict[str, Any] | None = None
+    logit_bias: dict[_TokenKey, _Bias] | None = Field(None, fail_fast=True)
+    max_tokens: _Length | None = None
+    max_completion_tokens: _Length | None = None
+    min_tokens: object = None
+    chat_template_kwargs: _TemplateVariables = _TemplateVariables()
+    reasoning_effort: Literal["none"] | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+
+class _ChatBody(_Body):
+    messages: list[object] = Field(min_length=1, max_length=MAX_MESSAGES)
+    logprobs: bool = False
+    top_logprobs: _TopLogprobs = 0
+
+
+class _TextBody(_Body):
+    prompt: object
+    logprobs: _TopLogprobs | bool | None = None
 
 
 def read_order(
-    body: Mapping[str, Any], chat: bool, has_template: bool, settings: Settings
+    fields: Mapping[str, Any], chat: bool, has_template: bool, settings: Settings
 ) -> CompletionRequest:
-    fields = _Fields(body)
-    check_model(fields.take("model", checks.text), settings)
-    options = {name: fields.take(name, _option) for name in _OPTIONS}
+    check_model(_checked("model", fields.get("model"), checks.text), settings)
+    try:
+        body = (_ChatBody if chat else _TextBody).model_validate(fields)
+    except ValidationError as error:
+        raise _refusal(error) from None
+    options = {name: _checked(name, fields.get(name), _option) for name in _OPTIONS}
+    options |= {name: _checked(name, fields.get(name), _methods) for name in _METHODS}
+    min_tokens = _checked("min_tokens", body.min_tokens, checks.integer)
     options |= {
-        "draft": fields.take("draft", _draft),
-        "guides": fields.take("guides", _methods),
-        "search": fields.take("search", _methods),
-        "unmask": fields.take("unmask", _methods),
-        "json_schema": fields.take("response_format", _response_format),
-        "logit_bias": fields.take("logit_bias", _biases),
-        "max_new_tokens": _token_limit(fields, chat, settings),
-        "min_new_tokens": _either(fields, "min_tokens", "min_new_tokens", checks.integer),
-        "seed": fields.take("seed", _seed),
-        "stop": fields.take("stop", _stop),
-        "top_k": fields.take("top_k", _top_k),
-        "chat_template_kwargs": _template_variables(fields, settings),
+        "draft": None if body.draft == "auto" else body.draft,
+        "json_schema": _checked("response_format", body.response_format, _json_schema),
+        "max_new_tokens": _token_limit(body, chat, settings),
+        "min_new_tokens": _either(min_tokens=min_tokens, min_new_tokens=options["min_new_tokens"]),
+        "chat_template_kwargs": _template_variables(body, settings),
     }
-    if chat:
-        messages = fields.need("messages", _messages)
+    if body.logit_bias is not None:
+        options["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
+    if isinstance(body, _ChatBody):
+        messages = _checked("messages", body.messages, _messages)
         text = "\n".join(message["content"] or "" for message in messages)
         prompts = [messages if has_template else text]
-        options["logprobs"] = _chat_logprobs(fields)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        options["logprobs"] = body.top_logprobs if body.logprobs else None
     else:
-        prompts = fields.need("prompt", _prompts)
-        options["logprobs"] = fields.take("logprobs", _logprobs)
-    n = fields.take("n", checks.integer, 1, min(MAX_CHOICES, MAX_ANSWERS // len(prompts))) or 1
-    stream = bool(fields.take("stream", checks.flag))
-    extras = _Fields(fields.take("stream_options", _mapping) or {}, "stream_options.")
-    usage, drafts = (extras.take(f"include_{what}", checks.flag) for what in ("usage", "drafts"))
-    extras.refuse_the_rest({"include_obfuscation"})
-    salt = _salt(fields)
-    fields.refuse_the_rest(_IGNORED)
+        prompts = _checked("prompt", body.prompt, _prompts)
+        options["logprobs"] = _checked("logprobs", body.logprobs, _option)
+    with blaming("n"):
+        checks.integer("n", body.n, high=MAX_ANSWERS // len(prompts))
     given = {name: value for name, value in options.items() if value is not None}
     merged = {**settings.options, **given, "raw": not chat}
-    return CompletionRequest(chat, prompts, merged, n, stream, bool(usage), bool(drafts), salt)
+    usage, drafts = body.stream_options.include_usage, body.stream_options.include_drafts
+    return CompletionRequest(
+        chat, prompts, merged, body.n, body.stream, usage, drafts, _salt(fields)
+    )
 
 
 def check_model(name: str | None, settings: Settings) -> None:
@@ -168,102 +220,30 @@ def check_model(name: str | None, settings: Settings) -> None:
         raise ApiError(404, message, "model", "model_not_found")
 
 
-def _token_limit(fields: _Fields, chat: bool, settings: Settings) -> int | None:
-    asked = _either(fields, "max_tokens", "max_completion_tokens", _length, settings.token_limit)
-    if asked or chat or "max_new_tokens" in settings.options:
-        return asked
-    return min(_COMPLETION_TOKENS, settings.token_limit)
+def _refusal(error: ValidationError) -> ApiError:
+    fault = error.errors(include_url=False)[0]
+    path = [str(key) for key in fault["loc"]]
+    # Below these two, the path names a token's id or a branch of a union.
+    param = path[0] if path[0] in ("logit_bias", "logprobs") else ".".join(path)
+    if fault["type"] == "missing":
+        return ApiError(400, f"The field {param} is missing.", param, "missing_required_parameter")
+    # Pydantic's own message for this names our class.
+    problem = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+    return ApiError(400, f"{param} cannot take {brief(fault['input'])}. {problem}.", param)
 
 
-def _either(
-    fields: _Fields, name: str, synonym: str, check: Callable[..., int], *limits: object
-) -> int | None:
-    given: set[int] = {fields.take(one, check, *limits) for one in (name, synonym)} - {None}
-    if len(given) > 1:
-        raise ApiError(400, f"Give {name} or {synonym}, not both.", name)
-    return next(iter(given), None)
-
-
-def _is_unset(value: object) -> bool:
-    """The clients of vLLM and llama.cpp send -1 for a number that is not to apply."""
-    return isinstance(value, int) and value == -1
-
-
-def _length(name: str, value: object, limit: int) -> int:
-    if _is_unset(value) or (isinstance(value, int) and value > limit):
-        return limit
-    return checks.integer(name, value, low=1)
-
-
-def _seed(name: str, value: object) -> object:
-    return secrets.randbits(64) if _is_unset(value) else _option(name, value)
-
-
-def _top_k(name: str, value: object) -> object:
-    return 0 if _is_unset(value) else _option(name, value)
-
-
-def _stop(name: str, value: object) -> object:
-    given = [value] if isinstance(value, str) else checks.items(name, value, "a list of strings")
-    return _option(name, [string for string in given if string != ""])
-
-
-def _logprobs(name: str, value: object) -> object:
-    if isinstance(value, bool):
-        return _option(name, value)
-    return checks.integer(name, value, 0, MAX_TOP_LOGPROBS)
-
-
-def _template_variables(fields: _Fields, settings: Settings) -> dict[str, object] | None:
-    """A request's go on top of the server's own."""
-    variables = fields.take("chat_template_kwargs", _thinking) or {}
-    if fields.take("reasoning_effort", _no_effort):
-        variables["enable_thinking"] = False
-    if not variables:
-        return None
-    own = _option("chat_template_kwargs", settings.options.get("chat_template_kwargs") or {})
-    return {**json.loads(str(own)), **variables}
-
-
-def _thinking(name: str, value: object) -> dict[str, object]:
-    """A template is a program, and one with a client's variables could run for any time."""
-    variables = _Fields(_mapping(name, value), f"{name}.")
-    thinks = variables.take("enable_thinking", checks.flag)
-    variables.refuse_the_rest(set())
-    return {} if thinks is None else {"enable_thinking": thinks}
-
-
-def _no_effort(name: str, value: object) -> bool:
-    if value != "none":
-        raise checks.refuse(name, "'none' or left out", value)
-    return True
-
-
-def _salt(fields: _Fields) -> bytes | None:
-    given = [fields.take(name, lambda _, value: None if value == "" else value) for name in _SALTS]
-    if all(value is None for value in given):
-        return None
-    return hashlib.sha256(json.dumps(given).encode()).digest()
-
-
-def _chat_logprobs(fields: _Fields) -> int | None:
-    top = fields.take("top_logprobs", checks.integer, 0, MAX_TOP_LOGPROBS)
-    if fields.take("logprobs", checks.flag):
-        return top or 0
-    if top:
-        raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-    return None
-
-
-def _mapping(name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise checks.refuse(name, "an object", value)
-    return value
+def _checked(name: str, value: object, check: Callable[[str, Any], Any]) -> Any:
+    with blaming(name):
+        return None if value is None else check(name, value)
 
 
 def _option(name: str, value: object) -> object:
-    """It will be checked once more, and a glossary's checked form is no mapping."""
+    if name in ("seed", "top_k") and isinstance(value, int) and value == _UNSET:
+        return secrets.randbits(64) if name == "seed" else 0
+    if name == "stop" and isinstance(value, str | list):
+        value = [one for one in ([value] if isinstance(value, str) else value) if one != ""]
     checked = FIELDS[name].metadata["check"](name, value)
+    # It will be checked once more, and a glossary's checked form is no mapping.
     return value if name == "glossary" else checked
 
 
@@ -275,39 +255,53 @@ def _methods(name: str, value: object) -> object:
     return value
 
 
-def _draft(name: str, value: object) -> str | None:
-    """Any other draft could name a model or a file, so only the server's owner may choose one."""
-    if value not in ("auto", "none"):
-        raise checks.refuse(name, "'auto' or 'none'", value)
-    return "none" if value == "none" else None
+def _token_limit(body: _Body, chat: bool, settings: Settings) -> int | None:
+    asked = body.model_dump(include={"max_tokens", "max_completion_tokens"}, exclude_none=True)
+    if not (asked or chat or "max_new_tokens" in settings.options):
+        asked = {"max_tokens": _COMPLETION_TOKENS}
+    return _either(**{name: min(count, settings.token_limit) for name, count in asked.items()})
 
 
-def _biases(name: str, value: object) -> dict[int, float]:
-    biases = {}
-    for token, bias in _mapping(name, value).items():
-        if not re.fullmatch("[0-9]{1,9}", token):
-            raise checks.refuse(f"Each key of {name}", "a token's id", token)
-        biases[int(token)] = checks.number(f"Each value of {name}", bias, -100, 100)
-    return biases
+def _either(**synonyms: int | None) -> int | None:
+    given = set(synonyms.values()) - {None}
+    if len(given) > 1:
+        raise ApiError(400, f"Give {' or '.join(synonyms)}, not both.", next(iter(synonyms)))
+    return next(iter(given), None)
 
 
-def _response_format(name: str, value: object) -> str | None:
-    match _mapping(name, value):
+def _template_variables(body: _Body, settings: Settings) -> dict[str, object] | None:
+    """A request's go on top of the server's own."""
+    thinks = False if body.reasoning_effort else body.chat_template_kwargs.enable_thinking
+    if thinks is None:
+        return None
+    own = _option("chat_template_kwargs", settings.options.get("chat_template_kwargs") or {})
+    return {**json.loads(str(own)), "enable_thinking": thinks}
+
+
+def _salt(fields: Mapping[str, Any]) -> bytes | None:
+    given = [None if fields.get(name) == "" else fields.get(name) for name in _SALTS]
+    if all(value is None for value in given):
+        return None
+    return hashlib.sha256(json.dumps(given).encode()).digest()
+
+
+def _json_schema(name: str, response_format: dict[str, Any]) -> object:
+    match response_format:
         case {"type": "text"}:
             return None
         case {"type": "json_object"}:
             schema = {"type": "object"}
-        case {"type": "json_schema", "json_schema": dict(described)}:
-            schema = _mapping("The schema", described.get("schema"))
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            pass
         case _:
-            raise checks.refuse(name, "of type text, json_object or json_schema", value)
-    text: str = FIELDS["json_schema"].metadata["check"](name, schema)
-    return text
+            wanted = (
+                "of type text, json_object, or json_schema with an object in json_schema.schema"
+            )
+            raise checks.refuse(name, wanted, response_format)
+    return FIELDS["json_schema"].metadata["check"](name, schema)
 
 
-def _messages(name: str, value: object) -> list[dict[str, str | None]]:
-    given = checks.items(name, value, "a list of messages")
-    checks.integer("The number of messages", len(given), 1, MAX_MESSAGES)
+def _messages(name: str, given: list[object]) -> list[dict[str, str | None]]:
     for number, message in enumerate(given):
         for field in ("tool_calls", "function_call", "audio"):
             if isinstance(message, dict) and message.get(field):
@@ -325,7 +319,7 @@ def _messages(name: str, value: object) -> list[dict[str, str | None]]:
 def _prompts(name: str, value: object) -> list[object]:
     wanted = "a string, a list of token ids, or a list of either"
     several: list[object] = [value] if isinstance(value, str) else checks.items(name, value, wanted)
-    if several and isinstance(several[0], Integral):
+    if several and isinstance(several[0], int):
         several = [several]
     checks.integer("The number of prompts", len(several), 1, MAX_ANSWERS)
     return [checks.text(name, one) if isinstance(one, str) else _ids(name, one) for one in several]
