@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from headlong import HeadlongError
 from headlong.files import arrays
 from headlong.files.formats import open_rows
+from headlong.files.records import to_json
 
 ROWS = [
     {"id": "007", "input": 'She said, "Olé"; then left'},
@@ -97,6 +98,24 @@ def test_an_array_of_strings_and_of_bad_items(tmp_path):
     first, number, last = rows_of(tmp_path, '[\n"a",\n12,\n{"input": "b"},\n]', "piped")
     assert inputs([first, last]) == ["a", "b"]
     assert (number.line, "JSON object" in number.problem) == (3, True)
+
+
+def test_an_array_gives_the_rows_of_json_lines_for_awkward_values(tmp_path):
+    values = [
+        "NaN",
+        "7.40",
+        "1e5",
+        "1e999",
+        "9" * 40,
+        r'"\ud83dA"',
+        '1, "n": 2',
+        "[" * 70 + "]" * 70,
+    ]
+    lines = [f'{{"input": "a", "n": {value}}}' for value in values]
+    array = rows_of(tmp_path, "[" + ",\n".join(lines) + "]", "a.json")
+    assert array == rows_of(tmp_path, "\n".join(lines), "a.jsonl")
+    written = [to_json(row.columns["n"]) for row in array if row.problem is None]
+    assert written == ["null", "7.40", "1e5", "9" * 40, '"\ud83dA"', "2"]
 
 
 def test_parquet_values_become_those_of_json(tmp_path):

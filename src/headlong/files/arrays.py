@@ -1,4 +1,8 @@
-"""The rows of a file that is one JSON array, read without holding all of it."""
+"""The rows of a file that is one JSON array, read without holding all of it.
+
+ijson cannot do this job. It gives up at a NaN, which Python and pandas write, turns half of a
+surrogate pair into another character, and tells neither a row's line nor a number's digits.
+"""
 
 import json
 import re
