@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headlong.cli.word_diff import word_diff
-from headlong.files import matching
 from headlong.files.patch import unified_diff
 
 LINES = st.lists(st.sampled_from([b"\n", *(b"%d\n" % n for n in range(9))]), max_size=30)
@@ -25,10 +24,21 @@ BOOKS = {
 }
 
 
+def both_patches(old, new):
+    theirs = difflib.diff_bytes(difflib.unified_diff, old, new, b"a/x", b"b/x")
+    return unified_diff("x", b"".join(old), b"".join(new)), b"".join(theirs)
+
+
+@given(st.sets(st.integers(0, 40)), st.sets(st.integers(0, 40), max_size=6))
+def test_a_patch_is_that_of_difflib_where_lines_can_be_paired_in_only_one_way(old, toggled):
+    ours, theirs = both_patches(*([b"%d\n" % n for n in sorted(s)] for s in (old, old ^ toggled)))
+    assert ours == theirs
+
+
 @given(LINES, LINES)
-def test_a_short_patch_is_that_of_difflib(old, new):
-    expected = difflib.diff_bytes(difflib.unified_diff, old, new, b"a/x", b"b/x")
-    assert unified_diff("x", b"".join(old), b"".join(new)) == b"".join(expected)
+def test_a_patch_removes_no_more_lines_than_that_of_difflib(old, new):
+    ours, theirs = both_patches(old, new)
+    assert ours.count(b"\n-") <= theirs.count(b"\n-")
 
 
 @pytest.mark.parametrize("kinds", [2, 40, 2000])
@@ -47,12 +57,8 @@ def test_git_applies_a_long_patch(kinds, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("book", BOOKS)
-def test_a_book_is_compared_in_short_stretches_and_shows_only_its_changes(book, monkeypatch):
-    def short(junk, old, new):
-        assert max(len(old), len(new)) < 200
-        return difflib.SequenceMatcher(junk, old, new)
-
-    monkeypatch.setattr(matching, "SequenceMatcher", short)
+def test_a_book_shows_only_its_changes_without_the_slow_search_of_difflib(book, monkeypatch):
+    monkeypatch.delattr(difflib.SequenceMatcher, "find_longest_match")
     old = "".join(map(BOOKS[book], range(COUNT)))
     new = old.replace("have", "has")
     shown = "".join(word_diff("x", old, new, sys.stdout, coloured=False))
