@@ -56,10 +56,10 @@ def test_workers_share_out_the_cluster(monkeypatch, loading, size, expected):
     monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": r} for r in machines])
     if expected is None:
         with pytest.raises(HeadlongError, match="room for 0 workers"):
-            connection.plan_crew("model", loading, size)
+            connection.plan_workers("model", loading, size)
     else:
-        crew = connection.plan_crew("model", loading, size)
-        assert (crew.size, crew.cpus, crew.gpus) == expected
+        workers = connection.plan_workers("model", loading, size)
+        assert (workers.size, workers.cpus, workers.gpus) == expected
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):

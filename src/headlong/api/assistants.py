@@ -1,4 +1,4 @@
-"""Loads the second models that draft for a model."""
+"""Loads the draft models that requests name."""
 
 from dataclasses import dataclass, replace
 from itertools import count
@@ -10,7 +10,7 @@ from headlong.api.placement import Placement, place_checkpoint
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
 from headlong.api.trained import load_trained
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import locate
+from headlong.checkpoint.files import find_config, locate, model_config
 from headlong.core.backend import Backend
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError
@@ -24,33 +24,33 @@ from headlong.speculative.trained.loaded import LoadedDrafter
 from headlong.tokenizer.base import Tokenizer
 from headlong.tokenizer.loading import load_tokenizer
 
-_LENT = "<loaded>/"
+_LOADED = "<loaded>/"
 _numbers = count(1)
 
 
 @dataclass(frozen=True)
 class AssistantHandle:
-    """A loaded model as a possible second model. Its name serves for as long as this lives."""
+    """Lets a loaded model draft for another. The name is valid while the handle lives."""
 
     name: str
     builder: RequestBuilder
     placement: Placement
 
 
-_loans: WeakValueDictionary[str, AssistantHandle] = WeakValueDictionary()
+_handles: WeakValueDictionary[str, AssistantHandle] = WeakValueDictionary()
 
 
-def lend(builder: RequestBuilder, placement: Placement) -> AssistantHandle:
-    loan = AssistantHandle(f"{_LENT}{next(_numbers)}", builder, placement)
-    _loans[loan.name] = loan
-    return loan
+def register(builder: RequestBuilder, placement: Placement) -> AssistantHandle:
+    handle = AssistantHandle(f"{_LOADED}{next(_numbers)}", builder, placement)
+    _handles[handle.name] = handle
+    return handle
 
 
 def supply_assistants(
-    target: Target, load_options: LoadOptions, placement: Placement, tokenizer: Tokenizer | None
+    target: Target, options: LoadOptions, placement: Placement, tokenizer: Tokenizer | None
 ) -> None:
-    """Second models will be loaded as the target was, and where it is."""
-    loader = _Loader(target.backend, placement, tokenizer, load_options)
+    """Draft models will be loaded with the target's options, on the target's device."""
+    loader = _Loader(target.backend, placement, tokenizer, options)
     target.supplies.put(Assistants(loader.load))
 
 
@@ -59,48 +59,43 @@ class _Loader:
     target: Backend
     placement: Placement
     tokenizer: Tokenizer | None
-    load_options: LoadOptions
+    options: LoadOptions
 
     def load(self, name: str) -> Assistant | LoadedDrafter:
         try:
-            return self._borrow(name) if name.startswith(_LENT) else self._read(name)
+            return self._from_handle(name) if name.startswith(_LOADED) else self._from_files(name)
         except HeadlongError as error:
-            raise HeadlongError(f"The second model cannot draft. {error}") from None
+            raise HeadlongError(f"The draft model cannot be used. {error}") from None
 
-    def _borrow(self, name: str) -> Assistant:
-        if (loan := _loans.get(name)) is None:
+    def _from_handle(self, name: str) -> Assistant:
+        if (handle := _handles.get(name)) is None:
             raise HeadlongError("It no longer exists: keep a reference to it while it drafts.")
-        builder, prompts = loan.builder, loan.builder.prompts
-        lengths = prompts.context_length, builder.longest_answer
+        builder, placement = handle.builder, handle.placement
+        lengths = builder.prompts.context_length, builder.longest_answer
         start = builder.defaults.start_token
-        return self._fit(loan.placement.twin(), loan.placement, prompts.tokenizer, *lengths, start)
+        return self._fit(placement.twin(), placement, builder.prompts.tokenizer, *lengths, start)
 
-    def _read(self, name: str) -> Assistant | LoadedDrafter:
+    def _from_files(self, name: str) -> Assistant | LoadedDrafter:
         files = locate(name, None)
-        if (path := files.find("config.json")) is None:
-            raise HeadlongError(f"{files.name} has no config.json, so it is not a model.")
-        config = Config.read(path)
+        config = model_config(files)
         if is_drafter(config):
             return load_trained(files, config, self.target)
-        placed = place_checkpoint(
-            files, config, self._load_options_for(config), self.placement.engine
-        )
+        placed = place_checkpoint(files, config, self._options_for(config), self.placement.engine)
         start = None
         if placed.backend.encoder:
-            path = files.find("generation_config.json")
-            generation = Config.read(path) if path else None
+            generation = find_config(files, "generation_config.json")
             start = read_defaults(config, generation, placed.backend).start_token
-        tokenizer = load_tokenizer(files, self.load_options.trust_remote_code)
+        tokenizer = load_tokenizer(files, self.options.trust_remote_code)
         lengths = placed.context_length, placed.positions or MAX_ANSWER_LENGTH
         return self._fit(placed.backend, placed.placement, tokenizer, *lengths, start)
 
-    def _load_options_for(self, config: Config) -> LoadOptions:
-        precision: Precision = self.load_options.precision
-        if self.load_options.quantized:
-            # A small model loses too much in four bits, and only the native engine has integers.
+    def _options_for(self, config: Config) -> LoadOptions:
+        precision: Precision = self.options.precision
+        if self.options.quantized:
+            # A small model loses too much in int4, and only the native engine can quantize.
             precision = "int8" if config.text("model_type") in ARCHITECTURES else "full"
         return replace(
-            self.load_options,
+            self.options,
             precision=precision,
             # The threads of PyTorch and of the native engine would spin in each other's way.
             backend="torch" if self.placement.backend == "torch" else "auto",
@@ -135,6 +130,6 @@ class _Loader:
             longest_input=context_length,
             longest_text=longest_answer if backend.encoder else context_length,
             start_token=start_token,
-            reuses_prefixes=self.load_options.reuse_prefixes and backend.shares_slots,
+            reuses_prefixes=self.options.reuse_prefixes and backend.shares_slots,
             lacks_guarantee=(self.placement.backend, placement.backend) == ("native", "torch"),
         )

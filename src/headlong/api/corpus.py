@@ -1,9 +1,10 @@
-"""The user's corpus: from a list of texts or a file to the drafters' tables."""
+"""The user's corpus: from a list of texts or a file to an index for retrieval."""
 
 import os
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from headlong.api.load_options import CorpusSource
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.files.compression import format_suffix
@@ -14,19 +15,17 @@ from headlong.speculative.retrieval.stores import IndexedCorpus
 from headlong.tokenizer.base import Tokenizer
 
 MAX_CHARACTERS = 2**22
-# There is room for JSON's marks, for columns that are not read, and for wide encodings.
+# This leaves room for JSON syntax, for columns that are not read, and for wide encodings.
 MAX_FILE_BYTES = 2**26
 # A tokenizer takes a few hundred bytes for each character that it is given at once.
 _PIECE_CHARACTERS = 2**16
-_ENCODING_REMEDY = "save the corpus as UTF-8"
 
 
-def read_corpus(corpus: object) -> list[str]:
+def read_corpus(corpus: CorpusSource) -> list[str]:
     """Needs no model, so that a bad corpus is refused before any is loaded."""
     if isinstance(corpus, str | os.PathLike):
         return _read_file(os.fsdecode(corpus))
-    texts = checks.items("corpus", corpus, "a list of texts or the path of a file")
-    return _within_limits(checks.text("Each text of corpus", text) for text in texts)
+    return _within_limits(corpus)
 
 
 def index_corpus(texts: list[str], tokenizer: Tokenizer) -> IndexedCorpus:
@@ -40,7 +39,7 @@ def _read_file(path: str) -> list[str]:
         raise HeadlongError("The corpus cannot come from standard input: name a file.")
     if "\0" in path or "\n" in path:
         raise checks.refuse("corpus", "the path of a file, or else a list of texts", path)
-    with open_text(path, MAX_FILE_BYTES, remedy=_ENCODING_REMEDY) as file:
+    with open_text(path, MAX_FILE_BYTES, remedy="save the corpus as UTF-8") as file:
         suffix = format_suffix(path)
         # A pipe has no suffix.
         if suffix in JSON_LINES or (not suffix and _starts_with_row(file)):

@@ -9,29 +9,9 @@ from headlong.checkpoint.config import Config
 from headlong.core import checks
 from headlong.core.backend import Backend
 from headlong.core.errors import HeadlongError, HeadlongWarning, brief
-from headlong.core.options import Options
+from headlong.core.options import FIELDS, FOR_BEAMS, FOR_SAMPLING, IN_CONFIG, Options, tagged
 
-_SAME_AS_OUR_OPTIONS = {
-    "bad_words_ids",
-    "early_stopping",
-    "encoder_no_repeat_ngram_size",
-    "encoder_repetition_penalty",
-    "eos_token_id",
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "length_penalty",
-    "max_new_tokens",
-    "min_new_tokens",
-    "min_p",
-    "no_repeat_ngram_size",
-    "num_beams",
-    "renormalize_logits",
-    "repetition_penalty",
-    "suppress_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-}
+_SAME_AS_OUR_OPTIONS = set(tagged(FIELDS, IN_CONFIG))
 _TRANSLATED = {
     "bos_token_id",
     "decoder_start_token_id",
@@ -105,14 +85,9 @@ _LACKING: dict[str, tuple[object, _Scope]] = {
     "typical_p": (1, _SAMPLED),
     "watermarking_config": (None, _ALWAYS),
 }
-# Where the value of one of our options is not usable, and that does not bear on every request.
-_SCOPE_OF_OPTION = {
-    "early_stopping": _BEAMS,
-    "length_penalty": _BEAMS,
-    "min_p": _SAMPLED,
-    "top_k": _SAMPLED,
-    "top_p": _SAMPLED,
-}
+# The requests that an unusable value of one of our options affects, where that is not all.
+_SCOPE_OF_OPTION = dict.fromkeys(tagged(FIELDS, FOR_BEAMS), _BEAMS)
+_SCOPE_OF_OPTION |= dict.fromkeys(tagged(FIELDS, FOR_SAMPLING), _SAMPLED)
 
 
 class _Unapplied(NamedTuple):

@@ -1,12 +1,14 @@
 """The rules that a request names for a diffusion model, and what such a model cannot do."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from headlong.api.requests import RequestBuilder
 from headlong.core.backend import Backend, Masking
 from headlong.core.errors import HeadlongError
-from headlong.core.options import FIELDS, Options
+from headlong.core.method import Method
+from headlong.core.options import CAUSAL, FIELDS, Options, tagged
 from headlong.core.request import Request
 from headlong.diffusion.commits import Stepwise
 from headlong.diffusion.rules import CachePolicy, CommitRule, ScoreRule, StopRule
@@ -15,36 +17,13 @@ from headlong.diffusion.state import UnmaskingRules
 from headlong.engine import registry
 from headlong.tokenizer.base import Tokenizer
 
-# Every pass reads the whole answer, so its length is paid for whether or not it is used.
+# Every pass computes the whole answer, so its length is paid for whether or not it is used.
 USUAL_MASKS = 128
-# These go by the tokens before a position, which a diffusion model has not always written yet.
-_LEFT_TO_RIGHT = (
-    "verifier",
-    "search",
-    "guides",
-    "reward",
-    "required_words",
-    "glossary",
-    "document",
-    "sketch",
-    "num_return_sequences",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "no_repeat_ngram_size",
-    "encoder_repetition_penalty",
-    "encoder_no_repeat_ngram_size",
-    "bad_words_ids",
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "json_schema",
-    "regex",
-    "grammar",
-)
+_CAUSAL = tagged(FIELDS, CAUSAL)
 
 
 def rules_for(options: Options, given: Mapping[str, object], masking: Masking) -> UnmaskingRules:
-    refused = [name for name in _LEFT_TO_RIGHT if getattr(options, name) != FIELDS[name].default]
+    refused = [name for name in _CAUSAL if getattr(options, name) != FIELDS[name].default]
     for name in refused + ["num_beams"] * ((options.num_beams or 1) > 1):
         usual = (
             "" if name in given else f" It is the checkpoint's: set it to {FIELDS[name].default}."
@@ -55,19 +34,9 @@ def rules_for(options: Options, given: Mapping[str, object], masking: Masking) -
     if options.draft not in ("auto", "none"):
         raise HeadlongError("A diffusion model drafts for itself. Set draft to auto or none.")
     parts = registry.parse_unmasking(options)
-    commits, scores, caches = (
-        [part for part in parts if isinstance(part, kind)]
-        for kind in (CommitRule, ScoreRule, CachePolicy)
-    )
-    for rivals in (commits, scores, caches):
-        if len(rivals) > 1:
-            raise HeadlongError(
-                f"{rivals[0].name} and {rivals[1].name} do the same job. Choose one."
-            )
-    cache = next((part for part in parts if isinstance(part, CachePolicy)), None)
-    guessing = options.draft == "auto" and (cache is None or cache.steady)
-    usual_commit = SelfSpeculation() if guessing else Stepwise()
-    commit = next((part for part in parts if isinstance(part, CommitRule)), usual_commit)
+    cache, score = _only(parts, CachePolicy), _only(parts, ScoreRule)
+    drafts = options.draft == "auto" and (cache is None or cache.steady)
+    commit = _only(parts, CommitRule) or (SelfSpeculation() if drafts else Stepwise())
     if cache and masking.block:
         raise HeadlongError(f"This model's cache is exact already. Leave out {cache.name}.")
     if cache and (commit.needs_exact_keys or (commit.has_branches and not cache.steady)):
@@ -76,10 +45,15 @@ def rules_for(options: Options, given: Mapping[str, object], masking: Masking) -
         )
     if cache and masking.fills_gaps and not cache.steady:
         raise HeadlongError(f"{cache.name} leaves masks out, and this model needs the whole text.")
-    score = next((part for part in parts if isinstance(part, ScoreRule)), None)
-    return UnmaskingRules(
-        commit, score, cache, [part for part in parts if isinstance(part, StopRule)]
-    )
+    stops = [part for part in parts if isinstance(part, StopRule)]
+    return UnmaskingRules(commit, score, cache, stops)
+
+
+def _only(parts: Sequence[Method], kind: type) -> Any:
+    rivals = [part for part in parts if isinstance(part, kind)]
+    if len(rivals) > 1:
+        raise HeadlongError(f"{rivals[0].name} and {rivals[1].name} do the same job. Choose one.")
+    return rivals[0] if rivals else None
 
 
 def for_masks(request: Request, builder: RequestBuilder, backend: Backend) -> Request:

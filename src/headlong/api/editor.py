@@ -9,11 +9,12 @@ from itertools import chain
 from headlong.api.runner import RequestRunner, Task
 from headlong.api.terms import with_terms_of
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, unknown_name
+from headlong.core.errors import HeadlongError
+from headlong.core.options import FIELDS, NO_EDIT, tagged
 from headlong.core.result import Stats
 from headlong.editing.assembly import assemble, joined, revise
 from headlong.editing.blocks import markdown_blocks, plain_blocks, stray_prose
-from headlong.editing.briefs import UNUSED_OPTIONS, Brief
+from headlong.editing.briefs import Brief
 from headlong.editing.kinds import KINDS, kind_of, language_of
 from headlong.editing.piece import Piece, Revision
 from headlong.editing.prose import ProseCutter
@@ -50,11 +51,10 @@ class Assignment:
     span: tuple[int, int]
 
     @staticmethod
-    def of(document: Document, brief: Brief, kind: object, lines: object) -> "Assignment":
+    def of(document: Document, brief: Brief, kind: str | None, lines: object) -> "Assignment":
         name = display_name(document.path)
-        kind = kind_of(document.path, document.text) if kind is None else kind
-        if not isinstance(kind, str) or kind not in KINDS:
-            raise unknown_name("kind", kind, KINDS)
+        named = kind_of(document.path, document.text) if kind is None else kind
+        kind = checks.choice("kind", named, KINDS)
         if kind == "source" and brief.for_prose_only:
             raise HeadlongError(
                 f"{name} is neither Markdown nor plain text, and presets are for prose in those."
@@ -72,7 +72,7 @@ class Assignment:
 class Editor:
     def __init__(self, runner: RequestRunner, brief: Brief, options: Mapping[str, object]) -> None:
         given = {name: value for name, value in options.items() if value is not None}
-        for name in given.keys() & UNUSED_OPTIONS:
+        for name in given.keys() & tagged(FIELDS, NO_EDIT):
             raise HeadlongError(f"Editing has no use for {name}: leave it out.")
         self._runner, self._brief, self._options = runner, brief, _FAITHFUL | given
         if given.keys() & {"search", "required_words", "glossary"} and "num_beams" not in given:

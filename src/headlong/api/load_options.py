@@ -1,28 +1,70 @@
-"""What the caller of `load` asks for."""
+"""The options of `load`, declared as those of a request are in core/options.py."""
+# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
+import os
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Annotated, TypeAlias
 
 from headlong.checkpoint.config import MAX_SIZE
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, unknown_name
+from headlong.core.options import COMMON, DRAFTING, LOADING, NO_TRAIN, SPEED_ONLY, option
 from headlong.core.precision import PRECISIONS, Precision
 
-BACKENDS = ("auto", "native", "torch")
-_DEVICE = re.compile(r"auto|cpu|mps|cuda(:[0-9]{1,3})?")
-_MAX_THREADS = 1024
+CorpusSource: TypeAlias = Sequence[str] | str | os.PathLike[str]
+
+_precision = partial(checks.choice, choices=PRECISIONS)
+_backend = partial(checks.choice, choices=("auto", "native", "torch"))
+_threads = partial(checks.integer, low=1, high=1024)
+_length = partial(checks.integer, low=2, high=MAX_SIZE)
+
+
+def _device(name: str, value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", value):
+        raise unknown_name(name, value, ["auto", "cpu", "cuda", "cuda:N", "mps"])
+    return value
+
+
+def _corpus(name: str, value: object) -> CorpusSource:
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value)
+    texts = checks.items(name, value, "a list of texts or the path of a file")
+    return [checks.text(f"Each text of {name}", text) for text in texts]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    precision: Precision = "full"
-    backend: str = "auto"
-    device: str = "auto"
-    threads: int | None = None
-    context_length: int | None = None
-    reuse_prefixes: bool = True
-    remember: bool = True
-    trust_remote_code: bool = False
+    precision: Annotated[Precision, COMMON] = option(
+        "full", _precision, "full (weights as stored, float32 arithmetic), bfloat16, int8 or int4."
+    )
+    device: Annotated[str, COMMON] = option("auto", _device, "auto, cpu, cuda, cuda:N or mps.")
+    threads: Annotated[int | None, COMMON, SPEED_ONLY] = option(
+        None, _threads, "CPU threads; by default, the physical cores that this process may use."
+    )
+    backend: Annotated[str, LOADING, NO_TRAIN] = option(
+        "auto", _backend, "native, torch, or auto: torch for a GPU or a model that native lacks."
+    )
+    revision: Annotated[str | None, LOADING] = option(
+        None, checks.text, "A branch, tag or commit on the Hugging Face hub."
+    )
+    context_length: Annotated[int | None, LOADING] = option(
+        None, _length, "The context length in tokens, in place of the model's own."
+    )
+    reuse_prefixes: Annotated[bool, LOADING, SPEED_ONLY, NO_TRAIN] = option(
+        True, checks.flag, "Keep the KV cache of recent prompts, for later ones that start alike."
+    )
+    trust_remote_code: Annotated[bool, LOADING, NO_TRAIN] = option(
+        False, checks.flag, "Let the checkpoint run Python code of its own."
+    )
+    remember: Annotated[bool, DRAFTING, SPEED_ONLY, NO_TRAIN] = option(
+        True, checks.flag, "Keep the text of earlier requests in memory, to speed up later ones."
+    )
+    corpus: Annotated[CorpusSource | None, DRAFTING, SPEED_ONLY, NO_TRAIN] = option(
+        None, _corpus, "Texts to draft from: a text or JSON Lines file, or in Python a list."
+    )
 
     @property
     def quantized(self) -> bool:
@@ -33,15 +75,11 @@ class LoadOptions:
         return self.device not in ("auto", "cpu")
 
     def checked(self) -> "LoadOptions":
-        if self.precision not in PRECISIONS:
-            raise unknown_name("precision", self.precision, PRECISIONS)
-        if self.backend not in BACKENDS:
-            raise unknown_name("backend", self.backend, BACKENDS)
-        if not isinstance(self.device, str) or not _DEVICE.fullmatch(self.device):
-            raise unknown_name("device", self.device, ["auto", "cpu", "cuda", "cuda:N", "mps"])
-        checks.flag("reuse_prefixes", self.reuse_prefixes)
-        checks.flag("remember", self.remember)
-        checks.flag("trust_remote_code", self.trust_remote_code)
+        values = {
+            one.name: one.metadata["check"](one.name, value)
+            for one in fields(self)
+            if (value := getattr(self, one.name)) is not one.default
+        }
         if self.backend == "native" and self.names_a_gpu:
             raise HeadlongError(
                 f"The native back end runs only on the CPU. For the device {self.device}, set "
@@ -52,11 +90,9 @@ class LoadOptions:
                 f"The precision {self.precision} exists only on the native back end, on the CPU. "
                 "On the torch back end, choose 'full' or 'bfloat16'."
             )
-        threads, length = self.threads, self.context_length
-        if threads is not None:
-            threads = checks.integer("threads", threads, 1, _MAX_THREADS)
-        if length is not None:
-            length = checks.integer("context_length", length, 2, MAX_SIZE)
         # A cached prefix is an earlier request's text too.
-        reuse = self.reuse_prefixes and self.remember
-        return replace(self, threads=threads, context_length=length, reuse_prefixes=reuse)
+        values["reuse_prefixes"] = self.reuse_prefixes and self.remember
+        return replace(self, **values)
+
+
+LOAD_FIELDS = {one.name: one for one in fields(LoadOptions)}

@@ -7,16 +7,13 @@ from headlong.core.backend import Backend
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError
 from headlong.core.method import Guarantee, Method
-from headlong.core.options import FIELDS, Options
+from headlong.core.options import FIELDS, FOR_BEAMS, FOR_METHOD, Options, tagged
 from headlong.engine import registry
 from headlong.search.base import Search
 from headlong.search.guides.base import GuideMethod
 from headlong.speculative.verifiers.base import Verifier
 
-# An option that nothing reads is a mistake. But as in transformers, those that tune beam search
-# may stand idle where there is no search at all.
-_FOR_SOME = ("reward", "required_words", "glossary", "document", "sketch")
-_FOR_BEAMS = ("num_beams", "length_penalty", "early_stopping")
+_FOR_METHOD, _FOR_BEAMS = tagged(FIELDS, FOR_METHOD), tagged(FIELDS, FOR_BEAMS)
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class RequestMethods:
         return any(option in method.uses for method in self.methods)
 
     def _check_use(self, options: Options, given: Mapping[str, object]) -> None:
-        for name in _FOR_SOME + (_FOR_BEAMS if self.search else ()):
+        for name in _FOR_METHOD + (_FOR_BEAMS if self.search else []):
             value = getattr(options, name)
             is_set = value != FIELDS[name].default and (name, value) != ("num_beams", 1)
             if is_set and given.get(name) is not None and not self.uses(name):
@@ -74,7 +71,7 @@ class RequestMethods:
             )
             raise HeadlongError(f"{name} {remedy} 0.{way_out}")
         if self.verifier.name != "exact":
-            raise HeadlongError(f"{name} checks its own drafts. Leave out verifier.{way_out}")
+            raise HeadlongError(f"{name} verifies its own drafts. Leave out verifier.{way_out}")
         if backend.drafts is not DraftShape.TREE:
             raise HeadlongError(f"{name} needs a model that can score a tree of tokens.{way_out}")
         if not search.steerable and (self.guides or options.constraints):

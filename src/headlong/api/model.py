@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, TypeAlias
 
-from headlong.api.assistants import lend
+from headlong.api.assistants import register
 from headlong.api.placement import Placement
 from headlong.api.prompts import Prompt
 from headlong.api.runner import RequestRunner, Task
@@ -23,7 +23,7 @@ TracePath: TypeAlias = str | os.PathLike[str] | None
 
 
 class Model:
-    """Made by `headlong.load`. Several threads may use one model; they then share its passes.
+    """Made by `headlong.load`. Several threads may use one model; their requests are then batched.
 
     A prompt is a string, a list of chat messages, or a list of token ids. docs/options.md lists
     the options.
@@ -32,7 +32,7 @@ class Model:
     def __init__(self, runner: RequestRunner, placement: Placement) -> None:
         self._runner = runner
         self._placement = placement
-        self._loan = lend(runner.builder, placement)
+        self._handle = register(runner.builder, placement)
 
     @property
     def backend(self) -> str:
@@ -148,8 +148,13 @@ def _tasks(
             raise HeadlongError(f"prompts[{index}]: {error}") from None
 
 
+def runner_of(model: Model) -> RequestRunner:
+    """The way into a model for the package's own applications. It is not public."""
+    return model._runner
+
+
 def with_named_draft(options: dict[str, Any]) -> dict[str, Any]:
-    """Options hold only text, so a model that is given as the draft goes by a name."""
+    """Options hold only text, so a loaded draft model is replaced by its registered name."""
     if isinstance(draft := options.get("draft"), Model):
-        return options | {"draft": draft._loan.name}
+        return options | {"draft": draft._handle.name}
     return options

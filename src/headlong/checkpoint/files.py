@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from headlong.checkpoint.config import Config
 from headlong.core.errors import HeadlongError, first_line
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
@@ -143,6 +144,16 @@ def missing(files: Files, message: str) -> HeadlongError:
         filename, cause = next(iter(files.unchecked.items()))
         message = f"The cache holds only a part of {files.name}. Cannot get {filename}: {cause}."
     return HeadlongError(message)
+
+
+def find_config(files: Files, filename: str) -> Config | None:
+    return Config.read(path) if (path := files.find(filename)) else None
+
+
+def model_config(files: Files) -> Config:
+    if (config := find_config(files, "config.json")) is None:
+        raise HeadlongError(f"{files.name} has no config.json, so it is not a Hugging Face model.")
+    return config
 
 
 def require_checked(files: Files, filenames: Iterable[str]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files, missing
+from headlong.checkpoint.files import Files, find_config, missing, model_config
 from headlong.checkpoint.tensors import FLOAT_TYPES, Tensor, read_pickled, read_safetensors, widen
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError, brief
@@ -103,15 +103,13 @@ def fetch_weights(files: Files) -> tuple[Callable[[Path], list[Tensor]], list[Pa
 
 def fetch_folder(files: Files) -> Path:
     """Where transformers finds the config and the weights, which may lie in a subfolder."""
-    if (config := files.find("config.json")) is None:
-        raise HeadlongError(f"{files.name} has no config.json, so it is not a model.")
+    config = model_config(files)
     fetch_weights(files)
-    return config.parent
+    return Path(config.where).parent
 
 
 def _find_weights(files: Files) -> tuple[Callable[[Path], list[Tensor]], list[Path]]:
-    path = files.find("config.json")
-    if path and (config := Config.read(path)).has("transformers_weights"):
+    if (config := find_config(files, "config.json")) and config.has("transformers_weights"):
         return read_safetensors, _named_by(config, files)
     for name, read in _READERS.items():
         if single := files.find(name):

@@ -10,6 +10,7 @@ import typer
 
 from headlong.cli.bench import bench
 from headlong.cli.edit import edit
+from headlong.cli.flags import GroupedCommand
 from headlong.cli.generate import generate
 from headlong.cli.methods import methods
 from headlong.cli.run import run
@@ -19,14 +20,14 @@ from headlong.cli.train import train
 from headlong.core.errors import HeadlongError
 
 app = typer.Typer(
-    help="The same output from a language model, several times sooner.",
+    help="Speculative decoding: the same output from a language model, several times sooner.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 for command in (generate, edit, run, serve, bench, train, methods):
-    app.command()(command)
+    app.command(cls=GroupedCommand)(command)
 
 
 def main() -> None:
@@ -35,7 +36,7 @@ def main() -> None:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    # Its advice is for those who call it themselves.
+    # The advice that transformers logs is for those who call it themselves.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: report(f"Warning: {message}")

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import headlong
-from headlong.cli.flags import SEARCH_ONLY, Encoding, ModelName, split_flags, with_flags_but
+from headlong.cli.flags import Encoding, ModelName, load_runner, split_flags, with_shared_flags
 from headlong.cli.inputs import (
     FileFormat,
     Inputs,
@@ -25,6 +24,7 @@ from headlong.cli.inputs import (
 from headlong.cli.terminal import harmless, progress_bar, report
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
+from headlong.core.options import SEARCH
 from headlong.files.compression import codec_for
 from headlong.files.outputs import check_output
 from headlong.files.template import column_key
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _PICTURES = [".png", ".svg", ".pdf"]
 
 
-@with_flags_but(SEARCH_ONLY)
+@with_shared_flags(SEARCH)
 def bench(
     model: ModelName,
     source: Source,
@@ -44,25 +44,25 @@ def bench(
     prediction: PredictionTemplate = None,
     draft: Annotated[
         list[str] | None,
-        typer.Option(help="A method to measure. May be repeated. By default auto, iad and copy."),
+        typer.Option(help="A drafter to measure. May be repeated. By default auto, iad and copy."),
     ] = None,
     verifier: Annotated[
         list[str] | None,
-        typer.Option(help="A verifier to try with each draft. May be repeated. By default exact."),
+        typer.Option(help="A verifier for each drafter. May be repeated. By default exact."),
     ] = None,
     rows: Annotated[int, typer.Option(help="How many rows to use, from the first.")] = 16,
     concurrency: Annotated[
         list[int] | None,
         typer.Option(help="Also run this many rows at once. May be repeated. By default 8."),
     ] = None,
-    as_json: Annotated[Path | None, typer.Option("--json", help="Write the figures here.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw them here: .png, .svg or .pdf.")] = None,
+    as_json: Annotated[Path | None, typer.Option("--json", help="Save the results here.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Plot them here: .png, .svg or .pdf.")] = None,
     file_format: FileFormat = None,
     encoding: Encoding = None,
     overwrite: Overwrite = False,
     **flags: Any,
 ) -> None:
-    """Measure what each method gains on this model, data and machine."""
+    """Measure each method's speed-up on your model, data and machine."""
     from rich.console import Console
 
     from headlong.bench import display, measuring
@@ -81,7 +81,7 @@ def bench(
     batches = sorted({checks.integer("--concurrency", n, low=1) for n in concurrency or [8]} - {1})
     _check_outputs(as_json, plot, source, overwrite)
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
-        runner = headlong.load(model, **loading)._runner
+        runner = load_runner(model, loading)
         runner.builder.options(options)
         if runner.scheduler.backend.masking:
             if draft or verifier:
@@ -105,12 +105,10 @@ def bench(
 
 def _check_outputs(as_json: Path | None, plot: Path | None, source: str, overwrite: bool) -> None:
     if plot is not None:
-        if plot.suffix.lower() not in _PICTURES or (
-            as_json and as_json.resolve() == plot.resolve()
-        ):
-            raise checks.refuse(
-                "--plot", f"a file of its own, ending in {' or '.join(_PICTURES)}", str(plot)
-            )
+        taken = as_json is not None and as_json.resolve() == plot.resolve()
+        if taken or plot.suffix.lower() not in _PICTURES:
+            wanted = f"a file of its own, ending in {' or '.join(_PICTURES)}"
+            raise checks.refuse("--plot", wanted, str(plot))
         if find_spec("matplotlib") is None:
             raise missing_extra("bench", "--plot")
     for path in (as_json, plot):

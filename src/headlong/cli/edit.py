@@ -9,15 +9,21 @@ from typing import Annotated, Any
 
 import typer
 
-import headlong
-from headlong.cli.flags import Encoding, ModelName, Trace, split_flags, with_flags_but
+from headlong.cli.flags import (
+    Encoding,
+    ModelName,
+    Trace,
+    load_runner,
+    split_flags,
+    with_shared_flags,
+)
 from headlong.cli.inputs import BatchSize
 from headlong.cli.terminal import harmless, progress_bar, report
 from headlong.cli.word_diff import word_diff
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief
-from headlong.core.options import DEFAULT_BATCH_SIZE
-from headlong.editing.briefs import PRESETS, UNUSED_OPTIONS, choose_brief
+from headlong.core.options import DEFAULT_BATCH_SIZE, NO_EDIT
+from headlong.editing.briefs import PRESETS, choose_brief
 from headlong.editing.kinds import KINDS
 from headlong.editing.result import Edit
 from headlong.files.document import Document, read_document
@@ -27,32 +33,31 @@ from headlong.files.outputs import trace_path
 _LINES = re.compile(r"([0-9]{1,9})(?:([-:,])([0-9]{1,9})?)?")
 
 
-@with_flags_but(UNUSED_OPTIONS)
+@with_shared_flags(NO_EDIT)
 def edit(
     model: ModelName,
     files: Annotated[
         list[str],
-        typer.Argument(metavar="FILE...", help="Text, Markdown or source; - for standard input."),
+        typer.Argument(metavar="FILE...", help="Text, Markdown or code; - for standard input."),
     ],
     instruction: Annotated[
-        str | None, typer.Option("--instruction", "-i", help="What to do with the text.")
+        str | None, typer.Option("--instruction", "-i", help="How to change the text.")
     ] = None,
     preset: Annotated[
         str | None,
         typer.Option(help=f"In place of an instruction: {' (the default) or '.join(PRESETS)}."),
     ] = None,
-    write: Annotated[bool, typer.Option("--write", "-w", help="Replace the files.")] = False,
+    write: Annotated[bool, typer.Option("--write", "-w", help="Edit in place.")] = False,
     diff: Annotated[bool, typer.Option("--diff", help="Print a patch for git apply.")] = False,
     check: Annotated[
-        bool,
-        typer.Option("--check", help="Exit with status 1 unless all was examined and is right."),
+        bool, typer.Option("--check", help="Exit with 1 if any text would change or was skipped.")
     ] = False,
-    lines: Annotated[str | None, typer.Option(help="Edit only these, as in 10-40.")] = None,
+    lines: Annotated[str | None, typer.Option(help="Edit only these lines, as in 10-40.")] = None,
     kind: Annotated[
-        str | None, typer.Option(help=f"If the file's name misleads: {', '.join(KINDS)}.")
+        str | None, typer.Option(help=f"{', '.join(KINDS)}; by default, from the file's name.")
     ] = None,
     min_similarity: Annotated[
-        float | None, typer.Option(help="From 0 to 1: how like its text an answer must be.")
+        float | None, typer.Option(help="Reject a rewrite less like its original: 0 to 1.")
     ] = None,
     batch_size: BatchSize = DEFAULT_BATCH_SIZE,
     encoding: Encoding = None,
@@ -72,7 +77,7 @@ def edit(
     status = 0
 
     @contextmanager
-    def going_on() -> Iterator[None]:
+    def reporting_errors() -> Iterator[None]:
         """One file's error does not stop the others."""
         nonlocal status
         try:
@@ -83,7 +88,7 @@ def edit(
 
     assignments, plans = [], []
     for path in _each_once(files):
-        with going_on():
+        with reporting_errors():
             document = read_document(path, encoding)
             if write and path != STANDARD_INPUT:
                 document.check_writable()
@@ -91,10 +96,10 @@ def edit(
     if not assignments:
         raise typer.Exit(status)
 
-    with tracing(headlong.load(model, **loading)._runner, trace) as runner:
+    with tracing(load_runner(model, loading), trace) as runner:
         editor = Editor(runner, task, options)
         for assignment in assignments:
-            with going_on():
+            with reporting_errors():
                 plans.append((assignment.document, editor.plan(assignment)))
         with progress_bar(sum(len(pieces) for _, pieces in plans)) as advance:
             for (document, _), done in zip(
@@ -104,7 +109,7 @@ def edit(
                 failed = not done.changed and 0 < done.pieces == len(done.skipped)
                 clean = done.pieces and not done.skipped and not done.changed
                 status = max(status, failed or (check and not clean))
-                with going_on():
+                with reporting_errors():
                     _finish(document, done, write)
     raise typer.Exit(int(status))
 

@@ -1,123 +1,121 @@
-"""The flags that commands share: those of `load`, and one for each option of a request."""
+"""The flags that commands share: one for each option of `load` and of a request."""
 
 import inspect
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
 
-from headlong.core.custom import Guide
+import headlong
+from headlong.api.load_options import LOAD_FIELDS, LoadOptions
 from headlong.core.errors import HeadlongError, brief
-from headlong.core.options import FIELDS, Options, RewardFunction
+from headlong.core.options import FIELDS, Options, tagged
 
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")]
-Encoding = Annotated[str | None, typer.Option(help="The input's encoding, if not detected right.")]
+if TYPE_CHECKING:
+    from headlong.api.runner import RequestRunner
+
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+]
+Encoding = Annotated[str | None, typer.Option(help="The input's encoding; by default, detected.")]
 Trace = Annotated[
-    Path | None, typer.Option(help="An HTML file to show how the answers were decoded.")
+    Path | None, typer.Option(help="Write an HTML page here that shows each decoding step.")
 ]
 
-Command = TypeVar("Command", bound=Callable[..., None])
-
-_LOADING: dict[str, tuple[Any, str]] = {
-    "precision": (
-        str,
-        "full (the weights as stored, arithmetic in float32), bfloat16, int8 or int4.",
-    ),
-    "backend": (str, "auto, native or torch."),
-    "device": (str, "auto, cpu, cuda, cuda:N or mps."),
-    "threads": (int, "By default, the physical cores that this process may use."),
-    "revision": (str, "A branch, tag or commit on the hub."),
-    "context_length": (int, "The most tokens that the model may read, in place of its own limit."),
-    "reuse_prefixes": (bool, "Keep recent prompts in the cache. On by default."),
-    "remember": (bool, "Let earlier requests' text speed up later ones. On by default."),
-    "corpus": (str, "A text or JSON Lines file of texts that answers may resemble."),
-    "trust_remote_code": (bool, "Let the checkpoint run Python code of its own."),
-}
-# For the commands that take no search.
-SEARCH_ONLY = ["search", "num_beams", "length_penalty", "early_stopping", "renormalize_logits"]
-SEARCH_ONLY += ["num_return_sequences", "required_words", "glossary", "document"]
-_ON_BY_DEFAULT = {"reuse_prefixes", "remember"}
-_JSON_EXAMPLES = {"logit_bias": '{"198": -5}', "bad_words_ids": "[[12, 7], [99]]"}
-_FLAG_TYPES: dict[Any, Any] = {
-    int | None: int,
-    str | None: str,
-    tuple[str, ...]: list[str],
-    tuple[int, ...]: list[int],
-    tuple[str | Guide, ...]: list[str],
-    tuple[str | RewardFunction, ...]: list[str],
-    bool | str: str,
-}
+SHARED = FIELDS | LOAD_FIELDS
 
 
-def with_flags_but(unused: Collection[str]) -> Callable[[Command], Command]:
-    return lambda command: with_shared_flags(command, unused)
+class GroupedCommand(typer.core.TyperCommand):
+    """Lists flags by their groups. Typer does that only through rich, which is slow to import."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[Any]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            own = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            title = getattr(parameter, "rich_help_panel", None) or own
+            groups.setdefault(title, []).append(parameter.get_help_record(ctx))
+        for title in filter(groups.get, groups):
+            with formatter.section(title):
+                formatter.write_dl(groups[title])
 
 
-def with_shared_flags(command: Command, unused: Collection[str] = ()) -> Command:
-    """Declares the flags that the command takes through its `**flags`."""
-    signature = inspect.signature(command)
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    described = {name: _describe(name) for name in FIELDS} | _LOADING
-    taken = {*signature.parameters, *unused}
-    shared = [_flag(name, *about) for name, about in described.items() if name not in taken]
-    command.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
-    return command
+def with_shared_flags(*left_out: str) -> Callable[[Any], Any]:
+    """Gives a command's `**flags` all options but those with one of these groups or traits."""
+
+    def decorate(command: Any) -> Any:
+        signature = inspect.signature(command)
+        *parameters, _ = signature.parameters.values()
+        taken = {*signature.parameters, *tagged(SHARED, *left_out)}
+        groups = dict.fromkeys(get_args(one.type)[1] for one in SHARED.values())
+        names = (name for group in groups for name in tagged(SHARED, group))
+        parameters += [_flag(name) for name in names if name not in taken]
+        command.__signature__ = signature.replace(parameters=parameters)
+        command.__annotations__ = {one.name: one.annotation for one in parameters}
+        return command
+
+    return decorate
 
 
 def split_flags(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords for `load` and for a request. Bad options fail here, before any download."""
-    from headlong.engine.registry import (
-        parse_drafter,
-        parse_guides,
-        parse_search,
-        parse_unmasking,
-        parse_verifier,
-    )
+    from headlong.engine import registry
     from headlong.files.glossary import read_glossary
 
-    given = {name: value for name, value in flags.items() if value not in (None, [])}
-    loading = {name: given.pop(name) for name in _LOADING if name in given}
-    for name in _JSON_EXAMPLES.keys() & given.keys():
-        given[name] = _from_json(name, given[name])
+    given = {name: _value(name, value) for name, value in flags.items() if value not in (None, [])}
+    loading = {name: given.pop(name) for name in LOAD_FIELDS if name in given}
     if "glossary" in given:
         given["glossary"] = read_glossary(given["glossary"])
     options = Options().updated(given)
-    parse_drafter(options.draft)
-    parse_verifier(options.verifier)
-    parse_search(options)
-    parse_guides(options)
-    parse_unmasking(options)
+    registry.parse_drafter(options.draft)
+    registry.parse_verifier(options.verifier)
+    registry.parse_search(options)
+    registry.parse_guides(options)
+    registry.parse_unmasking(options)
+    LoadOptions(**loading).checked()
     return loading, given
 
 
-def _describe(name: str) -> tuple[Any, str]:
-    option = FIELDS[name]
-    description = option.metadata["description"]
-    if name == "glossary":
-        return str, f"{description} A table of two columns, or a JSON file."
-    if name in _JSON_EXAMPLES:
-        return str, f"{description} As JSON: {_JSON_EXAMPLES[name]}"
-    kind = _FLAG_TYPES.get(option.type, option.type)
-    return kind, description + (" May be repeated." if option.default == () else "")
+def load_runner(model: str, loading: Mapping[str, Any]) -> "RequestRunner":
+    from headlong.api.model import runner_of
+
+    return runner_of(headlong.load(model, **loading))
 
 
-def _flag(name: str, kind: Any, description: str) -> inspect.Parameter:
+def _flag(name: str) -> inspect.Parameter:
+    declared = SHARED[name]
+    value_type, group, *_ = get_args(declared.type)
+    kind: Any = _flag_type(value_type)
+    text = declared.metadata["description"]
+    if example := declared.metadata["example"]:
+        text += f" As JSON: {example}"
+    elif get_origin(kind) is list:
+        text += " May be repeated."
+    elif declared.default and kind in (str, bool):
+        text += f"  [default: {'on' if kind is bool else declared.default}]"
     # A switch that is off by default needs no --no- form.
-    names = [f"--{name.replace('_', '-')}"] if kind is bool and name not in _ON_BY_DEFAULT else []
-    annotation = Annotated[kind | None, typer.Option(*names, help=description, show_default=False)]
+    names = [f"--{name.replace('_', '-')}"] if kind is bool and not declared.default else []
+    option = typer.Option(*names, help=text, show_default=False, rich_help_panel=group)
+    annotation = Annotated[kind | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
-def _from_json(name: str, text: str) -> object:
+def _flag_type(kind: Any) -> Any:
+    """A flat tuple is a flag that may be repeated. What is no number or switch comes as text."""
+    members = get_args(kind)
+    if get_origin(kind) is tuple and get_origin(members[0]) is not tuple:
+        return list[int] if members[0] is int else list[str]
+    return next((one for one in (int, float, bool) if kind in (one, one | None)), str)
+
+
+def _value(name: str, given: Any) -> Any:
+    if not (example := SHARED[name].metadata["example"]):
+        return given
     try:
-        value = json.loads(text)
+        value = json.loads(given)
         return {int(k): v for k, v in value.items()} if isinstance(value, dict) else value
     except (ValueError, RecursionError):
-        raise HeadlongError(
-            f"{name} must be JSON such as {_JSON_EXAMPLES[name]}, not {brief(text)}."
-        ) from None
+        raise HeadlongError(f"{name} must be JSON such as {example}, not {brief(given)}.") from None

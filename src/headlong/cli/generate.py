@@ -19,27 +19,27 @@ from headlong.files.sources import read_text
 from headlong.files.template import Template
 
 
-@with_shared_flags
+@with_shared_flags()
 def generate(
     model: ModelName,
     prompt: Annotated[
         str, typer.Argument(metavar="PROMPT", help="The prompt, or - for standard input.")
     ] = STANDARD_INPUT,
     template: Annotated[
-        str, typer.Option(help="Text around the prompt, which is {input}.")
+        str, typer.Option(help="Text around the prompt, with {input} in its place.")
     ] = "{input}",
     prediction_file: Annotated[
-        str | None, typer.Option(help="A file that holds the prediction.")
+        str | None, typer.Option(help="Read --prediction from this file.")
     ] = None,
     encoding: Encoding = None,
     show_drafts: Annotated[
-        bool, typer.Option("--show-drafts", help="Colour the tokens that came from a draft.")
+        bool, typer.Option("--show-drafts", help="Colour the accepted draft tokens.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result's fields.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     trace: Trace = None,
     **flags: Any,
 ) -> None:
-    """Stream one answer."""
+    """Answer one prompt, and stream the text."""
     loading, options = split_flags(flags)
     trace_path(trace)
     if as_json and show_drafts:

@@ -25,13 +25,13 @@ Source = Annotated[
     ),
 ]
 PromptTemplate = Annotated[
-    str, typer.Option(help="The prompt, with {column} for a row's values. A line is {input}.")
+    str, typer.Option(help="The prompt, with {column} for a row's value, or {input} for a line.")
 ]
 PredictionTemplate = Annotated[
-    str | None, typer.Option(help="A template for the text that an answer will resemble.")
+    str | None, typer.Option(help="A template for text that the answer will probably resemble.")
 ]
 FileFormat = Annotated[
-    str | None, typer.Option("--format", help=f"If not detected right: {', '.join(FORMATS)}.")
+    str | None, typer.Option("--format", help=f"{', '.join(FORMATS)}; by default, detected.")
 ]
 BatchSize = Annotated[int, typer.Option(help="Requests to run at once.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]

@@ -12,8 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TypeAlias
 
 import typer
 
-import headlong
-from headlong.cli.flags import Encoding, ModelName, Trace, split_flags, with_shared_flags
+from headlong.cli.flags import (
+    SHARED,
+    Encoding,
+    ModelName,
+    Trace,
+    load_runner,
+    split_flags,
+    with_shared_flags,
+)
 from headlong.cli.inputs import (
     BatchSize,
     FileFormat,
@@ -27,7 +34,7 @@ from headlong.cli.inputs import (
 from headlong.cli.terminal import progress_bar, report, speed
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
-from headlong.core.options import DEFAULT_BATCH_SIZE
+from headlong.core.options import DEFAULT_BATCH_SIZE, SPEED_ONLY, tagged
 from headlong.core.result import Result
 from headlong.files.encoding import display_name
 from headlong.files.outputs import check_output, trace_path
@@ -42,18 +49,14 @@ if TYPE_CHECKING:
 # Answers this many rows, in their order.
 Answerer: TypeAlias = "Callable[[Iterable[Asked], int], Iterator[Answered]]"
 
-_DRAFTING = ("draft", "prediction", "corpus", "remember", "reuse_prefixes")
 
-
-@with_shared_flags
+@with_shared_flags()
 def run(
     model: ModelName,
     source: Source,
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", help="A .jsonl, .csv or .tsv file, or such a .gz; or standard output."
-        ),
+        typer.Option("--output", "-o", help="A .jsonl, .csv or .tsv file, or a .gz of one."),
     ] = None,
     template: PromptTemplate = "{input}",
     prediction: PredictionTemplate = None,
@@ -68,7 +71,7 @@ def run(
     trace: Trace = None,
     **flags: Any,
 ) -> None:
-    """Answer each row of a file. Repeat the command to resume it."""
+    """Answer each row of a file. With -o, repeat the command to resume it."""
     loading, options = split_flags(flags)
     checks.integer("--batch-size", batch_size, low=1)
     output = None if output == Path("-") else output
@@ -84,7 +87,7 @@ def run(
         if output is not None:
             read_bookmark(output, identity, overwrite)
         answering = (
-            _here(model, loading, options, batch_size, trace)
+            _locally(model, loading, options, batch_size, trace)
             if ray is None
             else _on_ray(ray, model, loading, options, batch_size)
         )
@@ -104,7 +107,7 @@ def run(
 
 
 @contextmanager
-def _here(
+def _locally(
     model: str,
     loading: dict[str, Any],
     options: dict[str, Any],
@@ -114,7 +117,7 @@ def _here(
     from headlong.api.rows import answer_rows
     from headlong.api.traces import tracing
 
-    with tracing(headlong.load(model, **loading)._runner, trace) as runner:
+    with tracing(load_runner(model, loading), trace) as runner:
         runner.builder.options(options)
         yield lambda rows, _: answer_rows(runner, rows, batch_size)
 
@@ -123,13 +126,13 @@ def _here(
 def _on_ray(
     address: str, model: str, loading: dict[str, Any], options: dict[str, Any], batch_size: int
 ) -> Iterator[Answerer]:
-    from headlong.cluster.connection import connected, plan_crew
+    from headlong.cluster.connection import connected, plan_workers
 
     with connected(address):
         from headlong.cluster.rows import answer_on_ray
 
-        crew = plan_crew(model, loading)
-        yield lambda rows, total: answer_on_ray(crew, options, rows, batch_size, total)
+        workers = plan_workers(model, loading)
+        yield lambda rows, total: answer_on_ray(workers, options, rows, batch_size, total)
 
 
 def _asked(inputs: Inputs, record: Record, options: dict[str, Any]) -> "Asked":
@@ -140,13 +143,13 @@ def _asked(inputs: Inputs, record: Record, options: dict[str, Any]) -> "Asked":
 
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without what changes only the speed."""
+    """The settings that a resumed run must share: all but those that change only the speed."""
     exact = settings.get("verifier", "exact") == "exact"
-    idle = {"threads", *(_DRAFTING if exact else ())}
+    ignored = set(tagged(SHARED, SPEED_ONLY)) if exact else {"threads"}
     if str(settings.get("search")).startswith("superposed"):
-        idle.discard("corpus")
+        ignored.discard("corpus")
     identity: dict[str, Any] = json.loads(json.dumps(settings))
-    return {name: value for name, value in identity.items() if name not in idle}
+    return {name: value for name, value in identity.items() if name not in ignored}
 
 
 class _Stream:

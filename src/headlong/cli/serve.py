@@ -7,38 +7,39 @@ from typing import Annotated, Any
 import typer
 
 import headlong
-from headlong.cli.flags import ModelName, split_flags, with_flags_but
+from headlong.cli.flags import ModelName, split_flags, with_shared_flags
 from headlong.cli.inputs import BatchSize
 from headlong.cli.terminal import report
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
+from headlong.core.options import NO_SERVE
 from headlong.server.settings import KEY_VARIABLE, Settings
 
 _NEEDED = ("fastapi", "prometheus_client", "uvicorn")
 
 
-@with_flags_but(("prediction", "raw", "logprobs", "num_return_sequences", "document", "sketch"))
+@with_shared_flags(NO_SERVE)
 def serve(
     model: ModelName,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = 8000,
+    port: Annotated[int, typer.Option(help="The port; 0 picks a free one.")] = 8000,
     api_key: Annotated[
         list[str] | None,
-        typer.Option(help=f"May be repeated. Or set {KEY_VARIABLE}, with commas between keys."),
+        typer.Option(help=f"A key for clients. May be repeated. Or set {KEY_VARIABLE}=A,B."),
     ] = None,
     name: Annotated[
-        str | None, typer.Option(help="What clients call the model; by default, MODEL.")
+        str | None, typer.Option(help="The model's name in the API; by default, MODEL.")
     ] = None,
     batch_size: BatchSize = Settings.batch_size,
     queue_size: Annotated[
-        int, typer.Option(help="Answers that may wait beyond those. More get 429.")
+        int, typer.Option(help="Requests that may wait for the batch. More get HTTP 429.")
     ] = Settings.queue_size,
     token_limit: Annotated[
-        int, typer.Option(help="The most tokens of an answer.")
+        int, typer.Option(help="The most tokens that a client may ask for.")
     ] = Settings.token_limit,
     cache_tokens: Annotated[
         int | None,
-        typer.Option(help="Tokens that running requests may hold; by default, half of the memory."),
+        typer.Option(help="KV cache tokens for running requests; by default, half the memory."),
     ] = None,
     shutdown_timeout: Annotated[
         int, typer.Option(help="The seconds that requests get to finish after SIGTERM or Ctrl-C.")
@@ -48,11 +49,11 @@ def serve(
         typer.Option(metavar="ADDRESS", help="Deploy on this Ray cluster; local starts one."),
     ] = None,
     replicas: Annotated[
-        int | None, typer.Option(help="With --ray; by default, one for each machine.")
+        int | None, typer.Option(help="Replicas under --ray; by default, one for each machine.")
     ] = None,
     **flags: Any,
 ) -> None:
-    """Serve a model through OpenAI's API. The options of a request set its defaults."""
+    """Serve a model through OpenAI's API. Generation flags set the defaults for requests."""
     if not all(map(find_spec, _NEEDED)):
         raise missing_extra("serve", "The server")
     from headlong.server import process
@@ -93,9 +94,9 @@ def serve(
             process.run(app, listener, announce, shutdown_timeout)
             return
 
-    from headlong.cluster.connection import connected, plan_crew
+    from headlong.cluster.connection import connected, plan_workers
 
     with connected(ray):
         from headlong.cluster.serving import serve_on_ray
 
-        serve_on_ray(plan_crew(model, loading, replicas), settings, host, port, announce)
+        serve_on_ray(plan_workers(model, loading, replicas), settings, host, port, announce)

@@ -7,43 +7,41 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from headlong.cli.flags import SEARCH_ONLY, Encoding, ModelName, split_flags, with_flags_but
+from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
 from headlong.cli.inputs import FileFormat, Inputs, PromptTemplate, Source, open_inputs
 from headlong.cli.terminal import report
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
+from headlong.core.options import NO_TRAIN, SEARCH
 
 if TYPE_CHECKING:
     from headlong.training.checkpoints import Progress
-    from headlong.training.recording import PromptRow
 
 _MAX_ROWS = 10**6
 _MAX_MINUTES = 10**6
-_UNUSED = ["draft", "verifier", "prediction", "logprobs"]
-_UNUSED += ["backend", "corpus", "remember", "reuse_prefixes", "trust_remote_code"]
 
 
-@with_flags_but([*_UNUSED, *SEARCH_ONLY])
+@with_shared_flags(NO_TRAIN, SEARCH)
 def train(
     model: ModelName,
     source: Source,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to make.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to save it in.")],
     kind: Annotated[
         str,
         typer.Option(
-            help="block, heads, mlp, hybrid, adapter, prompt, small or lengths, with any options, "
-            "as in block:span=6,loss=reach. Or diffusion, or a filter for a diffusion model."
+            help="The drafter: block, heads, mlp, hybrid, adapter, prompt, small or lengths, with "
+            "any options, as in block:span=6. Or diffusion (a model), or filter (for one)."
         ),
     ] = "block",
     template: PromptTemplate = "{input}",
     answer: Annotated[
-        str | None, typer.Option(help="For diffusion: a template for the answer, such as {text}.")
+        str | None, typer.Option(help="With --kind diffusion: the answer, such as {text}.")
     ] = None,
-    minutes: Annotated[float, typer.Option(help="For the whole run, resumed or not.")] = 30,
-    steps: Annotated[int | None, typer.Option(help="Stop after so many, if time allows.")] = None,
-    device: Annotated[str, typer.Option(help="For the steps: auto, cpu, cuda or mps.")] = "auto",
+    minutes: Annotated[float, typer.Option(help="The time budget, over all resumptions.")] = 30,
+    steps: Annotated[int | None, typer.Option(help="Stop after this many training steps.")] = None,
+    device: Annotated[str, typer.Option(help="Where to train: auto, cpu, cuda or mps.")] = "auto",
     keep_state: Annotated[
-        bool, typer.Option("--keep-state", help="Keep what a run with more minutes goes on from.")
+        bool, typer.Option("--keep-state", help="Keep the optimizer state, to train on later.")
     ] = False,
     file_format: FileFormat = None,
     encoding: Encoding = None,
@@ -62,10 +60,12 @@ def train(
         import_module("accelerate")
     except ImportError:
         raise missing_extra("torch", "Training") from None
+    from headlong.api.model import runner_of
     from headlong.training.budget import Budget
     from headlong.training.course import TrainingRun, start_accelerator
     from headlong.training.folder import RunFolder
     from headlong.training.kinds import parse_kind
+    from headlong.training.recording import PromptRow
     from headlong.training.teacher import load_teacher
 
     budget = Budget(60 * minutes, steps, started)
@@ -74,18 +74,19 @@ def train(
     if name in ("diffusion", "filter"):
         from headlong.cli.train_diffusion import DiffusionJob, train_for_diffusion
 
-        order = DiffusionJob(model, output, budget, device, overwrite, keep_state, loading, options)
+        job = DiffusionJob(model, output, budget, device, overwrite, keep_state, loading, options)
         with open_inputs(source, file_format, encoding, template, answer) as inputs:
-            train_for_diffusion(kind, order, [row[1:] for row in _read(inputs)])
+            train_for_diffusion(kind, job, [row[1:] for row in _read(inputs)])
         return
     chosen, folder = parse_kind(kind), RunFolder(output)
     folder.check(overwrite)
     with open_inputs(source, file_format, encoding, template) as inputs:
-        rows = _rows(inputs)
+        rows = [PromptRow(line, prompt) for line, prompt, _ in _read(inputs)]
     teacher = load_teacher(model, loading)
     options["num_beams"] = 1  # Whatever the checkpoint asks for.
-    teacher.model._runner.builder.options(options)
-    if teacher.model._runner.scheduler.backend.masking:
+    runner = runner_of(teacher.model)
+    runner.builder.options(options)
+    if runner.scheduler.backend.masking:
         raise HeadlongError("A diffusion model drafts for itself. Only --kind filter is for one.")
     accelerator = start_accelerator(device, loading.get("threads"), budget)
     course = TrainingRun(chosen, teacher, folder, budget, accelerator, report)
@@ -106,12 +107,6 @@ def _outcome(progress: "Progress | None", output: Path) -> str:
     if progress.best.beat(progress.untrained):
         return f"{figures} Use it with --draft {output}"
     return f"{figures} It needs more minutes or more inputs."
-
-
-def _rows(inputs: Inputs) -> list["PromptRow"]:
-    from headlong.training.recording import PromptRow
-
-    return [PromptRow(line, prompt) for line, prompt, _ in _read(inputs)]
 
 
 def _read(inputs: Inputs) -> list[tuple[int, object, str]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-import headlong
+from headlong.cli.flags import load_runner
 from headlong.cli.terminal import report
 from headlong.core.errors import HeadlongError
 from headlong.core.method import parse_choice
@@ -36,38 +36,38 @@ class DiffusionJob:
     options: dict[str, Any]
 
 
-def train_for_diffusion(spec: str, order: DiffusionJob, rows: Sequence[tuple[object, str]]) -> None:
+def train_for_diffusion(spec: str, job: DiffusionJob, rows: Sequence[tuple[object, str]]) -> None:
     if not rows:
         raise HeadlongError("None of the rows can be used.")
     kind = parse_choice(spec, KINDS, "kind")
     if isinstance(kind, Diffusion):
-        _train_model(kind, order, rows)
+        _train_model(kind, job, rows)
     elif isinstance(kind, Filter):
-        _train_filter(kind, order, [prompt for prompt, _ in rows])
+        _train_filter(kind, job, [prompt for prompt, _ in rows])
 
 
-def _train_model(kind: Diffusion, order: DiffusionJob, rows: Sequence[tuple[object, str]]) -> None:
-    for name in (order.options.keys() | order.loading.keys()) - {"raw", "threads"}:
-        raise HeadlongError(f"No model answers in this training, so leave out {name}.")
-    folder = RunFolder(order.output, diffusion.FORMAT, _WEIGHTS)
-    folder.check(order.overwrite)
-    corpus = build_corpus(order.model, rows, bool(order.options.get("raw")))
-    accelerator = start_accelerator(order.device, order.loading.get("threads"), order.budget)
+def _train_model(kind: Diffusion, job: DiffusionJob, rows: Sequence[tuple[object, str]]) -> None:
+    for name in (job.options.keys() | job.loading.keys()) - {"raw", "threads"}:
+        raise HeadlongError(f"Training a diffusion model generates no text, so leave out {name}.")
+    folder = RunFolder(job.output, diffusion.FORMAT, _WEIGHTS)
+    folder.check(job.overwrite)
+    corpus = build_corpus(job.model, rows, bool(job.options.get("raw")))
+    accelerator = start_accelerator(job.device, job.loading.get("threads"), job.budget)
     if accelerator.num_processes > 1:
         raise HeadlongError("A diffusion model trains in one process.")
-    settings = order.budget, accelerator.device, order.overwrite, order.keep_state
-    if (loss := fit(kind, order.model, corpus, folder, *settings, report)) is None:
+    settings = job.budget, accelerator.device, job.overwrite, job.keep_state
+    if (loss := fit(kind, job.model, corpus, folder, *settings, report)) is None:
         report("Stopped. Repeat the command to resume.")
-        raise typer.Exit(128 + order.budget.signal)
-    report(f"Its loss on held-out rows is {loss:.3f}. Load it as {order.output}")
+        raise typer.Exit(128 + job.budget.signal)
+    report(f"Its loss on held-out rows is {loss:.3f}. Load it as {job.output}")
 
 
-def _train_filter(kind: Filter, order: DiffusionJob, prompts: Sequence[object]) -> None:
-    folder = RunFolder(order.output, filters.FORMAT, _WEIGHTS)
-    folder.check(order.overwrite)
-    runner = headlong.load(order.model, **order.loading)._runner
-    right = fit_filter(kind, runner, prompts, order.options, folder, order.budget, report)
+def _train_filter(kind: Filter, job: DiffusionJob, prompts: Sequence[object]) -> None:
+    folder = RunFolder(job.output, filters.FORMAT, _WEIGHTS)
+    folder.check(job.overwrite)
+    runner = load_runner(job.model, job.loading)
+    right = fit_filter(kind, runner, prompts, job.options, folder, job.budget, report)
     report(
         f"It is right about {right:.1%} of the proposals that it learned from. Use it with "
-        f"--unmask learn2pd:filter={order.output}"
+        f"--unmask learn2pd:filter={job.output}"
     )

@@ -90,24 +90,24 @@ class WorkerResources:
         return load(self.model, **keywords | self.loading)
 
 
-def plan_crew(model: str, loading: dict[str, Any], size: int | None = None) -> WorkerResources:
+def plan_workers(model: str, loading: dict[str, Any], size: int | None = None) -> WorkerResources:
     """By default a worker takes a whole machine, so that each holds the model only once."""
     import ray
 
     gpus = int(str(loading.get("device")).startswith("cuda"))
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     # For each machine that can run a worker: its CPUs, and how many workers it has GPUs for.
-    rooms = [
+    capacities = [
         (int(node["CPU"]), int(node.get("GPU", 0) if gpus else node["CPU"]))
         for node in nodes
         if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus
     ]
-    if not rooms:
+    if not capacities:
         raise HeadlongError(f"The Ray cluster has no machine with {'a GPU' if gpus else 'a CPU'}.")
-    sharing = -(-size // len(rooms)) if size else 1
-    share = min(count // max(sharing, most * gpus) for count, most in rooms)
+    sharing = -(-size // len(capacities)) if size else 1
+    share = min(count // max(sharing, most * gpus) for count, most in capacities)
     cpus = loading.get("threads") or max(1, min(share, _MAX_THREADS))
-    room = sum(min(count // cpus, most) for count, most in rooms)
+    room = sum(min(count // cpus, most) for count, most in capacities)
     if room < (size or 1):
         raise HeadlongError(
             f"The Ray cluster has room for {room} workers with {cpus} threads, not {size or 1}."

@@ -10,50 +10,51 @@ from typing import Any
 import ray
 import ray.data
 
+from headlong.api.model import runner_of
 from headlong.api.rows import Answered, Asked, answer_rows
 from headlong.cluster.connection import WorkerResources
 from headlong.core.errors import HeadlongError, HeadlongWarning, first_line
 
-# A worker gets this many batches at a time. Its batch runs empty at the end of each such parcel.
-_PARCEL_BATCHES = 4
+# A worker gets this many batches at a time. Its batch runs empty at the end of each such chunk.
+_CHUNK_BATCHES = 4
 # The cluster holds at most this much of the input. Then the workers start anew.
-_WINDOW_PARCELS_EACH, _WINDOW_BYTES = 512, 2**26
+_WINDOW_CHUNKS_EACH, _WINDOW_BYTES = 512, 2**26
 # A row that kills every worker must not do so for ever.
 _TRIES = 4
 
 
 class Worker:
-    def __init__(self, crew: WorkerResources, options: dict[str, Any], batch_size: int) -> None:
+    def __init__(self, workers: WorkerResources, options: dict[str, Any], batch_size: int) -> None:
         self._batch_size = batch_size
         self._failure: HeadlongError | None = None
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
-                self._runner = crew.load()._runner
+                self._runner = runner_of(workers.load())
                 self._runner.builder.options(options)
             except HeadlongError as error:
                 self._failure = error
         self._notices = [str(notice.message) for notice in caught]
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
-        asked = pickle.loads(row["parcel"])
+        asked = pickle.loads(row["chunk"])
         answers = self._failure or list(answer_rows(self._runner, asked, self._batch_size))
-        return {"parcel": pickle.dumps((self._notices, answers))}
+        return {"chunk": pickle.dumps((self._notices, answers))}
 
 
 def answer_on_ray(
-    crew: WorkerResources,
+    workers: WorkerResources,
     options: dict[str, Any],
     asked: Iterable[Asked],
     batch_size: int,
     total: int,
 ) -> Iterator[Answered]:
     _configure(ray.data.DataContext.get_current())
-    size = max(1, min(_PARCEL_BATCHES * batch_size, -(-total // crew.size)))
+    size = max(1, min(_CHUNK_BATCHES * batch_size, -(-total // workers.size)))
     rows = iter(asked)
-    parcels = map(pickle.dumps, iter(lambda: list(islice(rows, size)), []))
+    chunks = map(pickle.dumps, iter(lambda: list(islice(rows, size)), []))
     told: set[str] = set()
-    while window := _window(parcels, _WINDOW_PARCELS_EACH * crew.size):
-        for notices, answers in _run(window, crew, options, batch_size):
+    while window := _window(chunks, _WINDOW_CHUNKS_EACH * workers.size):
+        for notices, answers in _run(window, workers, options, batch_size):
             for notice in sorted(set(notices) - told):
                 warnings.warn(notice, HeadlongWarning, stacklevel=1)
             told.update(notices)
@@ -63,16 +64,16 @@ def answer_on_ray(
 
 
 def _run(
-    window: list[bytes], crew: WorkerResources, options: dict[str, Any], batch_size: int
+    window: list[bytes], workers: WorkerResources, options: dict[str, Any], batch_size: int
 ) -> Iterator[Any]:
     dataset = ray.data.from_items(
-        [{"parcel": parcel} for parcel in window], override_num_blocks=len(window)
+        [{"chunk": chunk} for chunk in window], override_num_blocks=len(window)
     ).map(
         Worker,
-        fn_constructor_args=(crew, options, batch_size),
-        compute=ray.data.ActorPoolStrategy(size=min(crew.size, len(window))),
-        num_cpus=crew.cpus,
-        num_gpus=crew.gpus,
+        fn_constructor_args=(workers, options, batch_size),
+        compute=ray.data.ActorPoolStrategy(size=min(workers.size, len(window))),
+        num_cpus=workers.cpus,
+        num_gpus=workers.gpus,
         max_restarts=-1,
         max_task_retries=_TRIES - 1,
     )
@@ -80,18 +81,18 @@ def _run(
         for batch in dataset.iter_batches(
             batch_size=None, prefetch_batches=0, batch_format="pyarrow"
         ):
-            yield from (pickle.loads(parcel.as_py()) for parcel in batch["parcel"])
+            yield from (pickle.loads(chunk.as_py()) for chunk in batch["chunk"])
     except ray.exceptions.RayError as error:
         raise HeadlongError(
             f"The Ray cluster failed: {first_line(error)} Repeat the command to resume."
         ) from None
 
 
-def _window(parcels: Iterator[bytes], most: int) -> list[bytes]:
+def _window(chunks: Iterator[bytes], most: int) -> list[bytes]:
     window, size = [], 0
-    for parcel in islice(parcels, most):
-        window.append(parcel)
-        if (size := size + len(parcel)) >= _WINDOW_BYTES:
+    for chunk in islice(chunks, most):
+        window.append(chunk)
+        if (size := size + len(chunk)) >= _WINDOW_BYTES:
             break
     return window
 

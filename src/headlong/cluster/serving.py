@@ -22,7 +22,7 @@ _REPLICA = "ray.serve._private.replica"
 
 
 def serve_on_ray(
-    crew: WorkerResources, settings: Settings, host: str, port: int, announce: Callable[[], None]
+    workers: WorkerResources, settings: Settings, host: str, port: int, announce: Callable[[], None]
 ) -> None:
     """Until SIGTERM or Ctrl-C. The replicas then get time to finish their requests."""
     # Each replica checks its own Ray again, but by then the deployment has begun.
@@ -30,14 +30,14 @@ def serve_on_ray(
 
     def build() -> FastAPI:
         _listen_where_the_node_does()
-        return build_app(crew.load(), settings)
+        return build_app(workers.load(), settings)
 
     quiet: dict[str, Any] = {"log_level": "ERROR", "enable_access_log": False}
     deployment = serve.deployment(
         serve.ingress(build)(),
         name=APPLICATION,
-        num_replicas=crew.size,
-        ray_actor_options={"num_cpus": crew.cpus, "num_gpus": crew.gpus},
+        num_replicas=workers.size,
+        ray_actor_options={"num_cpus": workers.cpus, "num_gpus": workers.gpus},
         # More than a replica takes, so that overload meets its 429 and not a queue of Ray's.
         max_ongoing_requests=4 * (settings.batch_size + settings.queue_size),
         graceful_shutdown_timeout_s=settings.shutdown_timeout,

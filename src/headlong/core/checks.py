@@ -1,9 +1,10 @@
 """Checks for values that come from users. Each returns the value in its one internal form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any
 
-from headlong.core.errors import HeadlongError, brief
+from headlong.core.errors import HeadlongError, brief, unknown_name
 
 MAX_COUNT = 2**31 - 1
 
@@ -48,6 +49,12 @@ def text(name: str, value: object) -> str:
             f"{name} is not valid Unicode: character {error.start} is a lone surrogate. "
             "Was it read with the wrong encoding?"
         ) from None
+    return value
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        raise unknown_name(name, value, choices)
     return value
 
 

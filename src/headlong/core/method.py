@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, brief, unknown_name
+from headlong.core.errors import HeadlongError, brief
 from headlong.core.options import Options
 
 Value = TypeVar("Value")
@@ -43,16 +43,16 @@ class Method:
     guarantee: ClassVar[Guarantee]
     summary: ClassVar[str]
     paper: ClassVar[str | None] = None
-    # Of the options that only some methods read, those that this one does.
+    # The request options with the trait FOR_METHOD or FOR_BEAMS that this method reads.
     uses: ClassVar[tuple[str, ...]] = ()
 
     def reword(self, prompt: str, options: Options) -> str:
-        """The prompt's text, as the model is to read it."""
+        """The prompt's text, after any rewriting that this method needs."""
         return prompt
 
     @property
     def named_models(self) -> list[str]:
-        """What its options would have loaded."""
+        """The models that its options name, and that it would load."""
         names = (getattr(self, one.name) for one in fields(self) if one.metadata.get("loads"))
         return [name for name in names if name]
 
@@ -60,16 +60,14 @@ class Method:
 def parse_choice(spec: str, choices: Mapping[str, type[Value]], role: str) -> Value:
     """The dataclass that `name` or `name:option=value,option=value` stands for."""
     name, _, settings = (part.strip() for part in spec.partition(":"))
-    if name not in choices:
-        raise unknown_name(role, name, choices)
+    checks.choice(role, name, choices)
     known = {option.name: option.metadata for option in fields(choices[name])}  # type: ignore[arg-type]
     options: dict[str, object] = {}
     for setting in _SETTING.findall(f",{settings}") if settings else []:
         key, _, value = (part.strip() for part in setting.partition("="))
         if not known:
             raise HeadlongError(f"The {role} {name} has no options: leave out {brief(setting)}.")
-        if key not in known:
-            raise unknown_name(f"option of {name}:", key, known)
+        checks.choice(f"option of {name}:", key, known)
         if key in options:
             raise HeadlongError(f"The option {key} of {name} is given twice.")
         options[key] = known[key]["read"](f"{name}'s {key}", _unquoted(value))
@@ -83,9 +81,9 @@ def _unquoted(value: str) -> str:
         raise checks.refuse("A value in quotes", "a JSON string", value) from None
 
 
-def _option(default: Value, read: Callable[[str, str], Value], description: str) -> Value:
+def _option(default: Value, read: Callable[[str, str], Value], about: str, **more: object) -> Value:
     """`read` is given the option's name, for its errors, and the text after the equals sign."""
-    return field(default=default, metadata={"read": read, "description": description})
+    return field(default=default, metadata={"read": read, "description": about, **more})
 
 
 def count_option(default: int, low: int, high: int, description: str) -> int:
@@ -109,13 +107,10 @@ def number_option(default: float, low: float, high: float, description: str) -> 
 def choice_option(choices: Sequence[str], description: str) -> str:
     """The first choice is the default."""
 
-    def read(name: str, text: str) -> str:
-        if text not in choices:
-            raise unknown_name(f"value of {name}:", text, choices)
-        return text
+    def read(name: str, text: str) -> Any:
+        return checks.choice(f"value of {name}:", text, choices)
 
-    metadata = {"read": read, "description": description, "choices": tuple(choices)}
-    return field(default=choices[0], metadata=metadata)
+    return _option(choices[0], read, description, choices=tuple(choices))
 
 
 def text_option(default: str, description: str) -> str:
@@ -124,4 +119,4 @@ def text_option(default: str, description: str) -> str:
 
 def model_option(description: str) -> str:
     """The name of a model to load, which a server's clients may not give."""
-    return field(default="", metadata={"read": checks.text, "description": description, "loads": 1})
+    return _option("", checks.text, description, loads=True)

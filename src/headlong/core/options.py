@@ -1,12 +1,17 @@
-"""The options of one request. Keywords, flags and their help all come from this one list."""
+"""The options of a request, and how any option is declared.
+
+An option is one field: `name: Annotated[type, GROUP, *traits] = option(default, check, help)`.
+Its keyword, its check, its flag and its place in `--help` all follow from that.
+"""
+# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import Field, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args
 
 from headlong.core import checks
 from headlong.core.custom import Drafter, Guide
@@ -27,15 +32,48 @@ _NOT_TEMPLATE_VARIABLES = (
     *("sanitize_control_tokens", "tokenize", "tokenizer_kwargs", "padding", "truncation"),
     *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
-CONSTRAINTS = ("json_schema", "regex", "grammar")
+
+# The groups, each by its title. --help shows them in the order of their first options below.
+COMMON = "Common options"
+PROMPT = "Prompt"
+OUTPUT = "Output"
+SAMPLING = "Sampling"
+DRAFTING = "Speculative decoding"
+CONSTRAINT = "Constrained output (give at most one)"
+LOGITS = "Penalties and token bans"
+SEARCH = "Beam search and other searches"
+GUIDES = "Guides and rewards"
+DIFFUSION = "Diffusion models"
+LOADING = "Loading the model"
+
+# The traits.
+CAUSAL = "needs left-to-right decoding, so a diffusion model refuses it"
+IN_CONFIG = "generation_config.json gives its default, under the same name"
+TOKEN_IDS = "every int in its value must be in the model's vocabulary"
+FOR_METHOD = "is an error unless a search or a guide of the request lists it in `uses`"
+FOR_BEAMS = "acts only in beam search; as in transformers, it is ignored where there is no search"
+FOR_SAMPLING = "acts only at a temperature above 0"
+SPEED_ONLY = "changes no token under exact verification, so `run` may resume with another value"
+NO_EDIT = "is not for `edit`"
+NO_SERVE = "is not for `serve`, where only a client may set it"
+NO_TRAIN = "is not for `train`"
 
 Value = TypeVar("Value")
-# From a prompt and an answer to how good that is.
+# Scores a prompt and its answer. Higher is better.
 RewardFunction: TypeAlias = Callable[[str, str], object]
+_Check: TypeAlias = Callable[[str, object], Value]
+_Ids: TypeAlias = tuple[int, ...]
 
 
-def _option(default: Value, check: Callable[[str, object], Value], description: str) -> Value:
-    return field(default=default, metadata={"check": check, "description": description})
+def option(default: object, check: _Check[Value], description: str, example: str = "") -> Value:
+    """`check` gets the name and a user's value. With an `example`, the flag takes JSON."""
+    metadata = {"check": check, "description": description, "example": example}
+    return cast("Value", field(default=default, metadata=metadata))
+
+
+def tagged(declared: Mapping[str, Field[Any]], *tags: str) -> list[str]:
+    """The names of the options that have any of these groups or traits."""
+    return [name for name, one in declared.items() if set(tags) & set(get_args(one.type)[1:])]
 
 
 def draft_text(name: str, value: object) -> str:
@@ -163,11 +201,8 @@ def _rewards(name: str, value: object) -> tuple[str | RewardFunction, ...]:
 
 
 def _early_stopping(name: str, value: object) -> bool | str:
-    value = (
-        {"true": True, "false": False}.get(value.lower(), value)
-        if isinstance(value, str)
-        else value
-    )
+    if isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.lower(), value)
     if not isinstance(value, bool) and value != "never":
         raise checks.refuse(name, "true, false or 'never'", value)
     return value if isinstance(value, bool) else "never"
@@ -193,129 +228,173 @@ def _glossary(name: str, value: object) -> tuple[tuple[str, str], ...]:
     return tuple((_phrase(term, one), _phrase(term, other)) for one, other in value.items())
 
 
+def _ints(value: object) -> Iterator[int]:
+    if isinstance(value, int):
+        yield value
+    elif isinstance(value, tuple):
+        for member in value:
+            yield from _ints(member)
+
+
 _positive = partial(checks.integer, low=1)
+_seed = partial(checks.integer, low=-(2**63), high=2**64 - 1)
 _fraction = partial(checks.number, high=1.0)
+_factor = partial(checks.number, low=1e-6, high=1e6)
 _penalty = partial(checks.number, low=-1e6, high=1e6)
+_exponent = partial(checks.number, low=-16, high=16)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
-    draft: str = _option(
-        "auto",
-        draft_text,
-        "How to guess ahead: auto, none, a method such as iad:length=12, or a second model.",
+    max_new_tokens: Annotated[int | None, COMMON, IN_CONFIG] = option(
+        None, _positive, "The most tokens to generate."
     )
-    verifier: str = _option(
-        "exact", _method, "How to check guesses. Only exact gives the tokens of plain decoding."
+    temperature: Annotated[float, COMMON, IN_CONFIG] = option(
+        0.0, checks.number, "0 is greedy decoding; above 0 samples."
     )
-    prediction: str = _option("", _prediction, "A text that the answer will probably resemble.")
-    raw: bool = _option(False, checks.flag, "Do not apply the model's chat template.")
-    chat_template_kwargs: str | None = _option(
-        None,
-        _template_kwargs,
-        'Variables for the chat template, as JSON: {"enable_thinking": false}',
+    draft: Annotated[str, COMMON, SPEED_ONLY, NO_TRAIN] = option(
+        "auto", draft_text, "auto, none, a method (see `headlong methods`) or a draft model."
     )
-    truncate: bool = _option(False, checks.flag, "Cut an overlong input instead of refusing it.")
-    source_language: str | None = _option(
+    prediction: Annotated[str, COMMON, SPEED_ONLY, NO_EDIT, NO_SERVE, NO_TRAIN] = option(
+        "", _prediction, "A text that the answer will probably resemble, to draft from."
+    )
+
+    raw: Annotated[bool, PROMPT, NO_EDIT, NO_SERVE] = option(
+        False, checks.flag, "Do not apply the model's chat template."
+    )
+    chat_template_kwargs: Annotated[str | None, PROMPT] = option(
+        None, _template_kwargs, 'Chat template variables, as JSON: {"enable_thinking": false}'
+    )
+    truncate: Annotated[bool, PROMPT, NO_EDIT] = option(
+        False, checks.flag, "Cut an input that is too long, instead of refusing it."
+    )
+    source_language: Annotated[str | None, PROMPT] = option(
         None, checks.text, "The input's language code, for a multilingual translation model."
     )
-    target_language: str | None = _option(
+    target_language: Annotated[str | None, PROMPT] = option(
         None, checks.text, "The answer's language code, for a multilingual translation model."
     )
 
-    max_new_tokens: int | None = _option(None, _positive, "The most tokens to generate.")
-    min_new_tokens: int | None = _option(
-        None, checks.integer, "The fewest tokens before an end token."
+    min_new_tokens: Annotated[int | None, OUTPUT, IN_CONFIG] = option(
+        None, checks.integer, "Ban the end tokens until the answer has this many tokens."
     )
-    stop: tuple[str, ...] = _option((), _stop_strings, "End just before this string.")
-    eos_token_id: tuple[int, ...] = _option((), checks.token_ids, "End at this token.")
-    logprobs: int | None = _option(
-        None, _logprobs, "Report log-probabilities, with this many best tokens a position."
+    stop: Annotated[tuple[str, ...], OUTPUT, NO_EDIT] = option(
+        (), _stop_strings, "End the answer just before this string."
     )
-
-    temperature: float = _option(0.0, checks.number, "Above 0 samples; 0 is greedy.")
-    seed: int | None = _option(
-        None, partial(checks.integer, low=-(2**63), high=2**64 - 1), "Makes sampling repeatable."
+    eos_token_id: Annotated[_Ids, OUTPUT, IN_CONFIG, TOKEN_IDS] = option(
+        (), checks.token_ids, "End the answer at this token id."
     )
-    top_k: int = _option(0, checks.integer, "Sample among the k likeliest tokens; 0 is all.")
-    top_p: float = _option(1.0, _fraction, "Sample among the likeliest tokens of this total mass.")
-    min_p: float = _option(
-        0.0, _fraction, "Sample among tokens with at least this share of the best probability."
+    logprobs: Annotated[int | None, OUTPUT, NO_EDIT, NO_SERVE, NO_TRAIN] = option(
+        None, _logprobs, "Report each token's log-probability, and this many top tokens."
     )
 
-    search: str | None = _option(None, _method, "How to search for the answer, such as best-of-n.")
-    guides: tuple[str | Guide, ...] = _option((), _guides, "A rule that reshapes each choice.")
-    reward: tuple[str | RewardFunction, ...] = _option(
+    seed: Annotated[int | None, SAMPLING] = option(None, _seed, "Makes sampling repeatable.")
+    top_k: Annotated[int, SAMPLING, IN_CONFIG, FOR_SAMPLING] = option(
+        0, checks.integer, "Sample among the k likeliest tokens; 0 is all."
+    )
+    top_p: Annotated[float, SAMPLING, IN_CONFIG, FOR_SAMPLING] = option(
+        1.0, _fraction, "Sample among the likeliest tokens whose probabilities sum to this."
+    )
+    min_p: Annotated[float, SAMPLING, IN_CONFIG, FOR_SAMPLING] = option(
+        0.0, _fraction, "Sample among tokens with at least this share of the top probability."
+    )
+
+    verifier: Annotated[str, DRAFTING, CAUSAL, NO_TRAIN] = option(
+        "exact", _method, "How to verify draft tokens. Any but exact may change the answer."
+    )
+
+    json_schema: Annotated[str | None, CONSTRAINT, CAUSAL] = option(
+        None, _schema, "Answer in JSON that fits this JSON schema."
+    )
+    regex: Annotated[str | None, CONSTRAINT, CAUSAL] = option(
+        None, _constraint, "Answer with a match of this regular expression."
+    )
+    grammar: Annotated[str | None, CONSTRAINT, CAUSAL] = option(
+        None, _constraint, "Answer by this grammar, in Lark's notation or in GBNF."
+    )
+
+    repetition_penalty: Annotated[float, LOGITS, CAUSAL, IN_CONFIG] = option(
+        1.0, _factor, "Above 1 discourages tokens that are in the prompt or the answer."
+    )
+    presence_penalty: Annotated[float, LOGITS, CAUSAL] = option(
+        0.0, _penalty, "Subtracted from the logit of each token that is in the answer."
+    )
+    frequency_penalty: Annotated[float, LOGITS, CAUSAL] = option(
+        0.0, _penalty, "Subtracted from a token's logit for each time it is in the answer."
+    )
+    no_repeat_ngram_size: Annotated[int, LOGITS, CAUSAL, IN_CONFIG] = option(
+        0, checks.integer, "Never repeat an n-gram of this many tokens."
+    )
+    encoder_repetition_penalty: Annotated[float, LOGITS, CAUSAL, IN_CONFIG] = option(
+        1.0, _factor, "Above 1 favours the tokens of the input."
+    )
+    encoder_no_repeat_ngram_size: Annotated[int, LOGITS, CAUSAL, IN_CONFIG] = option(
+        0, checks.integer, "Never copy an n-gram of this many tokens from the input."
+    )
+    logit_bias: Annotated[tuple[tuple[int, float], ...], LOGITS, TOKEN_IDS] = option(
+        (), _biases, "Added to the logits of these token ids.", example='{"198": -5}'
+    )
+    suppress_tokens: Annotated[_Ids, LOGITS, IN_CONFIG, TOKEN_IDS] = option(
+        (), checks.token_ids, "Never generate this token id."
+    )
+    bad_words_ids: Annotated[tuple[_Ids, ...], LOGITS, CAUSAL, IN_CONFIG, TOKEN_IDS] = option(
+        (), _token_sequences, "Never generate these token sequences.", example="[[12, 7], [99]]"
+    )
+    forced_bos_token_id: Annotated[int | None, LOGITS, CAUSAL, IN_CONFIG, TOKEN_IDS] = option(
+        None, checks.integer, "The token id that must follow the decoder's start token."
+    )
+    forced_eos_token_id: Annotated[_Ids, LOGITS, CAUSAL, IN_CONFIG, TOKEN_IDS] = option(
+        (), checks.token_ids, "The token id that must come last at max_new_tokens."
+    )
+
+    num_beams: Annotated[int | None, SEARCH, IN_CONFIG, FOR_METHOD] = option(
+        None, partial(_positive, high=MAX_BEAMS), "Above 1 is beam search with this many beams."
+    )
+    search: Annotated[str | None, SEARCH, CAUSAL] = option(
+        None, _method, "A search method, such as best-of-n: see `headlong methods`."
+    )
+    length_penalty: Annotated[float, SEARCH, IN_CONFIG, FOR_BEAMS] = option(
+        1.0, _exponent, "A finished beam's score is divided by its length to this power."
+    )
+    early_stopping: Annotated[bool | str, SEARCH, IN_CONFIG, FOR_BEAMS] = option(
+        False, _early_stopping, "true ends beam search at num_beams answers; or false, or never."
+    )
+    renormalize_logits: Annotated[bool, SEARCH, IN_CONFIG] = option(
+        False, checks.flag, "Renormalize the probabilities after penalties and bans."
+    )
+    num_return_sequences: Annotated[int, SEARCH, CAUSAL, NO_EDIT, NO_SERVE] = option(
+        1, _positive, "How many of a search's answers to return."
+    )
+    required_words: Annotated[tuple[str, ...], SEARCH, CAUSAL, FOR_METHOD] = option(
+        (), _phrases, "A word or phrase that the answer must contain."
+    )
+    glossary: Annotated[tuple[tuple[str, str], ...], SEARCH, CAUSAL, FOR_METHOD] = option(
+        (), _glossary, "Terms and their required translations: a two-column table or a JSON file."
+    )
+    document: Annotated[str, SEARCH, CAUSAL, FOR_METHOD, NO_SERVE] = option(
+        "", checks.text, "The text that the search cfic quotes from."
+    )
+
+    guides: Annotated[tuple[str | Guide, ...], GUIDES, CAUSAL] = option(
+        (), _guides, "A guide, which changes each step's logits: see `headlong methods`."
+    )
+    reward: Annotated[tuple[str | RewardFunction, ...], GUIDES, CAUSAL, FOR_METHOD] = option(
         (), _rewards, "A classifier that scores answers, for a search or a guide: NAME[#LABEL]."
     )
-    num_beams: int | None = _option(
-        None, partial(checks.integer, low=1, high=MAX_BEAMS), "Above 1 is beam search."
-    )
-    length_penalty: float = _option(
-        1.0,
-        partial(checks.number, low=-16, high=16),
-        "A finished beam's score is divided by its length to this power.",
-    )
-    early_stopping: bool | str = _option(
-        cast("bool | str", False), _early_stopping, "When beam search ends: true, false or never."
-    )
-    num_return_sequences: int = _option(1, _positive, "How many of a search's answers to return.")
-    required_words: tuple[str, ...] = _option((), _phrases, "A word or phrase that must appear.")
-    glossary: tuple[tuple[str, str], ...] = _option(
-        (), _glossary, "Where the input has one of its terms, the answer must have the translation."
-    )
-    unmask: tuple[str, ...] = _option((), _rules, "A rule by which a diffusion model fills masks.")
-    block_length: int | None = _option(
-        None, _positive, "A diffusion model fills so many positions before it goes on to the next."
-    )
-    document: str = _option("", checks.text, "The text that the search cfic quotes from.")
-    sketch: str = _option("", checks.text, "Another model's answer, for the guide sgcd to rewrite.")
-
-    repetition_penalty: float = _option(
-        1.0,
-        partial(checks.number, low=1e-6, high=1e6),
-        "Above 1 discourages the tokens of the prompt and the answer.",
-    )
-    presence_penalty: float = _option(
-        0.0, _penalty, "Subtracted from the logit of each token that the answer holds."
-    )
-    frequency_penalty: float = _option(
-        0.0, _penalty, "Subtracted from a token's logit for each time that the answer holds it."
-    )
-    no_repeat_ngram_size: int = _option(
-        0, checks.integer, "Never repeat a run of this many tokens."
-    )
-    encoder_repetition_penalty: float = _option(
-        1.0, partial(checks.number, low=1e-6, high=1e6), "Above 1 favours the tokens of the input."
-    )
-    encoder_no_repeat_ngram_size: int = _option(
-        0, checks.integer, "Never copy a run of this many tokens from the input."
-    )
-    logit_bias: tuple[tuple[int, float], ...] = _option((), _biases, "Added to a token's logit.")
-    suppress_tokens: tuple[int, ...] = _option((), checks.token_ids, "Never generate this token.")
-    bad_words_ids: tuple[tuple[int, ...], ...] = _option(
-        (), _token_sequences, "Never generate this run of tokens."
-    )
-    forced_bos_token_id: int | None = _option(
-        None, checks.integer, "The token that must follow the decoder's first."
-    )
-    forced_eos_token_id: tuple[int, ...] = _option(
-        (), checks.token_ids, "The token that must be the last at max_new_tokens."
+    sketch: Annotated[str, GUIDES, CAUSAL, FOR_METHOD, NO_SERVE] = option(
+        "", checks.text, "Another model's answer, for the guide sgcd to rewrite."
     )
 
-    renormalize_logits: bool = _option(
-        False, checks.flag, "In a search, rescale the probabilities after penalties and bans."
+    unmask: Annotated[tuple[str, ...], DIFFUSION] = option(
+        (), _rules, "A rule for filling masks: see `headlong methods`."
     )
-
-    json_schema: str | None = _option(None, _schema, "The answer is JSON that fits this schema.")
-    regex: str | None = _option(None, _constraint, "The answer matches this regular expression.")
-    grammar: str | None = _option(
-        None, _constraint, "The answer follows this grammar, in Lark's notation or in GBNF."
+    block_length: Annotated[int | None, DIFFUSION] = option(
+        None, _positive, "How many masks are filled before the next block opens."
     )
 
     @property
     def constraints(self) -> list[str]:
-        return [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        return [name for name in _CONSTRAINTS if getattr(self, name) is not None]
 
     def updated(self, given: Mapping[str, object]) -> "Options":
         """With the given options checked and in place. None leaves an option as it is."""
@@ -332,16 +411,9 @@ class Options:
         return replace(self, **changes)
 
     def check_token_ids(self, vocabulary_size: int) -> None:
-        named: dict[str, Sequence[int]] = {
-            "eos_token_id": self.eos_token_id,
-            "logit_bias": [token for token, _ in self.logit_bias],
-            "suppress_tokens": self.suppress_tokens,
-            "bad_words_ids": [token for sequence in self.bad_words_ids for token in sequence],
-            "forced_bos_token_id": [self.forced_bos_token_id or 0],
-            "forced_eos_token_id": self.forced_eos_token_id,
-        }
-        for name, tokens in named.items():
-            checks.in_vocabulary(name, tokens, vocabulary_size)
+        for name in _WITH_TOKEN_IDS:
+            checks.in_vocabulary(name, list(_ints(getattr(self, name))), vocabulary_size)
 
 
-FIELDS = {option.name: option for option in fields(Options)}
+FIELDS = {one.name: one for one in fields(Options)}
+_CONSTRAINTS, _WITH_TOKEN_IDS = tagged(FIELDS, CONSTRAINT), tagged(FIELDS, TOKEN_IDS)
