@@ -130,8 +130,9 @@ def python_share(data: Path, draft: str, threads: int) -> None:
     workload, model = WORKLOADS["translate"], headlong.load(SMALL_T5, threads=threads)
     decoder: Any = model._runner.scheduler.backend.decoder
     native = [0.0]
-    decoder.program = _Stopwatch(decoder.program, native)
-    decoder.head.native = _Stopwatch(decoder.head.native, native)
+    # The executor's few lines that unpack the rows count as the engine's.
+    decoder.program = _Stopwatch(decoder, native).program
+    decoder.head.kernel = _Stopwatch(decoder.head.kernel, native)
     total = inside = 0.0
     for row in workload.read(data, 0, None):
         chunks = model.stream(workload.template.format(**row), draft=draft)

@@ -14,11 +14,11 @@ import headlong
 from benchmarks.engine import bandwidth_meter
 from benchmarks.workloads import WORKLOADS, add_row_arguments
 from headlong.backends.machine import usable_cores
-from headlong.backends.native.quantized import NativeQuantizedCopy
-from headlong.backends.native.runner import LMHead, NativeRunner
+from headlong.backends.quantized import QuantizedDecoder
+from headlong.backends.runner import LMHead, ProgramRunner
 from headlong.bench.passes import time_passes
 
-_PARTS = ("reading", "checking", "drafting")
+_PARTS = ("prefill", "verification", "drafting")
 _PEAK_ROWS = 256
 
 
@@ -34,13 +34,15 @@ class Machine:
 def least_seconds(result: headlong.Result, backend: Any, machine: Machine, passes: int) -> float:
     """For the rows that the answer needs, in so many passes. Attention is counted as free."""
     stats, encoder, tokens = result.stats, backend.encoder, len(result.token_ids)
-    reading, body = 0.0, backend.row_products * (1 - backend.head_share)
+    encoding, body = 0.0, backend.row_products * (1 - backend.head_share)
     if encoder:
-        reading = machine.seconds(encoder.pass_bytes, encoder.row_products * stats.prompt_tokens)
-    unread = 0 if encoder else stats.prompt_tokens - stats.reused_tokens - 1
+        encoding = machine.seconds(
+            encoder.layer_bytes, encoder.layer_products * stats.prompt_tokens
+        )
+    prefilled = 0 if encoder else stats.prompt_tokens - stats.reused_tokens - 1
     each = backend.row_products * tokens / passes
-    first = machine.seconds(backend.pass_bytes, each + body * unread)
-    return reading + first + (passes - 1) * machine.seconds(backend.pass_bytes, each)
+    first = machine.seconds(backend.pass_bytes, each + body * prefilled)
+    return encoding + first + (passes - 1) * machine.seconds(backend.pass_bytes, each)
 
 
 @contextmanager
@@ -59,18 +61,18 @@ def engine_seconds(backend: Any) -> Iterator[Counter[str]]:
 
         return mock.patch.object(owner, name, call)
 
-    def of_pass(runner: object, batch: Any, _: object) -> str:
+    def of_pass(runner: object, batch: Any, *_: object) -> str:
         if runner is not backend.decoder:
-            return "reading" if runner is backend.encoder else "drafting"
-        return "reading" if len(batch[0].tokens) > batch[0].outputs else "checking"
+            return "prefill" if runner is backend.encoder else "drafting"
+        return "prefill" if len(batch[0].tokens) > batch[0].outputs else "verification"
 
     def of_head(head: object, *_: object) -> str:
-        return "checking" if head is backend.decoder.head else "drafting"
+        return "verification" if head is backend.decoder.head else "drafting"
 
     with (
-        timed(NativeRunner, "score", of_pass),
+        timed(ProgramRunner, "run", of_pass),
         timed(LMHead, "project", of_head),
-        timed(NativeQuantizedCopy, "build_some", lambda _: "drafting"),
+        timed(QuantizedDecoder, "build_some", lambda _: "drafting"),
     ):
         yield spent
 

@@ -54,6 +54,14 @@ std::vector<Band> cut_bands(const Pass& pass, const std::vector<AttentionMask>& 
   return bands;
 }
 
+std::size_t longest_table(const Pass& pass, bool cross) {
+  std::size_t longest = 1;
+  for (const Span& span : pass.spans()) {
+    longest = std::max(longest, (cross ? span.segment->source : span.segment->table).size());
+  }
+  return longest;
+}
+
 }  // namespace
 
 void Attender::check(const KVCache& cache) const {
@@ -68,7 +76,7 @@ void Attender::check(const KVCache& cache) const {
 }
 
 void Attender::apply(Engine& engine, const KVCache& cache, const Pass& pass, Strided queries,
-                     Strided out) const {
+                     Strided out, Output* weights) const {
   const int group = heads / cache.heads();
   std::vector<AttentionMask> own;
   if (cross || ahead > 0) own = cross ? source_masks(pass) : masks_up_to(pass, ahead);
@@ -86,6 +94,12 @@ void Attender::apply(Engine& engine, const KVCache& cache, const Pass& pass, Str
   const int band_count = size_of(bands);
   const int chunks = within(std::int64_t{band_count} * cache.heads(), 0, 1 << 30, "chunk count");
   const int bias_width = size_of(distance_bias) / heads;
+  // Each key head has sums of its own, so that they are added in one order on any thread count.
+  const std::size_t entries = weights == nullptr ? 0 : longest_table(pass, cross);
+  std::vector<float> sums(entries * pass.rows() * cache.heads());
+  const auto sums_of = [&](std::size_t key_head, int row) {
+    return sums.data() + (key_head * pass.rows() + row) * entries;
+  };
   engine.pool.run(chunks, [&](int chunk, int thread) {
     const Band& band = bands[chunk % band_count];
     const int key_head = chunk / band_count;
@@ -99,22 +113,37 @@ void Attender::apply(Engine& engine, const KVCache& cache, const Pass& pass, Str
       return Strided{rows.data + band.first * rows.stride + first_head * cache.head_size(),
                      rows.stride};
     };
-    engine.kernels.attend(
-        {.queries = corner(queries),
-         .out = corner(out),
-         .masks = &masks[band.first],
-         .rows = band.rows,
-         .heads = group,
-         .head_size = cache.head_size(),
-         .keys = keys,
-         .key_count = band.reach,
-         .value_offset = cache.value_offset(),
-         .scale = scale,
-         .window = window,
-         .ahead = ahead,
-         .distance_bias = bias_width > 0 ? &distance_bias[first_head * bias_width] : nullptr,
-         .bias_reach = bias_width / 2,
-         .scratch = workspace.floats.data()});
+    const AttentionTask task{
+        .queries = corner(queries),
+        .out = corner(out),
+        .masks = &masks[band.first],
+        .rows = band.rows,
+        .heads = group,
+        .head_size = cache.head_size(),
+        .keys = keys,
+        .key_count = band.reach,
+        .value_offset = cache.value_offset(),
+        .scale = scale,
+        .window = window,
+        .ahead = ahead,
+        .distance_bias = bias_width > 0 ? &distance_bias[first_head * bias_width] : nullptr,
+        .bias_reach = bias_width / 2,
+        .scratch = workspace.floats.data()};
+    engine.kernels.attend(task);
+    if (weights == nullptr) return;
+    engine.kernels.add_attention_weights(
+        task, {sums_of(key_head, band.first), static_cast<std::ptrdiff_t>(entries)});
+  });
+  if (weights == nullptr) return;
+
+  const Indices rows = pass.output_rows();
+  *weights = {entries, std::vector<float>(entries * rows.size())};
+  engine.pool.run(size_of(rows), [&](int row, int /*thread*/) {
+    float* means = &weights->values[row * entries];
+    for (int key_head = 0; key_head < cache.heads(); ++key_head) {
+      const float* sum = sums_of(key_head, rows[row]);
+      for (std::size_t at = 0; at < entries; ++at) means[at] += sum[at] / static_cast<float>(heads);
+    }
   });
 }
 

@@ -19,8 +19,10 @@ struct Attender {
   int ahead = 0;
 
   void check(const KVCache& cache) const;
-  void apply(Engine& engine, const KVCache& cache, const Pass& pass, Strided queries,
-             Strided out) const;
+  // `weights`, unless null, gets for each output row the heads' mean attention to each entry of its
+  // table, or of its source. Zeros pad the rows to the longest of those.
+  void apply(Engine& engine, const KVCache& cache, const Pass& pass, Strided queries, Strided out,
+             Output* weights) const;
 };
 
 }  // namespace headlong

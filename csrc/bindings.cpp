@@ -95,8 +95,8 @@ Matrix quantize(Engine& engine, const Matrix& source, Precision precision,
   return exclusively(engine, [&] { return Matrix(engine, source, quantization); });
 }
 
-NewFloats run(Program& program, std::vector<SegmentFields> fields, int result,
-              const std::optional<Floats>& given) {
+nb::dict run(Program& program, std::vector<SegmentFields> fields,
+             const std::optional<Floats>& given) {
   require(!given || given->ndim() == 2, "the vectors must be a matrix");
   const Vectors vectors =
       given ? Vectors{given->data(), extent(*given, 0), extent(*given, 1)} : Vectors{};
@@ -106,13 +106,13 @@ NewFloats run(Program& program, std::vector<SegmentFields> fields, int result,
     segments.push_back(
         std::apply([](auto&... field) { return Segment{std::move(field)...}; }, one));
   }
-  std::size_t width = 0;
-  std::vector<float> hidden = exclusively(program.engine(), [&] {
-    width = program.width(result);
-    return program.run(segments, result, vectors);
-  });
-  const std::size_t rows = hidden.size() / width;
-  return to_array(std::move(hidden), {rows, width});
+  Outputs outputs = exclusively(program.engine(), [&] { return program.run(segments, vectors); });
+  nb::dict arrays;
+  for (auto& [name, output] : outputs) {
+    const std::size_t rows = output.values.size() / output.width;
+    arrays[name.c_str()] = to_array(std::move(output.values), {rows, output.width});
+  }
+  return arrays;
 }
 
 void bind_weights(nb::module_& module) {
@@ -178,9 +178,11 @@ void bind_program(nb::module_& module) {
       .def("add_rope_table", exclusive(&Program::add_rope_table))
       .def("add_rope", exclusive(&Program::add_rope))
       .def("add_store", exclusive(&Program::add_store))
-      .def("add_attend", exclusive(&Program::add_attend))
+      .def("add_attend", exclusive(&Program::add_attend), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("weights") = nb::none())
       .def("add_keep_outputs", exclusive(&Program::add_keep_outputs))
-      .def("run", run, nb::arg(), nb::arg(), nb::arg("vectors") = nb::none());
+      .def("add_output", exclusive(&Program::add_output))
+      .def("run", run, nb::arg(), nb::arg("vectors") = nb::none());
 }
 
 void bind_head(nb::module_& module) {

@@ -30,6 +30,9 @@ struct Engine {
   const Kernels& kernels;
   Pool pool;
   std::vector<Workspace> workspaces;
+  // The rows of the running program, by buffer number. They grow to fit the longest prompt, so all
+  // programs share them, and one that is kept idle costs no memory.
+  std::vector<Scratch> buffers;
   Arena arena;
   // Held by every call from Python, since calls run without the interpreter's lock.
   std::mutex mutex;

@@ -54,7 +54,7 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
   panels_ =
       kernels_->empty_panels(storage_for(quantization.precision, storage, *kernels_), inputs_);
   require(quantization.smoothing.empty() || quantization.precision >= Precision::kInt8,
-          "only integer weights can be balanced");
+          "only integer weights can be smoothed");
   const std::vector<float> factors = scale_inputs(quantization.smoothing);
   memory_ = engine.arena.take(bytes());
   panels_.data = memory_.get();

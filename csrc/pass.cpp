@@ -50,13 +50,22 @@ void Pass::add(const Segment& segment) {
   for (int row = 0; row < count; ++row) masks_.push_back(checked_mask(segment, row));
 }
 
-Indices Pass::keep_outputs() {
-  Indices kept;
-  for (Span& span : spans_) {
+Indices Pass::output_rows() const {
+  Indices rows;
+  for (const Span& span : spans_) {
     const int end = span.first + span.count;
-    span.first = size_of(kept);
+    for (int row = end - span.segment->outputs; row < end; ++row) rows.push_back(row);
+  }
+  return rows;
+}
+
+Indices Pass::keep_outputs() {
+  Indices kept = output_rows();
+  int first = 0;
+  for (Span& span : spans_) {
+    span.first = first;
     span.count = span.segment->outputs;
-    for (int row = end - span.count; row < end; ++row) kept.push_back(row);
+    first += span.count;
   }
   const auto narrow = [&](auto& items) {
     for (std::size_t row = 0; row < kept.size(); ++row) items[row] = items[kept[row]];

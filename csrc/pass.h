@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "kernels/api.h"
@@ -10,7 +12,7 @@ namespace headlong {
 
 using Indices = std::vector<std::int32_t>;
 
-// One sequence's rows: see headlong.core.batch.Rows.
+// One sequence's rows: see headlong.core.batch.SequenceRows.
 struct Segment {
   Indices tokens;
   Indices positions;
@@ -32,6 +34,13 @@ struct Vectors {
   int width = 0;
 };
 
+// Rows of floats, one after the other.
+struct Output {
+  std::size_t width = 0;
+  std::vector<float> values;
+};
+using Outputs = std::map<std::string, Output>;
+
 // The rows of one segment that are still in the pass.
 struct Span {
   const Segment* segment;
@@ -49,13 +58,16 @@ class Pass {
   [[nodiscard]] const Indices& tokens() const { return tokens_; }
   [[nodiscard]] const Indices& slots() const { return slots_; }
   [[nodiscard]] const std::vector<AttentionMask>& masks() const { return masks_; }
+  [[nodiscard]] Outputs& outputs() { return outputs_; }
   // Throws unless the pass has such a vector, of this width.
   [[nodiscard]] const float* vector(int index, int width) const;
   // One more than the highest slot written, and than the highest slot read.
   [[nodiscard]] int slots_written() const { return slots_written_; }
   [[nodiscard]] int slots_read() const { return slots_read_; }
 
-  // Drops the rows that give no output, and returns where the others stood.
+  // The rows that give an output.
+  [[nodiscard]] Indices output_rows() const;
+  // Drops the other rows, and returns where these stood.
   Indices keep_outputs();
 
  private:
@@ -66,6 +78,7 @@ class Pass {
   Indices tokens_;
   Indices slots_;
   std::vector<AttentionMask> masks_;
+  Outputs outputs_;
   int slots_written_ = 0;
   int slots_read_ = 0;
 };

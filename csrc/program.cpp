@@ -17,11 +17,11 @@ Program::Program(std::shared_ptr<KVCache> cache)
     : engine_(cache->engine()), cache_(std::move(cache)) {}
 
 int Program::width(int buffer) const {
-  return buffers_[within(buffer, 0, size_of(buffers_) - 1, "a buffer's number")].width;
+  return widths_[within(buffer, 0, size_of(widths_) - 1, "a buffer's number")];
 }
 
 Strided Program::rows_of(int buffer) const {
-  return {buffers_[buffer].memory.data(), padded_stride(buffers_[buffer].width)};
+  return {engine_->buffers[buffer].data(), padded_stride(widths_[buffer])};
 }
 
 float* Program::row_of(int buffer, int row) const {
@@ -38,8 +38,9 @@ void Program::for_each_row(const Pass& pass, const Body& body) const {
 }
 
 int Program::add_buffer(int floats) {
-  buffers_.push_back({within(floats, 1, kMaxSize, "a buffer's width"), {}});
-  return size_of(buffers_) - 1;
+  widths_.push_back(within(floats, 1, kMaxSize, "a buffer's width"));
+  if (engine_->buffers.size() < widths_.size()) engine_->buffers.emplace_back();
+  return size_of(widths_) - 1;
 }
 
 void Program::add_embed(const Matrix& table, float scale, int out) {
@@ -93,8 +94,8 @@ void Program::check_table(const Matrix& table, int out) const {
 
 void Program::add_normalise(const Norm& norm, int in, int out, int offset, int groups,
                             bool accumulate) {
-  const int room = std::min(width(in), width(out)) - within(offset, 0, kMaxSize, "the offset");
-  within(groups, 1, room / norm.size(), "the count of groups to normalise");
+  const int columns = std::min(width(in), width(out)) - within(offset, 0, kMaxSize, "the offset");
+  within(groups, 1, columns / norm.size(), "the count of groups to normalise");
   operations_.emplace_back([this, norm, in, out, offset, groups, accumulate](const Pass& pass) {
     for_each_row(pass, [&](int row) {
       for (int at = offset; at < offset + groups * norm.size(); at += norm.size()) {
@@ -158,18 +159,22 @@ void Program::add_store(int buffer, int offset, int layer) {
   });
 }
 
-void Program::add_attend(const Attender& attender, int queries, int out) {
+void Program::add_attend(const Attender& attender, int queries, int out,
+                         const std::optional<std::string>& weights) {
   attender.check(*cache_);
   const int floats = attender.heads * cache_->head_size();
   require(queries != out && width(queries) >= floats && width(out) == floats,
           "the heads do not fit their buffers");
-  operations_.emplace_back([this, attender, queries, out](const Pass& pass) {
-    attender.apply(*engine_, *cache_, pass, rows_of(queries), rows_of(out));
+  require(!weights || output_widths_.try_emplace(*weights, 0).second,
+          "attention weights need an output of their own");
+  operations_.emplace_back([this, attender, queries, out, weights](Pass& pass) {
+    attender.apply(*engine_, *cache_, pass, rows_of(queries), rows_of(out),
+                   weights ? &pass.outputs()[*weights] : nullptr);
   });
 }
 
 void Program::add_keep_outputs(const std::vector<int>& buffers) {
-  for (const int buffer : buffers) within(buffer, 0, size_of(buffers_) - 1, "a buffer's number");
+  for (const int buffer : buffers) within(buffer, 0, size_of(widths_) - 1, "a buffer's number");
   operations_.emplace_back([this, buffers](Pass& pass) {
     const Indices kept = pass.keep_outputs();
     for (const int buffer : buffers) {
@@ -181,19 +186,28 @@ void Program::add_keep_outputs(const std::vector<int>& buffers) {
   });
 }
 
-std::vector<float> Program::run(const std::vector<Segment>& segments, int result, Vectors vectors) {
-  const int result_width = width(result);
+void Program::add_output(const std::string& name, int buffer) {
+  const int floats = width(buffer);
+  require(output_widths_.try_emplace(name, floats).first->second == floats,
+          "the buffers of one output must have the same width");
+  operations_.emplace_back([this, name, buffer, floats](Pass& pass) {
+    auto& [output_width, values] = pass.outputs()[name];
+    output_width = floats;
+    for (const int row : pass.output_rows()) {
+      values.insert(values.end(), row_of(buffer, row), row_of(buffer, row) + floats);
+    }
+  });
+}
+
+Outputs Program::run(const std::vector<Segment>& segments, Vectors vectors) {
   Pass pass(segments, vectors);
   cache_->reserve(pass.slots_written());
   require(pass.slots_read() <= cache_->slots(), "a row sees a slot that was never written");
-  for (Buffer& buffer : buffers_) buffer.memory.reserve(pass.rows() * padded_stride(buffer.width));
-  for (const auto& operation : operations_) operation(pass);
-
-  std::vector<float> outputs;
-  for (const int row : pass.keep_outputs()) {
-    outputs.insert(outputs.end(), row_of(result, row), row_of(result, row) + result_width);
+  for (int buffer = 0; buffer < size_of(widths_); ++buffer) {
+    engine_->buffers[buffer].reserve(pass.rows() * padded_stride(widths_[buffer]));
   }
-  return outputs;
+  for (const auto& operation : operations_) operation(pass);
+  return std::move(pass.outputs());
 }
 
 }  // namespace headlong

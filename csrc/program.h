@@ -2,7 +2,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "attender.h"
@@ -17,7 +20,6 @@ class Program {
   Program& operator=(const Program&) = delete;
 
   [[nodiscard]] Engine& engine() const { return *engine_; }
-  [[nodiscard]] int width(int buffer) const;
 
   // Returns the number by which operations name a new buffer of `floats` for each row.
   int add_buffer(int floats);
@@ -33,23 +35,22 @@ class Program {
   void add_linear(const Projection& projection, int in, int out, bool accumulate);
   // Writes the cosines, then the sines, of each row's position times the frequencies.
   void add_rope_table(const std::vector<float>& frequencies, int out);
-  // Turns the first `heads` heads of each row by its angles.
+  // Applies RoPE to the first `heads` heads of each row.
   void add_rope(int buffer, int heads, int angles);
   // Copies each row's keys, from column `offset`, and the values after them to the row's slot.
   void add_store(int buffer, int offset, int layer);
-  void add_attend(const Attender& attender, int queries, int out);
+  // `weights` names an output for the attention weights: see Attender::apply.
+  void add_attend(const Attender& attender, int queries, int out,
+                  const std::optional<std::string>& weights);
   // Goes on with the rows that give an output, which move to the top of the buffers named.
   void add_keep_outputs(const std::vector<int>& buffers);
+  // Appends the buffer's output rows, as they are at this point, to the output of that name.
+  void add_output(const std::string& name, int buffer);
 
-  // Returns the rows of buffer `result` that give an output, one after the other.
-  std::vector<float> run(const std::vector<Segment>& segments, int result, Vectors vectors = {});
+  Outputs run(const std::vector<Segment>& segments, Vectors vectors = {});
 
  private:
-  struct Buffer {
-    int width;
-    Scratch memory;
-  };
-
+  [[nodiscard]] int width(int buffer) const;
   void check_table(const Matrix& table, int out) const;
   [[nodiscard]] Strided rows_of(int buffer) const;
   [[nodiscard]] float* row_of(int buffer, int row) const;
@@ -58,8 +59,10 @@ class Program {
 
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<KVCache> cache_;
-  std::vector<Buffer> buffers_;
+  std::vector<int> widths_;
   std::vector<std::function<void(Pass&)>> operations_;
+  // By name. That of attention weights depends on the pass, and is 0 here.
+  std::map<std::string, int> output_widths_;
 };
 
 }  // namespace headlong

@@ -88,7 +88,7 @@ struct Kernels {
   Panels (*empty_panels)(Storage storage, int inputs);
   // `sources` has one row of weights for each of the panel's outputs; a null row is zeros.
   void (*pack)(const std::byte* const* sources, int inputs, Storage storage, std::byte* panel);
-  // Rounds one panel, times a factor for each input, to bfloat16 or to integers.
+  // Quantizes one panel, times a factor for each input, to bfloat16 or to integers.
   void (*quantize_panel)(const Panels& source, const float* factors, Storage storage,
                          std::byte* panel);
   void (*unpack)(const Panels& weights, int output, int inputs, float* out);
@@ -100,6 +100,8 @@ struct Kernels {
 
   std::size_t (*attention_scratch)(int queries, int keys, int head_size);
   void (*attend)(const AttentionTask& task);
+  // Right after `attend`: adds each head's weights to its row of `out`, by table entry.
+  void (*add_attention_weights)(const AttentionTask& task, Strided out);
   void (*normalise)(const float* in, int count, NormView norm, float* out, bool accumulate);
   void (*rotate)(float* row, int heads, int head_size, const float* cosines_then_sines);
 

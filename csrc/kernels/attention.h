@@ -47,6 +47,18 @@ class Attention {
     for (int tile = 0; tile < tiling.count(); ++tile) mix(tiling.first(tile), tiling.height(tile));
   }
 
+  // Reads what `run` left in the scratch memory.
+  void add_weights(Strided out) const {
+    for (int query = 0; query < queries_; ++query) {
+      const AttentionMask& seen = mask(query);
+      float* row = out.data + query / task_.heads * out.stride;
+      for (int key = begin(seen); key < end(seen); ++key) {
+        const int entry = key < seen.prefix ? key : seen.extras[key - seen.prefix];
+        row[entry] += scores_[query * stride_ + key] / totals_[query];
+      }
+    }
+  }
+
  private:
   using Keys = Widened<Storage::kFloat32>;
 
@@ -266,5 +278,9 @@ class Attention {
 };
 
 inline void attend(const AttentionTask& task) { Attention(task).run(); }
+
+inline void add_attention_weights(const AttentionTask& task, Strided out) {
+  Attention(task).add_weights(out);
+}
 
 }  // namespace headlong::HEADLONG_TARGET

@@ -1,8 +1,8 @@
-// The formats of weights, and rounding a panel into one.
+// The formats of weights, and quantizing a panel into one.
 //
 // A format takes kStepInputs inputs in a step, for which a panel holds kStepBytes. It lays out a
 // row of inputs (stage_row), and multiplies a tile of such rows with one or two panels (multiply).
-// It reads a group of weights as floats, and if it rounds them it writes one.
+// It reads a group of weights as floats, and if it quantizes them it writes one.
 #pragma once
 
 #include "kernels/paired.h"

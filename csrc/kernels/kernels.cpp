@@ -19,6 +19,7 @@ constinit const Kernels kKernels = {
     .multiply = multiply,
     .attention_scratch = attention_scratch,
     .attend = attend,
+    .add_attention_weights = add_attention_weights,
     .normalise = normalise,
     .rotate = rotate,
     .argmax = argmax,

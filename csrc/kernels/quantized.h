@@ -22,7 +22,7 @@ inline Vec larger_magnitude(Vec largest, Vec value) {
 // Keeps the reciprocal of a scale finite.
 constexpr float kMinMagnitude = 1e-30F;
 
-// Rounds a group of a row to integers of up to `top`, and returns their scale.
+// Quantizes a group of a row to integers of up to `top`, and returns their scale.
 inline float round_group(const Vec (&values)[kGroupVectors], float top,
                          std::uint32_t (&codes)[kGroup]) {
   Vec largest = splat(kMinMagnitude);

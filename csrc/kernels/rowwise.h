@@ -50,7 +50,7 @@ inline void normalise(const float* in, int count, NormView norm, float* out, boo
   }
 }
 
-// Rotary position embedding: element i of a head turns with element i + head_size / 2.
+// RoPE: element i of a head rotates with element i + head_size / 2.
 inline void rotate(float* row, int heads, int head_size, const float* cosines_then_sines) {
   const int half = head_size / 2;
   const float* cosines = cosines_then_sines;

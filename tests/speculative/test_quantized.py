@@ -1,4 +1,4 @@
-"""The target's low-bit copy: its weights, its scores, its shortlist, and when it is built."""
+"""The target's quantized copy: its weights, its scores, its shortlist, and when it is built."""
 
 import random
 from contextlib import closing
@@ -9,7 +9,8 @@ from support import T5, answer_of, chain_logits, open_sequence, run_rows, schedu
 from tiny import VOCABULARY
 
 import headlong
-from headlong.backends.native import _engine, quantized
+from headlong.backends.native import _engine
+from headlong.backends.native.executor import NativeExecutor
 from headlong.core.costs import CostCurve
 from headlong.core.draft import Draft, Origin
 from headlong.speculative.draft_models.shortlist import Shortlist
@@ -156,7 +157,7 @@ def test_auto_builds_the_copy_once_it_would_have_paid(given_costs, options):
 
 
 def test_auto_does_without_the_copy_when_memory_is_short(given_costs, llama, monkeypatch):
-    monkeypatch.setattr(quantized, "available_memory", lambda: 1000)
+    monkeypatch.setattr(NativeExecutor, "available_memory", lambda _: 1000)
     llama.generate([5, 6, 7], min_new_tokens=200, max_new_tokens=200, temperature=5)
     assert scheduler_of(llama).backend.variants.quantized(4).runner is None
     with pytest.raises(headlong.HeadlongError, match="memory is short"):

@@ -1,4 +1,4 @@
-"""Shortened targets and the recipes on them, against transformers."""
+"""Shortened targets and the methods that draft with them, against transformers."""
 
 import json
 from contextlib import closing

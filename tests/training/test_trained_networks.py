@@ -11,7 +11,7 @@ from drafters import KINDS
 from support import finished, open_sequence, request_for, run_rows, scheduler_of
 from tiny import VOCABULARY
 
-from headlong.backends.native.draft_heads import build_draft_heads
+from headlong.backends.draft_heads import build_draft_heads
 from headlong.sampling.selector import TokenSelector
 from headlong.speculative.draft_models.layer_skip import VariantModel
 from headlong.speculative.drafter import DraftContext

@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from headlong.api.load_options import LoadOptions
-from headlong.backends import native
-from headlong.backends.native._engine import Engine
+from headlong.backends.assembly import assemble
+from headlong.backends.executor import Executor
+from headlong.backends.native.executor import NativeExecutor
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files
 from headlong.checkpoint.weights import Weights
@@ -22,10 +23,10 @@ class Placement(NamedTuple):
     backend: str
     device: str
     precision: str
-    # The same weights with a cache of their own, for when the model drafts for another.
+    # The same weights with a KV cache of their own, for when the model drafts for another.
     twin: Callable[[], Backend]
-    # The native engine, whose threads a second model shares.
-    engine: Engine | None = None
+    # A draft model shares it, and so its threads.
+    engine: Executor | None = None
 
 
 @dataclass(frozen=True)
@@ -41,58 +42,56 @@ class LoadedModel:
 
 
 def place_checkpoint(
-    files: Files, config: Config, load_options: LoadOptions, engine: Engine | None = None
+    files: Files, config: Config, options: LoadOptions, engine: Executor | None = None
 ) -> LoadedModel:
     with _memory_for(files.name):
         if config.text("model_type") in NATIVE_ONLY and not config.values.get("is_decoder"):
-            if load_options.backend == "torch" or load_options.names_a_gpu:
+            if options.backend == "torch" or options.names_a_gpu:
                 raise HeadlongError(f"{files.name} runs only on the native back end, on the CPU.")
             architecture = find_architecture(config)(config, Weights.read(files))
-            return _on_native(architecture, load_options, engine)
+            return _on_native(architecture, options, engine)
         reason = None
         # Only the native engine has the guarantee, so a GPU that is merely there is not taken.
-        if load_options.backend == "auto" and load_options.names_a_gpu:
-            reason = f"The native engine cannot run on {load_options.device}."
-        elif load_options.backend != "torch":
+        if options.backend == "auto" and options.names_a_gpu:
+            reason = f"The native engine cannot run on {options.device}."
+        elif options.backend != "torch":
             try:
-                if load_options.trust_remote_code and config.has("auto_map"):
+                if options.trust_remote_code and config.has("auto_map"):
                     raise NotNativeError("The native engine cannot run a checkpoint's own code.")
                 architecture = find_architecture(config)(config, Weights.read(files))
-                return _on_native(architecture, load_options, engine)
+                return _on_native(architecture, options, engine)
             except NotNativeError as error:
-                reason = _may_fall_back(error, load_options)
+                reason = _may_fall_back(error, options)
         require_torch(f"{reason} The torch back end" if reason else "The torch back end")
         from headlong.backends.torch.devices import find_device
         from headlong.backends.torch.pretrained import load_pretrained
 
-        device = find_device(load_options.device)
-        model = load_pretrained(
-            files, config, load_options.precision, device, load_options.trust_remote_code
-        )
-        return _on_torch(model, load_options, reason, load_options.reuse_prefixes)
+        device = find_device(options.device)
+        model = load_pretrained(files, config, options.precision, device, options.trust_remote_code)
+        return _on_torch(model, options, reason, options.reuse_prefixes)
 
 
-def place_object(model: Any, load_options: LoadOptions) -> LoadedModel:
+def place_object(model: Any, options: LoadOptions) -> LoadedModel:
     """The object keeps its own device and type."""
     device = model.device
-    if load_options.device not in ("auto", device.type, str(device)):
+    if options.device not in ("auto", device.type, str(device)):
         raise HeadlongError(
-            f"The model object is on {device}, not {load_options.device}. Move it with .to() first."
+            f"The model object is on {device}, not {options.device}. Move it with .to() first."
         )
     with _memory_for(model.__class__.__name__):
         reason = None
-        if load_options.backend != "torch":
+        if options.backend != "torch":
             try:
-                return _standing_in(model, load_options)
+                return _standing_in(model, options)
             except NotNativeError as error:
-                reason = _may_fall_back(error, load_options)
-        if load_options.precision not in ("full", _precision_of(model)):
+                reason = _may_fall_back(error, options)
+        if options.precision not in ("full", _precision_of(model)):
             raise HeadlongError(
                 f"The model object is in {model.dtype}, and the torch back end runs it as it is. "
                 "Convert it with .to() first, or leave precision out."
             )
-        # Its owner may train it or switch its adapter at any time, and kept keys would go stale.
-        return _on_torch(model, load_options, reason, reuse_prefixes=False)
+        # Its owner may train it or switch its adapter at any time, so cached KV would go stale.
+        return _on_torch(model, options, reason, reuse_prefixes=False)
 
 
 def require_torch(purpose: str) -> None:
@@ -103,32 +102,32 @@ def require_torch(purpose: str) -> None:
         raise missing_extra("torch", purpose) from error
 
 
-def _may_fall_back(error: NotNativeError, load_options: LoadOptions) -> str:
-    if load_options.quantized:
+def _may_fall_back(error: NotNativeError, options: LoadOptions) -> str:
+    if options.quantized:
         raise HeadlongError(
             f"{error} The torch back end may run this model, but not in "
-            f"{load_options.precision}: leave precision out."
+            f"{options.precision}: leave precision out."
         ) from None
-    if load_options.backend == "native":
+    if options.backend == "native":
         raise HeadlongError(f"{error} Set backend to 'auto' or 'torch'.") from None
     return str(error)
 
 
 def _on_native(
-    architecture: Architecture, load_options: LoadOptions, engine: Engine | None = None
+    architecture: Architecture, options: LoadOptions, engine: Executor | None = None
 ) -> LoadedModel:
-    engine = engine or native.start_engine(load_options.threads)
-    backend = native.build_backend(engine, architecture, load_options.precision)
+    engine = engine or NativeExecutor(options.threads)
+    backend = assemble(engine, architecture, options.precision)
     assert backend.variants is not None
     return LoadedModel(
         backend,
-        Placement("native", "cpu", load_options.precision, backend.variants.twin, engine),
-        load_options.context_length or architecture.context_length,
+        Placement("native", "cpu", options.precision, backend.variants.twin, engine),
+        options.context_length or architecture.context_length,
         architecture.positions,
     )
 
 
-def _standing_in(model: Any, load_options: LoadOptions) -> LoadedModel:
+def _standing_in(model: Any, options: LoadOptions) -> LoadedModel:
     """The native engine on a copy of the object's weights, if it computes what the object does."""
     from headlong.backends.torch import TorchModel, objects, probe
 
@@ -143,23 +142,23 @@ def _standing_in(model: Any, load_options: LoadOptions) -> LoadedModel:
         raise
     except HeadlongError as error:
         raise NotNativeError("The model's weights are not laid out as its config says.") from error
-    # Rounded weights give other logits by design, so the check is of the full ones.
-    full = _on_native(architecture, replace(load_options, precision="full"))
-    if not probe.stands_in(full.backend, TorchModel(model, load_options.threads)):
+    # Quantized weights give other logits by design, so the check is of the full ones.
+    full = _on_native(architecture, replace(options, precision="full"))
+    if not probe.stands_in(full.backend, TorchModel(model, options.threads)):
         raise NotNativeError("The model's logits are not those of its plain architecture.")
-    if load_options.precision == "full":
+    if options.precision == "full":
         return full
     del full
-    return _on_native(architecture, load_options)
+    return _on_native(architecture, options)
 
 
 def _on_torch(
-    model: Any, load_options: LoadOptions, reason: str | None, reuse_prefixes: bool
+    model: Any, options: LoadOptions, reason: str | None, reuse_prefixes: bool
 ) -> LoadedModel:
     from headlong.backends.torch import TorchModel, build_backend, limits
 
-    network = TorchModel(model, load_options.threads)
-    context_length = load_options.context_length or limits.context_length(model.config)
+    network = TorchModel(model, options.threads)
+    context_length = options.context_length or limits.context_length(model.config)
     backend, why_plain = build_backend(network, context_length, reuse_prefixes)
     if reason:
         reason = (

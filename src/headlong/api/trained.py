@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from headlong.backends.native.draft_heads import build_draft_heads, fingerprint
-from headlong.backends.native.variants import NativeVariants
+from headlong.backends.draft_heads import build_draft_heads
+from headlong.backends.variants import DecoderVariants
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, missing
 from headlong.checkpoint.tensors import Tensor
@@ -33,15 +33,15 @@ def find_weights(files: Files, config: Config, target_fingerprint: str) -> Path:
 
 
 def load_trained(files: Files, config: Config, target: Backend) -> LoadedDrafter:
-    if not isinstance(variants := target.variants, NativeVariants):
+    if not isinstance(variants := target.variants, DecoderVariants):
         raise HeadlongError(
             f"{files.name} is a trained drafter, and those run only on the native back end. Set "
             "backend to 'native'."
         )
-    path = find_weights(files, config, fingerprint(variants.decoder))
+    path = find_weights(files, config, variants.fingerprint())
     design = design_files.read_design(path, lambda name: Tensor(name, "F32", np.empty(0)))
     try:
-        _check_fit(design, variants.decoder.plan.hidden.width, target.encoder is not None)
+        _check_fit(design, variants.decoder.program.hidden.width, target.encoder is not None)
         return LoadedDrafter(
             kind=design.kind,
             span=design.span,
@@ -54,7 +54,7 @@ def load_trained(files: Files, config: Config, target: Backend) -> LoadedDrafter
 
 
 def _check_fit(design: DrafterDesign, width: int, has_encoder: bool) -> None:
-    """The engine checks the operations. This checks what a round will give them, and ask."""
+    """The executor checks the operations. This checks their inputs and outputs."""
     if not isinstance(span := design.span, int) or not 2 <= span <= MAX_SPAN:
         raise ValueError("its span is out of range")
     if not (needed := networks_of(design.kind, span)):

@@ -26,7 +26,7 @@ class ShortlistedRunner(DecoderVariant, Protocol):
 
 
 class QuantizedCopy(Protocol):
-    """The decoder with its weights rounded. It is built a matrix at a time."""
+    """The decoder with its weights quantized. It is built a matrix at a time."""
 
     @property
     def bytes(self) -> int:
@@ -52,14 +52,14 @@ class Variants(Protocol):
 
     @property
     def layerwise(self) -> ModelRunner:
-        """The decoder with the head on every layer. Of n rows, score l * n + i is row i's at l."""
+        """The LM head on every layer. Of n output rows, score l * n + i is row i's at layer l."""
 
     @property
     def attending(self) -> ModelRunner:
         """The decoder, with scores that also tell `attention`."""
 
     def attention(self, scores: Scores) -> Floats:
-        """The last layer's, from each output of the first rows to each entry of their table."""
+        """The last layer's, from each output row to each entry of its table; zeros pad it."""
 
     def skipping(self, blocks: frozenset[int]) -> DecoderVariant:
         """The decoder without these blocks."""
@@ -68,25 +68,31 @@ class Variants(Protocol):
         """The decoder that exits after so many layers."""
 
     def hidden_state(self, scores: Scores, row: int) -> Floats:
-        """What the head reads for a row of the scores of the decoder, a variant or a graft."""
+        """The LM head's input for a row of the decoder, a variant or a draft head."""
 
     def embeddings(self, tokens: Sequence[int]) -> Floats:
-        """What a row with a given vector needs, to stand for one of these."""
+        """The vectors with which a GIVEN row stands for one of these tokens."""
 
     def twin(self) -> "Backend":
-        """The same weights with a cache of their own, which another thread may use."""
+        """The same weights with a KV cache of their own, which another thread may use."""
 
     def quantized(self, bits: int) -> QuantizedCopy | None:
         """The one copy with 4 or 8 bits, or None if the model's own weights have no more."""
 
+    def read_kv(self, layer: int, slots: Sequence[int], /) -> Floats:
+        """The KV cache, as [slots, keys and values, heads, head size]."""
+
+    def fingerprint(self) -> str:
+        """Names the weights, alike at every precision and on every back end."""
+
 
 @dataclass(frozen=True)
 class Masking:
-    """How a model that sees both ways is asked about a position."""
+    """How a bidirectional model predicts a masked position."""
 
-    # The token that stands there. None until the tokenizer has named it.
+    # The mask token. None until the tokenizer has named it.
     token: int | None
-    # The row that speaks of a position stands this many before it.
+    # The row that predicts a position stands this many before it.
     shift: int = 0
     # If given, a row sees only the prompt, the earlier blocks of this size, and its own block.
     block: int | None = None
@@ -109,11 +115,12 @@ class Backend:
     row_products: int
     # The share of those multiply-adds that only rows with scores need.
     head_share: float
-    # The widest draft that the decoder can check and roll back.
+    # The widest draft that the decoder can verify and roll back.
     drafts: DraftShape = DraftShape.TREE
-    # Whether the keys that one sequence left in its slots can serve another.
+    # Whether one sequence's KV cache slots can serve another.
     shares_slots: bool = True
     # How many rows a pass carries for free, where the bytes of the weights do not tell.
     free_rows: float | None = None
+    # Every back end that implements backends.executor.Executor has these.
     variants: Variants | None = None
     masking: Masking | None = None

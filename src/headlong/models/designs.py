@@ -1,4 +1,4 @@
-"""A trained drafter's networks. One description serves PyTorch and the native engine."""
+"""A trained drafter's networks. One description serves training and drafting."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ SHARED = "target."
 
 @dataclass(frozen=True)
 class DraftNetwork:
-    """It runs on the target's cache, so its attention reads the target's own keys."""
+    """It attends to the target's KV cache, so it needs no prefill."""
 
     operations: Sequence[op.Operation]
     result: op.Buffer
@@ -28,7 +28,7 @@ class DraftNetwork:
 @dataclass(frozen=True, kw_only=True)
 class DrafterDesign:
     kind: str
-    # How many tokens ahead it learned to guess.
+    # How many tokens ahead it learned to draft.
     span: int
     networks: Mapping[str, DraftNetwork]
     # The embeddings that stand for the tokens ahead, if the kind has any.
@@ -40,7 +40,7 @@ class DrafterDesign:
     ngrams: npt.NDArray[np.int32]
 
 
-def shared_names(decoder: Iterable[op.Operation]) -> dict[int, str]:
+def shared_names(decoder: Iterable[object]) -> dict[int, str]:
     """What a drafter calls the weights of the target's decoder, by their operation's number."""
     names, linear = {}, 0
     for number, operation in enumerate(decoder):

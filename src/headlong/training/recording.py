@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from headlong.api.runner import RequestRunner, Task
-from headlong.backends.native.variants import NativeVariants
+from headlong.core.backend import Variants
 from headlong.core.batch import Floats, Scores
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.errors import HeadlongError
@@ -68,14 +68,14 @@ class _Recorder(DraftMethod):
 
     def start(self, request: Request, target: Target) -> DrafterState:
         variants = target.backend.variants
-        assert isinstance(variants, NativeVariants)
+        assert variants is not None
         return _Recording(request, variants, self)
 
 
 class _Recording(DrafterState):
     """Drafts nothing, so each pass has one row, and the sequence's slots hold the answer's keys."""
 
-    def __init__(self, request: Request, variants: NativeVariants, recorder: _Recorder) -> None:
+    def __init__(self, request: Request, variants: Variants, recorder: _Recorder) -> None:
         self._variants, self._recorder = variants, recorder
         self._tokens = list(request.prompt)
         self._sequence: CachedSequence | None = None
@@ -113,9 +113,8 @@ class _Recording(DrafterState):
         self._recorder.recorded.append(example)
 
     def _keys(self, slots: Sequence[int]) -> dict[int, torch.Tensor]:
-        cache = self._variants.decoder.cache
         return {
-            kv_layer: torch.from_numpy(cache.read(kv_layer, slots))
+            kv_layer: torch.from_numpy(self._variants.read_kv(kv_layer, slots))
             .clamp_(-_MAX_HALF, _MAX_HALF)
             .half()
             for kv_layer in self._recorder.kv_layers

@@ -8,8 +8,6 @@ from typing import Any
 from headlong.api.loading import load
 from headlong.api.model import Model
 from headlong.api.trained import find_weights
-from headlong.backends.native.draft_heads import fingerprint
-from headlong.backends.native.variants import NativeVariants
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import locate, missing
 from headlong.checkpoint.weights import Weights
@@ -43,5 +41,5 @@ def load_teacher(name: str, loading: Mapping[str, Any]) -> Teacher:
         raise HeadlongError(f"{error} Trained drafters run only on the native engine.") from None
     model = load(name, backend="native", **loading)
     variants = model._runner.scheduler.backend.variants
-    assert isinstance(variants, NativeVariants)
-    return Teacher(model, architecture, TargetName(name, fingerprint(variants.decoder)))
+    assert variants is not None
+    return Teacher(model, architecture, TargetName(name, variants.fingerprint()))

@@ -149,17 +149,17 @@ class Layer {
       : program_(std::make_shared<KVCache>(std::make_shared<Engine>(kernels, threads), 1, kKeyHeads,
                                            kSize)) {
     const int projected = program_.add_buffer(kWidth);
-    out_ = program_.add_buffer(kMixed);
+    const int out = program_.add_buffer(kMixed);
     program_.add_embed(pack(program_.engine(), table, kWidth, Storage::kBFloat16), 1, projected);
     program_.add_store(projected, kMixed, 0);
-    program_.add_attend({0, kHeads, 0.5F, window, false, {}}, projected, out_);
+    program_.add_attend({0, kHeads, 0.5F, window, false, {}}, projected, out, {});
+    program_.add_output("out", out);
   }
 
-  Floats run(const Segment& segment) { return program_.run({segment}, out_); }
+  Floats run(const Segment& segment) { return program_.run({segment}).at("out").values; }
 
  private:
   Program program_;
-  int out_;
 };
 
 Doubles attended(const Floats& table, const Indices& seen, int window) {

@@ -105,7 +105,7 @@ def test_operations_that_do_not_fit_are_refused(engine):
     program = _engine.Program(_engine.KVCache(engine, 2, 2, 4))
     four, eight = program.add_buffer(4), program.add_buffer(8)
     head, none = _engine.LMHeadKernel(engine, projection), np.zeros(0, np.float32)
-    int8 = _engine.Precision.int8
+    int8, attender = _engine.Precision.int8, _engine.Attender(0, 2, 1.0, 9, False, none, 0)
     misfits = [
         lambda: engine.pack([], False),
         lambda: engine.pack([weights, weights[:, :2].copy()], False),
@@ -132,10 +132,12 @@ def test_operations_that_do_not_fit_are_refused(engine):
         lambda: program.add_rope(eight, 3, four),
         lambda: program.add_store(eight, 0, 0),
         lambda: program.add_attend(_engine.Attender(2, 2, 1.0, 9, False, none, 0), eight, four),
-        lambda: program.add_attend(_engine.Attender(0, 2, 1.0, 9, False, none, 0), four, eight),
+        lambda: program.add_attend(attender, four, eight),
         lambda: program.add_keep_outputs([5]),
-        lambda: program.run([], 5),
-        lambda: program.run([], four, weights[0]),
+        lambda: program.add_output("out", 5),
+        lambda: [program.add_output("out", buffer) for buffer in (four, eight)],
+        lambda: program.add_attend(attender, eight, program.add_buffer(8), "out"),
+        lambda: program.run([], weights[0]),
         lambda: program.add_load(5),
         lambda: _engine.KVCache(engine, 2, 2, 4).read(0, [0]),
         lambda: _engine.KVCache(engine, 2, 2, 4).read(2, []),

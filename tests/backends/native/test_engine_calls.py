@@ -98,6 +98,10 @@ class Caller:
         bias = self.floats(heads * rng.choice([0, 0, 1, 7, 201]))
         cross, ahead = rng.random() < 0.2, min(rng.choice([0, 0, 0, 3, 99]), window - 1)
         mask = off(kv_layer), off(heads), 0.3, off(window), cross, bias, off(ahead * (not cross))
+
+        def name():
+            return rng.choice([None, "hidden", *"abcdef"])
+
         steps = [
             (program.add_embed, lambda: self.matrix(50, width, exact=True), 1.0, hidden),
             (program.add_positions, lambda: self.matrix(400, width, exact=True), 2, hidden),
@@ -106,9 +110,11 @@ class Caller:
             (program.add_rope_table, lambda: self.floats(size // 2).tolist(), angles),
             (program.add_rope, qkv, heads + key_heads, angles),
             (program.add_store, qkv, heads * size, kv_layer),
+            (program.add_output, name, rng.choice([hidden, qkv])),
             (program.add_keep_outputs, lambda: [off(hidden), off(qkv)]),
-            (program.add_attend, lambda: _engine.Attender(*mask), qkv, mixed),
+            (program.add_attend, lambda: _engine.Attender(*mask), qkv, mixed, name),
             (program.add_linear, lambda: self.linear(width, heads * size), mixed, hidden, True),
+            (program.add_output, "hidden", hidden),
         ]
         for add, *arguments in [*steps, *rng.choices(steps, k=rng.randint(0, 3))]:
             with suppress(*REFUSALS):
@@ -116,7 +122,9 @@ class Caller:
         for _ in range(4):
             free = rng.sample(range(400), 400)
             segments = [self.segment(free) for _ in range(rng.randint(0, 3))]
-            self.keep(program.run, segments, off(hidden), self.floats(rng.choice([0, 9]), width))
+            with suppress(*REFUSALS):
+                outputs = program.run(segments, self.floats(rng.choice([0, 9]), width))
+                self.outputs += [(key, rows.shape, rows.tobytes()) for key, rows in outputs.items()]
             self.keep(cache.read, off(kv_layer), self.ids(3, 64))
 
     def linear(self, outputs, inputs):

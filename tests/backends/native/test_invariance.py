@@ -20,7 +20,8 @@ from support import (
 from tiny import VOCABULARY
 
 import headlong
-from headlong.backends.native import _engine, assembler
+from headlong.backends import packing
+from headlong.backends.native import _engine
 from headlong.core.draft import ROOT
 
 # The architecture, its weights' type, and the precision.
@@ -120,7 +121,7 @@ def test_storing_float32_as_bfloat16_changes_no_bit(checkpoint, tmp_path, monkey
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)
     transformers.AutoModelForCausalLM.from_pretrained(source).float().save_pretrained(tmp_path)
     narrow = headlong.load(tmp_path)
-    monkeypatch.setattr(assembler, "narrowest", lambda stored: stored)
+    monkeypatch.setattr(packing, "narrowest", lambda stored: stored)
     wide = headlong.load(tmp_path)
     assert scheduler_of(wide).backend.pass_bytes == 2 * scheduler_of(narrow).backend.pass_bytes
     text = tokens(random.Random(4), 20)

@@ -8,7 +8,7 @@ from support import CHAT, FLAN, T5, answer_of, chain_logits, request_for, schedu
 
 import headlong
 from headlong.backends.native import _engine
-from headlong.backends.native.smoothing import smoothing_factors
+from headlong.backends.smoothing import smoothing_factors
 
 GROUP = 32
 

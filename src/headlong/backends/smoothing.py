@@ -1,8 +1,8 @@
-"""Evens out a matrix's inputs before it is rounded to integers. It needs no sample text.
+"""Evens out a matrix's inputs before it is quantized. It needs no calibration data.
 
 A group of weights shares a scale, so an input whose weights are all large coarsens its neighbours'.
-And rounding costs most on the inputs that a norm makes large. Multiplying an input's weights by a
-factor, and the input by its reciprocal, shifts the error to where it does less harm.
+And quantization costs most on the inputs that a norm makes large. Multiplying an input's weights by
+a factor, and the input by its reciprocal, shifts the error to where it does less harm.
 """
 
 from collections.abc import Sequence

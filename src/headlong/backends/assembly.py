@@ -1,0 +1,54 @@
+"""Assembles a `Backend` from an architecture, on any executor."""
+
+from dataclasses import dataclass
+
+from headlong.backends.executor import Executor
+from headlong.backends.packing import PackedLayer, PackedProgram, Packer
+from headlong.backends.runner import PackedDecoder
+from headlong.backends.variants import DecoderVariants
+from headlong.core.backend import Backend, Masking
+from headlong.core.precision import Precision
+from headlong.models.operations import Architecture
+
+
+def assemble(executor: Executor, architecture: Architecture, precision: Precision) -> Backend:
+    shape = architecture.kv_layers, architecture.heads.keys, architecture.heads.size
+    packer = Packer(executor, precision, {})
+    head = packer.head(architecture.head)
+    decoder = packer.program(architecture.decoder)
+    encoder = packer.program(architecture.encoder) if architecture.encoder else None
+    spare_bytes = max(0, executor.usable_memory() - packer.packed_bytes())
+    return _PackedModel(
+        executor, shape, encoder, decoder, head, precision, spare_bytes, architecture.masking
+    ).backend()
+
+
+@dataclass(frozen=True)
+class _PackedModel:
+    """A model without its KV cache. Nothing here changes when it runs."""
+
+    executor: Executor
+    cache_shape: tuple[int, int, int]
+    encoder: PackedProgram | None
+    decoder: PackedProgram
+    head: PackedLayer
+    precision: Precision
+    spare_bytes: int
+    masking: Masking | None
+
+    def backend(self) -> Backend:
+        cache = self.executor.kv_cache(*self.cache_shape)
+        decoder = PackedDecoder(self.executor, cache, self.decoder, self.head)
+        runner = decoder.runner(self.decoder)
+        return Backend(
+            decoder=runner,
+            encoder=decoder.runner(self.encoder, runner.head) if self.encoder else None,
+            vocabulary_size=self.head.matrix.rows,
+            slot_bytes=cache.slot_bytes,
+            slot_budget=self.spare_bytes // 2 // cache.slot_bytes,
+            pass_bytes=runner.pass_bytes,
+            row_products=runner.row_products,
+            head_share=(runner.row_products - runner.layer_products) / runner.row_products,
+            variants=DecoderVariants(decoder, self.precision, self.backend),
+            masking=self.masking,
+        )

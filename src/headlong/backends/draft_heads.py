@@ -1,0 +1,63 @@
+"""A trained drafter's networks, which use the target's KV cache and some of its weights."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from headlong.backends.packing import Packer
+from headlong.backends.runner import LMHead, PackedDecoder, ProgramRunner
+from headlong.core.batch import Scores, SequenceRows
+from headlong.core.precision import Precision
+from headlong.models import operations as op
+from headlong.models.designs import DrafterDesign, shared_names
+
+# Its drafts are within a hundredth as long as in eight bits, and take a quarter less time.
+_PRECISION: Precision = "int4"
+_SAMPLED_EMBEDDINGS = 256
+
+
+def fingerprint(decoder: PackedDecoder) -> str:
+    """Tells models apart by the weights that no precision takes below bfloat16."""
+    program = decoder.program
+    (tokens, _), layers = program.embedding, program.linear_layers()
+    rows = range(0, tokens.rows, max(1, tokens.rows // _SAMPLED_EMBEDDINGS))
+    shapes = [(matrix.rows, matrix.inputs) for matrix, _ in (*layers, decoder.head)]
+    digest = hashlib.sha256(np.array(shapes, "<i8").tobytes())
+    norms = [layer.projection.norm for layer in layers]
+    norms += [s.operation.norm for s in program.steps if isinstance(s.operation, op.Normalise)]
+    floats = [tokens.read(rows).ravel(), *(norm.weight for norm in norms if norm)]
+    bits = np.concatenate(floats).view(np.uint32)
+    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    digest.update(nearest_even.astype("<u2").tobytes())
+    return digest.hexdigest()[:32]
+
+
+class DraftHead:
+    def __init__(self, runner: ProgramRunner, spread: int) -> None:
+        self._runner, self._spread = runner, spread
+        self.pass_bytes, self.row_products = runner.pass_bytes, runner.row_products
+
+    def run(self, batch: Sequence[SequenceRows]) -> Sequence[Scores]:
+        return self._runner.run(batch, self._spread)
+
+
+def build_draft_heads(
+    decoder: PackedDecoder, design: DrafterDesign, precision: Precision = _PRECISION
+) -> dict[str, DraftHead]:
+    steps, size = decoder.program.steps, decoder.program.embedding[0].rows
+    names = shared_names(step.operation for step in steps)
+    packer = Packer(decoder.executor, precision, {names[at]: steps[at].matrix for at in names})
+    tokens, heads = design.shortlist.tolist(), {}
+    for name, network in design.networks.items():
+        program = packer.program(op.Program(network.operations, network.result))
+        layer = packer.head(network.head or design.head)
+        if network.result.width != network.spread * layer.matrix.inputs:
+            raise ValueError(f"the network {name} does not fit its head")
+        if network.head is None and (
+            len(tokens) != layer.matrix.rows or not 0 <= min(tokens) <= max(tokens) < size
+        ):
+            raise ValueError("the shortlist does not fit the head")
+        head = LMHead(decoder.executor, layer, None if network.head else tokens, size)
+        heads[name] = DraftHead(decoder.runner(program, head), network.spread)
+    return heads

@@ -1,0 +1,112 @@
+"""What a back end implements to run the programs of `models/`.
+
+The other modules of this folder build the rest on it: the `Backend`, quantized self-drafts, layer
+skipping, hidden states and draft heads. Activations stay on the device until `to_host` is called.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+
+import numpy.typing as npt
+
+from headlong.core.batch import Floats, SequenceRows
+from headlong.core.precision import Precision
+from headlong.models import operations as op
+
+# A float32 matrix of the executor's own type. Others only index its rows and call `reshape`.
+DeviceArray: TypeAlias = Any
+# Runs one pass over these rows, with the vectors that they bring, and returns outputs by name.
+CompiledProgram: TypeAlias = Callable[
+    [Sequence[SequenceRows], Floats | None], Mapping[str, DeviceArray]
+]
+
+
+class PackedMatrix(Protocol):
+    """Weights in the executor's own layout."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def exact(self) -> bool:
+        """Whether it is multiplied in float32, and so can also serve as an embedding table."""
+
+    def read(self, rows: Sequence[int], /) -> Floats:
+        """Dequantized. A gated matrix may number its rows in any order."""
+
+    def select(self, rows: Sequence[int], earlier: Self | None, /) -> Self:
+        """These rows of a 4-bit matrix, after those of `earlier`, its previous selection."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """Appends the buffer's output rows, as they are at this step, to the output of that name."""
+
+    name: str
+    buffer: op.Buffer
+
+
+class Step(NamedTuple):
+    operation: op.Operation | Output
+    # The weights of a Linear, Embed or AddPositions, whose own tensors are left empty.
+    matrix: Any = None
+    # Of an Attend, names an output: for each output row, the heads' mean attention weight on each
+    # entry of its table, or of its source. Zeros pad the rows to the longest of those.
+    attention_output: str | None = None
+
+
+class KVStorage(Protocol):
+    """The KV cache's memory. It grows to hold any slot that a pass writes."""
+
+    @property
+    def slot_bytes(self) -> int: ...
+
+    def read(self, layer: int, slots: Sequence[int], /) -> Floats:
+        """[slots, keys and values, heads, head size]"""
+
+
+class LogitsKernel(Protocol):
+    """An LM head. It keeps the logits that it last projected, and answers as `Scores` does."""
+
+    def project(self, hidden: DeviceArray, /) -> list[int]:
+        """Returns each row's best token, or -1 if one of its logits is not finite."""
+
+    def logits(self, row: int, /) -> Floats: ...
+    def top(self, row: int, count: int, /) -> list[tuple[int, float]]: ...
+    def log_sum_exp(self, row: int, /) -> float: ...
+    def logits_of(self, hidden: DeviceArray, row: int, tokens: Sequence[int], /) -> list[float]:
+        """A few logits for one row of `hidden`. Those that it keeps stay as they are."""
+
+
+class Executor(Protocol):
+    """It is given back only matrices and caches of its own. A misfit raises ValueError."""
+
+    def pack(
+        self,
+        parts: Sequence[npt.NDArray[Any]],
+        gated: bool,
+        precision: Precision,
+        smoothing: Floats | None,
+    ) -> PackedMatrix:
+        """Stacks [outputs, inputs] arrays of one type: float32, float16, or bfloat16 as uint16."""
+
+    def quantize(self, matrix: Any, precision: Precision, smoothing: Floats) -> PackedMatrix:
+        """Each input's weights are multiplied by its smoothing factor, and the input divided."""
+
+    def kv_cache(self, layers: int, heads: int, head_size: int) -> KVStorage: ...
+    def compile(self, steps: Sequence[Step], cache: Any) -> CompiledProgram:
+        """Many programs are kept for long, so none should hold activations between passes."""
+
+    def lm_head(self, matrix: Any, projection: op.Projection) -> LogitsKernel: ...
+    def to_host(self, array: DeviceArray) -> Floats:
+        """A copy."""
+
+    def usable_memory(self) -> int:
+        """The bytes that weights and caches may take in all."""
+
+    def available_memory(self) -> int:
+        """The bytes that are free now."""

@@ -1,0 +1,118 @@
+"""The C++ engine as an `Executor`."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, assert_never
+
+import numpy as np
+import numpy.typing as npt
+
+from headlong.backends import machine
+from headlong.backends.executor import CompiledProgram, Output, Step
+from headlong.backends.native import _engine
+from headlong.core import checks
+from headlong.core.batch import Floats, SequenceRows
+from headlong.core.errors import unknown_name
+from headlong.core.precision import Precision
+from headlong.models import operations as op
+
+KERNELS_VARIABLE = "HEADLONG_KERNELS"
+_NO_BIAS = np.zeros(0, np.float32)
+
+
+class NativeExecutor:
+    usable_memory = staticmethod(machine.usable_memory)
+    available_memory = staticmethod(machine.available_memory)
+
+    def __init__(self, threads: int | None) -> None:
+        runnable = _engine.kernel_sets()
+        kernels = os.environ.get(KERNELS_VARIABLE) or runnable[0]
+        if kernels not in runnable:
+            raise unknown_name(f"{KERNELS_VARIABLE} for this processor:", kernels, runnable)
+        count = machine.usable_cores() if threads is None else threads
+        count = checks.integer("threads", count, 1, _engine.MAX_THREADS)
+        self._engine = _engine.Engine(kernels, count)
+
+    def pack(
+        self,
+        parts: Sequence[npt.NDArray[Any]],
+        gated: bool,
+        precision: Precision,
+        smoothing: Floats | None,
+    ) -> _engine.Matrix:
+        return self._engine.pack(parts, gated, _engine.Precision[precision], smoothing)
+
+    def quantize(
+        self, matrix: _engine.Matrix, precision: Precision, smoothing: Floats
+    ) -> _engine.Matrix:
+        return self._engine.quantize(matrix, _engine.Precision[precision], smoothing)
+
+    def kv_cache(self, layers: int, heads: int, head_size: int) -> _engine.KVCache:
+        return _engine.KVCache(self._engine, layers, heads, head_size)
+
+    def compile(self, steps: Sequence[Step], cache: _engine.KVCache) -> CompiledProgram:
+        program = _program(steps, cache)
+
+        def run(batch: Sequence[SequenceRows], vectors: Floats | None) -> dict[str, Floats]:
+            segments = [
+                (r.tokens, r.positions, r.slots, r.table, r.prefixes, r.extras, r.source, r.outputs)
+                for r in batch
+            ]
+            return program.run(segments, vectors)
+
+        return run
+
+    def lm_head(self, matrix: _engine.Matrix, projection: op.Projection) -> _engine.LMHeadKernel:
+        return _engine.LMHeadKernel(self._engine, _projection(matrix, projection))
+
+    def to_host(self, array: Floats) -> Floats:
+        return array.copy()
+
+
+def _program(steps: Sequence[Step], kv_cache: _engine.KVCache) -> _engine.Program:
+    program = _engine.Program(kv_cache)
+
+    @cache
+    def number(buffer: op.Buffer) -> int:
+        return program.add_buffer(buffer.width)
+
+    for operation, matrix, attention_output in steps:
+        match operation:
+            case op.Embed(_, scale, out):
+                program.add_embed(matrix, scale, number(out))
+            case op.Load(out):
+                program.add_load(number(out))
+            case op.AddPositions(_, offset, out):
+                program.add_positions(matrix, offset, number(out))
+            case op.Normalise(norm, source, out, add, offset, groups):
+                program.add_normalise(_norm(norm), number(source), number(out), offset, groups, add)
+            case op.Linear(linear, source, out, add):
+                program.add_linear(_projection(matrix, linear), number(source), number(out), add)
+            case op.RopeTable(frequencies, out):
+                program.add_rope_table(frequencies.tolist(), number(out))
+            case op.Rope(buffer, heads, angles):
+                program.add_rope(number(buffer), heads, number(angles))
+            case op.StoreKV(buffer, offset, kv_layer):
+                program.add_store(number(buffer), offset, kv_layer)
+            case op.Attend(queries, out, layer, heads, scale, cross, bias, window, radius):
+                bias = _NO_BIAS if bias is None else bias
+                reach = 2 * radius + 1 if radius is not None else window or _engine.MAX_SIZE
+                attender = _engine.Attender(layer, heads, scale, reach, cross, bias, radius or 0)
+                program.add_attend(attender, number(queries), number(out), attention_output)
+            case op.KeepOutputs(kept):
+                program.add_keep_outputs([number(buffer) for buffer in kept])
+            case Output(name, buffer):
+                program.add_output(name, number(buffer))
+            case _:
+                assert_never(operation)
+    return program
+
+
+def _projection(matrix: _engine.Matrix, projection: op.Projection) -> _engine.Projection:
+    norm, activation = projection.norm, _engine.Activation[projection.activation]
+    return _engine.Projection(matrix, _norm(norm) if norm else None, projection.bias, activation)
+
+
+def _norm(norm: op.Norm) -> _engine.Norm:
+    return _engine.Norm(norm.weight, _NO_BIAS if norm.bias is None else norm.bias, norm.epsilon)

@@ -1,0 +1,150 @@
+"""Programs whose weights an executor has packed. They keep nothing of the checkpoint alive."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from headlong.backends.executor import Executor, Output, PackedMatrix, Step
+from headlong.backends.smoothing import SAMPLE_ROWS, smoothing_factors
+from headlong.checkpoint.tensors import Tensor, widen
+from headlong.core.precision import Precision
+from headlong.models import operations as op
+
+# The names of outputs: the hidden states that the LM head reads, and attention weights.
+HIDDEN, ATTENTION = "hidden", "attention"
+_NO_TENSOR = Tensor("", "F32", np.zeros(0, np.float32))
+
+
+class PackedLayer(NamedTuple):
+    matrix: PackedMatrix
+    # Without its weights.
+    projection: op.Projection
+
+
+@dataclass(frozen=True)
+class PackedProgram:
+    steps: Sequence[Step]
+    hidden: op.Buffer
+    blocks: Sequence[op.Block] = ()
+
+    @property
+    def embedding(self) -> tuple[PackedMatrix, op.Embed]:
+        return next((s.matrix, s.operation) for s in self.steps if type(s.operation) is op.Embed)
+
+    def linear_layers(self) -> list[PackedLayer]:
+        return [
+            PackedLayer(matrix, operation.projection)
+            for operation, matrix, _ in self.steps
+            if isinstance(operation, op.Linear)
+        ]
+
+    def with_linear_layers(self, matrices: Sequence[PackedMatrix]) -> Self:
+        steps = list(self.steps)
+        linear = [at for at, step in enumerate(steps) if isinstance(step.operation, op.Linear)]
+        for at, matrix in zip(linear, matrices, strict=True):
+            steps[at] = steps[at]._replace(matrix=matrix)
+        return replace(self, steps=steps)
+
+    def without(self, blocks: Collection[int]) -> "PackedProgram":
+        """A norm that follows a block, as in BART, stays: the next block expects it."""
+        gone = {at for block in blocks for at in self.blocks[block].operations}
+        return PackedProgram([s for at, s in enumerate(self.steps) if at not in gone], self.hidden)
+
+    def first_layers(self, count: int) -> "PackedProgram":
+        return PackedProgram(self.steps[: self._layer_bounds()[count]], self.hidden)
+
+    def with_every_layer_output(self) -> "PackedProgram":
+        """The earlier layers' hidden states come before the last one's, in the same output."""
+        steps, snapshot = list(self.steps), Step(Output(HIDDEN, self.embedding[1].out))
+        for end in reversed(self._layer_bounds()[1:-1]):
+            steps.insert(end, snapshot)
+        return PackedProgram(steps, self.hidden)
+
+    def with_attention_output(self) -> Self:
+        """Of the last layer's self-attention."""
+        steps, last_layer = list(self.steps), range(*self._layer_bounds()[-2:])
+        at = next(at for at in last_layer if isinstance(steps[at].operation, op.Attend))
+        steps[at] = steps[at]._replace(attention_output=ATTENTION)
+        return replace(self, steps=steps)
+
+    def _layer_bounds(self) -> list[int]:
+        return op.layer_bounds(self.blocks, len(self.steps))
+
+
+def narrowest(stored: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """Float32 weights as bfloat16, if that loses no bit.
+
+    Models that were trained in bfloat16, such as the original T5, are often saved in float32.
+    Half the bytes give the same result in half the time.
+    """
+    if stored.dtype != np.float32:
+        return stored
+    halves = stored.view(np.uint16)
+    if halves[0, ::2].any() or halves[:, ::2].any():
+        return stored
+    return np.ascontiguousarray(halves[:, 1::2])
+
+
+class Packer:
+    """Packs each weight once. The tensors that `shared` names are packed already."""
+
+    def __init__(
+        self, executor: Executor, precision: Precision, shared: Mapping[str, PackedMatrix]
+    ) -> None:
+        self._executor, self._precision, self._shared = executor, precision, shared
+        self._packed: dict[tuple[tuple[Tensor, ...], bool], PackedMatrix] = {}
+        self._tables: dict[Tensor, PackedMatrix] = {}
+
+    def packed_bytes(self) -> int:
+        return sum(matrix.bytes for matrix in {*self._packed.values(), *self._tables.values()})
+
+    def head(self, projection: op.Projection) -> PackedLayer:
+        """In four bits, the head alone would add as much error as all the other layers."""
+        return self._layer(projection, "int8" if self._precision == "int4" else self._precision)
+
+    def program(self, program: op.Program) -> PackedProgram:
+        return PackedProgram([*map(self._step, program.operations)], program.hidden, program.blocks)
+
+    def _step(self, operation: op.Operation) -> Step:
+        if isinstance(operation, op.Linear):
+            matrix, projection = self._layer(operation.projection, self._precision)
+            return Step(replace(operation, projection=projection), matrix)
+        if isinstance(operation, op.Embed | op.AddPositions):
+            return Step(replace(operation, table=_NO_TENSOR), self._table(operation.table))
+        return Step(operation)
+
+    def _layer(self, projection: op.Projection, precision: Precision) -> PackedLayer:
+        key = projection.weights, projection.gated
+        matrix = self._shared.get(projection.weights[0].name, self._packed.get(key))
+        if matrix is None:
+            matrix = self._packed[key] = self._pack(projection, precision)
+        return PackedLayer(matrix, replace(projection, weights=()))
+
+    def _table(self, tensor: Tensor) -> PackedMatrix:
+        """Embeddings are never quantized. A tied head's matrix serves if it is not either."""
+        if tensor.name in self._shared:
+            return self._shared[tensor.name]
+        if tensor not in self._tables:
+            tied = self._packed.get(((tensor,), False))
+            if tied is None or not tied.exact:
+                tied = self._pack(op.Projection((tensor,)), "full")
+            self._tables[tensor] = tied
+        return self._tables[tensor]
+
+    def _pack(self, layer: op.Projection, precision: Precision) -> PackedMatrix:
+        parts = [np.ascontiguousarray(tensor.stored) for tensor in layer.weights]
+        factors = None
+        if precision in ("int8", "int4"):
+            samples = [widen(part[:: max(1, len(part) // SAMPLE_ROWS)]) for part in parts]
+            factors = smoothing_factors(samples, layer.norm.weight if layer.norm else None)
+        elif precision == "full":
+            parts = [narrowest(part) for part in parts]
+        if len({part.dtype for part in parts}) > 1:
+            parts = [widen(part) for part in parts]
+        matrix = self._executor.pack(parts, layer.gated, precision, factors)
+        for tensor in layer.weights:
+            tensor.release()
+        return matrix

@@ -1,0 +1,139 @@
+"""A quantized copy of the decoder, made from the weights that are already packed."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+
+import numpy as np
+
+from headlong.backends.executor import DeviceArray, LogitsKernel, PackedMatrix
+from headlong.backends.packing import PackedLayer
+from headlong.backends.runner import LMHead, PackedDecoder, ProgramScores
+from headlong.backends.smoothing import SAMPLE_ROWS, smoothing_factors
+from headlong.core.batch import Floats, Scores, SequenceRows
+from headlong.core.precision import Precision
+
+# A group of 32 weights has a scale of 16 bits.
+_SCALE_BITS = 0.5
+# The copy takes no more than this share of the free memory. The KV cache needs the rest.
+_MAX_MEMORY_SHARE = 0.5
+# The quantized head seldom ranks a token lower than the original does by more places than this.
+_EXTRA_CANDIDATES = 2
+# Of a whole row of logits, this many of the best are the original head's.
+_RESCORED_LOGITS = 8
+
+
+def _smoothing_of(layer: PackedLayer) -> Floats:
+    matrix, norm = layer.matrix, layer.projection.norm
+    rows = matrix.read(range(0, matrix.rows, max(1, matrix.rows // SAMPLE_ROWS)))
+    # The parts of a fused matrix may differ in size, and all of them count alike.
+    with np.errstate(all="ignore"):
+        rows /= np.abs(rows).mean(axis=1, keepdims=True) + np.float32(1e-30)
+    return smoothing_factors([rows], norm.weight if norm else None)
+
+
+class QuantizedDecoder:
+    """Its LM head always has 4 bits, and only finds the tokens that the original head rescores."""
+
+    def __init__(self, original: PackedDecoder, bits: int) -> None:
+        self._original = original
+        self._layers = [*original.program.linear_layers(), original.head]
+        self._bits = [bits] * (len(self._layers) - 1) + [4]
+        self._quantized: list[PackedMatrix] = []
+        self.runner: QuantizedRunner | None = None
+        sizes = [matrix.rows * matrix.inputs for matrix, _ in self._layers]
+        self.bytes = int(np.dot(sizes, np.add(self._bits, _SCALE_BITS)) / 8)
+
+    def has_room(self) -> bool:
+        if self.runner is not None:
+            return True
+        missing = self.bytes - sum(matrix.bytes for matrix in self._quantized)
+        return missing <= _MAX_MEMORY_SHARE * self._original.executor.available_memory()
+
+    def build_some(self) -> None:
+        original, done = self._original, len(self._quantized)
+        if done < len(self._layers):
+            layer, quantize = self._layers[done], original.executor.quantize
+            precision: Precision = "int4" if self._bits[done] == 4 else "int8"
+            self._quantized.append(quantize(layer.matrix, precision, _smoothing_of(layer)))
+        elif self.runner is None:
+            self.runner = QuantizedRunner(original, self._quantized[:-1], self._quantized[-1])
+
+    def shortlisted(self, tokens: Sequence[int]) -> "QuantizedRunner":
+        assert self.runner is not None
+        runner = copy.copy(self.runner)
+        runner.restrict(tokens)
+        return runner
+
+
+class QuantizedRunner:
+    def __init__(
+        self, original: PackedDecoder, layers: Sequence[PackedMatrix], head: PackedMatrix
+    ) -> None:
+        self._executor, self._head = original.executor, original.head._replace(matrix=head)
+        self._original_head = self._executor.lm_head(*original.head)
+        program = original.program.with_linear_layers(layers)
+        self._runner = original.runner(program, LMHead(self._executor, self._head))
+
+    @property
+    def pass_bytes(self) -> int:
+        return self._runner.pass_bytes
+
+    @property
+    def row_products(self) -> int:
+        return self._runner.row_products
+
+    def restrict(self, tokens: Sequence[int]) -> None:
+        (whole, projection), before, listed = self._head, self._runner.head, list(tokens)
+        if before.shortlist and listed[: len(before.shortlist)] == before.shortlist:
+            matrix = whole.select(listed[len(before.shortlist) :], before.matrix)
+        else:
+            matrix = whole.select(listed, None)
+        if projection.bias is not None:
+            projection = replace(projection, bias=projection.bias[listed])
+        head = LMHead(self._executor, PackedLayer(matrix, projection), listed, whole.rows)
+        self._runner = replace(self._runner, head=head)
+
+    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
+        return [_RescoredScores(scores, self._original_head) for scores in self._runner.run(batch)]
+
+
+@dataclass(slots=True)
+class _RescoredScores:
+    quantized: ProgramScores
+    original_head: LogitsKernel
+    # The row that was last rescored, with those tokens' quantized and original logits.
+    rescored_row: int = -1
+    pairs: Sequence[tuple[float, float]] = ()
+
+    def best(self, row: int) -> int:
+        return self.top(row, 1)[0][0]
+
+    def top(self, row: int, count: int) -> list[tuple[int, float]]:
+        quantized = self.quantized
+        top = quantized.top(row, count + _EXTRA_CANDIDATES)
+        tokens = [token for token, _ in top]
+        logits = self.original_head.logits_of(quantized.hidden, quantized.rows[row], tokens)
+        self.rescored_row = row
+        self.pairs = [(old, new) for (_, old), new in zip(top, logits, strict=True)]
+        return sorted(zip(tokens, logits, strict=True), key=itemgetter(1), reverse=True)[:count]
+
+    def logits(self, row: int) -> Floats:
+        logits = self.quantized.logits(row)
+        for token, logit in self.top(row, _RESCORED_LOGITS):
+            logits[token] = logit
+        return logits
+
+    def log_sum_exp(self, row: int) -> float:
+        """The quantized total, corrected for the logits that were last rescored."""
+        if self.rescored_row != row:
+            self.top(row, _RESCORED_LOGITS)
+        total = self.quantized.log_sum_exp(row)
+        peak = max(total, *(new for _, new in self.pairs))
+        change = sum([math.exp(new - peak) - math.exp(old - peak) for old, new in self.pairs])
+        return peak + math.log(max(math.exp(total - peak) + change, 1e-30))
+
+    def state(self, row: int) -> DeviceArray:
+        return self.quantized.state(row)

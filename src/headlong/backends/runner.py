@@ -1,0 +1,142 @@
+"""Runs a compiled program, and scores its hidden states."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headlong.backends.executor import (
+    CompiledProgram,
+    DeviceArray,
+    Executor,
+    KVStorage,
+    Output,
+    Step,
+)
+from headlong.backends.packing import HIDDEN, PackedLayer, PackedProgram
+from headlong.core.batch import Floats, SequenceRows
+from headlong.core.errors import NotFiniteError
+
+# Logits are computed when first asked for, this many rows at a time. That bounds their memory,
+# and the rows far behind a draft's first rejected token never get any.
+_BLOCK_ROWS = 84
+
+
+class LMHead:
+    """An LM head, with the logits of the block of rows that it last projected."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        layer: PackedLayer,
+        shortlist: Sequence[int] | None = None,
+        vocabulary_size: int = 0,
+    ) -> None:
+        """A head for only a part of the vocabulary has a `shortlist`: the token of each row."""
+        self.kernel, self.matrix = executor.lm_head(*layer), layer.matrix
+        self.shortlist, self.vocabulary_size = shortlist, vocabulary_size
+        self.best: list[int] = []
+        self._hidden: DeviceArray = None
+        self._first = 0
+
+    def project(self, hidden: DeviceArray, row: int) -> int:
+        """Returns the row's number in the block."""
+        if hidden is not self._hidden or not 0 <= row - self._first < len(self.best):
+            self._hidden = None
+            self.best = self.kernel.project(hidden[row : row + _BLOCK_ROWS])
+            self._hidden, self._first = hidden, row
+        if self.best[row - self._first] < 0:
+            raise NotFiniteError(
+                "The model's logits are not finite numbers. Its weights are probably damaged: "
+                "download the checkpoint again."
+            )
+        return row - self._first
+
+
+@dataclass(slots=True)
+class ProgramScores:
+    """Tokens that a head's shortlist lacks have the logit minus infinity."""
+
+    head: LMHead
+    # Those of the whole pass, of which `rows` are this sequence's.
+    outputs: Mapping[str, DeviceArray]
+    hidden: DeviceArray
+    rows: range
+
+    def best(self, row: int) -> int:
+        place, head = self._place(row), self.head
+        return head.best[place] if head.shortlist is None else head.shortlist[head.best[place]]
+
+    def top(self, row: int, count: int) -> list[tuple[int, float]]:
+        top, tokens = self.head.kernel.top(self._place(row), count), self.head.shortlist
+        return top if tokens is None else [(tokens[at], logit) for at, logit in top]
+
+    def logits(self, row: int) -> Floats:
+        listed = self.head.kernel.logits(self._place(row))
+        if self.head.shortlist is None:
+            return listed
+        logits = np.full(self.head.vocabulary_size, -np.inf, np.float32)
+        logits[self.head.shortlist] = listed
+        return logits
+
+    def log_sum_exp(self, row: int) -> float:
+        return self.head.kernel.log_sum_exp(self._place(row))
+
+    def state(self, row: int) -> DeviceArray:
+        return self.hidden[self.rows[row]]
+
+    def _place(self, row: int) -> int:
+        return self.head.project(self.hidden, self.rows[row])
+
+
+@dataclass(eq=False)
+class ProgramRunner:
+    program: CompiledProgram
+    head: LMHead
+    # The bytes of weights, and the multiply-adds of one row, without the head.
+    layer_bytes: int
+    layer_products: int
+
+    @property
+    def pass_bytes(self) -> int:
+        return self.layer_bytes + self.head.matrix.bytes
+
+    @property
+    def row_products(self) -> int:
+        return self.layer_products + self.head.matrix.rows * self.head.matrix.inputs
+
+    def run(self, batch: Sequence[SequenceRows], spread: int = 1) -> list[ProgramScores]:
+        """Each output row gives `spread` hidden states, and each is a row of the scores."""
+        given = [rows.vectors for rows in batch if rows.vectors is not None]
+        parts = [part for rows in batch for part in rows.parts]
+        outputs = self.program(parts, np.concatenate(given) if given else None)
+        hidden, head = outputs[HIDDEN], self.head
+        if spread > 1:
+            hidden = hidden.reshape(-1, head.matrix.inputs)
+        scores, end = [], 0
+        for rows in batch:
+            count = sum(part.outputs for part in rows.parts) if rows.siblings else rows.outputs
+            first, end = end, end + count * spread
+            scores.append(ProgramScores(head, outputs, hidden, range(first, end)))
+        return scores
+
+
+@dataclass(frozen=True)
+class PackedDecoder:
+    """All that a variant of the decoder is made from."""
+
+    executor: Executor
+    cache: KVStorage
+    program: PackedProgram
+    head: PackedLayer
+
+    def runner(self, program: PackedProgram, head: LMHead | None = None) -> ProgramRunner:
+        """Runs any program on the decoder's KV cache, by default with its LM head."""
+        steps = [*program.steps, Step(Output(HIDDEN, program.hidden))]
+        matrices = [layer.matrix for layer in program.linear_layers()]
+        return ProgramRunner(
+            self.executor.compile(steps, self.cache),
+            head or LMHead(self.executor, self.head),
+            sum(matrix.bytes for matrix in matrices),
+            sum(matrix.rows * matrix.inputs for matrix in matrices),
+        )

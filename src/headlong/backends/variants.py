@@ -1,0 +1,76 @@
+"""The cheaper forms of a decoder, and those that output more, on any executor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from headlong.backends.draft_heads import fingerprint
+from headlong.backends.packing import ATTENTION
+from headlong.backends.quantized import QuantizedDecoder
+from headlong.backends.runner import PackedDecoder, ProgramRunner, ProgramScores
+from headlong.core.backend import Backend
+from headlong.core.batch import Floats, Scores, SequenceRows
+from headlong.core.memo import Memo
+from headlong.core.precision import Precision
+
+_BITS: dict[Precision, int] = {"int8": 8, "int4": 4}
+# A runner that skips blocks shares the weights, but has a program and logits of its own.
+_MAX_SHORTENED = 16
+
+
+@dataclass(frozen=True, eq=False)
+class _LayerwiseRunner:
+    runner: ProgramRunner
+    layers: int
+
+    def run(self, batch: Sequence[SequenceRows]) -> list[ProgramScores]:
+        """Each sequence has a pass of its own, so that its hidden states lie together."""
+        return [self.runner.run([rows], self.layers)[0] for rows in batch]
+
+
+class DecoderVariants:
+    def __init__(
+        self, decoder: PackedDecoder, precision: Precision, twin: Callable[[], Backend]
+    ) -> None:
+        self.decoder, self.twin, self.read_kv = decoder, twin, decoder.cache.read
+        self.block_layers = [block.layer for block in decoder.program.blocks]
+        narrower = [bits for bits in _BITS.values() if bits < _BITS.get(precision, 16)]
+        self._copies = {bits: QuantizedDecoder(decoder, bits) for bits in narrower}
+        self._shortened = Memo[ProgramRunner](_MAX_SHORTENED)
+
+    @cached_property
+    def layerwise(self) -> _LayerwiseRunner:
+        runner = self.decoder.runner(self.decoder.program.with_every_layer_output())
+        return _LayerwiseRunner(runner, self.block_layers[-1] + 1)
+
+    @cached_property
+    def attending(self) -> ProgramRunner:
+        return self.decoder.runner(self.decoder.program.with_attention_output())
+
+    def attention(self, scores: Scores) -> Floats:
+        own = cast("ProgramScores", scores)
+        return self.decoder.executor.to_host(own.outputs[ATTENTION][own.rows.start : own.rows.stop])
+
+    def skipping(self, blocks: frozenset[int]) -> ProgramRunner:
+        whole = self.decoder
+        return self._shortened.get(blocks, lambda: whole.runner(whole.program.without(blocks)))
+
+    def first_layers(self, count: int) -> ProgramRunner:
+        whole = self.decoder
+        return self._shortened.get(count, lambda: whole.runner(whole.program.first_layers(count)))
+
+    def hidden_state(self, scores: Scores, row: int) -> Floats:
+        return self.decoder.executor.to_host(cast("ProgramScores", scores).state(row))
+
+    def embeddings(self, tokens: Sequence[int]) -> Floats:
+        table, embed = self.decoder.program.embedding
+        return table.read(tokens) * np.float32(embed.scale)
+
+    def quantized(self, bits: int) -> QuantizedDecoder | None:
+        return self._copies.get(bits)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.decoder)
