@@ -21,8 +21,8 @@ from tiny import VOCABULARY, build_model
 
 import headlong
 from headlong import HeadlongError
-from headlong.backends.native.draft_heads import DraftHead, fingerprint
-from headlong.backends.native.quantized import QuantizedRunner
+from headlong.backends.draft_heads import DraftHead
+from headlong.backends.quantized import QuantizedRunner
 from headlong.core.costs import CostCurve
 from headlong.core.draft import ROOT, Origin
 from headlong.models import design_files
@@ -354,8 +354,8 @@ def test_mistakes_say_what_to_change(checkpoint, drafter_for, llama, folder, tmp
 
 
 def test_version_1_knows_a_model_by_this_fingerprint(t5):
-    decoder = scheduler_of(t5).backend.variants.decoder
-    assert fingerprint(decoder) == "828e25f8895ad244d7903e066595457c", T5
+    variants = scheduler_of(t5).backend.variants
+    assert variants.fingerprint() == "828e25f8895ad244d7903e066595457c", T5
 
 
 def test_version_1_names_these_parts():
