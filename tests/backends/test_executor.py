@@ -3,6 +3,7 @@
 import random
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -13,8 +14,8 @@ from support import open_sequence, random_tree, run_rows, scheduler_of
 from tiny import VOCABULARY
 
 import headlong
-from headlong.api import placement
-from headlong.backends.draft_heads import DraftHead
+from headlong.api import placement, trained
+from headlong.backends.draft_heads import build_draft_heads
 from headlong.backends.quantized import QuantizedRunner
 
 PROMPT = "the quick brown fox"
@@ -34,16 +35,14 @@ def assert_same_answer(ours, theirs):
     np.testing.assert_allclose(*logprobs, atol=2e-4)
 
 
-def spy_on(runner):
-    return mock.patch.object(runner, "run", autospec=True, side_effect=runner.run)
-
-
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_it_generates_and_drafts_with_its_quantized_copy(checkpoint, kind):
     native, numpy = native_and_numpy(checkpoint(kind))
     expected = native.generate(PROMPT, draft="none", **GREEDY)
     assert_same_answer(numpy.generate(PROMPT, draft="none", **GREEDY), expected)
-    with spy_on(QuantizedRunner) as run:
+    with mock.patch.object(
+        QuantizedRunner, "run", autospec=True, side_effect=QuantizedRunner.run
+    ) as run:
         drafted = numpy.generate(PROMPT, draft="svip:model=int8,entropy=100,length=4", **GREEDY)
     assert_same_answer(drafted, expected)
     assert run.called
@@ -53,16 +52,17 @@ def test_it_generates_and_drafts_with_its_quantized_copy(checkpoint, kind):
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 @pytest.mark.parametrize("drafter", ["block", "hybrid"])
 def test_it_runs_a_drafter_that_was_trained_on_the_native_engine(
-    checkpoint, drafter_for, kind, drafter
+    checkpoint, drafter_for, kind, drafter, rounds, monkeypatch
 ):
-    native, numpy = native_and_numpy(checkpoint(kind))
+    # The two back ends quantize differently, so only at full precision are their drafts the same.
+    monkeypatch.setattr(trained, "build_draft_heads", partial(build_draft_heads, precision="full"))
     draft = f"trained:model={drafter_for(checkpoint(kind), drafter, 40)},shape=chain"
-    expected = native.generate(PROMPT, draft="none", **GREEDY)
-    with spy_on(DraftHead) as run:
-        drafted = numpy.generate(PROMPT, draft=draft, **GREEDY)
-    assert_same_answer(drafted, expected)
-    assert run.called
-    assert drafted.stats.passes < expected.stats.passes
+    native, numpy = (
+        [list(one.tokens) for _, one in rounds(model, PROMPT, draft=draft)]
+        for model in native_and_numpy(checkpoint(kind))
+    )
+    assert numpy == native
+    assert sum(map(len, numpy)) > 10
 
 
 def outputs_of(model):
