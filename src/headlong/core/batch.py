@@ -1,8 +1,9 @@
 """The one call that a model answers: flat rows in, scores out."""
 
+import copy
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from typing import Protocol, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +11,7 @@ import numpy.typing as npt
 Floats: TypeAlias = npt.NDArray[np.float32]
 Tokens: TypeAlias = npt.NDArray[np.intp]
 
+# The token of a row that brings its own embedding.
 GIVEN = -1
 
 
@@ -32,8 +34,55 @@ class Scores(Protocol):
 class ModelRunner(Protocol):
     """An encoder or a decoder."""
 
-    def run(self, batch: Sequence["SequenceRows"]) -> Sequence[Scores]:
+    def run(self, batch: "ForwardBatch") -> Sequence[Scores]:
         """One pass over the rows of several sequences."""
+
+
+class SequenceState:
+    """What a back end keeps for one sequence outside the slots, such as a recurrent state.
+
+    A row is known by its slot. Once run, a decoder's row is pending: later rows may see it, until
+    it is committed or discarded. No row is run twice unless it was discarded in between.
+    """
+
+    def commit(self, slots: Sequence[int]) -> None:
+        """These pending rows, in this order, are the sequence's next tokens."""
+
+    def discard(self, slots: Sequence[int]) -> None:
+        """These rows are void. Each may have been run wholly, partly or not at all."""
+
+    def roll_back(self, length: int) -> None:
+        """Only so many committed tokens stay. No row is pending."""
+
+    def branch(self, length: int) -> Self:
+        """An independent state with the first `length` committed tokens, and no pending row."""
+        return copy.copy(self)
+
+    def release(self) -> None:
+        """The last call. Rows may still be pending."""
+
+
+Kind = TypeVar("Kind", bound=SequenceState)
+
+
+class SequenceStates(dict[type[SequenceState], SequenceState]):
+    """A sequence's states. It has none until a runner asks for one, which then gets every call."""
+
+    def of(self, kind: type[Kind]) -> Kind:
+        if kind not in self:
+            self[kind] = kind()
+        return cast("Kind", self[kind])
+
+    def discard(self, slots: Sequence[int]) -> None:
+        for state in self.values():
+            state.discard(slots)
+
+    def branch(self, length: int) -> "SequenceStates":
+        return SequenceStates({kind: state.branch(length) for kind, state in self.items()})
+
+    def release(self) -> None:
+        while self:
+            self.popitem()[1].release()
 
 
 @dataclass(slots=True)
@@ -44,11 +93,10 @@ class SequenceRows:
     then sees the slots `table[:prefixes[i]]`, followed by `table[j]` for each j in `extras[i]`, in
     rising order. All keys of a pass are written before any is read, so a row can see itself and
     other new rows. A decoder's rows also see all of `source`, the slots that its encoder filled.
-    The last `outputs` rows get scores. `owner` stands for the sequence: a back end that keeps
-    state outside the slots keeps it for as long as that object lives.
+    The last `outputs` rows get scores.
 
     On the native engine, a row whose token is GIVEN takes the next of `vectors` as its embedding.
-    A trained drafter's stack may instead read a vector beside each token.
+    A trained drafter's runner may instead take a vector beside each token.
     """
 
     runner: ModelRunner
@@ -60,7 +108,7 @@ class SequenceRows:
     extras: Sequence[Sequence[int]]
     source: Sequence[int] = ()
     outputs: int = 0
-    owner: object = None
+    states: SequenceStates = field(default_factory=SequenceStates)
     vectors: Floats | None = None
     # An entry of the table that is not new has its own number as its position, except that the
     # last of them may be the earlier nodes of a tree. These are their positions.
@@ -73,6 +121,8 @@ class SequenceRows:
     def parts(self) -> Sequence["SequenceRows"]:
         return (self, *self.siblings)
 
+
+ForwardBatch: TypeAlias = Sequence[SequenceRows]
 
 Value = TypeVar("Value")
 # Work that needs a model: it yields rows, is sent their scores, and returns a value.

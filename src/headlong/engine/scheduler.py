@@ -7,9 +7,9 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import TypeAlias, cast
 from weakref import WeakSet
 
 from headlong.core.backend import Backend
@@ -41,6 +41,9 @@ class Job:
     cancelled: bool = False
     overtaken: int = 0
     thread: int = field(default_factory=threading.get_ident)
+
+
+_Batch: TypeAlias = list[tuple[Job, SequenceRows]]
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class Scheduler:
         self.tenant = Tenant(self.target, self._new_prefixes(1))
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
+        # The pass whose scores have not all been handed to their loops.
+        self._in_flight: _Batch = []
         self._stepping = threading.Lock()
         self._stepper: int | None = None
         self._stepped = threading.Condition()
@@ -158,7 +163,7 @@ class Scheduler:
             self._step()
 
     def _step(self) -> None:
-        """If this is interrupted, the next step runs the same rows again, which does no harm."""
+        """If this is interrupted, the next step discards the rows in flight and runs them anew."""
         try:
             self._stepper = threading.get_ident()
             for job in self._running:
@@ -197,9 +202,9 @@ class Scheduler:
                 if blocked:
                     blocked.overtaken += 1
 
-    def _next_batch(self) -> list[tuple[Job, SequenceRows]]:
+    def _next_batch(self) -> _Batch:
         """Encoders and drafting models go first, so that all requests meet in the decoder."""
-        batches: dict[object, list[tuple[Job, SequenceRows]]] = {}
+        batches: dict[object, _Batch] = {}
         rows = 0
         left_out = []
         for job in self._running:
@@ -217,13 +222,11 @@ class Scheduler:
         decoding = batches.pop(self.backend.decoder, [])
         return next(iter(batches.values()), decoding)
 
-    def _run(self, batch: list[tuple[Job, SequenceRows]]) -> None:
-        all_rows = [rows for _, rows in batch]
-        runner = all_rows[0].runner
-        curve = self.target.curves.get(runner)
+    def _run(self, batch: _Batch) -> None:
+        curve = self.target.curves.get(batch[0][1].runner)
         started = curve.start_timing() if curve else 0.0
         try:
-            all_scores = runner.run(all_rows)
+            all_scores = self._forward(batch)
         except MemoryError:
             for job, _ in batch:
                 self._end(job, OutOfMemoryError())
@@ -235,17 +238,26 @@ class Scheduler:
             raise
         for (job, _), scores in zip(batch, all_scores, strict=True):
             self._resume(job, scores)
+        self._in_flight = []
         if curve:
-            parts = [part for rows in all_rows for part in rows.parts]
+            parts = [part for _, rows in batch for part in rows.parts]
             scored = sum(part.outputs for part in parts)
             unscored = sum(len(part.tokens) for part in parts) - scored
             curve.observe(scored, unscored, time.perf_counter() - started)
 
-    def _end_those_that_fail(self, batch: list[tuple[Job, SequenceRows]]) -> bool:
+    def _forward(self, batch: _Batch) -> Sequence[Scores]:
+        """Rows of a pass that failed or was interrupted are discarded before any other is run."""
+        for job, rows in self._in_flight:
+            if job.rows is rows:
+                rows.states.discard(rows.slots)
+        self._in_flight = batch
+        return batch[0][1].runner.run([rows for _, rows in batch])
+
+    def _end_those_that_fail(self, batch: _Batch) -> bool:
         """Rows that cannot be run would otherwise come up again, in every other request's wait."""
         for job, rows in batch:
             try:
-                rows.runner.run([rows])
+                self._forward([(job, rows)])
             except Exception as error:
                 self._end(job, error)
         return any(job.done for job, _ in batch)

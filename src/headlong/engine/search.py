@@ -1,20 +1,19 @@
 """The loop for searches: a search asks about paths, and the best that it finds is the answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
 from headlong.core.batch import Steps
 from headlong.core.draft import NO_DRAFT
 from headlong.core.errors import HeadlongError
-from headlong.core.result import Hypothesis, Stats
+from headlong.core.result import Stats
 from headlong.core.trace import Phase, Trace
 from headlong.engine.answer import Answer, TextSink
 from headlong.engine.scheduler import Scheduler
-from headlong.engine.speculate import prefill, prefill_chunk
-from headlong.kvcache.sequence import CachedSequence
+from headlong.engine.speculate import prefill
 from headlong.kvcache.token_tree import Path, TokenTree
-from headlong.search.base import Found, Searching
+from headlong.search.base import Searching
 from headlong.search.guides.base import Guidance
 from headlong.search.proposer import SearchProposer
 from headlong.search.scorer import PathScorer
@@ -32,16 +31,22 @@ def search(
     context, request = guidance.context, guidance.context.request
     answer.start_clock()
     sequence = context.services.new_sequence()
-    opening = _opening(scheduler, guidance, sequence, answer)
+
+    def prefill_input() -> Steps[None]:
+        yield from prefill(
+            scheduler, request, sequence, answer.stats, answer.trace, all_but_one=True
+        )
+        sequence.offer_for_reuse()
+        answer.trace.lap(Phase.READING)
+
+    tree = TokenTree(sequence, scheduler.backend.decoder, prefill_input(), request.prompt[-1])
     with (
         closing(context),
-        closing(
-            TokenTree(sequence, scheduler.backend.decoder, opening, request.prompt[-1])
-        ) as tree,
+        closing(tree),
         closing(SearchProposer(context, sources, lambda: scheduler.requests)) as proposer,
     ):
-        witness = _SearchAnswer(answer, streams=request.options.logprobs is None)
-        found = yield from searching(PathScorer(tree, guidance, proposer, witness))
+        observer = _SearchAnswer(answer, streams=request.options.logprobs is None)
+        found = yield from searching(PathScorer(tree, guidance, proposer, observer))
         if not (found := found[: request.options.num_return_sequences]):
             raise HeadlongError(
                 "The search found no answer that the options allow. Loosen the bans or the "
@@ -51,20 +56,9 @@ def search(
         for one, (path, _) in zip(answers, found, strict=True):
             yield from _write(one, path, tree if request.options.logprobs is not None else None)
         answer.trace.lap(Phase.CHECKING)
-        answer.sequences = _hypotheses(answers, found)
+        answer.sequences = [a.hypothesis(s) for a, (_, s) in zip(answers, found, strict=True)]
         answer.trace.extend_pass(len(answer.tokens))
         answer.publish()
-
-
-def _opening(
-    scheduler: Scheduler, guidance: Guidance, sequence: CachedSequence, answer: Answer
-) -> Steps[None]:
-    stats, trace = answer.stats, answer.trace
-    *unread, _ = yield from prefill(scheduler, guidance.context.request, sequence, stats, trace)
-    if unread:
-        yield from prefill_chunk(sequence, unread, stats, trace)
-    sequence.offer_for_reuse()
-    trace.lap(Phase.READING)
 
 
 @dataclass
@@ -100,7 +94,3 @@ def _write(answer: Answer, path: Path, tree: TokenTree | None) -> Steps[None]:
             answer.append(path[length], *tree.row(path[:length]), from_draft=False)
         else:
             answer.add(path[length])
-
-
-def _hypotheses(answers: Sequence[Answer], found: Sequence[Found]) -> list[Hypothesis]:
-    return [one.hypothesis(score) for one, (_, score) in zip(answers, found, strict=True)]

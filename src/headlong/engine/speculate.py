@@ -1,6 +1,6 @@
-"""The speculative loop: guess, check every guess in one pass, keep what stands."""
+"""The speculative loop: draft, verify the whole draft in one pass, commit what is accepted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 
 from headlong.core.batch import Steps
@@ -101,25 +101,20 @@ def prefill(
     sequence: CachedSequence,
     stats: Stats,
     trace: Trace = NO_TRACE,
-) -> Steps[list[int]]:
-    """Returns the end of the prompt, which is left to share its pass with the first draft."""
+    all_but_one: bool = False,
+) -> Steps[Sequence[int]]:
+    """Leaves the last token, or else returns the last chunk, to share the first draft's pass."""
+
+    def chunk_sizes() -> Iterator[int]:
+        while True:
+            yield scheduler.prefill_rows[scheduler.requests > 1]
+            stats.passes += 1
+            trace.lap(Phase.READING)
+            trace.end_pass(NO_DRAFT, (), 0)
+
     if encoder := scheduler.backend.encoder:
         yield sequence.encoder_rows(encoder, request.input)
     else:
         stats.reused_tokens = sequence.reuse(request.prompt[:-1])
-    while len(rest := request.prompt[len(sequence.tokens) :]) > (
-        rows := scheduler.prefill_rows[scheduler.requests > 1]
-    ):
-        yield from prefill_chunk(sequence, rest[:rows], stats, trace)
-    return list(rest)
-
-
-def prefill_chunk(
-    sequence: CachedSequence, tokens: Sequence[int], stats: Stats, trace: Trace
-) -> Steps[None]:
-    """A pass that only reads a part of the prompt."""
-    yield sequence.rows(tokens, scored=False)
-    sequence.accept()
-    stats.passes += 1
-    trace.lap(Phase.READING)
-    trace.end_pass(NO_DRAFT, (), 0)
+    rest = request.prompt[len(sequence.tokens) : -1 if all_but_one else None]
+    return (yield from sequence.prefill(rest, chunk_sizes(), leave_last=not all_but_one))

@@ -1,5 +1,6 @@
 """Speculation for a caller that chooses the tokens itself, one at a time."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from headlong.core.batch import Scores, Steps
@@ -27,7 +28,8 @@ class StepwiseDecoder:
     def fill(self) -> Steps[tuple[Scores, int]]:
         """One pass. Returns its scores and how many rows they have; row 0 is for the next token."""
         scheduler, sequence = self._scheduler, self._sequence
-        if certain := self._tokens[-1:]:
+        certain: Sequence[int] = self._tokens[-1:]
+        if certain:
             sequence.accept(self._path)
         else:
             certain = yield from prefill(scheduler, self._request, sequence, Stats())

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from headlong.core.batch import SequenceStates
 from headlong.core.request import shared_length
 from headlong.kvcache.slots import SlotAllocator
 
@@ -14,6 +15,7 @@ _MAX_KEPT_SEQUENCES = 32
 class _CachedPrefix(NamedTuple):
     tokens: list[int]
     slots: list[int]
+    states: SequenceStates
     salt: object
 
 
@@ -23,49 +25,51 @@ class PrefixCache:
     A token's keys depend only on the tokens before it, so reusing them changes no bit.
     """
 
-    def __init__(self, slots: SlotAllocator, most_tokens: int) -> None:
+    def __init__(self, slots: SlotAllocator, max_tokens: int) -> None:
         self._slots = slots
-        self._most_tokens = most_tokens
+        self._max_tokens = max_tokens
         self._kept: list[_CachedPrefix] = []  # The least recently used first.
         self._salt: object = None
 
     def salted(self, salt: object) -> Self:
-        """A view that shares the room, and finds only what was kept with this very salt."""
+        """A view that shares the budget, and finds only what was kept with this very salt."""
         view = copy.copy(self)
         view._salt = salt
         return view
 
-    def borrow(self, tokens: Sequence[int]) -> list[int]:
-        """The slots of the longest known prefix. The caller must release them."""
+    def borrow(self, tokens: Sequence[int]) -> tuple[list[int], SequenceStates]:
+        """The slots and states of the longest known prefix. The caller must release them."""
         lengths = [
             shared_length(kept.tokens, tokens) if kept.salt is self._salt else 0
             for kept in self._kept
         ]
         if not any(lengths):
-            return []
+            return [], SequenceStates()
         # Among equals, the most recent.
         length, index = max(zip(lengths, range(len(lengths)), strict=True))
-        self._kept.append(self._kept.pop(index))
-        slots = self._kept[-1].slots[:length]
-        self._slots.share(slots)
-        return slots
+        self._kept.append(found := self._kept.pop(index))
+        self._slots.share(slots := found.slots[:length])
+        return slots, found.states.branch(length)
 
-    def keep(self, tokens: list[int], slots: list[int]) -> None:
+    def keep(self, tokens: list[int], slots: list[int], states: SequenceStates) -> None:
         """The newest sequence stays even if it alone is over the limit: its memory is spent."""
-        if not tokens or not self._most_tokens:
+        if not tokens or not self._max_tokens:
             return
         self._slots.share(slots)
         for index in reversed(range(len(self._kept))):
             kept = self._kept[index]
             if kept.salt is self._salt and kept.tokens == tokens[: len(kept.tokens)]:
                 self._drop(index)
-        self._kept.append(_CachedPrefix(tokens.copy(), slots.copy(), self._salt))
+        snapshot = states.branch(len(tokens))
+        self._kept.append(_CachedPrefix(tokens.copy(), slots.copy(), snapshot, self._salt))
         while len(self._kept) > 1 and self._over_limit():
             self._drop(0)
 
     def _over_limit(self) -> bool:
         tokens = sum(len(kept.tokens) for kept in self._kept)
-        return len(self._kept) > _MAX_KEPT_SEQUENCES or tokens > self._most_tokens
+        return len(self._kept) > _MAX_KEPT_SEQUENCES or tokens > self._max_tokens
 
     def _drop(self, index: int) -> None:
-        self._slots.release(self._kept.pop(index).slots)
+        dropped = self._kept.pop(index)
+        self._slots.release(dropped.slots)
+        dropped.states.release()

@@ -1,15 +1,16 @@
-"""One sequence's place in the cache. Accepting or rolling back a draft only edits lists."""
+"""One sequence's place in the KV cache. Each change is passed on to the back end's states."""
 
 import copy
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Self
 
-from headlong.core.batch import GIVEN, ModelRunner, SequenceRows
+from headlong.core.batch import GIVEN, ModelRunner, SequenceRows, SequenceStates, Steps
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.slots import SlotAllocator
 
-# A longer prompt is read in several passes. That bounds the working memory, and the time for
+# A longer prompt is prefilled in chunks. That bounds the working memory, and the time for
 # which other requests and Ctrl-C must wait.
 PREFILL_ROWS = 512
 # A sequence takes slots in runs, so that its keys lie together in memory even in a batch.
@@ -24,6 +25,7 @@ class CachedSequence:
         self._prefixes = prefixes
         self._table: list[int] = []
         self._source: list[int] = []
+        self.states = SequenceStates()
         # The last rows that were handed out. They join the sequence once they have been run.
         self._new_tokens: list[int] = []
         self._new_slots: list[int] = []
@@ -32,7 +34,6 @@ class CachedSequence:
         self._spare: list[int] = []
         # In a branch: how many of the first entries of the table belong to the trunk.
         self._borrowed: int | None = None
-        self._trunk: CachedSequence | None = None
 
     @property
     def held(self) -> tuple[Sequence[int], Sequence[int]]:
@@ -40,34 +41,49 @@ class CachedSequence:
         return self._table, self._source
 
     def branch(self, decoder: ModelRunner | None = None, length: int | None = None) -> Self:
-        """Goes on from here, or from the first `length` tokens, and with another stack if given.
+        """Goes on from here, or from the first `length` tokens, and with another runner if given.
 
         It must be closed before this one changes.
         """
         branch = copy.copy(self)
         branch.tokens, branch._table = self.tokens[:length], self._table[:length]
         branch._decoder, branch._new_slots = decoder or self._decoder, []
-        branch._borrowed, branch._trunk = len(branch._table), self._trunk or self
+        branch._borrowed, branch.states = len(branch._table), self.states.branch(len(branch._table))
         return branch
 
     def reuse(self, tokens: Sequence[int]) -> int:
         """Starts from the longest cached prefix of `tokens`, and returns its length."""
-        self._table = self._prefixes.borrow(tokens)
+        self._table, self.states = self._prefixes.borrow(tokens)
         self.tokens = list(tokens[: len(self._table)])
         return len(self.tokens)
 
     def offer_for_reuse(self) -> None:
         # Behind an encoder, a token's keys depend on the source too.
         if not self._source:
-            self._prefixes.keep(self.tokens, self._table)
+            self._prefixes.keep(self.tokens, self._table, self.states)
 
     def encoder_rows(self, encoder: ModelRunner, tokens: Sequence[int]) -> SequenceRows:
         count = len(tokens)
         self._source = source = self._slots.take(count)
         prefixes, extras = [count] * count, [()] * count
         return SequenceRows(
-            encoder, tokens, range(count), source, source, prefixes, extras, owner=self
+            encoder, tokens, range(count), source, source, prefixes, extras, states=self.states
         )
+
+    def prefill(
+        self, tokens: Sequence[int], sizes: Iterable[int] | None = None, leave_last: bool = False
+    ) -> Steps[Sequence[int]]:
+        """Adds the tokens in chunks of these sizes, a pass for each, and returns those left.
+
+        With `leave_last` the last chunk is left, to share a pass with what follows it.
+        """
+        for size in sizes or repeat(PREFILL_ROWS):
+            if len(tokens) <= (size if leave_last else 0):
+                break
+            yield self.rows(tokens[:size], scored=False)
+            self.accept()
+            tokens = tokens[size:]
+        return tokens
 
     def rows(
         self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True
@@ -102,7 +118,7 @@ class CachedSequence:
             extras,
             self._source,
             outputs=len(parents) + 1 if scored else 0,
-            owner=self._trunk or self,
+            states=self.states,
             vectors=vectors,
         )
 
@@ -111,43 +127,44 @@ class CachedSequence:
         return tokens
 
     def accept(self, nodes: Sequence[int] = ()) -> None:
-        """Keeps the certain tokens of the last rows and these nodes; the rest is rolled back."""
+        """Commits the certain tokens of the last rows and these nodes, and discards the rest."""
         certain, slots, self._new_slots = self._new_certain, self._new_slots, []
         rows = [*range(certain), *(certain + node for node in nodes)]
         kept = [slots[row] for row in rows]
+        self.extend([self._new_tokens[row] for row in rows], kept)
         if len(kept) < len(slots):
-            self._spare[:0] = sorted(set(slots).difference(kept))
-        self._table += kept
-        self.tokens += [self._new_tokens[row] for row in rows]
+            self.give_back(list(set(slots).difference(kept)))
 
     def roll_back(self, length: int) -> None:
         """Keeps only the first tokens, and none of the last rows. This is not for a branch."""
-        dropped, self._new_slots = self._table[length:] + self._new_slots, []
+        pending, self._new_slots, dropped = self._new_slots, [], self._table[length:]
         del self.tokens[length:], self._table[length:]
-        self._slots.release(dropped)
+        self._slots.release(dropped + pending)
+        self.states.discard(pending)
+        for state in self.states.values():
+            state.roll_back(len(self._table))
 
     def close(self) -> None:
-        own = self._table[self._borrowed :] + self._new_slots
-        source, self.tokens, self._table, self._new_slots, self._source = (
-            self._source,
-            [],
-            [],
-            [],
-            [],
-        )
-        if self._trunk is None:
+        own, source = self._table[self._borrowed :] + self._new_slots, self._source
+        self.tokens, self._table, self._new_slots, self._source = [], [], [], []
+        if self._borrowed is None:
             spare, self._spare = self._spare, []
             self._slots.release(own + source + spare)
         else:
             self._spare[:0] = own
+        self.states.release()
 
     def extend(self, tokens: Iterable[int], slots: Sequence[int]) -> None:
-        """Adds tokens whose keys are already in these slots, which came from `take`."""
+        """Commits tokens whose rows have been run in these slots, which came from `take`."""
         self.tokens += tokens
         self._table += slots
+        for state in self.states.values():
+            state.commit(slots)
 
     def give_back(self, slots: Sequence[int]) -> None:
+        """Discards the rows in these slots, which came from `take`."""
         self._spare[:0] = sorted(slots)
+        self.states.discard(slots)
 
     def take(self, count: int) -> list[int]:
         """Empty slots, which must be given back or added before the sequence closes."""

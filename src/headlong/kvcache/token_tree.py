@@ -27,11 +27,11 @@ class _TokenNode:
 
 class TokenTree:
     def __init__(
-        self, sequence: CachedSequence, runner: ModelRunner, opening: Steps[None], last_token: int
+        self, sequence: CachedSequence, runner: ModelRunner, prefill: Steps[object], last_token: int
     ) -> None:
-        """`opening` reads the input into the sequence, all but the prompt's `last_token`."""
+        """`prefill` puts the input into the sequence, all but the prompt's `last_token`."""
         self.sequence, self.runner, self._last_token = sequence, runner, last_token
-        self._opening: Steps[None] | None = opening
+        self._prefill: Steps[object] | None = prefill
         self._nodes: dict[Path, _TokenNode] = {}
         # Every path that may still be asked for starts with this one.
         self._base: Path = ()
@@ -53,13 +53,13 @@ class TokenTree:
         self._kept = paths
 
     def open(self) -> Steps[None]:
-        """Reads the input, unless that has been done."""
-        if opening := self._opening:
-            self._opening = None
-            yield from opening
+        """Prefills the input, unless that has been done."""
+        if prefill := self._prefill:
+            self._prefill = None
+            yield from prefill
 
     def score(self, paths: Iterable[Path]) -> Steps[None]:
-        """One pass, with a row for each of these paths and of their starts that is not known."""
+        """One pass, with a row for each of these paths and of their prefixes that is not known."""
         yield from self.open()
         self._prune()
         new: list[_TokenNode] = []
@@ -71,7 +71,7 @@ class TokenTree:
                 node.scores, node.row = scores, row
 
     def branch(self, runner: ModelRunner) -> Self:
-        """Goes on with a cheaper form of the model. Close it before this tree changes."""
+        """Goes on with a self-draft model. Close it before this tree changes."""
         self._prune()
         branch = copy.copy(self)
         branch.runner, branch._nodes, branch._borrowed = runner, self._nodes.copy(), self._nodes
@@ -123,16 +123,16 @@ class TokenTree:
         older_positions = [offset + len(node.path) for node in entries]
 
         # What each node's row sees: a prefix of the table, then single entries.
-        sights: dict[_TokenNode | None, tuple[int, tuple[int, ...]]] = {}
+        masks: dict[_TokenNode | None, tuple[int, tuple[int, ...]]] = {}
         for parent, line in lines.items():
             seen = [entries[node] for node in line]
             run = shared_length(seen, range(len(table), len(table) + len(seen)))
-            sights[parent] = len(table) + run, tuple(seen[run:])
+            masks[parent] = len(table) + run, tuple(seen[run:])
         for entry, (node, slot) in enumerate(
             zip(new, slots, strict=True), len(table) + len(entries)
         ):
-            prefix, extras = sights[node.parent]
-            sights[node] = (entry + 1, ()) if prefix == entry else (prefix, (*extras, entry))
+            prefix, extras = masks[node.parent]
+            masks[node] = (entry + 1, ()) if prefix == entry else (prefix, (*extras, entry))
             node.slot = slot
         return SequenceRows(
             self.runner,
@@ -140,11 +140,11 @@ class TokenTree:
             [offset + len(node.path) for node in new],
             slots,
             [*table, *older_slots, *slots],
-            [sights[node][0] for node in new],
-            [sights[node][1] for node in new],
+            [masks[node][0] for node in new],
+            [masks[node][1] for node in new],
             source,
             outputs=len(new),
-            owner=self.sequence,
+            states=self.sequence.states,
             side_positions=older_positions,
         )
 

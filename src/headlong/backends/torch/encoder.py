@@ -1,35 +1,37 @@
-"""A seq2seq model's encoder. Its states wait here for the sequence's decoder."""
+"""A seq2seq model's encoder. Its hidden states stay with each sequence, for its decoder."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
 from headlong.backends.torch.devices import upload
 from headlong.backends.torch.network import TorchModel
 from headlong.backends.torch.scores import TorchScores
-from headlong.core.batch import Scores, SequenceRows
+from headlong.core.batch import ForwardBatch, Scores, SequenceRows, SequenceState
 
 _NO_SCORES = TorchScores(torch.empty(0), [])
 
 
+class EncoderOutput(SequenceState):
+    # [tokens, width]. A decoder that has turned them into keys in its slots drops them.
+    hidden: torch.Tensor | None = None
+
+
 class Encoder:
     def __init__(self, network: TorchModel) -> None:
-        # By the owner of the rows: [tokens, width].
-        self.states: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
         self._network = network
         self._known: dict[tuple[int, ...], torch.Tensor] = {}
         self._output_type: Any = None
 
-    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
+    def run(self, batch: ForwardBatch) -> list[Scores]:
         unknown = []
         for rows in batch:
             if (states := self._known.get(tuple(rows.tokens))) is None:
                 unknown.append(rows)
             else:
-                self.states[rows.owner] = states
+                rows.states.of(EncoderOutput).hidden = states
         with self._network.running():
             for group in self._of_like_length(unknown):
                 self._encode(group)
@@ -45,9 +47,14 @@ class Encoder:
             for tokens in states:
                 self._known.pop(tokens, None)
 
-    def as_output(self, states: torch.Tensor) -> Any:
-        """The states as the model's own encoder would hand them over."""
-        return self._output_type(last_hidden_state=states[None])
+    def as_output(self, batch: ForwardBatch) -> Any:
+        """These sequences' hidden states, end to end, as the model's encoder would return them."""
+        network = self._network
+        # Without any, the model would skip its cross-attention.
+        parts: list[Any] = [rows.states.of(EncoderOutput).hidden for rows in batch] or [
+            torch.zeros(1, network.width, dtype=network.dtype, device=network.device)
+        ]
+        return self._output_type(last_hidden_state=torch.cat(parts)[None])
 
     def _of_like_length(self, batch: list[SequenceRows]) -> list[list[SequenceRows]]:
         """A group ends where its padding would cost more than another call."""
@@ -75,4 +82,4 @@ class Encoder:
         )
         self._output_type = type(output)
         for rows, states in zip(group, output.last_hidden_state, strict=True):
-            self.states[rows.owner] = states[: len(rows.tokens)]
+            rows.states.of(EncoderOutput).hidden = states[: len(rows.tokens)]

@@ -1,17 +1,16 @@
 """The decoder for trees and ragged batches: flat rows, a mask, and a cache indexed by slot."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from transformers.cache_utils import EncoderDecoderCache
 
 from headlong.backends.torch.cache import TorchKVCache, slot_cache
-from headlong.backends.torch.encoder import Encoder
+from headlong.backends.torch.encoder import Encoder, EncoderOutput
 from headlong.backends.torch.layout import FlatBatch, PositionScheme
 from headlong.backends.torch.network import TorchModel
 from headlong.backends.torch.scores import fetch_scores
-from headlong.core.batch import Scores, SequenceRows
+from headlong.core.batch import ForwardBatch, Scores, SequenceRows
 
 # In each layer a row multiplies by about 12 width² weights, and spends 2 width on each key.
 _KEYS_PER_ROW_AND_WIDTH = 6
@@ -19,25 +18,25 @@ _KEYS_PER_ROW_AND_WIDTH = 6
 
 class FlatDecoder:
     def __init__(
-        self, network: TorchModel, encoder: Encoder | None, counting: PositionScheme
+        self, network: TorchModel, encoder: Encoder | None, scheme: PositionScheme
     ) -> None:
         self._network = network
         self._encoder = encoder
-        self._counting = counting
-        self._kv_layers = TorchKVCache()
+        self._scheme = scheme
+        self._cache = TorchKVCache()
         self._pairs_per_call = network.free_rows * network.width * _KEYS_PER_ROW_AND_WIDTH
 
     @property
     def slot_bytes(self) -> int:
-        return self._kv_layers.slot_bytes
+        return self._cache.slot_bytes
 
-    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
+    def run(self, batch: ForwardBatch) -> list[Scores]:
         groups = self._groups(batch)
         with self._network.running():
             calls = [self._call(group) for group in groups]
             return fetch_scores(calls, [[rows.outputs for rows in group] for group in groups])
 
-    def _groups(self, batch: Sequence[SequenceRows]) -> list[list[SequenceRows]]:
+    def _groups(self, batch: ForwardBatch) -> list[list[SequenceRows]]:
         """Attention computes the masked pairs too. A call ends where they cost more than a call."""
         groups: list[list[SequenceRows]] = [[]]
         row_count = key_count = wasted = 0
@@ -55,10 +54,10 @@ class FlatDecoder:
     def _call(self, group: list[SequenceRows]) -> torch.Tensor:
         """The logits of the output rows."""
         network, encoder = self._network, self._encoder
-        unread = [rows for rows in group if encoder and rows.owner in encoder.states]
-        layout = FlatBatch(network, group, unread)
-        self._kv_layers.reserve(layout.slots_needed)
-        cache = slot_cache(self._kv_layers, layout.self_access(self._counting), network.depth)
+        fresh = [r for r in group if encoder and r.states.of(EncoderOutput).hidden is not None]
+        layout = FlatBatch(network, group, fresh)
+        self._cache.reserve(layout.slots_needed)
+        cache = slot_cache(self._cache, layout.self_access(self._scheme), network.depth)
 
         prefix = network.prefix
         inputs: dict[str, Any] = {
@@ -69,13 +68,9 @@ class FlatDecoder:
             inputs[f"{prefix}position_ids"] = layout.positions[None]
         if encoder:
             cache = EncoderDecoderCache(
-                cache, slot_cache(self._kv_layers, layout.cross_access(), network.depth)
+                cache, slot_cache(self._cache, layout.cross_access(), network.depth)
             )
-            # Without any states, the model would skip its cross-attention.
-            states = [encoder.states[rows.owner] for rows in unread] or [
-                torch.zeros(1, network.width, dtype=network.dtype, device=network.device)
-            ]
-            inputs["encoder_outputs"] = encoder.as_output(torch.cat(states))
+            inputs["encoder_outputs"] = encoder.as_output(fresh)
             inputs["attention_mask"] = layout.cross_mask()
         if "logits_to_keep" in network.keywords:
             inputs["logits_to_keep"] = layout.outputs
@@ -83,7 +78,6 @@ class FlatDecoder:
         logits: torch.Tensor = network.model(
             **inputs, cache=cache, use_cache=True, return_dict=True
         ).logits[0]
-        if encoder:
-            for rows in unread:
-                del encoder.states[rows.owner]
+        for rows in fresh:
+            rows.states.of(EncoderOutput).hidden = None
         return logits if len(logits) == len(layout.outputs) else logits[layout.outputs]

@@ -1,6 +1,5 @@
 """The rows of several sequences, laid end to end as the one sequence of a call."""
 
-from collections.abc import Sequence
 from enum import Enum, auto
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from headlong.backends.torch.cache import CacheAccess, as_run
 from headlong.backends.torch.devices import upload
 from headlong.backends.torch.network import TorchModel
-from headlong.core.batch import SequenceRows
+from headlong.core.batch import ForwardBatch
 
 
 class PositionScheme(Enum):
@@ -29,15 +28,13 @@ class PositionScheme(Enum):
 class FlatBatch:
     """Gathers the integers on the host, sends them in one transfer, and makes masks of them."""
 
-    def __init__(
-        self, network: TorchModel, batch: Sequence[SequenceRows], unread: Sequence[SequenceRows]
-    ) -> None:
-        """`unread` are the sequences whose encoder's states have not yet become keys."""
+    def __init__(self, network: TorchModel, batch: ForwardBatch, fresh: ForwardBatch) -> None:
+        """`fresh` are the sequences whose encoder's hidden states have not yet become keys."""
         self._network = network
         keys = [slot for rows in batch for slot in rows.table]
         written = [slot for rows in batch for slot in rows.slots]
         sources = [slot for rows in batch for slot in rows.source]
-        new_sources = [slot for rows in unread for slot in rows.source]
+        new_sources = [slot for rows in fresh for slot in rows.source]
         self.slots_needed = max(written + sources) + 1
         self._key_count, self._source_count = len(keys), len(sources)
         self._first_position = batch[0].positions[0]
@@ -77,9 +74,9 @@ class FlatBatch:
         self._selections = [run or index for run, index in zip(runs, sent[6:], strict=True)]
         self._has_new_sources = bool(new_sources)
 
-    def self_access(self, counting: PositionScheme) -> CacheAccess:
+    def self_access(self, scheme: PositionScheme) -> CacheAccess:
         written, read, _, _ = self._selections
-        return CacheAccess(written, read, self._key_count, self._past(counting))
+        return CacheAccess(written, read, self._key_count, self._past(scheme))
 
     def cross_access(self) -> CacheAccess:
         # The model projects the encoder's states only if the cache claims to be empty.
@@ -106,11 +103,11 @@ class FlatBatch:
         seen = self._between(self._spans[:, 2], self._spans[:, 3], self._source_count)
         return self._additive(seen)
 
-    def _past(self, counting: PositionScheme) -> int | torch.Tensor:
-        if counting is PositionScheme.NOT_AT_ALL:
+    def _past(self, scheme: PositionScheme) -> int | torch.Tensor:
+        if scheme is PositionScheme.NOT_AT_ALL:
             return self._first_position
         shifts = self.positions - self._numbers(len(self.positions))
-        if counting is PositionScheme.BY_ROW:
+        if scheme is PositionScheme.BY_ROW:
             return shifts
         return shifts[:, None] - (self._key_positions - self._numbers(self._key_count))
 

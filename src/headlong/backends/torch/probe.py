@@ -3,8 +3,9 @@
 Names would not tell: a model may accept a mask and positions, and still count its keys for a bias.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -18,8 +19,11 @@ from headlong.backends.torch.rounding import agree, tolerance
 from headlong.backends.torch.serial import SerialDecoder
 from headlong.core.backend import Backend
 from headlong.core.batch import Floats, ModelRunner, SequenceRows
-from headlong.core.draft import DraftShape
+from headlong.core.draft import Draft, DraftShape, Origin
 from headlong.core.errors import HeadlongError, first_line
+from headlong.kvcache.prefix_cache import PrefixCache
+from headlong.kvcache.sequence import CachedSequence
+from headlong.kvcache.slots import SlotAllocator
 
 # Layers whose state is their keys, and whose masks depend on positions alone.
 _MASKED_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -37,44 +41,6 @@ class DecoderChoice(NamedTuple):
     decoder: FlatDecoder | SerialDecoder
     drafts: DraftShape
     why_plain: str | None = None
-
-
-@dataclass(eq=False)
-class _ProbeSample:
-    """A prompt and two tokens after it, in slots of its own."""
-
-    tokens: list[int]
-    source: list[int]
-    first_slot: int
-
-    def rows(
-        self, runner: ModelRunner, start: int, tokens: Sequence[int], outputs: int
-    ) -> SequenceRows:
-        end = start + len(tokens)
-        table = range(self.first_slot, self.first_slot + end)
-        source = range(self.first_slot - len(self.source), self.first_slot)
-        prefixes, extras = range(start + 1, end + 1), [()] * len(tokens)
-        return SequenceRows(
-            runner,
-            tokens,
-            range(start, end),
-            table[start:],
-            table,
-            prefixes,
-            extras,
-            source,
-            outputs,
-            self,
-        )
-
-    def encode(self, encoder: ModelRunner | None) -> None:
-        if encoder:
-            count = len(self.source)
-            slots = range(self.first_slot - count, self.first_slot)
-            seen = [count] * count, [()] * count
-            encoder.run(
-                [SequenceRows(encoder, self.source, range(count), slots, slots, *seen, owner=self)]
-            )
 
 
 def choose_decoder(
@@ -111,9 +77,9 @@ def _unseen_obstacle(network: TorchModel, context_length: int) -> str | None:
 
 def _flat_candidates(network: TorchModel, encoder: Encoder | None) -> Iterator[FlatDecoder]:
     if network.text_config._attn_implementation in _MASKED_KERNELS:
-        for counting in PositionScheme:
-            if counting is not PositionScheme.NOT_AT_ALL or network.takes_positions:
-                yield FlatDecoder(network, encoder, counting)
+        for scheme in PositionScheme:
+            if scheme is not PositionScheme.NOT_AT_ALL or network.takes_positions:
+                yield FlatDecoder(network, encoder, scheme)
 
 
 def _passes(trial: Callable[[Decoder], bool], decoder: Decoder) -> bool:
@@ -136,10 +102,9 @@ class _Probe:
             drawn: list[int] = rng.integers(highest // 4, highest, count).tolist()
             return drawn
 
-        self._samples = [
-            _ProbeSample(tokens(_PROMPT + 2), tokens(length) if encoder else [], first_slot)
-            for length, first_slot in ((5, 32), (3, 16))
-        ]
+        # Each sample is a prompt with two tokens after it, and a source for the encoder.
+        self._samples = [(tokens(_PROMPT + 2), tokens(n) if encoder else []) for n in (5, 3)]
+        self._slots = SlotAllocator()
         (self._wrong,) = tokens(1)
         # Some models do not count padding tokens towards positions.
         pad = network.pad_token
@@ -147,7 +112,7 @@ class _Probe:
         self._tolerance = tolerance(network.dtype, network.device)
         plain = SerialDecoder(network, encoder, crops=False)
         try:
-            self._expected = [self._stepwise(plain, sample) for sample in self._samples]
+            self._expected = [self._stepwise(plain, sample) for sample in (0, 1)]
         except (HeadlongError, MemoryError):
             raise
         except Exception as error:  # The model's code may fail in any way.
@@ -156,37 +121,50 @@ class _Probe:
             ) from error
 
     def matches(self, backend: Backend) -> bool:
-        sample = self._samples[0]
-        sample.encode(backend.encoder)
-        (found,) = _logits(sample.rows(backend.decoder, 0, sample.tokens, 3))
+        with self._open(0, backend.decoder, backend.encoder) as (sequence, tokens):
+            (found,) = _logits(replace(sequence.rows(tokens), outputs=3))
         return self._close(found, self._expected[0])
 
     def takes_trees(self, decoder: FlatDecoder) -> bool:
         """Both samples share a pass, one with a tree. Then a tree stands far from its prompt."""
-        first, second = self._samples
         expected, other = self._expected
-        first.encode(self._encoder)
-        decoder.run([first.rows(decoder, 0, first.tokens[:_PROMPT], 0)])
-        second.encode(self._encoder)
-        tree, chain = _logits(self._tree(decoder, 0), second.rows(decoder, 0, second.tokens, 3))
-        if not (self._close(tree[::2], expected[1:]) and self._close(chain, other)):
-            return False
-        (tree,) = _logits(self._tree(decoder, _DECOY_KEYS))
+        with (
+            self._open(0, decoder, self._encoder) as (first, tokens),
+            self._open(1, decoder, self._encoder) as (second, others),
+        ):
+            _logits(first.rows(tokens[:_PROMPT], scored=False))
+            first.accept()
+            tree, chain = _logits(self._tree(first, 0), replace(second.rows(others), outputs=3))
+            if not (self._close(tree[::2], expected[1:]) and self._close(chain, other)):
+                return False
+            first.roll_back(_PROMPT)
+            (tree,) = _logits(self._tree(first, _DECOY_KEYS))
         return self._close(tree[::2], expected[1:])
 
     def takes_chains(self, decoder: SerialDecoder) -> bool:
-        """A draft of which one token stands, then another chain in place of the rest."""
-        sample, expected, wrong = self._samples[0], self._expected[0], self._wrong
-        sample.encode(self._encoder)
-        (before,) = _logits(sample.rows(decoder, 0, [*sample.tokens[:-1], wrong, wrong], 4))
-        (after,) = _logits(sample.rows(decoder, _PROMPT + 1, [sample.tokens[-1], wrong], 2))
+        """A draft of which one token is accepted, then another chain in place of the rest."""
+        expected, wrong = self._expected[0], self._wrong
+        with self._open(0, decoder, self._encoder) as (sequence, tokens):
+            draft = Draft.chain([tokens[_PROMPT], wrong, wrong], Origin.MODEL)
+            (before,) = _logits(sequence.rows(tokens[:_PROMPT], draft))
+            sequence.accept([0])
+            (after,) = _logits(sequence.rows(tokens[-1:], Draft.chain([wrong], Origin.MODEL)))
         return self._close(before[:2], expected[:2]) and self._close(after[:1], expected[2:])
 
-    def _tree(self, decoder: ModelRunner, decoys: int) -> SequenceRows:
+    @contextmanager
+    def _open(
+        self, sample: int, decoder: ModelRunner, encoder: ModelRunner | None
+    ) -> Iterator[tuple[CachedSequence, list[int]]]:
+        tokens, source = self._samples[sample]
+        with closing(CachedSequence(decoder, self._slots, PrefixCache(self._slots, 0))) as sequence:
+            if encoder:
+                encoder.run([sequence.encoder_rows(encoder, source)])
+            yield sequence, tokens
+
+    def _tree(self, sequence: CachedSequence, decoys: int) -> SequenceRows:
         """The first sample's last two tokens, each behind a wrong sibling."""
-        sample = self._samples[0]
-        tokens = [self._pad, sample.tokens[-2], self._wrong, sample.tokens[-1]]
-        rows = sample.rows(decoder, _PROMPT, tokens, 3)
+        tokens, _ = self._samples[0]
+        rows = sequence.rows([self._pad, tokens[-2], self._wrong, tokens[-1]])
         entry = _PROMPT + decoys
         return replace(
             rows,
@@ -194,14 +172,17 @@ class _Probe:
             table=[*rows.table[:_PROMPT], *[rows.table[0]] * decoys, *rows.slots],
             prefixes=[_PROMPT] * 4,
             extras=[[entry], [entry + 1], [entry + 1, entry + 2], [entry + 1, entry + 3]],
+            outputs=3,
         )
 
-    def _stepwise(self, decoder: ModelRunner, sample: _ProbeSample) -> Floats:
+    def _stepwise(self, decoder: ModelRunner, sample: int) -> Floats:
         """The logits after the prompt and after each further token, as `generate` computes them."""
-        sample.encode(self._encoder)
-        steps = [(0, _PROMPT), (_PROMPT, _PROMPT + 1), (_PROMPT + 1, _PROMPT + 2)]
-        rows = (sample.rows(decoder, start, sample.tokens[start:end], 1) for start, end in steps)
-        return np.concatenate([_logits(step)[0] for step in rows])
+        logits = []
+        with self._open(sample, decoder, self._encoder) as (sequence, tokens):
+            for end in range(_PROMPT, len(tokens) + 1):
+                logits += _logits(sequence.rows(tokens[len(sequence.tokens) : end]))
+                sequence.accept()
+        return np.concatenate(logits)
 
     def _close(self, found: Floats, expected: Floats) -> bool:
         return agree(found, expected, self._tolerance)
