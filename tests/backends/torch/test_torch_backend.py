@@ -409,3 +409,26 @@ def test_logits_that_overflow_are_an_error(tokenizer):
     reference.lm_head.weight.data *= 6e4
     with pytest.raises(HeadlongError, match=r"not finite.*float16"):
         model.generate(PROMPTS[0])
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mamba"])
+@pytest.mark.filterwarnings("ignore:.*decoded plainly")
+def test_a_serial_decoder_branches_rolls_back_and_lets_go(kind, tokenizer):
+    reference = build_model(kind)
+    sequence = open_sequence(on_torch(reference, tokenizer), [])
+
+    def check(sequence, tokens):
+        (found,) = run_rows(sequence.rows(tokens))
+        sequence.accept()
+        expected = reference(torch.tensor([sequence.tokens])).logits[0, -1:]
+        torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-4, rtol=1e-4)
+
+    check(sequence, [5, 6, 7, 8])
+    branch = sequence.branch(length=2)
+    check(branch, [9])
+    branch.close()
+    check(sequence, [10])
+    sequence.roll_back(3)
+    check(sequence, [11])
+    sequence.close()
+    assert not sequence.states
