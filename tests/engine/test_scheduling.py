@@ -215,3 +215,44 @@ def test_many_threads_on_one_core(checkpoint, alone):
         return answer_of(headlong.load(checkpoint(), threads=16).generate(PROMPTS[9], **OPTIONS))
 
     assert in_a_child(work) == alone(PROMPTS[9])
+
+
+def submitted(model, *lengths):
+    options = [{"max_new_tokens": n, "min_new_tokens": n, "draft": "none"} for n in lengths]
+    jobs = [model._runner.prepare([7], one).job for one in options]
+    for job in jobs:
+        scheduler_of(model).submit(job)
+    return jobs
+
+
+def test_the_queue_fills_the_batch_in_order_and_drops_the_cancelled(llama):
+    scheduler = scheduler_of(llama)
+    scheduler.max_requests = 2
+    short, long, third, gone, last = submitted(llama, 2, 9, 9, 9, 9)
+    gone.cancelled = True
+    scheduler.step()
+    assert (scheduler.running, list(scheduler.waiting)) == ([short, long], [third, last])
+    assert gone.done
+    scheduler.step()
+    scheduler.step()
+    assert (scheduler.running, list(scheduler.waiting)) == ([long, third], [last])
+
+
+def test_a_job_that_may_not_start_holds_up_nobody(llama):
+    scheduler = scheduler_of(llama)
+    scheduler.max_requests = 1
+    held, other = submitted(llama, 1, 3)
+    held.may_start = lambda: other.done
+    scheduler.step()
+    assert scheduler.running == [other]
+    scheduler.run_until(lambda: held.done)
+    assert held.error is None
+
+
+def test_only_so_many_small_requests_overtake_one_that_waits_for_slots(llama):
+    scheduler = scheduler_of(llama)
+    scheduler.slot_budget = 100
+    first, large, *small = submitted(llama, 50, 90, *[1] * 70)
+    scheduler.run_until(lambda: first.done)
+    assert list(scheduler.waiting) == [large, *small[64:]]
+    scheduler.run_until(lambda: large.done and small[-1].done)

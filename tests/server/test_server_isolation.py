@@ -232,7 +232,7 @@ def test_many_salts_take_bounded_memory(checkpoint, weaker, monkeypatch):
     model = headlong.load(checkpoint())
     settings = Settings(name="m", options={"draft": f"model:model={weaker}"})
     app, scheduler = build_app(model, settings), scheduler_of(model)
-    (second,) = scheduler.target.supplies.of(Assistants)._loaded.contents()
+    second = scheduler.target.supplies.of(Assistants).get(str(weaker))
 
     def held(users):
         overlap(app, *[({"user": str(user), "max_tokens": 4}, {}) for user in users])
@@ -241,3 +241,42 @@ def test_many_salts_take_bounded_memory(checkpoint, weaker, monkeypatch):
     assert held(range(40)) == held(range(40, 50))
     recent, forgotten = overlap(app, ({"user": "49"}, {}), ({"user": "40"}, {}))
     assert (recent[0], forgotten[0]) == (True, False)
+
+
+def test_the_choices_of_a_prompt_prefill_it_once(llama, monkeypatch):
+    app = build_app(llama, Settings(name="m", options={"draft": "none"}))
+    decoder, rows = scheduler_of(llama).backend.decoder, []
+    run = decoder.run
+    monkeypatch.setattr(
+        decoder, "run", lambda batch: rows.extend(len(one.tokens) for one in batch) or run(batch)
+    )
+    body = {"prompt": [7] * 300, "n": 4, "temperature": 1, "max_tokens": 1}
+    assert len(json.loads(asyncio.run(ask(app, body)).text)["choices"]) == 4
+    assert sum(rows) == 300 + 3
+
+
+def test_a_pass_that_fails_through_no_request_spares_the_queue(llama, monkeypatch):
+    app, scheduler = build_app(llama, Settings(name="m", batch_size=1)), scheduler_of(llama)
+    run, failed, queued = scheduler.backend.decoder.run, [], threading.Event()
+    submit, jobs = scheduler.submit, []
+
+    def counted(job):
+        submit(job)
+        jobs.append(job)
+        if len(jobs) == 2:
+            queued.set()
+
+    def fail_once(batch):
+        if not failed:
+            failed.append(queued.wait(DEADLINE))
+            raise RuntimeError
+        return run(batch)
+
+    monkeypatch.setattr(scheduler, "submit", counted)
+    monkeypatch.setattr(scheduler.backend.decoder, "run", fail_once)
+
+    async def scene():
+        return await asyncio.gather(*(ask(app, {"prompt": "the"}) for _ in range(2)))
+
+    assert sorted(reply.status for reply in asyncio.run(scene())) == [200, 500]
+    assert failed == [True]

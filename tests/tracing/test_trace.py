@@ -67,7 +67,7 @@ def test_the_prompt_has_its_share_of_the_time_and_the_passes(
     monkeypatch.setattr(trace, "time", SimpleNamespace(perf_counter=lambda: len(rows) / 1000))
     result = model.generate([7] * length, max_new_tokens=8, draft="none", trace=page, **options)
     browser.get(page.as_uri())
-    assert texts(browser, ".in-reading td:nth-child(2)") == [f"{length - 1}.0"]
+    assert texts(browser, ".in-prefill td:nth-child(2)") == [f"{length - 1}.0"]
     assert texts(browser, "tr.in-model td:nth-child(2)") == [f"{len(rows) - length + 1}.0"]
     assert len(texts(browser, ".pass")) == result.stats.passes
     assert f"in {result.stats.passes} passes" in texts(browser, "summary")[0]
@@ -78,8 +78,8 @@ def test_a_diffusion_models_prompt_has_a_share_of_the_time(browser, tmp_path):
     model = headlong.load(save_masked(tmp_path, "llada"))
     result = model.generate([7] * 180, max_new_tokens=4, trace=page)
     browser.get(page.as_uri())
-    reading, _, layers, _ = map(float, texts(browser, ".times td:nth-child(2)"))
-    assert reading > layers
+    prefill, _, layers, _ = map(float, texts(browser, ".times td:nth-child(2)"))
+    assert prefill > layers
     assert len(texts(browser, ".pass")) == result.stats.passes
 
 

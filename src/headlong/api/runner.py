@@ -40,7 +40,7 @@ class Task:
     answer: Answer
     request: Request
     # How many times the cache holds its input, and for each of those how many answers.
-    readings: int = 1
+    copies: int = 1
     paths: int = 1
 
     @property
@@ -85,13 +85,15 @@ class RequestRunner:
         options = self.builder.options(given)
         if masking := self.scheduler.backend.masking:
             rules = rules_for(options, given, masking)
-            task = self._unmasking(prompt, options, replace(rules, commit=commit or rules.commit))
+            task = self._diffusion_task(
+                prompt, options, replace(rules, commit=commit or rules.commit)
+            )
         else:
-            task = self._writing(prompt, options, given, drafter)
+            task = self._autoregressive_task(prompt, options, given, drafter)
         task.answer.stats.seconds = time.perf_counter() - started
         return task
 
-    def _unmasking(self, prompt: object, options: Options, rules: UnmaskingRules) -> Task:
+    def _diffusion_task(self, prompt: object, options: Options, rules: UnmaskingRules) -> Task:
         scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
         services = RequestServices.open(self.builder, prompt, options, (), scheduler, tenant)
         request = services.request = for_masks(services.request, self.builder, scheduler.backend)
@@ -99,11 +101,11 @@ class RequestRunner:
         loop = unmask(scheduler, RequestContext(request, tenant.target, services), rules, answer)
         if self.watch:
             self.watch(request, Plain(), answer)
-        readings = 1 + rules.commit.states()
-        slots = readings * (len(request.prompt) + request.max_new_tokens)
-        return Task(Job(loop, slots), answer, request, readings)
+        copies = 1 + rules.commit.states()
+        slots = copies * (len(request.prompt) + request.max_new_tokens)
+        return Task(Job(loop, slots), answer, request, copies)
 
-    def _writing(
+    def _autoregressive_task(
         self,
         prompt: object,
         options: Options,
@@ -116,10 +118,8 @@ class RequestRunner:
         services = RequestServices.open(
             self.builder, prompt, options, methods.methods, scheduler, tenant
         )
-        request, context = (
-            services.request,
-            RequestContext(services.request, tenant.target, services),
-        )
+        request = services.request
+        context = RequestContext(request, tenant.target, services)
         drafter = drafter or (
             CustomDrafter(own, context.context) if own else registry.parse_drafter(options.draft)
         )
@@ -128,10 +128,8 @@ class RequestRunner:
         guidance = Guidance(methods.guides, context)
         answer = Answer(request, services.transcript(), guidance)
         if methods.search:
-            searching, sources = (
-                methods.search.start(context),
-                drafter.sources(request, tenant.target),
-            )
+            searching = methods.search.start(context)
+            sources = drafter.sources(request, tenant.target)
             loop = search(scheduler, searching, guidance, sources, answer, services.transcript)
         else:
             loop = speculate(
@@ -139,12 +137,10 @@ class RequestRunner:
             )
         if self.watch:
             self.watch(request, drafter, answer)
-        readings, paths = (
-            1 + context.own_aux_scorers,
-            methods.search.width(options) if methods.search else 1,
-        )
-        slots = readings * (len(request.input) + paths * request.max_new_tokens)
-        return Task(Job(loop, slots), answer, request, readings, paths)
+        copies = 1 + context.own_aux_scorers
+        paths = methods.search.width(options) if methods.search else 1
+        slots = copies * (len(request.input) + paths * request.max_new_tokens)
+        return Task(Job(loop, slots), answer, request, copies, paths)
 
     def stream(self, task: Task) -> Generator[Chunk, None, None]:
         task.answer.chunks = chunks = deque[Chunk]()
@@ -167,7 +163,7 @@ class RequestRunner:
         running: list[Job] = []
         try:
             while True:
-                running = [job for job in running if not job.done]
+                running[:] = [job for job in running if not job.done]
                 while len(running) < batch_size and len(queue) < _WAITING_BATCHES * batch_size:
                     if (task := next(unstarted, None)) is None:
                         break
@@ -178,13 +174,10 @@ class RequestRunner:
                 if not queue:
                     return
                 if isinstance(queue[0], Task) and not queue[0].job.done:
-                    self._await_any(running)
+                    self.scheduler.run_until(lambda: any(job.done for job in running))
                 while queue and (isinstance(queue[0], HeadlongError) or queue[0].job.done):
                     task = queue.popleft()
                     yield task if isinstance(task, HeadlongError) else task.outcome()
         finally:
             for job in running:
                 job.cancelled = True
-
-    def _await_any(self, jobs: list[Job]) -> None:
-        self.scheduler.run_until(lambda: any(job.done for job in jobs))

@@ -11,7 +11,7 @@ _TIMING_NOISE = 0.1**2
 _COMMON_DRIFT = 0.03**2
 _OWN_DRIFT = 0.005**2
 # One pass that stalls on a page fault or a busy neighbour says little about the next.
-_MAX_SURPRISE = 0.3
+_MAX_INNOVATION = 0.3
 # Passes of up to this many rows each learn their own departure from the curve, at this rate.
 _STEPPED_ROWS = 32
 _STEP_RATE = 0.2
@@ -36,17 +36,17 @@ class CostCurve:
         self._variances = (0.01, 0.0, 0.25)  # Streaming, their covariance, computing.
         self._passes = 0
         self._steps = dict.fromkeys(range(2, _STEPPED_ROWS + 1), 1.0)
-        self._excused = 0.0
+        self._excluded = 0.0
 
     def scaled(self, streaming: float, per_row: float) -> "CostCurve":
-        """A first guess at the curve of a cheaper model, whose costs are these shares of ours."""
+        """A prior for the curve of a cheaper model, whose costs are these shares of ours."""
         curve = CostCurve(1.0, 1.0 - self._context_row)
         curve._streaming, curve._per_row = self._streaming * streaming, self._per_row * per_row
         return curve
 
     def excuse(self, seconds: float) -> None:
         """This much of the pass that is being timed went to something else."""
-        self._excused += seconds
+        self._excluded += seconds
 
     def seconds(self, scored_rows: int, context_rows: int = 0) -> float:
         """Until a pass has been timed, only the ratios between these mean anything."""
@@ -58,40 +58,40 @@ class CostCurve:
         return math.hypot(self._streaming, computing)
 
     def start_timing(self) -> float:
-        self._excused = 0.0
+        self._excluded = 0.0
         return time.perf_counter()
 
     def observe(self, scored_rows: int, context_rows: int, seconds: float) -> None:
         expected = self.seconds(scored_rows, context_rows)
-        ratio = max(seconds - self._excused, 1e-9) / expected
+        ratio = max(seconds - self._excluded, 1e-9) / expected
         if not self._passes:
             self._streaming *= ratio
             self._per_row *= ratio
             self._passes = 1
-            # The first pass is slow for reasons of its own, so the scale is still in doubt.
+            # The first pass is slow for reasons of its own, so the scale is still uncertain.
             self._drift(common=1.0, own=0.0)
             return
         self._drift(_COMMON_DRIFT, _OWN_DRIFT)
         streaming, both, computing = self._variances
         share = (self._streaming / self.smooth_seconds(scored_rows, context_rows)) ** 2
-        pull_streaming = streaming * share + both * (1 - share)
-        pull_computing = both * share + computing * (1 - share)
-        doubt = pull_streaming * share + pull_computing * (1 - share) + _TIMING_NOISE
-        largest = max(_MAX_SURPRISE, 2 * math.sqrt(doubt))
-        surprise = min(max(math.log(ratio), -largest), largest)
-        self._streaming *= math.exp(surprise * pull_streaming / doubt)
-        self._per_row *= math.exp(surprise * pull_computing / doubt)
+        cov_streaming = streaming * share + both * (1 - share)
+        cov_computing = both * share + computing * (1 - share)
+        variance = cov_streaming * share + cov_computing * (1 - share) + _TIMING_NOISE
+        largest = max(_MAX_INNOVATION, 2 * math.sqrt(variance))
+        innovation = min(max(math.log(ratio), -largest), largest)
+        self._streaming *= math.exp(innovation * cov_streaming / variance)
+        self._per_row *= math.exp(innovation * cov_computing / variance)
         if not context_rows and scored_rows in self._steps:
-            unexplained = surprise * _TIMING_NOISE / doubt
+            unexplained = innovation * _TIMING_NOISE / variance
             self._steps[scored_rows] *= math.exp(_STEP_RATE * unexplained)
         self._passes += 1
         if self._passes % _FADE_PASSES == 0:
             # Factors fade, so that a row count that was once unlucky is tried again.
             self._steps = {rows: step**_STEP_KEPT for rows, step in self._steps.items()}
         self._variances = (
-            streaming - pull_streaming**2 / doubt,
-            both - pull_streaming * pull_computing / doubt,
-            min(computing - pull_computing**2 / doubt, 1.0),
+            streaming - cov_streaming**2 / variance,
+            both - cov_streaming * cov_computing / variance,
+            min(computing - cov_computing**2 / variance, 1.0),
         )
 
     def _drift(self, common: float, own: float) -> None:

@@ -1,4 +1,4 @@
-"""The one draft type: a tree of guessed tokens. A chain is a tree, and so is no draft at all."""
+"""The one draft type: a tree of draft tokens. A chain is a tree, and so is no draft at all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ ROOT = -1
 
 
 class Origin(StrEnum):
-    """Where a guess came from."""
+    """Where a draft token came from."""
 
     INPUT = "input"
     PREDICTION = "prediction"
@@ -27,10 +27,10 @@ class Origin(StrEnum):
 
 
 class DraftSampling(StrEnum):
-    """How a verifier would like the guesses to be chosen."""
+    """How a verifier would like the draft tokens to be chosen."""
 
     ANY = "any"
-    # The others ask a drafter that can to sample its guesses, and to attach their distributions.
+    # The others ask a drafter that can to sample its tokens, and to attach their distributions.
     CHAIN = "chain"
     # Siblings are drawn one after another, without replacement.
     DISTINCT = "distinct"
@@ -48,7 +48,7 @@ class DraftShape(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Probes:
-    """Rows that guess nothing: they bring embeddings, and only the drafter reads their scores.
+    """Rows that draft nothing: they bring embeddings, and only the drafter reads their scores.
 
     They are numbered on from the draft's nodes, and each hangs from a node or an earlier probe.
     """
@@ -59,14 +59,14 @@ class Probes:
 
 @dataclass(frozen=True, slots=True)
 class Draft:
-    """Node i guesses that `tokens[i]` follows node `parents[i]`, which comes before it.
+    """Node i proposes that `tokens[i]` follows node `parents[i]`, which comes before it.
 
-    `probabilities[i]`, if given, is the drafter's belief in that guess once its parent is right.
+    `probabilities[i]`, if given, is the drafter's probability for it, once its parent is accepted.
 
     A sampled draft has `distributions[i]`: the probabilities, over the target's vocabulary, from
     which node i and its siblings were drawn, in the order in which they stand. It must hold every
     token that was drawn, end tokens too, and whether a node has children may depend only on the
-    way to it. To drop a guess for what it turned out to be would bias the answer.
+    way to it. To drop a node for what it turned out to be would bias the answer.
     """
 
     tokens: Sequence[int]

@@ -10,10 +10,10 @@ from headlong.core.draft import NO_DRAFT, Draft
 
 
 class Phase(StrEnum):
-    READING = "reading"
+    READING = "prefill"
     DRAFTING = "drafting"
     MODEL = "model"
-    CHECKING = "checking"
+    CHECKING = "verification"
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Trace:
         """What has happened since the last pass still belongs to it."""
 
     def note_filled(self, index: int, token: int) -> None:
-        """On the strength of the last pass."""
+        """A diffusion model filled this position from the scores of the last pass."""
 
 
 NO_TRACE = Trace()
@@ -69,9 +69,9 @@ class KeptTrace(Trace):
     def lap_model(self, prompt_share: float) -> None:
         last = self._lapped
         self.lap(Phase.MODEL)
-        if reading := prompt_share * (self._lapped - last):
-            self._seconds[Phase.MODEL] -= reading
-            self._seconds[Phase.READING] += reading
+        if prefill := prompt_share * (self._lapped - last):
+            self._seconds[Phase.MODEL] -= prefill
+            self._seconds[Phase.READING] += prefill
 
     def end_pass(self, draft: Draft, accepted: Sequence[int], length: int) -> None:
         start = self.passes[-1].end if self.passes else 0

@@ -66,14 +66,10 @@ def custom_generate(
     return call.hand_over()
 
 
-def _patch_generate() -> None:
-    """At import, since `generate` needs it before it calls the loop."""
+# `generate` needs the patch before it calls the loop. But `from headlong import *` needs no
+# PyTorch: a call will say what is missing.
+with suppress(HeadlongError):
     require_torch("headlong.custom_generate")
     from headlong.dropin.arguments import keep_arguments_for
 
     keep_arguments_for(custom_generate)
-
-
-# `from headlong import *` needs no PyTorch. A call will say what is missing.
-with suppress(HeadlongError):
-    _patch_generate()

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import transformers
 
+from headlong.backends.torch.scores import logits_of
 from headlong.core.batch import Scores
 from headlong.core.request import Request
 from headlong.dropin.call import Call
-from headlong.dropin.passes import logits_of, run_jobs
 from headlong.engine.answer import Answer
 from headlong.engine.scheduler import Job, Scheduler
 from headlong.engine.speculate import speculate
@@ -37,7 +37,8 @@ _ROW_BY_ROW = {
 
 def can_run_apart(call: Call) -> bool:
     """Whether nothing in the call could tell in which order the tokens were found."""
-    watched = call.withheld.streamer is not None or call.wants("scores") or call.wants("logits")
+    streams = call.withheld.arguments.get("streamer") is not None
+    watched = streams or call.wants("scores") or call.wants("logits")
     kinds = [type(part) for part in (*call.processors, *call.criteria)]
     usual = _ROW_BY_ROW.issuperset(kinds) and kinds.count(transformers.MaxLengthCriteria) == 1
     return usual and not call.config.do_sample and not watched
@@ -54,7 +55,7 @@ def run_apart(
         )
         for request, answer in zip(requests, answers, strict=True)
     ]
-    run_jobs(scheduler, jobs)
+    scheduler.run_all(jobs)
     longest = max(len(answer.tokens) for answer in answers)
     # Answers differ in length only if there is an end token, and then there is a padding token.
     pad = call.config._pad_token_tensor

@@ -32,14 +32,6 @@ class Withheld:
     # The streamer, the tokenizer and so on, by the names that those loops have for them.
     arguments: dict[str, Any]
 
-    @property
-    def streamer(self) -> Any:
-        return self.arguments.get("streamer")
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.arguments.get("tokenizer")
-
 
 def keep_arguments_for(loop: Callable[..., Any]) -> None:
     """Patches only a method that it knows. Without the patch, `take_withheld` refuses all calls."""

@@ -36,7 +36,7 @@ class _CachedEngine:
     load_options: LoadOptions
     # The native engine has a copy of the weights. The torch back end reads the model's own.
     copies_weights: bool
-    marks: Hashable
+    fingerprint: Hashable
     # The engine, or why there is none.
     outcome: DropinEngine | str
 
@@ -48,42 +48,38 @@ _building = threading.Lock()
 def engine_for(model: Any, load_options: LoadOptions) -> DropinEngine:
     with _building:
         entry = _entries.get(model)
-        if not entry or (entry.load_options, entry.marks) != (
-            load_options,
-            fingerprint(model, entry.copies_weights),
-        ):
+        current = entry and fingerprint(model, entry.copies_weights)
+        if not entry or (entry.load_options, entry.fingerprint) != (load_options, current):
             # The old copy of the weights goes before the new one is made.
-            entry = _entries.pop(model, None)
             del entry
-            entry = _entries[model] = _build(model, load_options)
+            _entries.pop(model, None)
+            outcome, copies = _build(model, load_options)
+            entry = _CachedEngine(load_options, copies, fingerprint(model, copies), outcome)
+            _entries[model] = entry
     if isinstance(entry.outcome, str):
         raise UnfitError(entry.outcome)
     return entry.outcome
 
 
-def _build(model: Any, load_options: LoadOptions) -> _CachedEngine:
+def _build(model: Any, load_options: LoadOptions) -> tuple[DropinEngine | str, bool]:
+    """Also says whether the outcome depends on the values of the weights."""
     try:
         # An entry that held its model would keep it alive.
         placed = place_object(weakref.proxy(model), load_options)
     except HeadlongError as error:
         if load_options.backend == "native":
             raise
-        return _CachedEngine(load_options, True, fingerprint(model, True), str(error))
+        return str(error), True
     if placed.why_plain:
-        return _CachedEngine(load_options, False, fingerprint(model, False), placed.why_plain)
+        return placed.why_plain, False
     if placed.why_torch:
         warnings.warn(placed.why_torch, HeadlongWarning, stacklevel=2)
     longest = placed.positions or limits.steady_length(model.config)
-    engine = DropinEngine(
-        placed,
-        Scheduler(placed.backend, load_options.reuse_prefixes),
-        _find_tokenizer(model),
-        longest,
-    )
-    supply_assistants(engine.scheduler.target, load_options, placed.placement, engine.tokenizer)
-    engine.scheduler.target.supplies.put(RetrievalSettings(remember=load_options.remember))
-    copies = placed.placement.backend == "native"
-    return _CachedEngine(load_options, copies, fingerprint(model, copies), engine)
+    scheduler = Scheduler(placed.backend, load_options.reuse_prefixes)
+    tokenizer = _find_tokenizer(model)
+    supply_assistants(scheduler.target, load_options, placed.placement, tokenizer)
+    scheduler.target.supplies.put(RetrievalSettings(remember=load_options.remember))
+    return DropinEngine(placed, scheduler, tokenizer, longest), placed.placement.backend == "native"
 
 
 def _find_tokenizer(model: Any) -> Tokenizer | None:

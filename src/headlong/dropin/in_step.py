@@ -4,79 +4,46 @@ The caller's processors, criteria and streamer, and PyTorch's random numbers, se
 that they would see there. Only the logits come from elsewhere: from a draft, while it holds.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
-from headlong.core.batch import Steps
+from headlong.backends.torch.scores import logits_of
 from headlong.core.request import Request
 from headlong.dropin.call import Call
-from headlong.dropin.passes import logits_of, run_jobs
 from headlong.engine.scheduler import Job, Scheduler
 from headlong.engine.stepwise import StepwiseDecoder
 from headlong.speculative.drafter import DraftMethod
 
 
-class Generated(NamedTuple):
-    sequences: torch.Tensor
-    scores: tuple[torch.Tensor, ...] | None = None
-    logits: tuple[torch.Tensor, ...] | None = None
-
-
 def run_in_step(
     call: Call, scheduler: Scheduler, requests: list[Request], drafter: DraftMethod
-) -> Generated:
-    feeds = [_Feed(StepwiseDecoder(scheduler, request, drafter)) for request in requests]
+) -> dict[str, Any]:
+    """The fields of transformers' output."""
+    decoders = [StepwiseDecoder(scheduler, request, drafter, logits_of) for request in requests]
     try:
-        return _decode(call, scheduler, feeds)
+        return _decode(call, scheduler, decoders)
     finally:
-        # The slots belong to the thread that runs the passes, and another may be doing so.
-        run_jobs(scheduler, [Job(feed.close(), slots=0) for feed in feeds])
+        scheduler.run_all([Job(decoder.close(), slots=0) for decoder in decoders])
 
 
-class _Feed:
-    """One sequence's next logits."""
-
-    def __init__(self, stepwise: StepwiseDecoder) -> None:
-        self._stepwise = stepwise
-        self._rows: list[torch.Tensor] = []
-        self.logits = torch.empty(0)
-        self.starved = True
-
-    def fill(self) -> Steps[None]:
-        scores, count = yield from self._stepwise.fill()
-        # The native engine keeps only its last block of logits, and the sequences take turns.
-        self._rows = [logits_of(scores, row) for row in range(count)]
-        self.logits, self.starved = self._rows[0], False
-
-    def advance(self, token: int) -> None:
-        if (row := self._stepwise.advance(token)) is None:
-            self.starved = True
-        else:
-            self.logits = self._rows[row]
-
-    def close(self) -> Steps[None]:
-        self._stepwise.close()
-        yield from ()
-
-
-def _decode(call: Call, scheduler: Scheduler, feeds: list[_Feed]) -> Generated:
-    sequences, streamer = call.input_ids, call.withheld.streamer
-    all_scores: tuple[torch.Tensor, ...] | None = () if call.wants("scores") else None
-    all_logits: tuple[torch.Tensor, ...] | None = () if call.wants("logits") else None
+def _decode(
+    call: Call, scheduler: Scheduler, decoders: list[StepwiseDecoder[torch.Tensor]]
+) -> dict[str, Any]:
+    sequences, streamer = call.input_ids, call.withheld.arguments.get("streamer")
+    history: dict[str, tuple[torch.Tensor, ...]]
+    history = {name: () for name in ("scores", "logits") if call.wants(name)}
     pads = any(hasattr(criterion, "eos_token_id") for criterion in call.criteria)
     # The logits of a sequence that has ended matter only if they are returned or chosen from.
-    drops_ended = pads and all_scores is None and all_logits is None
-    ended = torch.zeros(len(feeds), dtype=torch.bool, device=sequences.device)
-    live = feeds
+    drops_ended = pads and not history
+    ended = torch.zeros(len(decoders), dtype=torch.bool, device=sequences.device)
+    live = decoders
     while True:
-        run_jobs(scheduler, [Job(feed.fill(), slots=0) for feed in live if feed.starved])
-        logits = torch.stack([feed.logits for feed in feeds]).to(sequences.device, torch.float32)
+        scheduler.run_all([Job(one.step(), slots=0) for one in live if one.needs_pass])
+        logits = torch.stack([one.logits for one in decoders]).to(sequences.device, torch.float32)
         scores = call.processors(sequences, logits)
-        if all_scores is not None:
-            all_scores += (scores,)
-        if all_logits is not None:
-            all_logits += (logits,)
+        for name in history:
+            history[name] += (scores if name == "scores" else logits,)
 
         if call.config.do_sample:
             tokens = torch.multinomial(scores.softmax(dim=-1), num_samples=1)[:, 0]
@@ -85,7 +52,7 @@ def _decode(call: Call, scheduler: Scheduler, feeds: list[_Feed]) -> Generated:
         if pads:
             tokens = torch.where(ended, call.config._pad_token_tensor.to(tokens.device), tokens)
         sequences = torch.cat([sequences, tokens[:, None]], dim=1)
-        ended = ended | call.criteria(sequences, all_scores)
+        ended = ended | call.criteria(sequences, history.get("scores"))
 
         chosen, over = torch.stack([tokens, ended]).tolist()
         if streamer is not None:
@@ -93,10 +60,10 @@ def _decode(call: Call, scheduler: Scheduler, feeds: list[_Feed]) -> Generated:
         if all(over):
             break
         live = []
-        for feed, token, is_over in zip(feeds, chosen, over, strict=True):
+        for decoder, token, is_over in zip(decoders, chosen, over, strict=True):
             if not (is_over and drops_ended):
-                feed.advance(token)
-                live.append(feed)
+                decoder.advance(token)
+                live.append(decoder)
     if streamer is not None:
         streamer.end()
-    return Generated(sequences, all_scores, all_logits)
+    return {"sequences": sequences, **history}

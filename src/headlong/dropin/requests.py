@@ -43,7 +43,7 @@ def requests_for(call: Call, engine: DropinEngine, prediction: object) -> list[R
         checks.token_ids("input_ids", min(tokens))
         checks.in_vocabulary("input_ids", tokens, size)
     predictions = [
-        _spellings(one, call, engine) for one in _for_each(prediction, len(call.inputs_tensor))
+        _tokenized(one, call, engine) for one in _for_each(prediction, len(call.inputs_tensor))
     ]
     ends = [c.eos_token_id.flatten().tolist() for c in call.criteria if type(c) is EosTokenCriteria]
     options = Options(eos_token_id=tuple(token for tokens in ends for token in tokens))
@@ -84,14 +84,15 @@ def _for_each(prediction: object, prompts: int) -> list[object]:
     return list(prediction)
 
 
-def _spellings(prediction: object, call: Call, engine: DropinEngine) -> list[list[int]]:
+def _tokenized(prediction: object, call: Call, engine: DropinEngine) -> list[list[int]]:
     if isinstance(prediction, torch.Tensor):
         prediction = prediction.tolist()
     if prediction is None or prediction == "":
         return []
-    if isinstance(prediction, str) and engine.tokenizer is None and call.withheld.tokenizer:
+    tokenizer = call.withheld.arguments.get("tokenizer")
+    if isinstance(prediction, str) and engine.tokenizer is None and tokenizer:
         text = checks.text("prediction", prediction)
-        prediction = call.withheld.tokenizer.encode(text, add_special_tokens=False)
+        prediction = tokenizer.encode(text, add_special_tokens=False)
     if not isinstance(prediction, str):
         given = checks.items("prediction", prediction, "a string or a list of token ids")
         size = engine.placed.backend.vocabulary_size

@@ -12,7 +12,7 @@ from headlong.core.request import Request
 from headlong.dropin.apart import can_run_apart, run_apart
 from headlong.dropin.call import Call, UnfitError
 from headlong.dropin.engines import DropinEngine, engine_for
-from headlong.dropin.in_step import Generated, run_in_step
+from headlong.dropin.in_step import run_in_step
 from headlong.dropin.requests import requests_for
 from headlong.speculative.drafter import DraftMethod
 
@@ -35,25 +35,25 @@ def speed_up(
 
     for request in requests:
         drafter.prepare(request, engine.scheduler.target)
-    with _sparing_the_encoder(call, engine, requests):
+    with _reusing_encoder_output(call, engine, requests):
         if can_run_apart(call):
-            generated = Generated(run_apart(call, engine.scheduler, requests, drafter))
+            generated = {"sequences": run_apart(call, engine.scheduler, requests, drafter)}
         else:
             generated = run_in_step(call, engine.scheduler, requests, drafter)
     if not call.config.return_dict_in_generate:
-        return generated.sequences
+        return generated["sequences"]
     output: Any = GenerateEncoderDecoderOutput if call.has_encoder else GenerateDecoderOnlyOutput
-    return output(**generated._asdict())
+    return output(**generated)
 
 
-def _sparing_the_encoder(
+def _reusing_encoder_output(
     call: Call, engine: DropinEngine, requests: list[Request]
 ) -> AbstractContextManager[None]:
-    """`generate` has run the encoder already. The native engine cannot take its states."""
+    """`generate` has run the encoder already. The native engine cannot take its output."""
     if not isinstance(encoder := engine.placed.backend.encoder, Encoder):
         return nullcontext()
     states = call.model_kwargs["encoder_outputs"][0]
-    return encoder.knowing(
+    return encoder.reusing(
         {
             tuple(request.input): padded[: len(request.input)]
             for request, padded in zip(requests, states, strict=True)

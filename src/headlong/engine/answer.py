@@ -11,7 +11,7 @@ from headlong.core.batch import Floats, Scores
 from headlong.core.draft import Distribution, Draft, Origin
 from headlong.core.request import Request
 from headlong.core.result import Chunk, FinishReason, Hypothesis, Logprob, Result, Stats
-from headlong.core.trace import Trace
+from headlong.core.trace import Phase, Trace
 from headlong.sampling.distributions import Rng, RngStream, distribution_of
 from headlong.sampling.selector import LogitsGuidance, TokenSelector
 
@@ -116,9 +116,15 @@ class Answer:
             right = sum(draft.origins[node] is Origin.PREDICTION for node in accepted)
             stats.accepted_prediction_tokens += right
             stats.rejected_prediction_tokens += predicted - right
-        self.publish()
+        self._publish()
 
-    def publish(self) -> None:
+    def extend_pass(self) -> None:
+        """The time and the tokens since the last pass still belong to it."""
+        self.trace.lap(Phase.CHECKING)
+        self.trace.extend_pass(len(self.tokens))
+        self._publish()
+
+    def _publish(self) -> None:
         """Streams the new tokens, and the result once there is one."""
         if self._finish_reason is not None:
             self.stats.seconds += time.perf_counter() - self._clock_started

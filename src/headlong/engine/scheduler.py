@@ -4,6 +4,7 @@ There is no thread of its own: whoever waits for an answer runs the passes, for 
 """
 
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -24,9 +25,10 @@ from headlong.speculative.target import Target, TenantState
 
 # A pass takes no further request beyond this many rows.
 _PASS_ROWS = 1024
-# So many smaller requests may go ahead of one that waits for room in the cache.
+# So many smaller requests may go ahead of one that waits for slots.
 _MAX_OVERTAKES = 64
 _KEPT_PREFIX_BYTES = 256 * 2**20
+_CANCELLED = "The request was cancelled."
 
 
 @dataclass(eq=False)
@@ -34,9 +36,11 @@ class Job:
     loop: Steps[None]
     # The most slots that it will hold.
     slots: int
+    # If given, it waits in the queue until this is true, and holds up nobody meanwhile.
+    may_start: Callable[[], bool] | None = None
     rows: SequenceRows | None = None
     done: bool = False
-    error: Exception | None = None
+    error: BaseException | None = None
     # May be set from any thread, and by a finaliser. It takes effect before the next pass.
     cancelled: bool = False
     overtaken: int = 0
@@ -54,11 +58,9 @@ class Tenant:
     prefixes: PrefixCache
 
     def sibling(self) -> "Tenant":
-        """Another tenant, whose prefixes take their room from the same share as this one's."""
-        tenant_state = TenantState()
-        return Tenant(
-            replace(self.target, tenant_state=tenant_state), self.prefixes.salted(tenant_state.salt)
-        )
+        """Another tenant, whose prefixes count against the same budget as this one's."""
+        state = TenantState()
+        return Tenant(replace(self.target, tenant_state=state), self.prefixes.salted(state.salt))
 
 
 class Scheduler:
@@ -79,14 +81,15 @@ class Scheduler:
         self.slots = slots or SlotAllocator()
         self._reuses_prefixes = reuse_prefixes
         self._fixed_budget: int | None = None
-        # How much of a prompt one pass reads, for a request that is alone and for one among others.
+        self.max_requests = sys.maxsize
+        # The size of a prefill chunk, for a request that is alone and for one among others.
         self.prefill_rows = PREFILL_ROWS, PREFILL_ROWS
         # Whether the requests for which a pass had no room come first in the next. Otherwise the
         # oldest do, so that later ones find their prefixes.
         self.takes_turns = False
         self.tenant = Tenant(self.target, self._new_prefixes(1))
-        self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
         # The pass whose scores have not all been handed to their loops.
         self._in_flight: _Batch = []
         self._stepping = threading.Lock()
@@ -96,7 +99,7 @@ class Scheduler:
 
     @property
     def requests(self) -> int:
-        return len(self._running)
+        return len(self.running)
 
     @property
     def slot_budget(self) -> int:
@@ -119,22 +122,34 @@ class Scheduler:
         return Scheduler(self.backend, self._reuses_prefixes, self.slots, self.target.supplies)
 
     def new_tenants(self, count: int) -> list[Tenant]:
-        """They divide the room for prefixes among them, so none can push out another's."""
+        """They divide the prefix cache among them, so none can push out another's."""
         return [
             Tenant(replace(self.target, tenant_state=TenantState()), self._new_prefixes(count))
             for _ in range(count)
         ]
 
     def _new_prefixes(self, tenants: int) -> PrefixCache:
-        room = min(_KEPT_PREFIX_BYTES // self.backend.slot_bytes, self.slot_budget // 4)
+        budget = min(_KEPT_PREFIX_BYTES // self.backend.slot_bytes, self.slot_budget // 4)
         reuses = self._reuses_prefixes and self.backend.shares_slots
-        return PrefixCache(self.slots, max(1, room // tenants) if reuses else 0)
+        return PrefixCache(self.slots, max(1, budget // tenants) if reuses else 0)
 
     def new_sequence(self, tenant: Tenant | None = None) -> CachedSequence:
         return CachedSequence(self.backend.decoder, self.slots, (tenant or self.tenant).prefixes)
 
     def submit(self, job: Job) -> None:
-        self._waiting.append(job)
+        self.waiting.append(job)
+
+    def run_all(self, jobs: Sequence[Job]) -> None:
+        """Once all are done, the first error among them is raised."""
+        try:
+            self.waiting += jobs
+            self.run_until(lambda: all(job.done for job in jobs))
+        finally:
+            for job in jobs:
+                job.cancelled = True
+        for job in jobs:
+            if job.error is not None:
+                raise job.error
 
     def run_until(self, ready: Callable[[], object]) -> None:
         """`ready` must come true by the time that the caller's jobs are done."""
@@ -166,48 +181,54 @@ class Scheduler:
         """If this is interrupted, the next step discards the rows in flight and runs them anew."""
         try:
             self._stepper = threading.get_ident()
-            for job in self._running:
+            for job in self.running:
                 if job.cancelled:
-                    self._end(job, HeadlongError("The request was cancelled."))
+                    self._end(job, HeadlongError(_CANCELLED))
             self._admit()
             self._run_drafting_alone()
             if batch := self._next_batch():
                 self._run(batch)
         finally:
             self._stepper = None
+            self.running = [job for job in self.running if not job.done]
 
     def _run_drafting_alone(self) -> None:
-        """A drafting model's passes are short, so a request that is alone takes them in a row."""
-        while len(self._running) == 1 and not self._waiting:
-            job = self._running[0]
+        """A draft model's passes are short, so a request that is alone takes them in a row."""
+        while len(self.running) == 1 and not self.waiting:
+            job = self.running[0]
             if job.cancelled or job.rows is None or job.rows.runner is self.backend.decoder:
                 return
             self._run([(job, job.rows)])
 
     def _admit(self) -> None:
-        self._running = [job for job in self._running if not job.done]
-        if not self._waiting:
+        self.running = [job for job in self.running if not job.done]
+        if not self.waiting:
             return
-        free = self.slot_budget - sum(job.slots for job in self._running)
+        free = self.slot_budget - sum(job.slots for job in self.running)
         blocked: Job | None = None
-        for job in list(self._waiting):
-            if job.slots > free and self._running and not job.cancelled:
+        for job in list(self.waiting):
+            if job.cancelled:
+                self._end(job, HeadlongError(_CANCELLED))
+                self.waiting.remove(job)
+            elif self.requests >= self.max_requests or (job.may_start and not job.may_start()):
+                continue
+            elif job.slots > free and self.running:
                 blocked = blocked or job
             elif blocked is None or blocked.overtaken < _MAX_OVERTAKES:
                 # It leaves the queue last, so that an interrupt can neither lose nor double it.
-                if job not in self._running:
-                    self._running.append(job)
-                self._waiting.remove(job)
+                if job not in self.running:
+                    self.running.append(job)
+                self.waiting.remove(job)
                 free -= job.slots
                 if blocked:
                     blocked.overtaken += 1
 
     def _next_batch(self) -> _Batch:
-        """Encoders and drafting models go first, so that all requests meet in the decoder."""
+        """Encoders and draft models go first, so that all requests meet in the decoder."""
         batches: dict[object, _Batch] = {}
         rows = 0
         left_out = []
-        for job in self._running:
+        for job in self.running:
             if rows >= _PASS_ROWS:
                 left_out.append(job)
                 continue
@@ -218,7 +239,7 @@ class Scheduler:
                 batches.setdefault(job.rows.runner, []).append((job, job.rows))
                 rows += sum(len(part.tokens) for part in job.rows.parts)
         if left_out and self.takes_turns:
-            self._running = left_out + self._running[: -len(left_out)]
+            self.running = left_out + self.running[: -len(left_out)]
         decoding = batches.pop(self.backend.decoder, [])
         return next(iter(batches.values()), decoding)
 
@@ -308,7 +329,7 @@ def _resume_all(in_child: bool) -> None:
         scheduler._stepping.release()
         if in_child:
             scheduler._stepped = threading.Condition()
-            for job in (*scheduler._waiting, *scheduler._running):
+            for job in (*scheduler.waiting, *scheduler.running):
                 job.cancelled |= job.thread != threading.get_ident()
         with scheduler._stepped:
             scheduler._stepped.notify_all()

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
 
 from headlong.core.batch import Steps
 from headlong.core.draft import NO_DRAFT
 from headlong.core.errors import HeadlongError
-from headlong.core.result import Stats
-from headlong.core.trace import Phase, Trace
+from headlong.core.trace import Phase
 from headlong.engine.answer import Answer, TextSink
 from headlong.engine.scheduler import Scheduler
 from headlong.engine.speculate import prefill
@@ -55,25 +53,15 @@ def search(
         answers = [answer, *(Answer(request, new_transcript()) for _ in found[1:])]
         for one, (path, _) in zip(answers, found, strict=True):
             yield from _write(one, path, tree if request.options.logprobs is not None else None)
-        answer.trace.lap(Phase.CHECKING)
         answer.sequences = [a.hypothesis(s) for a, (_, s) in zip(answers, found, strict=True)]
-        answer.trace.extend_pass(len(answer.tokens))
-        answer.publish()
+        answer.extend_pass()
 
 
-@dataclass
 class _SearchAnswer:
-    answer: Answer
-    # Log-probabilities are known only at the end, and a token must not leave without its own.
-    streams: bool
-
-    @property
-    def stats(self) -> Stats:
-        return self.answer.stats
-
-    @property
-    def trace(self) -> Trace:
-        return self.answer.trace
+    def __init__(self, answer: Answer, streams: bool) -> None:
+        self.answer, self.stats, self.trace = answer, answer.stats, answer.trace
+        # Log-probabilities are known only at the end, and a token must not leave without its own.
+        self.streams = streams
 
     def settle(self, path: Path) -> None:
         """The last token waits, since the answer must not end before the search does."""

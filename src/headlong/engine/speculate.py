@@ -31,7 +31,7 @@ def speculate(
     lap = answer.trace.lap
     with (
         closing(scheduler.new_sequence(tenant)) as sequence,
-        closing(drafter.start(request, tenant.target)) as drafting,
+        closing(drafter.start(request, tenant.target)) as drafter_state,
         closing(guidance.context) if guidance else nullcontext(),
     ):
         certain = yield from prefill(scheduler, request, sequence, answer.stats, answer.trace)
@@ -40,7 +40,7 @@ def speculate(
             length = len(answer.tokens)
             depth = request.max_new_tokens - length - 1
             draft = yield from next_draft(
-                scheduler, drafting, depth, sequence, certain, verifier.sampling, guidance
+                scheduler, drafter_state, depth, sequence, certain, verifier.sampling, guidance
             )
             lap(Phase.DRAFTING)
 
@@ -54,9 +54,9 @@ def speculate(
 
             sequence.accept(accepted)
             with suppress(NotFiniteError):
-                drafting.observe(draft, scores)
+                drafter_state.observe(draft, scores)
             with suppress(NotFiniteError):
-                drafting.advance(answer.tokens[length:])
+                drafter_state.advance(answer.tokens[length:])
             lap(Phase.DRAFTING)
             answer.end_pass(draft, accepted)
             if length == 0 or answer.finished:
@@ -66,10 +66,10 @@ def speculate(
 
 def next_draft(
     scheduler: Scheduler,
-    drafting: DrafterState,
+    drafter_state: DrafterState,
     depth: int,
     sequence: CachedSequence,
-    unread: Sequence[int],
+    certain: Sequence[int],
     sampling: DraftSampling = DraftSampling.ANY,
     guidance: Guidance | None = None,
 ) -> Steps[Draft]:
@@ -81,14 +81,14 @@ def next_draft(
         depth,
         scheduler.costs,
         sequence,
-        unread,
+        certain,
         scheduler.requests,
         sampling,
         backend.vocabulary_size,
         guidance.context.aux_scorers if guidance else {},
     )
     try:
-        proposal = drafting.propose(context)
+        proposal = drafter_state.propose(context)
         draft = proposal if isinstance(proposal, Draft) else (yield from proposal)
     except NotFiniteError:
         return NO_DRAFT

@@ -1,7 +1,8 @@
 """Speculation for a caller that chooses the tokens itself, one at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import NO_DRAFT, ROOT
@@ -12,21 +13,30 @@ from headlong.engine.scheduler import Scheduler
 from headlong.engine.speculate import next_draft, prefill
 from headlong.speculative.drafter import DraftMethod
 
+Logits = TypeVar("Logits")
 
-class StepwiseDecoder:
-    """Has the scores for the next token for as long as the caller's choices follow its draft."""
 
-    def __init__(self, scheduler: Scheduler, request: Request, drafter: DraftMethod) -> None:
-        self._scheduler = scheduler
-        self._request = request
-        self._drafting = drafter.start(request, scheduler.target)
+class StepwiseDecoder(Generic[Logits]):
+    """Has the next token's `logits` for as long as the caller's choices follow its draft."""
+
+    logits: Logits
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        request: Request,
+        drafter: DraftMethod,
+        logits_of: Callable[[Scores, int], Logits],
+    ) -> None:
+        self.needs_pass = True
+        self._scheduler, self._request, self._logits_of = scheduler, request, logits_of
+        self._drafter_state = drafter.start(request, scheduler.target)
         self._sequence = scheduler.new_sequence()
         self._tokens: list[int] = []
         self._draft = NO_DRAFT
         self._path: list[int] = []
 
-    def fill(self) -> Steps[tuple[Scores, int]]:
-        """One pass. Returns its scores and how many rows they have; row 0 is for the next token."""
+    def step(self) -> Steps[None]:
         scheduler, sequence = self._scheduler, self._sequence
         certain: Sequence[int] = self._tokens[-1:]
         if certain:
@@ -34,24 +44,30 @@ class StepwiseDecoder:
         else:
             certain = yield from prefill(scheduler, self._request, sequence, Stats())
         depth = self._request.max_new_tokens - len(self._tokens) - 1
-        self._draft = yield from next_draft(scheduler, self._drafting, depth, sequence, certain)
+        self._draft = yield from next_draft(
+            scheduler, self._drafter_state, depth, sequence, certain
+        )
         self._path = []
         scores = yield sequence.rows(certain, self._draft)
         with suppress(NotFiniteError):
-            self._drafting.observe(self._draft, scores)
-        return scores, len(self._draft) + 1
+            self._drafter_state.observe(self._draft, scores)
+        # The native engine keeps only its last block of logits, and the sequences take turns.
+        self._rows = [self._logits_of(scores, row) for row in range(len(self._draft) + 1)]
+        self.logits, self.needs_pass = self._rows[0], False
 
-    def advance(self, token: int) -> int | None:
-        """Returns the row that is for the token after this one, or None if that takes a pass."""
+    def advance(self, token: int) -> None:
         self._tokens.append(token)
         with suppress(NotFiniteError):
-            self._drafting.advance([token])
+            self._drafter_state.advance([token])
         node = self._draft.child(self._path[-1] if self._path else ROOT, token)
         if node is None:
-            return None
-        self._path.append(node)
-        return node + 1
+            self.needs_pass = True
+        else:
+            self._path.append(node)
+            self.logits = self._rows[node + 1]
 
-    def close(self) -> None:
-        self._drafting.close()
+    def close(self) -> Steps[None]:
+        """A job too: the slots belong to the thread that runs passes, which may be another."""
+        self._drafter_state.close()
         self._sequence.close()
+        yield from ()

@@ -1,14 +1,12 @@
 """The loop for diffusion models: look at the masks, fill some, and write out what is settled."""
 
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
 from headlong.core.batch import SequenceRows, Steps
 from headlong.core.draft import NO_DRAFT
 from headlong.core.result import Logprob
-from headlong.core.trace import Phase
-from headlong.diffusion.rules import Filling, Proposal
+from headlong.diffusion.rules import Proposal
 from headlong.diffusion.state import DenoisingState, UnmaskingRules
 from headlong.engine.answer import Answer
 from headlong.engine.scheduler import Scheduler
@@ -21,37 +19,27 @@ def unmask(
 ) -> Steps[None]:
     """The rules refuse at once what they cannot serve; the passes wait for the scheduler."""
     prepare = rules.score.start(context) if rules.score else None
-    return _loop(scheduler, context, rules, rules.commit.start(context), prepare, answer)
+    fill = rules.commit.start(context)
+    request, backend, masking = context.request, scheduler.backend, scheduler.backend.masking
 
+    def loop() -> Steps[None]:
+        assert masking is not None
+        assert masking.token is not None
+        answer.start_clock()
+        start = len(request.prompt)
+        # A block is always whole, as in training, even if the answer may not use all of it.
+        masks = request.max_new_tokens + -request.max_new_tokens % (masking.block or 1)
+        state = (*request.prompt, *(request.input[start:] or [masking.token] * masks))
+        cache = BidirectionalCache(backend.decoder, masking, scheduler.slots, start)
+        with closing(context), closing(cache):
+            end, output = start + request.max_new_tokens, _DenoisedAnswer(answer, context)
+            denoising = DenoisingState(context, rules, cache, state, end, output)
+            denoising.weigh = prepare(denoising) if prepare else None
+            denoising.publish()
+            yield from fill(denoising)
+            answer.extend_pass()
 
-def _loop(
-    scheduler: Scheduler,
-    context: RequestContext,
-    rules: UnmaskingRules,
-    fill: Filling,
-    prepare: Callable[[DenoisingState], Callable[[int, float, int], float]] | None,
-    answer: Answer,
-) -> Steps[None]:
-    request, masking = context.request, scheduler.backend.masking
-    assert masking is not None
-    assert masking.token is not None
-    answer.start_clock()
-    start = len(request.prompt)
-    # A block is always whole, as in training, even if the answer may not use all of it.
-    masks = request.max_new_tokens + -request.max_new_tokens % (masking.block or 1)
-    state = (*request.prompt, *(request.input[start:] or [masking.token] * masks))
-    cache = BidirectionalCache(scheduler.backend.decoder, masking, scheduler.slots, start)
-    with closing(context), closing(cache):
-        end = start + request.max_new_tokens
-        denoising = DenoisingState(
-            context, rules, cache, state, end, _DenoisedAnswer(answer, context)
-        )
-        denoising.weigh = prepare(denoising) if prepare else None
-        denoising.publish()
-        yield from fill(denoising)
-        answer.trace.lap(Phase.CHECKING)
-        answer.trace.extend_pass(len(answer.tokens))
-        answer.publish()
+    return loop()
 
 
 @dataclass
@@ -72,9 +60,7 @@ class _DenoisedAnswer:
 
     def begin_pass(self) -> None:
         if self.answer.stats.passes:
-            self.answer.trace.lap(Phase.CHECKING)
-            self.answer.trace.extend_pass(len(self.answer.tokens))
-            self.answer.publish()
+            self.answer.extend_pass()
 
     def count_pass(self, rows: SequenceRows) -> None:
         positions = [position for part in rows.parts for position in part.positions]

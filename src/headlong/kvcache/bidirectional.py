@@ -1,4 +1,4 @@
-"""The rows of a model that sees both ways: a text with masks, and what of it stays in the cache."""
+"""The rows of a bidirectional model: a text with masks, and what of it stays in the KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class BidirectionalCache:
         return CacheView(range(end), range(first, end))
 
     def forget_from(self, position: int) -> None:
-        """Tokens from here on were only guesses."""
+        """Tokens from here on were only draft tokens."""
         self._final = min(self._final, self.block_around(position).start)
 
     def rows(

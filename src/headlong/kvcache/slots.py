@@ -1,34 +1,34 @@
-"""Who holds which slot of the cache."""
+"""Allocates the slots of the KV cache, by reference counts."""
 
 import heapq
 from collections.abc import Iterable
 
 
 class SlotAllocator:
-    """Counts each slot's holders. The lowest free slots go first, which keeps the cache compact."""
+    """The lowest free slots go first, which keeps the cache compact."""
 
     def __init__(self) -> None:
-        self._holders: list[int] = []
+        self._references: list[int] = []
         self._free: list[int] = []
 
     @property
     def in_use(self) -> int:
-        return len(self._holders) - len(self._free)
+        return len(self._references) - len(self._free)
 
     def take(self, count: int) -> list[int]:
         slots = [heapq.heappop(self._free) for _ in range(min(count, len(self._free)))]
         self.share(slots)
-        first_new, new = len(self._holders), count - len(slots)
-        self._holders += [1] * new
+        first_new, new = len(self._references), count - len(slots)
+        self._references += [1] * new
         slots += range(first_new, first_new + new)
         return slots
 
     def share(self, slots: Iterable[int]) -> None:
         for slot in slots:
-            self._holders[slot] += 1
+            self._references[slot] += 1
 
     def release(self, slots: Iterable[int]) -> None:
         for slot in slots:
-            self._holders[slot] -= 1
-            if not self._holders[slot]:
+            self._references[slot] -= 1
+            if not self._references[slot]:
                 heapq.heappush(self._free, slot)

@@ -1,4 +1,4 @@
-"""A model as a server uses it: for tenants, within limits, and with room for only so much."""
+"""A model as a server uses it: for tenants, within limits, and up to a capacity."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ from headlong.server.tenants import Tenants
 from headlong.server.workers import CancellableTokenizer, Workers, check_cancelled
 from headlong.tokenizer.base import Tokenizer
 
-# On a CPU a pass of this many rows of a prompt is as efficient as a longer one, for which the other
+# On a CPU a prefill chunk of this many rows is as efficient as a longer one, for which the other
 # requests would wait. The first figure is for a request that is alone.
 _PREFILL_ROWS = 256, 64
 _LATENCY_RATE = 0.1
@@ -36,7 +36,7 @@ _MAX_LARGE_BODIES = 4
 
 @dataclass(frozen=True)
 class ServingPlan:
-    """How an order is served."""
+    """How a request is served."""
 
     order: CompletionRequest
     options: dict[str, Any]
@@ -54,7 +54,7 @@ class Service:
         prompts = replace(runner.builder.prompts, tokenizer=self.tokenizer)
         self._builder = replace(runner.builder, prompts=prompts)
         self._runner = replace(runner, builder=self._builder)
-        # This finds bad defaults and loads a drafting model before any request comes.
+        # This finds bad defaults and loads a draft model before any request comes.
         trial: dict[str, Any] = {**settings.options, "min_new_tokens": 0, "max_new_tokens": 1}
         trial |= {"required_words": None, "glossary": None, "unmask": None}
         masking = scheduler.backend.masking
@@ -74,19 +74,19 @@ class Service:
         if model.device == "cpu":
             scheduler.prefill_rows = _PREFILL_ROWS
         scheduler.slot_budget = self._slots = settings.cache_tokens or scheduler.slot_budget
-        scheduler.takes_turns = True
+        scheduler.max_requests, scheduler.takes_turns = settings.batch_size, True
         self.tenants = Tenants(scheduler, len(settings.keys))
-        self._room = settings.batch_size + settings.queue_size
-        self.workers = Workers(self._room)
+        self._capacity = settings.batch_size + settings.queue_size
+        self.workers = Workers(self._capacity)
         self._large_bodies = asyncio.Semaphore(_MAX_LARGE_BODIES)
-        self.engine = EngineThread(scheduler, settings.batch_size)
-        self.metrics = Metrics(self.engine, scheduler.slots)
+        self.engine = EngineThread(scheduler)
+        self.metrics = Metrics(scheduler)
         self._taken, self._usual_seconds = 0, 1.0
 
     @contextmanager
     def place(self, count: int) -> Iterator[None]:
-        """Room for this many answers, from before they are tokenised until they have been sent."""
-        if self._taken + count > self._room:
+        """Answers count against the capacity from before they are tokenised until they are sent."""
+        if self._taken + count > self._capacity:
             seconds = min(math.ceil(self._usual_seconds / 2), _MAX_RETRY_SECONDS)
             message = "The server's queue is full. Try again later."
             raise ApiError(429, message, None, "rate_limit_exceeded", {"Retry-After": str(seconds)})
@@ -116,13 +116,13 @@ class Service:
         options = self._builder.options(given)
         # Greedy choices are all alike, so only one is computed.
         tasks = order.n if options.temperature else 1
-        if tasks > self._room:
-            raise ApiError(400, f"This server has room for {self._room} choices in all.", "n")
+        if tasks > self._capacity:
+            raise ApiError(400, f"This server has room for {self._capacity} choices in all.", "n")
         paths = tasks * (search.width(options) if (search := parse_search(options)) else 1)
         if paths > MAX_PATHS:
             message = f"The request would follow {paths} paths, and the limit is {MAX_PATHS}."
             raise ApiError(400, message, "search" if options.search else "num_beams")
-        window = min(len(order.prompts), MAX_PATHS // paths, self._room // tasks)
+        window = min(len(order.prompts), MAX_PATHS // paths, self._capacity // tasks)
         useful = options.prediction[: _PREDICTED_CHARACTERS * self.settings.token_limit]
         given = self._without_idle_reward(given | {"prediction": useful})
         # The later prompts are prepared when their turn comes, which is too late to refuse them.
@@ -148,10 +148,10 @@ class Service:
         task = runner.prepare(prompt, options)
         if task.job.slots <= self._slots:
             return task
-        read = task.answer.stats.prompt_tokens
-        left = (self._slots // task.readings - read) // task.paths
+        prompt_tokens = task.answer.stats.prompt_tokens
+        left = (self._slots // task.copies - prompt_tokens) // task.paths
         if left < (shortest := options.get("min_new_tokens") or 1):
-            needed = task.readings * (read + task.paths * shortest)
+            needed = task.copies * (prompt_tokens + task.paths * shortest)
             raise TooLongError(
                 f"The prompt and the shortest answer have {needed} tokens, and this server's "
                 f"cache holds {self._slots}."

@@ -1,6 +1,6 @@
 """Which requests may draw on each other's cached prefixes and remembered text."""
 
-from collections import OrderedDict
+from cachetools import LRUCache
 
 from headlong.engine.scheduler import Scheduler, Tenant
 
@@ -11,7 +11,7 @@ MAX_SALTS = 16
 class Tenants:
     def __init__(self, scheduler: Scheduler, keys: int) -> None:
         self._unsalted = scheduler.new_tenants(keys or 1)
-        self._salted = [OrderedDict[bytes, Tenant]() for _ in self._unsalted]
+        self._salted = [LRUCache[bytes, Tenant](MAX_SALTS) for _ in self._unsalted]
 
     def find(self, key: int | None, salt: bytes | None) -> Tenant:
         """Without a key's number the tenant is new, since anybody could claim a salt."""
@@ -19,9 +19,4 @@ class Tenants:
             return self._unsalted[0].sibling()
         if salt is None:
             return self._unsalted[key]
-        recent = self._salted[key]
-        tenant = recent.setdefault(salt, self._unsalted[key].sibling())
-        recent.move_to_end(salt)
-        if len(recent) > MAX_SALTS:
-            recent.popitem(last=False)
-        return tenant
+        return self._salted[key].setdefault(salt, self._unsalted[key].sibling())

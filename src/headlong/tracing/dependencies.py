@@ -8,7 +8,7 @@ from headlong.core.trace import Pass
 
 @dataclass(frozen=True)
 class Dependence:
-    # The pass from which on the token was right, counted from 1. It is 0 for a lucky first guess.
+    # The pass from which on the token was right, counted from 1. It is 0 for a lucky first draft.
     settled: int
     # In that pass, this many first tokens were all right, and so were those at these later places.
     prefix: int
@@ -17,11 +17,11 @@ class Dependence:
 
 def dependencies(passes: Sequence[Pass], answer: Sequence[int]) -> list[Dependence]:
     """One for each token. Plain decoding would give each its own place as its prefix."""
-    right = [_right_guesses(step, answer) for step in passes]
+    right = [_right_places(step, answer) for step in passes]
     found = []
     for number, step in enumerate(passes):
         for place in range(step.start, step.end):
-            # A pass's guesses are what the pass before it wrote.
+            # A pass's draft is what the pass before it wrote.
             writer = number
             while writer >= 0 and place in right[writer]:
                 writer -= 1
@@ -34,7 +34,7 @@ def dependencies(passes: Sequence[Pass], answer: Sequence[int]) -> list[Dependen
     return found
 
 
-def _right_guesses(step: Pass, answer: Sequence[int]) -> set[int]:
+def _right_places(step: Pass, answer: Sequence[int]) -> set[int]:
     places = (step.start + depth - 1 for depth in step.draft.depths())
-    guesses = zip(places, step.draft.tokens, strict=True)
-    return {place for place, token in guesses if place < len(answer) and answer[place] == token}
+    drafted = zip(places, step.draft.tokens, strict=True)
+    return {place for place, token in drafted if place < len(answer) and answer[place] == token}

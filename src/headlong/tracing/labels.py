@@ -11,7 +11,7 @@ def answer_labels(tokenizer: Tokenizer, request: Request, tokens: Sequence[int])
     """Joined, they are the answer. A character belongs to the token that completes it."""
     detokenizer = Detokenizer(tokenizer, request.prompt if request.continues_prompt else ())
     labels = [
-        guess_label(tokenizer, token)
+        token_label(tokenizer, token)
         if token in tokenizer.special_tokens
         else detokenizer.push(token)
         for token in tokens
@@ -21,7 +21,7 @@ def answer_labels(tokenizer: Tokenizer, request: Request, tokens: Sequence[int])
     return labels
 
 
-def guess_label(tokenizer: Tokenizer, token: int) -> str:
+def token_label(tokenizer: Tokenizer, token: int) -> str:
     """For a token by itself. A part of a character is shown as its bytes."""
     text = tokenizer.decode([token], special=True)
     if "\N{REPLACEMENT CHARACTER}" in text:

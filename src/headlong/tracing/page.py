@@ -14,14 +14,14 @@ from headlong.core.trace import Pass, Phase
 from headlong.engine.registry import parse_search
 from headlong.tokenizer.base import Tokenizer
 from headlong.tracing.dependencies import dependencies
-from headlong.tracing.labels import answer_labels, guess_label
+from headlong.tracing.labels import answer_labels, token_label
 from headlong.tracing.trees import OWN, lay_out
 
 _PHASES = {
-    Phase.READING: "reading the input",
+    Phase.READING: "prefill",
     Phase.DRAFTING: "drafting",
     Phase.MODEL: "the model's layers",
-    Phase.CHECKING: "logits and checking",
+    Phase.CHECKING: "logits and verification",
 }
 _SOURCES = {
     "prediction": "the prediction",
@@ -44,7 +44,7 @@ class Decoded:
     request: Request
     result: Result
     passes: Sequence[Pass]
-    # Whether the drafter's guesses are the model's own from the pass before.
+    # Whether the drafter's tokens are the model's own from the pass before.
     iterated: bool
 
 
@@ -68,7 +68,7 @@ def _describe(decoded: Decoded, tokenizer: Tokenizer) -> dict[str, Any]:
     labels = answer_labels(tokenizer, request, tokens)
 
     def visible(token: int, place: int | None) -> str:
-        label = guess_label(tokenizer, token) if place is None else labels[place] or "…"
+        label = token_label(tokenizer, token) if place is None else labels[place] or "…"
         return label.translate(_VISIBLE)
 
     return {
@@ -87,10 +87,10 @@ def _describe(decoded: Decoded, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _counts(decoded: Decoded, kept: Counter[str]) -> dict[str, tuple[int, int]]:
-    """The accepted and the rejected guesses of each source."""
-    guessed = Counter(str(origin) for step in decoded.passes for origin in step.draft.origins)
+    """The accepted and the rejected draft tokens of each source."""
+    drafted = Counter(str(origin) for step in decoded.passes for origin in step.draft.origins)
     stats = decoded.result.stats
-    if stats.drafted and not guessed:
-        # A search or a rule for masks guesses rows that it will need, and not the answer's tokens.
+    if stats.drafted and not drafted:
+        # A search or a rule for masks drafts rows that it will need, and not the answer's tokens.
         return {"ahead": (stats.accepted, stats.drafted - stats.accepted)}
-    return {source: (kept[source], guessed[source] - kept[source]) for source in guessed | kept}
+    return {source: (kept[source], drafted[source] - kept[source]) for source in drafted | kept}

@@ -18,7 +18,7 @@ class Cell:
     column: int
     # How many rows above this one its parent stands.
     drop: int
-    # Where the guess came from, or OWN for a token that the model had to write itself.
+    # Where the draft token came from, or OWN for a token that the model had to write itself.
     source: str
     accepted: bool
     probability: float | None = None

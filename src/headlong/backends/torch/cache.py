@@ -22,41 +22,41 @@ def as_run(slots: Sequence[int]) -> slice | None:
 class TorchKVCache:
     """For each layer, a tensor [slots, heads, size] of keys and one of values.
 
-    Planes take their shape, type and device from what is first written to them. They are allocated
+    Each takes its shape, type and device from what is first written to it. They are allocated
     ahead, and double when the slots outgrow them.
     """
 
     def __init__(self) -> None:
-        self._kv_layers: dict[tuple[object, ...], torch.Tensor] = {}
-        # Cross-attention has slots of its own, so it can share a plane of the same shape.
+        self._tensors: dict[tuple[object, ...], torch.Tensor] = {}
+        # Cross-attention has slots of its own, so it can share a tensor of the same shape.
         self._keys: dict[tuple[int, int, bool], tuple[object, ...]] = {}
         self._capacity = _FIRST_CAPACITY
 
     @property
     def slot_bytes(self) -> int:
-        return sum(kv_layer[0].nbytes for kv_layer in self._kv_layers.values())
+        return sum(tensor[0].nbytes for tensor in self._tensors.values())
 
     def reserve(self, slots: int) -> None:
         while self._capacity < slots:
             self._capacity *= 2
-        for key, kv_layer in self._kv_layers.items():
-            if len(kv_layer) < slots:
-                grown = self._allocate(kv_layer)
-                grown[: len(kv_layer)] = kv_layer
-                self._kv_layers[key] = grown
+        for key, tensor in self._tensors.items():
+            if len(tensor) < slots:
+                grown = self._allocate(tensor)
+                grown[: len(tensor)] = tensor
+                self._tensors[key] = grown
 
     def write(self, name: tuple[int, int, bool], slots: Selection, states: torch.Tensor) -> None:
         rows = states[0].transpose(0, 1)
         key = self._keys[name] = (*name[:2], rows.shape[1:], rows.dtype)
-        if key not in self._kv_layers:
-            self._kv_layers[key] = self._allocate(rows)
-        self._kv_layers[key][slots] = rows
+        if key not in self._tensors:
+            self._tensors[key] = self._allocate(rows)
+        self._tensors[key][slots] = rows
 
     def read(self, name: tuple[int, int, bool], slots: Selection) -> torch.Tensor:
-        kv_layer = self._kv_layers[self._keys[name]]
+        tensor = self._tensors[self._keys[name]]
         if isinstance(slots, slice):
-            return kv_layer[slots].transpose(0, 1)[None]
-        return kv_layer.index_select(0, slots.to(kv_layer.device)).transpose(0, 1)[None]
+            return tensor[slots].transpose(0, 1)[None]
+        return tensor.index_select(0, slots.to(tensor.device)).transpose(0, 1)[None]
 
     def _allocate(self, like: torch.Tensor) -> torch.Tensor:
         # A tensor from a caller's inference mode could not be written outside of it.
@@ -76,8 +76,8 @@ class CacheAccess:
     cross: bool = False
 
 
-def slot_cache(kv_layers: TorchKVCache, access: CacheAccess, layers: int) -> Cache:
-    views: list[Any] = [_CacheLayer(kv_layers, access, index) for index in range(layers)]
+def slot_cache(cache: TorchKVCache, access: CacheAccess, layers: int) -> Cache:
+    views: list[Any] = [_CacheLayer(cache, access, index) for index in range(layers)]
     return Cache(layers=views)
 
 
@@ -85,7 +85,7 @@ def slot_cache(kv_layers: TorchKVCache, access: CacheAccess, layers: int) -> Cac
 class _CacheLayer:
     """What transformers asks of a layer of its cache, during one call."""
 
-    kv_layers: TorchKVCache
+    cache: TorchKVCache
     access: CacheAccess
     index: int
 
@@ -94,17 +94,17 @@ class _CacheLayer:
 
     @property
     def keys(self) -> torch.Tensor:
-        return self.kv_layers.read((self.index, 0, self.access.cross), self.access.read)
+        return self.cache.read((self.index, 0, self.access.cross), self.access.read)
 
     @property
     def values(self) -> torch.Tensor:
-        return self.kv_layers.read((self.index, 1, self.access.cross), self.access.read)
+        return self.cache.read((self.index, 1, self.access.cross), self.access.read)
 
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
         for role, states in enumerate((keys, values)):
-            self.kv_layers.write((self.index, role, self.access.cross), self.access.written, states)
+            self.cache.write((self.index, role, self.access.cross), self.access.written, states)
         return self.keys, self.values
 
     def get_seq_length(self) -> int | torch.Tensor:

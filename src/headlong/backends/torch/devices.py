@@ -1,4 +1,4 @@
-"""PyTorch's devices: which exist, how much room they have, and what goes to and from them."""
+"""PyTorch's devices: which exist, how much memory they have, and what goes to and from them."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -31,13 +31,13 @@ def has_cuda() -> bool:
     return torch.cuda.is_available()
 
 
-def free_memory(device: torch.device, weight_bytes: int) -> int:
+def free_memory(device: torch.device, model: torch.nn.Module) -> int:
     """The bytes that the loaded weights leave."""
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
     total = torch.mps.recommended_max_memory() if device.type == "mps" else usable_memory()
-    return max(0, total - weight_bytes)
+    return max(0, total - sum(weight.nbytes for weight in model.parameters()))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

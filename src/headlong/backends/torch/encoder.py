@@ -33,12 +33,12 @@ class Encoder:
             else:
                 rows.states.of(EncoderOutput).hidden = states
         with self._network.running():
-            for group in self._of_like_length(unknown):
+            for group in self._grouped_by_length(unknown):
                 self._encode(group)
         return [_NO_SCORES] * len(batch)
 
     @contextmanager
-    def knowing(self, states: Mapping[tuple[int, ...], torch.Tensor]) -> Iterator[None]:
+    def reusing(self, states: Mapping[tuple[int, ...], torch.Tensor]) -> Iterator[None]:
         """Spares the work for inputs that the caller has already encoded."""
         self._known.update(states)
         try:
@@ -56,7 +56,7 @@ class Encoder:
         ]
         return self._output_type(last_hidden_state=torch.cat(parts)[None])
 
-    def _of_like_length(self, batch: list[SequenceRows]) -> list[list[SequenceRows]]:
+    def _grouped_by_length(self, batch: list[SequenceRows]) -> list[list[SequenceRows]]:
         """A group ends where its padding would cost more than another call."""
         groups: list[list[SequenceRows]] = []
         padding = 0

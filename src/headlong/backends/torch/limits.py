@@ -1,4 +1,4 @@
-"""How many tokens a model can read, as its config tells."""
+"""A model's context length, as its config tells."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +24,7 @@ def table_length(config: Any) -> int | None:
 
 
 def steady_length(config: Any) -> int | None:
-    """Beyond this length, rotary frequencies depend on the last position of a call.
+    """Beyond this length, RoPE frequencies depend on the last position of a call.
 
     A draft, or a longer sequence in the same pass, would then change what a row computes.
     """
@@ -40,7 +40,7 @@ def steady_length(config: Any) -> int | None:
 
 
 def _ropes(config: Any) -> list[Mapping[str, Any]]:
-    """The rotary settings: one for the model, or one for each type of layer."""
+    """The RoPE settings: one for the model, or one for each type of layer."""
     ropes = getattr(config, "rope_parameters", None) or {}
     nested = [rope for rope in ropes.values() if isinstance(rope, Mapping)]
     return nested or ([ropes] if ropes else [])

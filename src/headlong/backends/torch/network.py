@@ -56,16 +56,13 @@ class TorchModel:
         self._threads = threads
         self._cores = usable_cores()
 
-    def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.model.parameters())
-
     def decoder_weights(self) -> list[torch.Tensor]:
         """The weights that a pass of the decoder multiplies by."""
-        stack = self.model.get_decoder() if self.has_encoder else self.model
-        tables = {m.weight for m in stack.modules() if isinstance(m, torch.nn.Embedding)}
+        decoder = self.model.get_decoder() if self.has_encoder else self.model
+        tables = {m.weight for m in decoder.modules() if isinstance(m, torch.nn.Embedding)}
         head = self.model.get_output_embeddings()
         heads = set(head.parameters()) if isinstance(head, torch.nn.Module) else set()
-        return list((set(stack.parameters()) - tables) | heads)
+        return list((set(decoder.parameters()) - tables) | heads)
 
     @contextmanager
     def running(self) -> Iterator[None]:

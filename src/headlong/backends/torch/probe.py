@@ -6,7 +6,7 @@ Names would not tell: a model may accept a mask and positions, and still count i
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -37,24 +37,21 @@ _PROMPT = 3
 Decoder = TypeVar("Decoder", bound=ModelRunner)
 
 
-class DecoderChoice(NamedTuple):
-    decoder: FlatDecoder | SerialDecoder
-    drafts: DraftShape
-    why_plain: str | None = None
-
-
 def choose_decoder(
     network: TorchModel, encoder: Encoder | None, context_length: int
-) -> DecoderChoice:
+) -> tuple[FlatDecoder | SerialDecoder, DraftShape, str | None]:
+    """The decoder, the drafts that it takes, and the reason if it takes none."""
     probe = _Probe(network, encoder)
     if not (obstacle := _unseen_obstacle(network, context_length)):
-        for flat in _flat_candidates(network, encoder):
-            if _passes(probe.takes_trees, flat):
-                return DecoderChoice(flat, DraftShape.TREE)
+        takes_masks = network.text_config._attn_implementation in _MASKED_KERNELS
+        for scheme in PositionScheme if takes_masks else ():
+            usable = scheme is not PositionScheme.NOT_AT_ALL or network.takes_positions
+            if usable and _passes(probe.takes_trees, flat := FlatDecoder(network, encoder, scheme)):
+                return flat, DraftShape.TREE, None
         if _passes(probe.takes_chains, serial := SerialDecoder(network, encoder, crops=True)):
-            return DecoderChoice(serial, DraftShape.CHAIN)
+            return serial, DraftShape.CHAIN, None
     reason = obstacle or "its cache cannot take a draft and be rolled back"
-    return DecoderChoice(SerialDecoder(network, encoder, crops=False), DraftShape.NONE, reason)
+    return SerialDecoder(network, encoder, crops=False), DraftShape.NONE, reason
 
 
 def stands_in(backend: Backend, network: TorchModel) -> bool:
@@ -73,13 +70,6 @@ def _unseen_obstacle(network: TorchModel, context_length: int) -> str | None:
     if getattr(network.text_config, "expert_capacity", None):
         return "the rows of a pass would compete for the capacity of its experts"
     return None
-
-
-def _flat_candidates(network: TorchModel, encoder: Encoder | None) -> Iterator[FlatDecoder]:
-    if network.text_config._attn_implementation in _MASKED_KERNELS:
-        for scheme in PositionScheme:
-            if scheme is not PositionScheme.NOT_AT_ALL or network.takes_positions:
-                yield FlatDecoder(network, encoder, scheme)
 
 
 def _passes(trial: Callable[[Decoder], bool], decoder: Decoder) -> bool:

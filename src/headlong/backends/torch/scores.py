@@ -15,7 +15,7 @@ _BLOCK_ROWS = 32
 
 class TorchScores:
     def __init__(self, logits: torch.Tensor, best: list[int]) -> None:
-        self._logits = logits
+        self.on_device = logits
         self._best = best
         self._block: Floats = np.empty((0, 0), np.float32)
         self._first = 0
@@ -24,7 +24,7 @@ class TorchScores:
         if self._best[row] < 0:
             cause = (
                 "It overflows in float16: use bfloat16 or float32"
-                if self._logits.dtype is torch.float16
+                if self.on_device.dtype is torch.float16
                 else "Its weights are probably damaged: download the checkpoint again"
             )
             raise NotFiniteError(f"The model's logits are not finite numbers. {cause}.")
@@ -47,17 +47,21 @@ class TorchScores:
         peak = logits[self.best(row)]
         return float(peak + np.log(np.exp(logits - peak).sum(dtype=np.float64)))
 
-    def on_device(self, row: int) -> torch.Tensor:
-        self.best(row)
-        return self._logits[row]
-
     def _on_host(self, row: int) -> Floats:
         self.best(row)
         if not 0 <= row - self._first < len(self._block):
-            self._block = self._logits[row : row + _BLOCK_ROWS].float().cpu().numpy()
+            self._block = self.on_device[row : row + _BLOCK_ROWS].float().cpu().numpy()
             self._first = row
         logits: Floats = self._block[row - self._first]
         return logits
+
+
+def logits_of(scores: Scores, row: int) -> torch.Tensor:
+    """From any back end's scores, and without a transfer if they are on a device."""
+    if isinstance(scores, TorchScores):
+        scores.best(row)  # Raises if they are not finite.
+        return scores.on_device[row]
+    return torch.from_numpy(scores.logits(row))
 
 
 def fetch_scores(calls: Sequence[torch.Tensor], outputs: Sequence[Sequence[int]]) -> list[Scores]:
