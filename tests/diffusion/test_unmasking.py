@@ -8,12 +8,12 @@ import pytest
 import torch
 from masked import BLOCK, MASK, Plainly, above, put, save_masked
 from naive import Naive
-from support import answer_of, scheduler_of
-from tiny import END, VOCABULARY, build_tokenizer
+from support import answer_of
+from tiny import build_tokenizer
 from transformers import DynamicCache
 
 import headlong
-from headlong import HeadlongError, diffusion
+from headlong import HeadlongError
 from headlong.files.filters import filter_files
 
 PROMPT = [40, 90, 150, 7, 210]
@@ -373,33 +373,6 @@ def test_a_diffusion_model_drafts_for_a_causal_one(llama, folder_of, kind, steps
     assert llama.generate(PROMPT, draft=draft, verifier="rejection", **options).stats.drafted
     with pytest.raises(HeadlongError, match="model of specdiff"):
         llama.generate(PROMPT, draft=folder_of(kind))
-
-
-@pytest.mark.parametrize(
-    "rule",
-    [one for one in diffusion.METHODS if one.name != "learn2pd"],
-    ids=lambda method: method.name,
-)
-def test_batches_and_streams_change_nothing(model_of, weaker, rule, tmp_path):
-    model = model_of(
-        "block" if rule.name == "s2d2" else "dream" if rule.name == "window" else "llada"
-    )
-    spec = {"name": rule.name} | ({"model": weaker} if rule.name == "apd" else {})
-    options = {"unmask": spec, "max_new_tokens": 23, "block_length": 9, "logprobs": 1}
-    options |= {"eos_token_id": list(range(END, VOCABULARY - 1, 40)), "temperature": 1, "seed": 1}
-    prompts = [PROMPT, PROMPT[:2], [9], PROMPT[::-1] * 3]
-    alone = [model.generate(prompt, **options) for prompt in prompts]
-    assert list(map(answer_of, model.generate_batch(prompts, **options))) == list(
-        map(answer_of, alone)
-    )
-    chunks = list(model.stream(PROMPT, trace=tmp_path / "trace.html", **options))
-    assert [token for chunk in chunks for token in chunk.token_ids] == alone[0].token_ids
-    assert [chunk.result is not None for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
-    assert f"in {chunks[-1].result.stats.passes} passes" in (tmp_path / "trace.html").read_text()
-    assert all(
-        len(one.logprobs) == len(one.token_ids) and MASK not in one.token_ids for one in alone
-    )
-    assert scheduler_of(model).slots.in_use == 0
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,10 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import torch
+from contract.cases import ANY_OPTIONS as OPTIONS
+from contract.cases import ANY_PROMPT as PROMPTS
 from draft_models import PROMPT, load, paths
 from drafters import KINDS, invoke, sentences
-from engine.test_contract import OPTIONS, PROMPTS
 from hypothesis import given, settings
 from safetensors.numpy import save_file
 from support import T5, answer_of, scheduler_of

@@ -1,79 +1,18 @@
-"""What holds for every search and every guide, and for users' own."""
+"""Which searches, guides and options go together, and users' own guides and rewards."""
 
 import re
 
 import numpy as np
 import pytest
-from naive import ENDS, PROMPT, letters
-from support import answer_of, scheduler_of
+from naive import PROMPT, letters
+from support import answer_of
 
 import headlong
 from headlong import HeadlongError
-from headlong.core.method import Role
-from headlong.engine import registry
-
-STEERING = [method for method in registry.METHODS if method.role in (Role.SEARCH, Role.GUIDE)]
-SETTINGS = {
-    "lattice": {"budget": 20, "suffix": 1},
-    "phi": {"beams": 2, "n": 2, "least": 1, "most": 2},
-    "blockwise": {"block": 5},
-    "rmod": {"block": 5},
-    "smc": {"block": 5, "n": 4},
-    "rsd": {"tokens": 3, "threshold": 0.1},
-    "lookahead-reasoning": {"tokens": 3, "threshold": 0.7},
-    "gidle": {"characters": "a-f"},
-}
-NEEDS = {
-    "reward": [letters, lambda prompt, answer: len(answer) / 99],
-    "required_words": ["the dog", "nine"],
-    "document": "The cat sat. The dog lay. One two.",
-    "sketch": "one two",
-}
-
-
-class Knowing(headlong.Drafter):
-    def __init__(self, tokens):
-        self.tokens = tokens
-
-    def guess(self, context):
-        return np.array([*self.tokens[len(context.token_ids) :][:5], 10**6])
-
-
-def options_for(method, second, judge):
-    spec = {"name": method.name, **SETTINGS.get(method.name, {})}
-    spec |= {k: v for k, v in (("model", second), ("judge", judge)) if hasattr(method, k)}
-    options = {name: NEEDS[name] for name in method.uses if name in NEEDS}
-    options |= {"regex": "[a-z ]+"} if method.name == "sgcd" else {}
-    options |= {"search" if method.role is Role.SEARCH else "guides": spec}
-    return options | {"temperature": int(bool(method.samples)), "seed": 1, "eos_token_id": ENDS[:4]}
 
 
 def everything(result):
     return answer_of(result), result.sequences
-
-
-@pytest.mark.parametrize("kind", ["llama", "t5"])
-@pytest.mark.parametrize("method", STEERING, ids=lambda method: method.name)
-def test_drafts_batches_and_streams_change_nothing(checkpoint, judge, kind, method):
-    kind = "mistral" if (kind, method.name) == ("t5", "aed") else kind
-    model = headlong.load(checkpoint(kind), reuse_prefixes=False)
-    second = checkpoint("t5-gated" if kind == "t5" else "qwen3")
-    options = options_for(method, second, judge) | {"max_new_tokens": 20}
-    prompts = [PROMPT, "one two three", "a"]
-    plain = [model.generate(prompt, draft="none", **options) for prompt in prompts]
-    for draft in ("auto", "copy", "model", Knowing(plain[0].token_ids)):
-        batch = model.generate_batch(prompts, draft=draft, prediction=plain[0].text, **options)
-        assert list(map(everything, batch)) == list(map(everything, plain))
-    chunks = list(model.stream(PROMPT, **options))
-    assert "".join(chunk.text for chunk in chunks) == plain[0].text
-    scored = model.generate(PROMPT, logprobs=0, **options)
-    assert [entry.token_id for entry in scored.logprobs] == plain[0].token_ids
-
-    abandoned = model.stream(PROMPT, **options)
-    next(abandoned)
-    abandoned.close()
-    model.generate("a", max_new_tokens=1)
-    assert scheduler_of(model).slots.in_use == 0
 
 
 @pytest.mark.parametrize("search", ["beam", "best-first", "smc:block=3", "blockwise:block=3"])

@@ -1,86 +1,34 @@
-"""Whatever is drafted, the answer is that of plain decoding."""
+"""What only drafters promise, and that no draft can change an answer."""
 
-import json
 import random
 from contextlib import closing
-from dataclasses import dataclass, fields, is_dataclass
-from functools import partial
+from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from masked import save_masked
 from support import answer_of, finished, open_sequence, request_for, run_rows, scheduler_of
 from tiny import VOCABULARY, build_model
 
 import headlong
+from contract.cases import ANY_OPTIONS, ANY_PROMPT, LEFT_TO_RIGHT, Case, families_of, needs_of
 from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
-from headlong.core.method import Guarantee, Role
+from headlong.core.method import Role
+from headlong.core.options import draft_text
 from headlong.engine import registry
-from headlong.speculative.draft_models.amateur import Amateur
 from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.plain import Plain
 
 ALL_DRAFTERS = [method for method in registry.METHODS if method.role is Role.DRAFTER]
-# That one drafts only beside a guide, and its answers are tested with those.
-DRAFTERS = [method for method in ALL_DRAFTERS if method is not Amateur]
-
-OPTIONS = st.fixed_dictionaries(
-    {
-        "max_new_tokens": st.integers(1, 50),
-        "seed": st.integers(0, 9),
-        "logprobs": st.integers(0, 2),
-    },
-    optional={
-        "temperature": st.sampled_from([0.3, 1.0]),
-        "top_k": st.integers(1, 9),
-        "top_p": st.sampled_from([0.4, 0.9]),
-        "min_p": st.just(0.1),
-        "repetition_penalty": st.sampled_from([0.5, 1.3]),
-        "presence_penalty": st.just(0.7),
-        "frequency_penalty": st.just(-0.4),
-        "no_repeat_ngram_size": st.integers(2, 3),
-        "eos_token_id": st.lists(st.integers(0, VOCABULARY - 1), max_size=12),
-        "min_new_tokens": st.just(1),
-        "stop": st.sampled_from(["e ", " t", "on"]),
-    },
-)
-PROMPTS = st.lists(st.integers(2, VOCABULARY - 1), min_size=1, max_size=40)
+# Those that can be started without the rest of a request.
+DRAFTERS = [method for method in ALL_DRAFTERS if not needs_of(method).options]
 
 
-@pytest.fixture(scope="module", params=["llama", "mistral", "t5-gated", "bart"])
-def model_folder(request, checkpoint):
-    return checkpoint(request.param)
-
-
-@pytest.fixture(scope="module")
-def model(model_folder):
-    return headlong.load(model_folder)
-
-
-@pytest.fixture(scope="module")
-def spec_for(drafter_for, tmp_path_factory):
-    diffusing = save_masked(tmp_path_factory.mktemp("block"), "block")
-
-    def spec(folder, drafter):
-        """A drafter that must be told a second model is given the target's own checkpoint."""
-        if drafter.name == "trained":
-            return f"trained:model={drafter_for(folder)},shape=chain"
-        if drafter.name == "specdiff":
-            if json.loads((folder / "config.json").read_text()).get("is_encoder_decoder"):
-                pytest.skip("No diffusion model reads a source.")
-            return f"specdiff:model={diffusing}"
-        needs_model = any(o.name == "model" and not o.default for o in fields(drafter))
-        return drafter.name + f":model={folder}" * needs_model
-
-    return spec
-
-
-@pytest.fixture(scope="module")
-def spec_of(model_folder, spec_for):
-    return partial(spec_for, model_folder)
+def spec_for(models, folder, drafter):
+    settings = models.resolve(needs_of(drafter).settings, folder)
+    return draft_text("draft", {"name": drafter.name} | settings)
 
 
 @pytest.fixture(scope="module")
@@ -99,30 +47,16 @@ def repeater(tmp_path_factory, tokenizer):
     return folder
 
 
-def test_every_method_declares_itself():
-    assert len({method.name for method in registry.METHODS}) == len(registry.METHODS)
-    for method in registry.METHODS:
-        assert is_dataclass(method)
-        assert method.__dataclass_params__.frozen
-        assert method.guarantee in Guarantee
-        assert method.summary.endswith(".")
-        settings = ",".join(
-            f"{option.name}={json.dumps(str(option.default))}" for option in fields(method)
-        )
-        assert registry.parse(f"{method.name}:{settings}", method) == method()
-
-
 @pytest.mark.parametrize("drafter", ALL_DRAFTERS, ids=lambda method: method.name)
-def test_every_drafter_saves_passes_on_an_answer_that_any_could_guess(drafter, repeater, spec_for):
+def test_every_drafter_saves_passes_on_an_answer_that_any_could_guess(drafter, repeater, models):
     model = headlong.load(repeater, threads=1)
     (token,) = request_for(model, " door").input
     # The bias is for second models, which have ideas of their own.
     options = {"max_new_tokens": 24, "logit_bias": {token: 50}}
-    if drafter is Amateur:
-        options["guides"] = f"contrastive:model={repeater}"
+    options |= models.resolve(needs_of(drafter).options, repeater)
     # Some learn from an earlier answer.
     for _ in range(2):
-        result = model.generate(" door" * 6, draft=spec_for(repeater, drafter), **options)
+        result = model.generate(" door" * 6, draft=spec_for(models, repeater, drafter), **options)
         assert result.token_ids == [token] * 24
     if drafter is Plain:
         assert (result.stats.drafted, result.stats.passes) == (0, 24)
@@ -134,10 +68,10 @@ def test_every_drafter_saves_passes_on_an_answer_that_any_could_guess(drafter, r
 @pytest.mark.parametrize(
     "drafter", [one for one in DRAFTERS if one is not Plain], ids=lambda method: method.name
 )
-def test_a_drafter_with_more_to_say_keeps_to_its_room_and_so_does_its_fork(
-    drafter, repeater, spec_for
+def test_a_drafter_with_more_to_say_keeps_to_the_depth_and_so_does_its_fork(
+    drafter, repeater, models
 ):
-    model, spec = headlong.load(repeater, threads=1), spec_for(repeater, drafter)
+    model, spec = headlong.load(repeater, threads=1), spec_for(models, repeater, drafter)
     # Some draft only from an earlier answer, or once they have seen a pass.
     model.generate(" door" * 6, draft=spec, max_new_tokens=24)
     request = request_for(model, " door" * 6, prediction=" door one two three")
@@ -160,31 +94,16 @@ def test_a_drafter_with_more_to_say_keeps_to_its_room_and_so_does_its_fork(
                 assert 1 <= max(draft.depths(), default=0) <= 2
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS, ids=lambda method: method.name)
-def test_every_drafter_keeps_the_answer(model, drafter, spec_of):
-    drafted_tokens = []
-
-    @settings(max_examples=8)
-    @given(prompt=PROMPTS, options=OPTIONS, cut=st.integers(0, 60))
-    @example(prompt=[40, 41, 42, 40, 41], options={"max_new_tokens": 24, "eos_token_id": []}, cut=9)
-    def compare(prompt, options, cut):
-        plain = model.generate(prompt, draft="none", **options)
-        edited = plain.text[:cut] + " the door" + plain.text[cut + 3 :]
-        for prediction in (None, plain.text, edited):
-            found = model.generate(prompt, draft=spec_of(drafter), prediction=prediction, **options)
-            assert answer_of(found) == answer_of(plain)
-            assert found.stats.accepted <= found.stats.drafted
-            drafted_tokens.append(found.stats.drafted)
-
-    compare()
-    # Without a draft, the same answer would prove nothing.
-    assert any(drafted_tokens) is (drafter is not Plain)
-
-
-@pytest.mark.parametrize("drafter", DRAFTERS, ids=lambda method: method.name)
-def test_every_drafter_stays_in_its_room_and_forks(model, drafter, spec_of):
+@pytest.mark.parametrize(
+    ("drafter", "family"),
+    [(drafter, family) for drafter in DRAFTERS for family in families_of(drafter)],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_every_drafter_keeps_to_the_depth_and_forks(drafter, family, models):
+    case = Case(drafter, models, family)
+    model = case.model
     request = request_for(model, "one two three four five six one two seven")
-    method = registry.parse_drafter(spec_of(drafter))
+    method = registry.parse_drafter(draft_text("draft", case.spec))
     slots, text = scheduler_of(model).slots, list(request.input)
     held, opened = slots.in_use, []
 
@@ -248,9 +167,11 @@ def generate_with(propose, model, prompt, **options):
         return model.generate(prompt, draft="custom", **options)
 
 
+@pytest.mark.parametrize("family", LEFT_TO_RIGHT)
 @settings(max_examples=25)
-@given(prompt=PROMPTS, options=OPTIONS, seed=st.integers(0, 999))
-def test_right_wrong_and_random_drafts(model, prompt, options, seed):
+@given(prompt=ANY_PROMPT, options=ANY_OPTIONS, seed=st.integers(0, 999))
+def test_right_wrong_and_random_drafts(models, family, prompt, options, seed):
+    model = models.load(family, caches=True)
     plain = model.generate(prompt, draft="none", **options)
     rng, truth = random.Random(seed), plain.token_ids
 

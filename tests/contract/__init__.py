@@ -1,0 +1,9 @@
+"""What every registered method promises, whatever its role.
+
+A new method is tested as soon as it is in `registry.METHODS`. If it needs settings to run on a
+tiny model, they go in `cases.SETTINGS`.
+"""
+
+import pytest
+
+pytest.register_assert_rewrite("contract.clauses")
