@@ -1,11 +1,11 @@
 """How a diffusion model's masks are filled: a commit rule, a score, a cache policy, stop rules."""
 
 from headlong.core.method import Method
-from headlong.diffusion import branches, caches, commits, stops, verifying
-from headlong.diffusion.anchoring import SuffixAnchor
+from headlong.diffusion import branches, caches, commits, stops, verification
 from headlong.diffusion.filtering import Learn2PD
 from headlong.diffusion.revision import Cover
 from headlong.diffusion.self_speculation import SelfSpeculation
+from headlong.diffusion.suffix_anchor import SuffixAnchor
 
 METHODS: list[type[Method]] = [
     commits.Stepwise,
@@ -19,8 +19,8 @@ METHODS: list[type[Method]] = [
     branches.Lopa,
     branches.ExploreThenExploit,
     Cover,
-    verifying.S2D2,
-    verifying.AdaptiveParallel,
+    verification.S2D2,
+    verification.AdaptiveParallel,
     SuffixAnchor,
     caches.PrefixCachePolicy,
     caches.DualCachePolicy,

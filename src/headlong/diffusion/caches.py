@@ -1,4 +1,4 @@
-"""Policies that reuse keys although the text around them has changed since."""
+"""Approximate KV caches: they reuse entries although the text around them has changed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,24 +13,23 @@ from headlong.kvcache.bidirectional import CacheView, State
 @dataclass(frozen=True)
 class PrefixCachePolicy(CachePolicy):
     name = "prefix-cache"
-    summary = "Computes all that is before the block only in the block's first pass."
+    summary = "Caches the KV of the text before the block, and refreshes it once a block."
     paper = FAST_DLLM
 
-    def _last(self, denoising: DenoisingState) -> int:
-        return len(denoising.state)
+    def _last(self, canvas: DenoisingState) -> int:
+        return len(canvas.state)
 
-    def start(self, denoising: DenoisingState) -> Callable[[], CacheView]:
+    def start(self, canvas: DenoisingState) -> Callable[[], CacheView]:
         refreshed: int | None = None
 
         def view() -> CacheView:
             nonlocal refreshed
-            everything, first = range(len(denoising.state)), denoising.block.start
+            everything, first = range(len(canvas.state)), canvas.block.start
             if refreshed != first:
                 refreshed = first
                 return CacheView(everything, everything)
-            return CacheView(
-                everything, range(first - denoising.cache.masking.shift, self._last(denoising))
-            )
+            computed = range(first - canvas.cache.masking.shift, self._last(canvas))
+            return CacheView(everything, computed)
 
         return view
 
@@ -38,35 +37,34 @@ class PrefixCachePolicy(CachePolicy):
 @dataclass(frozen=True)
 class DualCachePolicy(PrefixCachePolicy):
     name = "dual-cache"
-    summary = "Computes all that is before or after the block only in the block's first pass."
+    summary = "Caches the KV of all text outside the block, and refreshes it once a block."
 
-    def _last(self, denoising: DenoisingState) -> int:
-        return denoising.block.stop
+    def _last(self, canvas: DenoisingState) -> int:
+        return canvas.block.stop
 
 
 @dataclass(frozen=True)
 class WindowCachePolicy(CachePolicy):
     name = "window"
     summary = (
-        "Only the next masks enter the model. The nearest are computed in every pass, with the "
-        "tokens that are new since the last refresh; all else only at a refresh. The defaults "
-        "are ours."
+        "The model sees only a window of the next masks. Each pass recomputes the nearest masks "
+        "and the newly filled tokens, and takes the rest from the KV cache. The defaults are ours."
     )
     paper = "Window-Diffusion (2026)"
     steady = False
 
     size: int = count_option(64, 1, 2**16, "The masks that the model sees.")
-    active: int = count_option(16, 1, 2**16, "Those of them that may be filled.")
-    every: int = count_option(16, 1, 2**16, "The passes between two refreshes.")
+    active: int = count_option(16, 1, 2**16, "How many of those may be filled.")
+    every: int = count_option(16, 1, 2**16, "The passes between two refreshes of the KV cache.")
 
-    def start(self, denoising: DenoisingState) -> Callable[[], CacheView]:
+    def start(self, canvas: DenoisingState) -> Callable[[], CacheView]:
         visible: list[int] = []
         refreshed: State = ()
         passes = 0
 
         def view() -> CacheView:
             nonlocal visible, refreshed, passes
-            state, masks = denoising.state, denoising.masks()
+            state, masks = canvas.state, canvas.masks()
             active = masks[: min(self.active, self.size)]
             passes += 1
             if passes >= self.every or len(state) != len(refreshed) or active[-1] not in visible:
@@ -75,7 +73,7 @@ class WindowCachePolicy(CachePolicy):
                 refreshed, passes = state, 0
                 return CacheView(visible, visible, active[-1] + 1)
             new = [at for at in visible if state[at] != refreshed[at]]
-            speaking = [at - denoising.cache.masking.shift for at in active]
-            return CacheView(visible, sorted({*active, *speaking, *new}), active[-1] + 1)
+            predicting = [at - canvas.cache.masking.shift for at in active]
+            return CacheView(visible, sorted({*active, *predicting, *new}), active[-1] + 1)
 
         return view

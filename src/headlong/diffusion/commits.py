@@ -1,4 +1,4 @@
-"""Commit rules that go by the confidences of one pass."""
+"""Commit rules that use only the confidences of one pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ FAST_DLLM = (
 )
 
 
-def surer_than(threshold: float, proposals: Sequence[Proposal]) -> list[Proposal]:
-    """Or else the first alone."""
+def above_threshold(threshold: float, proposals: Sequence[Proposal]) -> list[Proposal]:
+    """If none is, the first."""
     return [one for one in proposals if one.confidence >= threshold] or list(proposals[:1])
 
 
@@ -22,7 +22,7 @@ def surer_than(threshold: float, proposals: Sequence[Proposal]) -> list[Proposal
 class Stepwise(OnePassCommitRule):
     name = "stepwise"
     guarantee = Guarantee.SAME_TOKENS
-    summary = "The reference: each pass fills the surest mask of the block."
+    summary = "The reference: each pass fills the block's most confident mask."
 
     def choose(self, proposals: Sequence[Proposal]) -> Sequence[Proposal]:
         return proposals[:1]
@@ -31,9 +31,9 @@ class Stepwise(OnePassCommitRule):
 @dataclass(frozen=True)
 class TopK(OnePassCommitRule):
     name = "top-k"
-    summary = "Each pass fills the k surest masks, however unsure they are."
+    summary = "Each pass fills the k most confident masks, however low their confidence."
 
-    k: int = count_option(4, 1, 2**16, "The masks to fill.")
+    k: int = count_option(4, 1, 2**16, "The masks that each pass fills.")
 
     def choose(self, proposals: Sequence[Proposal]) -> Sequence[Proposal]:
         return proposals[: self.k]
@@ -45,19 +45,19 @@ class Threshold(OnePassCommitRule):
     summary = "Fills every mask whose confidence reaches a threshold."
     paper = FAST_DLLM
 
-    confidence: float = number_option(0.9, 0, 1, "The threshold.")
+    confidence: float = number_option(0.9, 0, 1, "The lowest confidence that is filled.")
 
     def choose(self, proposals: Sequence[Proposal]) -> Sequence[Proposal]:
-        return surer_than(self.confidence, proposals)
+        return above_threshold(self.confidence, proposals)
 
 
 @dataclass(frozen=True)
 class Factor(OnePassCommitRule):
     name = "factor"
-    summary = "Fills the most masks n for which n + 1 times the doubt of the least sure is below f."
+    summary = "Fills the most masks n for which (n + 1)(1 - lowest confidence) is below f."
     paper = FAST_DLLM
 
-    f: float = number_option(1.0, 0, 1e6, "The factor.")
+    f: float = number_option(1.0, 0, 1e6, "The bound; a larger one fills more.")
 
     def choose(self, proposals: Sequence[Proposal]) -> Sequence[Proposal]:
         counted = enumerate(proposals, 1)
@@ -68,17 +68,17 @@ class Factor(OnePassCommitRule):
 class Frechet(OnePassCommitRule):
     name = "frechet"
     summary = (
-        "Fills the most masks for which Fréchet's lower bound on all being right beats the doubt "
-        "of the least sure by delta."
+        "Fills the most masks for which Fréchet's lower bound on all being right exceeds 1 minus "
+        "their lowest confidence by delta."
     )
     paper = "Fast-dLLM++ (2026)"
 
-    delta: float = number_option(0.25, -1, 1, "The margin.")
+    delta: float = number_option(0.25, -1, 1, "The least lead; a smaller one fills more.")
 
     def choose(self, proposals: Sequence[Proposal]) -> Sequence[Proposal]:
-        doubts = [1 - one.confidence for one in proposals]
+        errors = [1 - one.confidence for one in proposals]
         leads = (
-            max(0, 1 - total) - last for total, last in zip(accumulate(doubts), doubts, strict=True)
+            max(0, 1 - total) - last for total, last in zip(accumulate(errors), errors, strict=True)
         )
         return proposals[: sum(lead > self.delta for lead in leads)]
 
@@ -86,14 +86,14 @@ class Frechet(OnePassCommitRule):
 @dataclass(frozen=True)
 class LocalLeap(OnePassCommitRule):
     name = "local-leap"
-    summary = "Fills the very sure masks, and the fairly sure ones near them."
+    summary = "Fills the very confident masks, and the fairly confident ones near them."
     paper = (
         "Kong et al. (2025), Accelerating Diffusion LLM Inference via Local Determinism Propagation"
     )
 
     anchor: float = number_option(0.9, 0, 1, "The confidence that makes an anchor.")
     near: float = number_option(0.75, 0, 1, "The confidence that is enough near one.")
-    radius: int = count_option(4, 0, 2**16, "How far an anchor reaches.")
+    radius: int = count_option(4, 0, 2**16, "The positions that count as near an anchor.")
 
     def choose(self, proposals: Sequence[Proposal]) -> Sequence[Proposal]:
         anchors = [one.position for one in proposals if one.confidence >= self.anchor]

@@ -1,4 +1,4 @@
-"""A tiny network says which proposals are already final."""
+"""A tiny network classifies which proposals are already final."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from headlong.diffusion.stops import LEARN2PD
 from headlong.search.context import RequestContext
 
 
-def confidences(denoising: DenoisingState, proposals: Sequence[Proposal], width: int) -> Floats:
-    """What the filter reads. A position that needs no proposal counts as certain."""
+def confidences(canvas: DenoisingState, proposals: Sequence[Proposal], width: int) -> Floats:
+    """The filter's input. A position that needs no proposal counts as certain."""
     values = np.ones(width, np.float32)
     for proposal in proposals:
-        values[proposal.position - denoising.block.start] = proposal.confidence
+        values[proposal.position - canvas.block.start] = proposal.confidence
     return values
 
 
@@ -26,32 +26,30 @@ def confidences(denoising: DenoisingState, proposals: Sequence[Proposal], width:
 class Learn2PD(CommitRule):
     name = "learn2pd"
     summary = (
-        "A network of two layers reads the confidences of the block, and the masks that it takes "
-        "to be final are filled. `headlong train --kind filter` makes one."
+        "Fills the masks that a small trained classifier, the filter, judges final from the "
+        "block's confidences. `headlong train --kind filter` trains one."
     )
     paper = LEARN2PD
 
     filter: str = model_option("The filter's folder.")
-    threshold: float = number_option(0.96, 0, 1, "How sure the filter must be.")
+    threshold: float = number_option(0.96, 0, 1, "The filter's least probability to fill a mask.")
 
     def start(self, context: RequestContext) -> Filling:
         if not self.filter:
-            raise HeadlongError(
-                f"{self.name} needs the folder of a filter: {self.name}:filter=DIR."
-            )
+            raise HeadlongError("learn2pd needs the folder of a filter: learn2pd:filter=DIR.")
         first, first_bias, second, second_bias = context.services.filter(self.filter)
         width = len(second_bias)
 
-        def fill(denoising: DenoisingState) -> Steps[None]:
-            if denoising.block_length != width:
+        def fill(canvas: DenoisingState) -> Steps[None]:
+            if canvas.block_length != width:
                 raise HeadlongError(f"The filter was trained for a block_length of {width}.")
-            while not denoising.done:
-                (reading,) = yield from denoising.look()
-                proposals, start = denoising.ranked(reading), denoising.block.start
-                hidden = (first * confidences(denoising, proposals, width)).sum(axis=1) + first_bias
+            while not canvas.done:
+                (predicted,) = yield from canvas.look()
+                proposals, start = canvas.ranked(predicted), canvas.block.start
+                hidden = (first * confidences(canvas, proposals, width)).sum(axis=1) + first_bias
                 logits = (second * np.maximum(hidden, 0)).sum(axis=1) + second_bias
                 passing = (1 + np.tanh(logits / 2)) / 2 > self.threshold
                 chosen = [one for one in proposals if passing[one.position - start]]
-                denoising.fill(chosen or proposals[:1], reading)
+                canvas.fill(chosen or proposals[:1], predicted)
 
         return fill

@@ -1,4 +1,4 @@
-"""The four kinds of part."""
+"""The four roles in diffusion decoding: commit rule, score, cache policy and stop rule."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 
 class Proposal(NamedTuple):
-    """What a pass would put at one position."""
+    """The model's prediction for one masked position."""
 
     position: int
     token: int
-    # The model's probability of that token, unless a score part has changed it.
+    # The model's probability of that token, unless a score rule has changed it.
     confidence: float
     # By how much the best logit leads the next.
     margin: float
@@ -30,7 +30,9 @@ class Proposal(NamedTuple):
 
 
 # By position.
-Reading: TypeAlias = Mapping[int, Proposal]
+Proposals: TypeAlias = Mapping[int, Proposal]
+# A new confidence, from a position, its confidence and the number of masks that are left.
+Weigh: TypeAlias = Callable[[int, float, int], float]
 Filling: TypeAlias = Callable[["DenoisingState"], Steps[None]]
 
 
@@ -42,11 +44,11 @@ class UnmaskingRule(Method):
 @dataclass(frozen=True)
 class CommitRule(UnmaskingRule, ABC):
     role = Role.COMMIT
-    # Whether it makes passes of its own design, which no approximate cache can serve.
+    # Whether it builds its own forward passes, which no approximate cache can serve.
     needs_exact_keys: ClassVar[bool] = False
-    # Whether a pass has several states, for which a view that follows one state will not do.
+    # Whether a pass has several states, which needs a `steady` cache policy.
     has_branches: ClassVar[bool] = False
-    reads_logits: ClassVar[bool] = False
+    needs_logits: ClassVar[bool] = False
 
     def states(self) -> int:
         """The most copies of the text in one pass."""
@@ -54,7 +56,7 @@ class CommitRule(UnmaskingRule, ABC):
 
     @abstractmethod
     def start(self, context: RequestContext) -> Filling:
-        """Refuses what it cannot serve. The result fills a board until it is done."""
+        """Refuses what it cannot serve. The result fills the masks until it is done."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,14 @@ class OnePassCommitRule(CommitRule, ABC):
 
     @abstractmethod
     def choose(self, proposals: Sequence[Proposal]) -> Sequence[Proposal]:
-        """They come surest first. If it chooses none, that one is taken."""
+        """They come most confident first. If it chooses none, the first is committed."""
 
     def start(self, context: RequestContext) -> Filling:
-        def fill(denoising: "DenoisingState") -> Steps[None]:
-            while not denoising.done:
-                (reading,) = yield from denoising.look()
-                proposals = denoising.ranked(reading)
-                denoising.fill(self.choose(proposals) or proposals[:1], reading)
+        def fill(canvas: "DenoisingState") -> Steps[None]:
+            while not canvas.done:
+                (predicted,) = yield from canvas.look()
+                proposals = canvas.ranked(predicted)
+                canvas.fill(self.choose(proposals) or proposals[:1], predicted)
 
         return fill
 
@@ -80,11 +82,8 @@ class ScoreRule(UnmaskingRule, ABC):
     role = Role.SCORE
 
     @abstractmethod
-    def start(
-        self, context: RequestContext
-    ) -> Callable[["DenoisingState"], Callable[[int, float, int], float]]:
-        """The result may prepare a board. It gives a function of a position, the confidence there
-        and the number of masks that are left."""
+    def start(self, context: RequestContext) -> Callable[["DenoisingState"], Weigh]:
+        """The result is called once before the first pass, and may write tokens."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class CachePolicy(UnmaskingRule, ABC):
     steady: ClassVar[bool] = True
 
     @abstractmethod
-    def start(self, denoising: "DenoisingState") -> Callable[[], CacheView]:
+    def start(self, canvas: "DenoisingState") -> Callable[[], CacheView]:
         """The result is called once for each pass."""
 
 
@@ -102,8 +101,8 @@ class CachePolicy(UnmaskingRule, ABC):
 class StopRule(UnmaskingRule, ABC):
     role = Role.STOP
     # Whether it needs proposals for the masks beyond the block.
-    reads_ahead: ClassVar[bool] = False
+    needs_all_masks: ClassVar[bool] = False
 
     @abstractmethod
-    def start(self, denoising: "DenoisingState") -> Callable[[Reading], None]:
-        """The result is called after each step with what it was based on, and may fill or cut."""
+    def start(self, canvas: "DenoisingState") -> Callable[[Proposals], None]:
+        """The result is called after each step with its proposals, and may fill or cut the text."""

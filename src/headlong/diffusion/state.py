@@ -1,8 +1,8 @@
-"""An answer with masks in it, as the rules for filling them see it."""
+"""The canvas: a prompt and an answer with masks in it, which the unmasking rules fill."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Protocol
@@ -11,13 +11,21 @@ import numpy as np
 
 from headlong.core.batch import Scores, SequenceRows, Steps
 from headlong.core.errors import HeadlongError
-from headlong.diffusion.rules import CachePolicy, CommitRule, Proposal, Reading, ScoreRule, StopRule
+from headlong.diffusion.rules import (
+    CachePolicy,
+    CommitRule,
+    Proposal,
+    Proposals,
+    ScoreRule,
+    StopRule,
+    Weigh,
+)
 from headlong.kvcache.bidirectional import BidirectionalCache, CacheView, State
 from headlong.sampling.sampler import likeliest
 from headlong.sampling.selector import TokenSelector
 from headlong.search.context import RequestContext
 
-USUAL_BLOCK = 32
+DEFAULT_BLOCK_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -25,17 +33,17 @@ class UnmaskingRules:
     commit: CommitRule
     score: ScoreRule | None = None
     cache: CachePolicy | None = None
-    stops: Sequence[StopRule] = field(default_factory=tuple)
+    stops: Sequence[StopRule] = ()
 
 
 class DenoisingOutput(Protocol):
-    """The answer, as far as a board touches it."""
+    """The answer, as far as unmasking writes to it."""
 
     @property
     def finished(self) -> bool: ...
 
     def write(self, token: int, proposal: Proposal | None) -> None:
-        """The next token from the left. One that was given has no proposal."""
+        """The next token from the left. One that the model did not write has no proposal."""
 
     def begin_pass(self) -> None: ...
 
@@ -54,34 +62,34 @@ class DenoisingState:
         cache: BidirectionalCache,
         state: State,
         end: int,
-        witness: DenoisingOutput,
+        output: DenoisingOutput,
     ) -> None:
-        """The answer is `state[sheet.start : end]`."""
+        """The answer is `state[cache.start : end]`."""
         assert cache.masking.token is not None
-        self.context, self.rules, self.cache, self.witness = context, rules, cache, witness
+        self.context, self.rules, self.cache, self.output = context, rules, cache, output
         self.request, self.selector = context.request, TokenSelector(context.request)
         self.mask, self.start, self.end, self.state = cache.masking.token, cache.start, end, state
         self.block_length = (
             self.request.options.block_length
             or cache.masking.block
-            or (len(state) if cache.masking.fills_gaps else USUAL_BLOCK)
+            or (len(state) if cache.masking.fills_gaps else DEFAULT_BLOCK_LENGTH)
         )
         self.steps = 0
         # The rows of each state in the last pass.
-        self.rows_a_state = 0
+        self.rows_per_state = 0
         # What each filled position was filled with.
         self.filled: dict[int, Proposal] = {}
         # Whether the tokens of an unfinished block may still change.
         self.revisable = False
-        self.weigh: Callable[[int, float, int], float] | None = None
+        self.weigh: Weigh | None = None
         self._written = self.start
         self._view = rules.cache.start(self) if rules.cache else None
         self._stops = [stop.start(self) for stop in rules.stops]
-        self._reads_ahead = any(stop.reads_ahead for stop in rules.stops)
+        self._needs_all_masks = any(stop.needs_all_masks for stop in rules.stops)
 
     @property
     def done(self) -> bool:
-        return self.witness.finished
+        return self.output.finished
 
     def masks(self, state: State | None = None, span: range | None = None) -> list[int]:
         state, span = state or self.state, span or range(self.start, self.end)
@@ -94,13 +102,13 @@ class DenoisingState:
         first -= (first - self.start) % self.block_length
         return range(first, min(first + self.block_length, self.end))
 
-    def ranked(self, reading: Reading, span: range | None = None) -> list[Proposal]:
-        """Those of the block or of the span, surest first, and from the left among equals."""
+    def ranked(self, predicted: Proposals, span: range | None = None) -> list[Proposal]:
+        """Those of the span or the block, most confident first, and from the left among equals."""
         span = span or self.block
-        proposals = (proposal for at, proposal in reading.items() if at in span)
+        proposals = (proposal for at, proposal in predicted.items() if at in span)
         return sorted(proposals, key=lambda proposal: (-proposal.confidence, proposal.position))
 
-    def plus(self, proposals: Iterable[Proposal], state: State | None = None) -> State:
+    def with_filled(self, proposals: Iterable[Proposal], state: State | None = None) -> State:
         tokens = list(state or self.state)
         for proposal in proposals:
             tokens[proposal.position] = proposal.token
@@ -110,64 +118,59 @@ class DenoisingState:
         """For the next pass."""
         return self._view() if self._view else self.cache.exact_view(self.state, span or self.block)
 
-    def look(self, states: Sequence[State] = (), span: range | None = None) -> Steps[list[Reading]]:
-        """One pass, with proposals for the masks in the span. By default: its state and block."""
-        return [read() for read in (yield from self.glance(states, span))]
-
-    def glance(
+    def look(
         self, states: Sequence[State] = (), span: range | None = None
-    ) -> Steps[list[Callable[[], Reading]]]:
-        """As `look`, but a state's scores are read only if they are wanted before the next pass."""
+    ) -> Steps[list[Proposals]]:
+        """One pass, with proposals for the masks in the span. By default: its state and block."""
+        return [read() for read in (yield from self.look_lazily(states, span))]
+
+    def look_lazily(
+        self, states: Sequence[State] = (), span: range | None = None
+    ) -> Steps[list[Callable[[], Proposals]]]:
+        """As `look`, but each state's proposals are computed on demand, before the next pass."""
         states, span = states or [self.state], span or self.block
         view, shift = self.view(span), self.cache.masking.shift
-        if self._reads_ahead:
+        if self._needs_all_masks:
             span = range(span.start, self.end)
-        computed, self.rows_a_state = set(view.computed), len(view.computed)
-        asked = [
-            [
-                at
-                for at in self.masks(state, span)
-                if at < view.reach and {at, at - shift} <= computed
-            ]
-            for state in states
-        ]
+        computed, self.rows_per_state = set(view.computed), len(view.computed)
+        scorable = {at for at in span if at < view.reach and {at, at - shift} <= computed}
+        asked = [[at for at in self.masks(state, span) if at in scorable] for state in states]
         scores = yield from self.run(self.cache.rows(states, asked, view))
         firsts = accumulate(map(len, asked), initial=0)
-        return [
-            partial(self.read, scores, *one) for one in zip(firsts, asked, states, strict=False)
-        ]
+        per_state = zip(firsts, asked, states, strict=False)
+        return [partial(self.read, scores, *one) for one in per_state]
 
     def run(self, rows: SequenceRows) -> Steps[Scores]:
-        self.witness.begin_pass()
+        self.output.begin_pass()
         scores = yield rows
-        self.witness.count_pass(rows)
+        self.output.count_pass(rows)
         return scores
 
-    def read(self, scores: Scores, first: int, positions: Sequence[int], state: State) -> Reading:
+    def read(self, scores: Scores, first: int, positions: Sequence[int], state: State) -> Proposals:
         """The rows from `first` on are for these positions."""
-        reading = {at: self._proposal(scores, row, at) for row, at in enumerate(positions, first)}
+        predicted = {at: self._proposal(scores, row, at) for row, at in enumerate(positions, first)}
         if weigh := self.weigh:
             left = state.count(self.mask)
             return {
                 at: one._replace(confidence=weigh(at, one.confidence, left))
-                for at, one in reading.items()
+                for at, one in predicted.items()
             }
-        return reading
+        return predicted
 
     def put(self, proposals: Sequence[Proposal]) -> None:
         """Without ending the step. A proposal of the mask token opens its position again."""
-        self.state = self.plus(proposals)
+        self.state = self.with_filled(proposals)
         for proposal in proposals:
             self.filled[proposal.position] = proposal
             if proposal.token != self.mask:
-                self.witness.note_filled(proposal.position - self.start, proposal.token)
+                self.output.note_filled(proposal.position - self.start, proposal.token)
 
-    def fill(self, proposals: Sequence[Proposal], reading: Reading) -> None:
+    def fill(self, proposals: Sequence[Proposal], predicted: Proposals) -> None:
         """Ends a step."""
         self.put(proposals)
         self.steps += 1
         for stop in self._stops:
-            stop(reading)
+            stop(predicted)
         self.publish()
 
     def cut(self, end: int) -> None:
@@ -179,23 +182,21 @@ class DenoisingState:
         masks = self.masks()
         certain = (self.block.start if self.revisable else masks[0]) if masks else self.end
         while self._written < certain and not self.done:
-            self.witness.write(self.state[self._written], self.filled.get(self._written))
+            self.output.write(self.state[self._written], self.filled.get(self._written))
             self._written += 1
 
-    def proposal_of(self, token: int, like: Proposal, scores: Scores, row: int) -> Proposal:
+    def with_token(self, token: int, like: Proposal, scores: Scores, row: int) -> Proposal:
         """Another token for the same position."""
         wanted = self.request.options.logprobs
         logprob = None if wanted is None else self.selector.logprob(scores, row, token, wanted)
         return like._replace(token=token, logprob=logprob)
 
     def _proposal(self, scores: Scores, row: int, position: int) -> Proposal:
-        # No option that this loop takes reads the tokens before, only their number.
+        # The logits processors that diffusion allows use only the number of earlier tokens.
         before, selector, logits = range(position - self.start), self.selector, None
         top = scores.top(row, 2)
-        simple = not (
-            selector.sampler or selector.processes(before) or self.rules.commit.reads_logits
-        )
-        if simple and self.mask not in dict(top):
+        processed = selector.sampler or selector.processes(before)
+        if not (processed or self.rules.commit.needs_logits or self.mask in dict(top)):
             (token, logit), (_, second) = top
             margin = logit - second
         else:
@@ -208,7 +209,6 @@ class DenoisingState:
             token = selector.sampler.sample(logits, len(before)) if selector.sampler else token
             logit = float(scores.logits(row)[token])
         confidence = math.exp(min(0.0, logit - scores.log_sum_exp(row)))
-        kept = logits if self.rules.commit.reads_logits else None
-        return self.proposal_of(
-            token, Proposal(position, token, confidence, margin, None, kept), scores, row
-        )
+        kept = logits if self.rules.commit.needs_logits else None
+        proposal = Proposal(position, token, confidence, margin, logits=kept)
+        return self.with_token(token, proposal, scores, row)

@@ -1,4 +1,4 @@
-"""Rules that spare the last steps."""
+"""Rules that end decoding in fewer steps."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from headlong.core.method import choice_option, number_option
-from headlong.diffusion.rules import Reading, StopRule
+from headlong.diffusion.rules import Proposals, StopRule
 from headlong.diffusion.state import DenoisingState
 
 LEARN2PD = (
@@ -19,21 +19,21 @@ LEARN2PD = (
 class EarlyExit(StopRule):
     name = "sched"
     summary = (
-        "Fills every mask in sight at once, when none has changed its proposal since the last "
-        "step and their mean margin reaches a bar that falls as the steps are used up."
+        "Fills all remaining masks at once when no prediction has changed since the last step and "
+        "the mean gap between the top two logits reaches a threshold, which falls over time."
     )
     paper = (
         "Mohamed et al. (2025), Fast-Decoding Diffusion Language Models via Progress-Aware "
         "Confidence Schedules"
     )
-    reads_ahead = True
+    needs_all_masks = True
 
-    schedule: str = choice_option(("cosine", "linear", "exponential"), "How the bar falls.")
-    high: float = number_option(7.5, 0, 1e6, "The bar at the start, in logits.")
-    low: float = number_option(2.5, 0, 1e6, "The bar at the end.")
-    rate: float = number_option(4.0, 0, 1000, "Of the exponential schedule.")
+    schedule: str = choice_option(("cosine", "linear", "exponential"), "How the threshold falls.")
+    high: float = number_option(7.5, 0, 1e6, "The threshold at the start, in logits.")
+    low: float = number_option(2.5, 0, 1e6, "The threshold at the end.")
+    rate: float = number_option(4.0, 0, 1000, "The decay rate of the exponential schedule.")
 
-    def bar(self, progress: float) -> float:
+    def threshold(self, progress: float) -> float:
         shares = {
             "cosine": (1 + math.cos(math.pi * progress)) / 2,
             "linear": 1 - progress,
@@ -41,18 +41,17 @@ class EarlyExit(StopRule):
         }
         return self.low + (self.high - self.low) * shares[self.schedule]
 
-    def start(self, denoising: DenoisingState) -> Callable[[Reading], None]:
-        budget, last = len(denoising.masks()), dict[int, int]()
+    def start(self, canvas: DenoisingState) -> Callable[[Proposals], None]:
+        budget, last = len(canvas.masks()), dict[int, int]()
 
-        def check(reading: Reading) -> None:
+        def check(predicted: Proposals) -> None:
             nonlocal last
-            rest = [reading[at] for at in denoising.masks() if at in reading]
+            rest = [predicted[at] for at in canvas.masks() if at in predicted]
             steady = rest and all(last.get(one.position) == one.token for one in rest)
             last = {one.position: one.token for one in rest}
-            if steady and fmean(one.margin for one in rest) >= self.bar(
-                min(1, denoising.steps / budget)
-            ):
-                denoising.put(rest)
+            progress = min(1, canvas.steps / budget)
+            if steady and fmean(one.margin for one in rest) >= self.threshold(progress):
+                canvas.put(rest)
 
         return check
 
@@ -60,17 +59,14 @@ class EarlyExit(StopRule):
 @dataclass(frozen=True)
 class EndOfText(StopRule):
     name = "eotp"
-    summary = "End-of-text prediction: once an end token stands, all after it leaves the text."
+    summary = "End-of-text prediction: drops all positions after a committed end token."
     paper = LEARN2PD
 
-    def start(self, denoising: DenoisingState) -> Callable[[Reading], None]:
-        ends = denoising.request.options.eos_token_id
+    def start(self, canvas: DenoisingState) -> Callable[[Proposals], None]:
+        ends = canvas.request.options.eos_token_id
 
-        def check(reading: Reading) -> None:
-            positions = range(denoising.start, denoising.end)
-            if (
-                end := next((at for at in positions if denoising.state[at] in ends), None)
-            ) is not None:
-                denoising.cut(end + 1)
+        def check(predicted: Proposals) -> None:
+            if found := [at for at in range(canvas.start, canvas.end) if canvas.state[at] in ends]:
+                canvas.cut(found[0] + 1)
 
         return check

@@ -1,4 +1,4 @@
-"""Distributions and random numbers, for drafters that sample and the verifiers that check them."""
+"""Distributions and random numbers, for drafters that sample and the verifiers of their drafts."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -18,10 +18,10 @@ class RngStream(IntEnum):
 
 
 class Rng:
-    """One side's random numbers for the pass that starts after `length` tokens of the answer.
+    """One stream's random numbers for the pass that starts after `length` tokens of the answer.
 
     Every pass adds a token, so a position that is drafted twice meets new numbers. They are
-    independent of the other side's, and of the noise with which `TokenSelector` samples.
+    independent of the other streams', and of the noise with which `TokenSelector` samples.
     """
 
     def __init__(self, seed: int, stream: RngStream, length: int) -> None:
@@ -32,7 +32,7 @@ class Rng:
         return bool(self._generator.random() < chance)
 
     def draw(self, weights: Doubles) -> int:
-        """A place, in proportion to its weight. One without weight is never drawn."""
+        """An index, in proportion to its weight. One without weight is never drawn."""
         totals = np.cumsum(weights)
         return int(np.searchsorted(totals / totals[-1], self._generator.random(), side="right"))
 

@@ -43,24 +43,22 @@ class GrammarMatcher:
     def allowed(self, answer: Sequence[int]) -> npt.NDArray[np.bool_]:
         if len(answer) < self._skipped:
             return np.ones(self._vocabulary_size, bool)
-        bits = self._state.compute_bitmask() if self._reach(answer) else b""
+        bits = self._state.compute_bitmask() if self.permits(answer) else b""
         mask = np.frombuffer(b"" if self._state.is_error() else bits, np.uint8)
         if not mask.size:
             return np.zeros(self._vocabulary_size, bool)
         return np.unpackbits(mask, count=self._vocabulary_size, bitorder="little").view(bool)
 
-    def permits(self, answer: Sequence[int]) -> bool:
-        return self._reach(answer)
-
     def forced(self, answer: Sequence[int]) -> list[int]:
-        reached = len(answer) >= self._skipped and self._reach(answer)
+        reached = len(answer) >= self._skipped and self.permits(answer)
         return self._state.compute_ff_tokens() if reached else []
 
     @property
     def failure(self) -> str:
         return _cause(self._state.get_error())
 
-    def _reach(self, answer: Sequence[int]) -> bool:
+    def permits(self, answer: Sequence[int]) -> bool:
+        """Also moves the matcher to the end of the answer."""
         tokens = list(answer[self._skipped :])
         kept = len(self._consumed)
         if tokens[:kept] != self._consumed:

@@ -1,6 +1,6 @@
-"""Penalties and bans: changes to one row's logits that depend only on the tokens before it.
+"""Logits processors: penalties and bans that depend only on the tokens before a row.
 
-They keep no state, so a rejected guess cannot leave a trace in them.
+They keep no state, so a rejected draft token cannot leave a trace in them.
 """
 
 from collections.abc import Callable, Sequence

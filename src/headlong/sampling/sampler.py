@@ -1,4 +1,4 @@
-"""Seeded sampling that no draft can disturb.
+"""Seeded sampling that drafts cannot change.
 
 The token is the argmax of the logits plus Gumbel noise, and the noise is a function of the seed,
 the position in the answer and the token's id. No generator state is used up, so it does not matter
@@ -37,10 +37,10 @@ def gumbel_noise(seed: int, position: int, tokens: Tokens) -> Doubles:
 
 
 def likeliest(values: Doubles | Floats, count: int) -> Tokens:
-    """The places of the `count` highest values, highest first and the lowest place among equals."""
+    """The indices of the `count` highest values, highest first; among equals the lowest index."""
     threshold = np.partition(values, -count)[-count] if count < len(values) else -np.inf
-    places = np.flatnonzero(values >= threshold)
-    return places[np.argsort(-values[places], kind="stable")[:count]]
+    indices = np.flatnonzero(values >= threshold)
+    return indices[np.argsort(-values[indices], kind="stable")[:count]]
 
 
 def log_softmax(logits: Doubles | Floats) -> Doubles:
@@ -52,8 +52,8 @@ def log_softmax(logits: Doubles | Floats) -> Doubles:
 
 def softmax(logits: Doubles | Floats) -> Doubles:
     weights = np.exp(logits.astype(np.float64) - logits.max())
-    shares: Doubles = weights / weights.sum()
-    return shares
+    probs: Doubles = weights / weights.sum()
+    return probs
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ class Sampler:
         weights = np.exp(scaled)
         wanted = self.top_p * weights.sum()
         for count in (_LIKELY_NUCLEUS, len(scaled)):
-            places = likeliest(scaled, count)
-            mass = np.cumsum(weights[places])
+            indices = likeliest(scaled, count)
+            mass = np.cumsum(weights[indices])
             if mass[-1] >= wanted:
                 break
-        return places[: np.searchsorted(mass, wanted) + 1]
+        return indices[: np.searchsorted(mass, wanted) + 1]

@@ -10,13 +10,12 @@ from headlong.core.batch import Floats, Scores
 from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.core.result import Logprob
-from headlong.sampling.processors import processors_for
+from headlong.sampling.processors import LogitsProcessor, processors_for
 from headlong.sampling.sampler import Sampler, gumbel_noise, likeliest, log_softmax
 
-# A guess at a sampled token looks no further down. The rest seldom hold a twentieth of the mass.
+# A sampled draft token comes from this many top tokens. The rest seldom hold 5% of the mass.
 _SAMPLED_CANDIDATES = 48
 _FEW_BANS = 32
-
 
 # Tokens with their log-probabilities.
 Top: TypeAlias = list[tuple[int, float]]
@@ -60,9 +59,7 @@ class TokenSelector:
         logits = self.processed(scores, row, answer)
         best = int(logits.argmax())
         if logits[best] == -np.inf and self._constraint:
-            cause = (
-                self._constraint.failure or "the options or the vocabulary leave no token for it"
-            )
+            cause = self._constraint.failure or "the options or the vocabulary leave it no token"
             raise HeadlongError(
                 f"The constraint cannot be met after {len(answer)} tokens: {cause}."
             )
@@ -88,12 +85,10 @@ class TokenSelector:
     def top(
         self, scores: Scores, row: int, answer: Sequence[int], count: int, also: Sequence[int] = ()
     ) -> Top:
-        """The best of those, then any of `also` that are not among them; none that is banned."""
-        if not also and (banned := self._mere_bans(answer)) is not None:
+        """The best `logprobs`, then any of `also` that are not among them; none that is banned."""
+        if not also and (banned := self._only_bans(answer)) is not None:
             best, total = scores.top(row, count + len(banned)), scores.log_sum_exp(row)
-            allowed = (
-                [entry for entry in best if entry[0] not in banned][:count] if banned else best
-            )
+            allowed = [one for one in best if one[0] not in banned][:count] if banned else best
             return [(token, logit - total if logit < total else 0.0) for token, logit in allowed]
         logprobs = self.logprobs(scores, row, answer)
         tokens = list(dict.fromkeys([*likeliest(logprobs, count).tolist(), *also]))
@@ -108,11 +103,11 @@ class TokenSelector:
         raised = max(gains + [bias for _, bias in options.logit_bias]) > 0
         return bool(self._guidance or options.renormalize_logits or not raised)
 
-    def _mere_bans(self, answer: Sequence[int]) -> Collection[int] | None:
+    def _only_bans(self, answer: Sequence[int]) -> Collection[int] | None:
         """The banned tokens, if they are few and nothing else changes the log-probabilities."""
         if self._constraint or self._guidance:
             return None
-        if not (acting := [one for one in self._processors if len(answer) in one.during]):
+        if not (acting := self._acting(answer)):
             return ()
         if self._request.options.renormalize_logits or not all(one.only_bans for one in acting):
             return None
@@ -122,11 +117,10 @@ class TokenSelector:
         return bans if len(bans) <= _FEW_BANS else None
 
     def _process(self, logits: Floats, answer: Sequence[int]) -> Floats:
-        if any(len(answer) in processor.during for processor in self._processors):
+        if acting := self._acting(answer):
             history = np.array([*self._request.prompt, *answer])
-            for processor in self._processors:
-                if len(answer) in processor.during:
-                    processor.apply(logits, history)
+            for processor in acting:
+                processor.apply(logits, history)
         if self._constraint:
             logits[~self._constraint.allowed(answer)] = -np.inf
         return self._guidance.apply(logits, tuple(answer)) if self._guidance else logits
@@ -134,9 +128,9 @@ class TokenSelector:
     def favourites(
         self, scores: Scores, row: int, answer: Sequence[int], count: int
     ) -> list[tuple[int, float]]:
-        """A drafting model's guesses at what `choose` will give the target, best first.
+        """A draft model's candidates for what `choose` will give the target, best first.
 
-        A sampled guess uses the target's own noise. Each comes with its score, on the scale of the
+        Sampling uses the target's own Gumbel noise. Each comes with its score, on the scale of the
         logits. There may be none.
         """
         sampler = self.sampler
@@ -149,8 +143,8 @@ class TokenSelector:
             top = scores.top(row, wanted)
         if sampler is None or not top:
             return top
-        places, scaled = sampler.candidates(np.array([logit for _, logit in top], np.float32))
-        tokens = np.array([token for token, _ in top])[places]
+        indices, scaled = sampler.candidates(np.array([logit for _, logit in top], np.float32))
+        tokens = np.array([token for token, _ in top])[indices]
         noisy = (scaled + gumbel_noise(sampler.seed, len(answer), tokens)) * sampler.temperature
         return [(int(tokens[at]), float(noisy[at])) for at in likeliest(noisy, count)]
 
@@ -166,6 +160,7 @@ class TokenSelector:
 
     def processes(self, answer: Sequence[int]) -> bool:
         """Whether anything changes the logits after so many tokens."""
-        if self._constraint or self._guidance:
-            return True
-        return any(len(answer) in processor.during for processor in self._processors)
+        return bool(self._constraint or self._guidance or self._acting(answer))
+
+    def _acting(self, answer: Sequence[int]) -> list[LogitsProcessor]:
+        return [processor for processor in self._processors if len(answer) in processor.during]

@@ -14,7 +14,7 @@ from headlong.search.scorer import PathScorer
 
 
 class Found(NamedTuple):
-    """A finished answer, and what the search thought of it."""
+    """A finished answer, and the search's score for it."""
 
     path: Path
     score: float
@@ -32,15 +32,16 @@ class Search(Method, ABC):
     guarantee = Guarantee.CHANGES_OUTPUT
     # True if it needs a temperature above 0, False if it needs 0, and None if it takes either.
     samples: ClassVar[bool | None] = False
-    # False if its answers are not made token by token, so that no guide or grammar can hold them.
+    # False if its answers are not made token by token, so no guide or grammar can constrain them.
     steerable: ClassVar[bool] = True
+    single_answer: ClassVar[bool] = False
 
     @abstractmethod
     def width(self, options: Options) -> int:
-        """How many answers' worth of tokens it may hold in the cache at once."""
+        """How many answers' worth of tokens it may hold in the KV cache at once."""
 
     def most_answers(self, options: Options) -> int:
-        return self.width(options)
+        return 1 if self.single_answer else self.width(options)
 
     @abstractmethod
     def start(self, context: RequestContext) -> Searching:

@@ -1,4 +1,4 @@
-"""What one request's guides and search draw on: its text, rewards, and further models."""
+"""What one request's guides and search use: its text, rewards and auxiliary models."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,6 +23,8 @@ from headlong.speculative.target import Target
 
 # Scores several answers to one prompt. The last argument says whether they continue its text.
 Reward = Callable[[str, Sequence[str], bool], Sequence[object]]
+# Gives a row for each path, with a column for each reward.
+Rewards = Callable[[Sequence[Path]], Doubles]
 
 
 class TextServices(Protocol):
@@ -33,10 +35,10 @@ class TextServices(Protocol):
         """Its text; of a chat, the last message."""
 
     def reworded(self, text: str) -> Request:
-        """The request with this text in place of that one."""
+        """The same request with another prompt."""
 
     def text(self, path: Sequence[int]) -> str:
-        """As the result would have it."""
+        """Detokenized as in a result."""
 
     def stops(self, path: Sequence[int]) -> bool:
         """Whether its last token completes a stop string."""
@@ -49,24 +51,24 @@ class TextServices(Protocol):
         """It gives a vector of length 1 for each text."""
 
     def filter(self, name: str) -> Sequence[Floats]:
-        """The weights and biases of its two layers."""
+        """The weights and biases of a learn2pd filter's two layers."""
 
     @property
     def requests(self) -> int:
-        """How many share the passes at present."""
+        """How many are in the running batch."""
 
     def new_sequence(self) -> CachedSequence: ...
 
 
 @dataclass
 class RequestContext:
-    """It is made in the caller's thread, and touches no cache before the request starts."""
+    """It is made in the caller's thread, and touches no KV cache before the request starts."""
 
     request: Request
     target: Target
     services: TextServices
     aux_scorers: dict[object, AuxScorer] = field(default_factory=dict)
-    # How many of them take room in the target's own cache.
+    # How many of them use the target's own KV cache.
     own_aux_scorers: int = 0
 
     def context(self, path: Sequence[int]) -> Context:
@@ -78,8 +80,7 @@ class RequestContext:
             decode=services.text,
         )
 
-    def rewards(self, method: str) -> Callable[[Sequence[Path]], Doubles]:
-        """It gives a row for each path, with a column for each reward."""
+    def rewards(self, method: str) -> Rewards:
         if not (given := self.request.options.reward):
             raise HeadlongError(f"{method} needs a reward: a function, or a classifier's name.")
         rewards = [
@@ -106,7 +107,7 @@ class RequestContext:
         size = assistant.backend.vocabulary_size
         if not assistant.mapped.tokens.same_ids or max(*request.input, *request.prompt) >= size:
             raise HeadlongError(f"The second model of {method} must have the target's tokenizer.")
-        # The rules for masks that take a second model promise nothing, and have no other back end.
+        # Diffusion rules with a second model change the output anyway, and run only natively.
         if assistant.lacks_guarantee and not self.target.backend.masking:
             raise HeadlongError(
                 f"The second model of {method} has a say in the answer, and runs only on the torch "
@@ -116,13 +117,13 @@ class RequestContext:
         longest = len(request.prompt) + request.max_new_tokens
         if len(request.input) > assistant.longest_input or longest > assistant.longest_text:
             raise HeadlongError(
-                f"The second model of {method} has room for only {assistant.longest_text} tokens. "
+                f"The second model of {method} takes only {assistant.longest_text} tokens. "
                 "Shorten the input, or lower max_new_tokens."
             )
         return assistant
 
     def second(self, name: str, method: str) -> AuxScorer:
-        """A second model that reads the same prompt. All who name it share its passes."""
+        """A second model given the same prompt. All methods that name it share its passes."""
         assistant = self.assistant(name, method)
         if name not in self.aux_scorers:
             runner = assistant.mapped
@@ -134,19 +135,18 @@ class RequestContext:
     def own(
         self, method: str, text: str | None = None, runner: ModelRunner | None = None
     ) -> AuxScorer:
-        """The target itself, with another text as its prompt or in another form."""
+        """The target itself, with another prompt or another model runner."""
         backend = self.target.backend
         if backend.drafts is not DraftShape.TREE:
             raise HeadlongError(f"{method} needs a model that can score a tree, and this cannot.")
         request = self.request if text is None else self.services.reworded(text)
         if request.max_new_tokens < self.request.max_new_tokens:
             raise HeadlongError(
-                f"With the prompt of {method}, there is room for {request.max_new_tokens} tokens. "
+                f"With the prompt of {method}, only {request.max_new_tokens} new tokens fit. "
                 "Shorten the input, or lower max_new_tokens."
             )
-        tree = _tree(
-            self.services.new_sequence(), runner or backend.decoder, backend.encoder, request
-        )
+        sequence = self.services.new_sequence()
+        tree = _tree(sequence, runner or backend.decoder, backend.encoder, request)
         self.own_aux_scorers += 1
         return self.aux_scorers.setdefault(self.own_aux_scorers, AuxScorer(tree))
 
@@ -160,7 +160,7 @@ def _tree(
 ) -> TokenTree:
     *before, last = request.prompt
 
-    def opening() -> Steps[None]:
+    def prefill() -> Steps[None]:
         if encoder:
             yield sequence.encoder_rows(encoder, request.input)
         else:
@@ -169,7 +169,7 @@ def _tree(
             yield sequence.rows(rest[:PREFILL_ROWS], scored=False)
             sequence.accept()
 
-    return TokenTree(sequence, runner, opening(), last)
+    return TokenTree(sequence, runner, prefill(), last)
 
 
 def _one_by_one(function: Callable[[str, str], object]) -> Reward:

@@ -1,4 +1,4 @@
-"""Writes several paths on at once, each as plain decoding would with a seed of its own."""
+"""Continues several paths at once, each as plain decoding would with a seed of its own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,21 +32,17 @@ class Rollout:
 Until = Callable[[Rollout], bool]
 
 
-def to_the_end(rollout: Rollout) -> bool:
-    return False
-
-
 def for_tokens(count: int) -> Until:
     return lambda rollout: len(rollout.logprobs) >= count
 
 
-def to_mark(scorer: PathScorer, mark: str, most: int = MAX_COUNT) -> Until:
-    """Until the new text has the mark after something other than white space."""
+def to_delimiter(scorer: PathScorer, delimiter: str, most: int = MAX_COUNT) -> Until:
+    """Until the new text has the delimiter after something other than white space."""
     decode = scorer.request.vocabulary.decode
 
     def until(rollout: Rollout) -> bool:
         new = rollout.path[len(rollout.start) :]
-        return len(new) >= most or mark in decode(new).lstrip()
+        return len(new) >= most or delimiter in decode(new).lstrip()
 
     return until
 
@@ -54,21 +50,19 @@ def to_mark(scorer: PathScorer, mark: str, most: int = MAX_COUNT) -> Until:
 def roll(
     scorer: PathScorer,
     starts: Sequence[Path],
-    until: Until = to_the_end,
+    until: Until = lambda rollout: False,
     samples: Sequence[int | None] | None = None,
-    weighed: bool = False,
+    weighted: bool = False,
     ended: Callable[[Rollout], None] = lambda rollout: None,
 ) -> Steps[list[Rollout]]:
-    """`samples` numbers each one's noise; None is greedy. `weighed` fills in `drawn`, and
-    takes `logprobs` after the penalties and guides.
+    """`samples` gives each one's sample index, for its seed; None is greedy. `weighted`
+    fills in `drawn`, and takes `logprobs` after the penalties and guides.
 
     Drafts let some run ahead of others, so they end in no fixed order.
     """
-    usual = scorer.selector.sampler
+    own = scorer.selector.sampler
     samplers = [
-        replace(usual, seed=usual.seed + sample * SEED_STRIDE)
-        if usual and sample is not None
-        else None
+        replace(own, seed=own.seed + sample * SEED_STRIDE) if own and sample is not None else None
         for sample in (range(len(starts)) if samples is None else samples)
     ]
     rollouts = [Rollout(start, start) for start in starts]
@@ -81,18 +75,18 @@ def roll(
         yield from scorer.score_chains(list(dict.fromkeys(one.path for one, _ in going)))
         for rollout, sampler in going:
             while goes_on(rollout) and scorer.knows(rollout.path):
-                _extend(scorer, rollout, sampler, weighed)
+                _extend(scorer, rollout, sampler, weighted)
                 if scorer.ended(rollout.path):
                     ended(rollout)
     return rollouts
 
 
-def _extend(scorer: PathScorer, rollout: Rollout, sampler: Sampler | None, weighed: bool) -> None:
+def _extend(scorer: PathScorer, rollout: Rollout, sampler: Sampler | None, weighted: bool) -> None:
     path, (scores, row) = rollout.path, scorer.tree.row(rollout.path)
     logits = scorer.selector.usable(scores, row, path)
     token = sampler.sample(logits, len(path)) if sampler else int(logits.argmax())
     logprob = float(scores.logits(row)[token]) - scores.log_sum_exp(row)
-    if weighed and sampler:
+    if weighted and sampler:
         logprob = float(scorer.selector.logprobs(scores, row, path)[token])
         tokens, scaled = sampler.candidates(logits)
         rollout.drawn.append(float(log_softmax(scaled)[np.flatnonzero(tokens == token)[0]]))

@@ -1,6 +1,7 @@
 """Keeps the answer within a budget of divergence from a trusted model."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +12,11 @@ from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, model_option, number_option
 from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.sequence import CachedSequence
-from headlong.kvcache.slots import SlotAllocator
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles, log_softmax
 from headlong.search.context import RequestContext
 from headlong.search.guides.base import Adjust, GuideMethod
-from headlong.search.guides.shaping import PathMemo, finite_logprobs
+from headlong.search.guides.logits import PathMemo, finite_logprobs
 
 _PROMPT_ROWS = 64
 _ROUNDS = 24
@@ -28,9 +28,9 @@ _TOLERANCE = 1e-4
 class Anchored(GuideMethod):
     name = "anchored"
     summary = (
-        "Samples from the geometric mixture with a safe model that is nearest to the target, "
-        "while the KL divergence from the safe model stays under k a token. A prompt that the "
-        "target knows much better than the safe model starts it in debt."
+        "Samples as near to the target as it can while the KL divergence from a safe model stays "
+        "under k a token. A prompt that the target predicts much better than the safe model starts "
+        "the budget in debt."
     )
     paper = (
         "He et al. (2026), Anchored Decoding: Provably Reducing Copyright Risk for Any Language "
@@ -40,20 +40,20 @@ class Anchored(GuideMethod):
 
     model: str = model_option("The safe model, with the same tokenizer.")
     k: float = number_option(0.15, 0, 1000, "The budget for each token, in nats.")
-    debt: int = count_option(5, 0, 1024, "The prompt's tokens that the debt is the mean of.")
+    debt: int = count_option(5, 0, 1024, "The prompt tokens from which that debt is estimated.")
 
     def start(self, context: RequestContext) -> Adjust:
         options = context.request.options
         if options.top_k or options.top_p < 1 or options.min_p or options.search:
             raise HeadlongError(
-                "Any further choice would break the budget of anchored. Leave out search, and set "
+                "Any further filter would break the budget of anchored. Leave out search, and set "
                 "top_k to 0, top_p to 1 and min_p to 0."
             )
         return _Anchoring(self, context)
 
-    def opening(self, adjust: Adjust) -> Steps[None]:
+    def prefill(self, adjust: Adjust) -> Steps[None]:
         assert isinstance(adjust, _Anchoring)
-        return adjust.weigh_prompt()
+        return adjust.measure_debt()
 
 
 class _Anchoring:
@@ -64,13 +64,12 @@ class _Anchoring:
         self._debt = 0.0
         self._spent = PathMemo[float]()
 
-    def weigh_prompt(self) -> Steps[None]:
+    def measure_debt(self) -> Steps[None]:
         context, request = self._context, self._context.request
         if not self._options.debt or len(prompt := request.prompt) < 2:
             return
         risky = yield from _logprobs(prompt, context.services.new_sequence())
-        slots: SlotAllocator = self._assistant.slots
-        runner = self._assistant.mapped
+        slots, runner = self._assistant.slots, self._assistant.mapped
         safe = yield from _logprobs(prompt, CachedSequence(runner, slots, PrefixCache(slots, 0)))
         # A special token prints as nothing.
         plain = [bool(request.vocabulary.decode([token])) for token in prompt[1:]]
@@ -114,13 +113,11 @@ def _nearest(safe: Doubles, risky: Doubles, allowance: float) -> tuple[Doubles, 
 def _logprobs(prompt: Sequence[int], sequence: CachedSequence) -> Steps[Doubles]:
     """Of each token but the first."""
     logprobs = []
-    try:
+    with closing(sequence):
         for start in range(0, len(prompt) - 1, _PROMPT_ROWS):
             first, *rest = prompt[start : start + _PROMPT_ROWS]
             scores = yield sequence.rows([first], Draft.chain(rest, Origin.INPUT))
             sequence.accept(range(len(rest)))
             for row, token in enumerate(prompt[start + 1 : start + _PROMPT_ROWS + 1]):
                 logprobs.append(float(scores.logits(row)[token]) - scores.log_sum_exp(row))
-    finally:
-        sequence.close()
     return np.array(logprobs)

@@ -33,10 +33,10 @@ class GuideMethod(Method, ABC):
 
     @abstractmethod
     def start(self, context: RequestContext) -> Adjust:
-        """Refuses what it cannot serve. The sides that it opens score each path before it asks."""
+        """Refuses what it cannot serve. Its auxiliary scorers score a path before `Adjust` runs."""
 
-    def opening(self, adjust: Adjust) -> Steps[None]:
-        """Any passes that it needs before the first token."""
+    def prefill(self, adjust: Adjust) -> Steps[None]:
+        """Any forward passes that it needs before the first token."""
         yield from ()
 
 
@@ -53,22 +53,22 @@ class Guidance:
                 raise HeadlongError(f"{guide.name} must be the last of the guides.")
         self._adjusts = [guide.start(context) for guide in guides]
         self._aux_scorers = list(context.aux_scorers.values())
-        self._unopened = list(zip(guides, self._adjusts, strict=True))
+        self._to_prefill = list(zip(guides, self._adjusts, strict=True))
 
     def __bool__(self) -> bool:
         return bool(self._adjusts)
 
     def prepare(self, paths: Iterable[Path]) -> Steps[None]:
         """Before `apply` is called for these paths. A path's parent comes before it."""
-        while self._unopened:
-            guide, adjust = self._unopened.pop()
-            yield from guide.opening(adjust)
+        while self._to_prefill:
+            guide, adjust = self._to_prefill.pop()
+            yield from guide.prefill(adjust)
         paths = list(paths) if self._aux_scorers else ()
         for aux_scorer in self._aux_scorers:
             yield from aux_scorer.score(paths)
 
     def follow(self, answer: Path, draft: Draft) -> Steps[None]:
-        """Prepares for an answer that is the only one, and for its draft."""
+        """Prepares for a single answer and its draft tree."""
         self.keep([answer])
         paths = {ROOT: answer}
         for node, token in enumerate(draft.tokens if self._aux_scorers else ()):

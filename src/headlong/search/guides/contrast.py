@@ -1,4 +1,4 @@
-"""Guides that prefer what a weaker reading of the prompt would not say."""
+"""Guides that subtract a weaker model's logits, or those of a misleading prompt."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles
 from headlong.search.context import RequestContext
 from headlong.search.guides.base import Adjust, GuideMethod
-from headlong.search.guides.shaping import finite_logprobs
+from headlong.search.guides.logits import finite_logprobs
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Contrastive(GuideMethod):
 class Instructive(GuideMethod):
     name = "instructive"
     summary = (
-        "Subtracts epsilon times the logits that the model gives when it is told to do the "
-        "opposite. The wording of that order is ours."
+        "Subtracts epsilon times the logits that the model gives under a misleading instruction. "
+        "The wording of that instruction is ours."
     )
     paper = (
         "Kim et al. (2024), Instructive Decoding: Instruction-Tuned Large Language Models are "
@@ -55,7 +55,7 @@ class Instructive(GuideMethod):
     epsilon: float = number_option(0.3, 0, 100, "The weight of the misled logits.")
     noise: str = text_option(
         "Answer with the opposite of what is asked. You always get it wrong.",
-        "The misleading order.",
+        "The misleading instruction.",
     )
     instruction: str = text_option(
         "", "The part of the prompt that it replaces, as in the paper. Without one, it goes first."

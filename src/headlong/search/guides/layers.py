@@ -1,4 +1,4 @@
-"""Decodes from the layer near the top that is surest of the next token."""
+"""Decodes from the layer near the top whose prediction has the lowest entropy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ from headlong.search.guides.base import Adjust, GuideMethod
 class ConfidentLayer(GuideMethod):
     name = "confident"
     summary = (
-        "Puts the head on the last layers, and goes down from the top while the entropy falls. "
-        "Penalties and earlier guides carry over to that layer. It runs the model a second time."
+        "Applies the LM head to the last layers, and decodes from the one where the entropy stops "
+        "falling, going down from the top. It runs the model a second time."
     )
     paper = (
         "Zhang et al. (2026), Deeper is Not Always Better: Mitigating the Alignment Tax via "
@@ -32,15 +32,14 @@ class ConfidentLayer(GuideMethod):
         if (variants := backend.variants) is None:
             raise HeadlongError("confident reads every layer, which needs the native back end.")
         layers = range(variants.block_layers[-1] + 1)[-self.window :]
-        aux_scorer = context.own(
-            self.name, runner=_Shift(backend.decoder, variants.layerwise, layers)
-        )
+        runner = _LogitShiftRunner(backend.decoder, variants.layerwise, layers)
+        aux_scorer = context.own(self.name, runner=runner)
         return lambda logits, path: logits + aux_scorer.logits(path)
 
 
 @dataclass(frozen=True)
-class _Shift:
-    """Its logits are what the chosen layer's differ by from the last layer's."""
+class _LogitShiftRunner:
+    """Its logits are the chosen layer's minus the last layer's."""
 
     decoder: ModelRunner
     layerwise: ModelRunner
@@ -54,7 +53,7 @@ class _Shift:
             return self.decoder.run([rows])[0]
         (scores,) = self.layerwise.run([rows])
         # The back end projects rows in their order. Going up, a row's choice moves to each layer
-        # that is no less sure than the one below it.
+        # whose entropy is no higher than that of the one below it.
         chosen, entropies, logits = {}, dict[int, float](), {}
         for layer in self.layers:
             for row in range(count):
@@ -64,11 +63,11 @@ class _Shift:
                 if entropy <= entropies.get(row, np.inf):
                     chosen[row] = logits[row]
                 entropies[row] = entropy
-        return _Held([chosen[row] - logits[row] for row in range(count)])
+        return _ArrayScores([chosen[row] - logits[row] for row in range(count)])
 
 
 @dataclass(frozen=True)
-class _Held:
+class _ArrayScores:
     rows: list[Floats]
 
     def best(self, row: int) -> int:

@@ -12,7 +12,7 @@ from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import softmax
 from headlong.search.context import RequestContext
 from headlong.search.guides.base import Adjust, GuideMethod
-from headlong.search.guides.shaping import best_allowed, only
+from headlong.search.guides.logits import best_allowed, only
 
 # By the length of the longest run that a token would repeat.
 _RESISTANCE = (0, 1, 3, 4, 5, 6)
@@ -34,30 +34,30 @@ def _followers(text: Tokens, longest: int) -> Iterator[Tokens]:
 
 
 @dataclass(frozen=True)
-class _Discounting(GuideMethod):
+class _RepetitionGuide(GuideMethod):
     """Picks among the few likeliest tokens."""
 
     decides = True
 
-    k: int = count_option(3, 1, 1024, "The candidates.")
+    k: int = count_option(3, 1, 1024, "The candidate tokens.")
 
     @abstractmethod
-    def worth(
+    def score(
         self, context: RequestContext, text: Tokens, token: int, probability: float
     ) -> float: ...
 
     def start(self, context: RequestContext) -> Adjust:
         def adjust(logits: Floats, path: Path) -> Floats:
-            text, shares = np.array([*context.request.prompt, *path]), softmax(logits)
+            text, probs = np.array([*context.request.prompt, *path]), softmax(logits)
             tokens = best_allowed(logits, self.k)
-            best = np.argmax([self.worth(context, text, token, shares[token]) for token in tokens])
+            best = np.argmax([self.score(context, text, token, probs[token]) for token in tokens])
             return only(tokens[best : best + 1], 0.0, len(logits))
 
         return adjust
 
 
 @dataclass(frozen=True)
-class AntiModel(_Discounting):
+class AntiModel(_RepetitionGuide):
     name = "fsd"
     summary = (
         "Frustratingly simple decoding: takes the candidate whose probability most exceeds that "
@@ -70,7 +70,7 @@ class AntiModel(_Discounting):
     order: int = count_option(3, 1, 16, "The longest n-gram.")
     stop_words: str = choice_option(("english", "none"), "Words that are never penalised.")
 
-    def worth(self, context: RequestContext, text: Tokens, token: int, probability: float) -> float:
+    def score(self, context: RequestContext, text: Tokens, token: int, probability: float) -> float:
         penalty, left = 0.0, 1.0
         word = context.request.vocabulary.spell(token).strip().lower()
         if self.stop_words == "none" or word not in STOP_WORDS:
@@ -84,17 +84,17 @@ class AntiModel(_Discounting):
 
 
 @dataclass(frozen=True)
-class Momentum(_Discounting):
+class Momentum(_RepetitionGuide):
     name = "momentum"
     summary = (
-        "Takes the likeliest token if it is new. Otherwise each candidate meets a resistance "
+        "Takes the likeliest token if it is new. Otherwise each candidate gets a penalty "
         "that grows with the length of the run that it would repeat."
     )
     paper = "Lan et al. (2022), Momentum Decoding: Open-ended Text Generation As Graph Exploration"
 
-    k: int = count_option(5, 1, 1024, "The candidates.")
-    alpha: float = number_option(0.2, 0, 100, "The weight of the resistance.")
+    k: int = count_option(5, 1, 1024, "The candidate tokens.")
+    alpha: float = number_option(0.2, 0, 100, "The weight of the penalty.")
 
-    def worth(self, context: RequestContext, text: Tokens, token: int, probability: float) -> float:
+    def score(self, context: RequestContext, text: Tokens, token: int, probability: float) -> float:
         run = sum(token in followers for followers in _followers(text, len(_RESISTANCE) - 1))
         return probability - self.alpha * _RESISTANCE[run]

@@ -16,8 +16,8 @@ from headlong.search.base import Found, Search, Searching
 from headlong.search.context import RequestContext
 from headlong.search.scorer import PathScorer
 
-USUAL_BEAMS = 4
-# When the search is run ahead, so many candidates that miss the beam by so little are kept too.
+DEFAULT_BEAMS = 4
+# A draft also keeps up to this many candidates whose cost misses the beam by at most this much.
 _SPARE_BEAMS, _CLOSE = 2, 0.25
 
 
@@ -45,7 +45,7 @@ class BeamRule:
 
     def __init__(self, context: RequestContext) -> None:
         self.options, self.limit = context.request.options, context.request.max_new_tokens
-        self.width = self.options.num_beams or USUAL_BEAMS
+        self.width = self.options.num_beams or DEFAULT_BEAMS
         # Enough that the beam stays full even if every end token is among them.
         self.count = max(2, 1 + len(self.options.eos_token_id)) * self.width
 
@@ -56,7 +56,7 @@ class BeamRule:
         """All children that may matter, sorted."""
         pairs = list(zip(beams, tops, strict=True))
         if self.by_cost_alone and not self.options.stop:
-            # To make a path takes longer than to see that it is not needed.
+            # Building a path costs more than ruling it out by its cost.
             costs = sorted([beam.cost - logprob for beam, top in pairs for _, logprob in top])
             most = costs[: self.count][-1] if costs else 0.0
             pairs = [(b, [one for one in top if b.cost - one[1] <= most]) for b, top in pairs]
@@ -80,21 +80,21 @@ class BeamRule:
             return False
         options = self.options
         to_the_limit = options.early_stopping == "never" and options.length_penalty > 0
-        hope = normalised(-best.cost, self.limit if to_the_limit else len(best.path), options)
-        return options.early_stopping is True or hope <= self.score(finished[self.width - 1])
+        bound = normalised(-best.cost, self.limit if to_the_limit else len(best.path), options)
+        return options.early_stopping is True or bound <= self.score(finished[self.width - 1])
 
 
 @dataclass(frozen=True)
 class BeamSearch(Search):
     name = "beam"
     summary = (
-        "Keeps the num_beams likeliest paths, with the ids of transformers. A draft runs the "
-        "search ahead, and the union of its beams is checked as one tree."
+        "Keeps the num_beams likeliest paths, and gives the same ids as transformers. A draft runs "
+        "the search ahead, and its beams are verified as one tree."
     )
     uses: ClassVar[tuple[str, ...]] = ("num_beams", "length_penalty", "early_stopping")
 
     def width(self, options: Options) -> int:
-        return options.num_beams or USUAL_BEAMS
+        return options.num_beams or DEFAULT_BEAMS
 
     def rule(self, context: RequestContext) -> BeamRule:
         return BeamRule(context)
@@ -116,12 +116,12 @@ class PatientBeamSearch(BeamSearch):
     def rule(self, context: RequestContext) -> BeamRule:
         factor = self.factor
 
-        class Waiting(BeamRule):
+        class Patient(BeamRule):
             def is_over(self, best: Beam, finished: Sequence[Beam]) -> bool:
                 wanted = max(factor * self.width, self.options.num_return_sequences)
                 return len(finished) >= wanted
 
-        return Waiting(context)
+        return Patient(context)
 
 
 class _BeamRun:
@@ -137,7 +137,7 @@ class _BeamRun:
             candidates = [beam for beam in candidates if beam.cost <= ceiling]
             if done := [beam for beam in rule.select(candidates) if scorer.ended(beam.path)]:
                 finished = sorted([*finished, *done], key=rule.score, reverse=True)
-            beams = self._going_on(candidates, rule.select)
+            beams = self._unfinished(candidates, rule.select)
             if not beams or rule.is_over(beams[0], finished):
                 break
             paths = [beam.path for beam in beams]
@@ -148,29 +148,28 @@ class _BeamRun:
     def _expand(self, beams: list[Beam]) -> Steps[list[Beam]]:
         scorer, width = self._scorer, self._rule.width
         known = [beam for beam in beams if scorer.knows(beam.path)]
-        candidates = self._rule.candidates(known, [self._read(beam.path) for beam in known])
+        candidates = self._rule.candidates(known, [self._top(beam.path) for beam in known])
         if len(known) == len(beams):
             return candidates
         # A beam that already costs more than enough candidates do can have no child that stays.
-        if self._prunes and len(full := self._going_on(candidates, self._rule.select)) == width:
+        if self._prunes and len(full := self._unfinished(candidates, self._rule.select)) == width:
             beams = [beam for beam in beams if beam in known or beam.cost <= full[-1].cost]
-        yield from scorer.score_beams(beams, self._read, self._foresee, width)
-        return self._rule.candidates(beams, [self._read(beam.path) for beam in beams])
+        yield from scorer.score_beams(beams, self._top, self._draft_step, width)
+        return self._rule.candidates(beams, [self._top(beam.path) for beam in beams])
 
-    def _read(self, path: Path) -> Top:
+    def _top(self, path: Path) -> Top:
         return self._scorer.top(path, self._rule.count, self._rule.also)
 
-    def _going_on(
+    def _unfinished(
         self, candidates: list[Beam], select: Callable[[Iterable[Beam]], list[Beam]]
     ) -> list[Beam]:
         return select(beam for beam in candidates if not self._scorer.ended(beam.path))
 
-    def _foresee(self, beams: Sequence[Beam], tops: Sequence[Top]) -> list[Beam]:
+    def _draft_step(self, beams: Sequence[Beam], tops: Sequence[Top]) -> list[Beam]:
         rule, candidates = self._rule, self._rule.candidates(beams, tops)
         if not rule.by_cost_alone:
-            return self._going_on(candidates, rule.select)
-        ahead = self._going_on(
-            candidates, lambda going: list(islice(going, rule.width + _SPARE_BEAMS))
-        )
+            return self._unfinished(candidates, rule.select)
+        width = rule.width + _SPARE_BEAMS
+        ahead = self._unfinished(candidates, lambda going: list(islice(going, width)))
         staying = ahead[: rule.width]
         return [beam for beam in ahead if beam.cost <= staying[-1].cost + _CLOSE]

@@ -7,26 +7,22 @@ from functools import partial
 
 from headlong.core.batch import Steps
 from headlong.core.errors import HeadlongError
-from headlong.core.options import Options
 from headlong.sampling.selector import TokenSelector
-from headlong.search.base import Found, Search, Searching
+from headlong.search.base import Found, Searching
 from headlong.search.context import RequestContext
-from headlong.search.methods.beam import USUAL_BEAMS, BeamRule
+from headlong.search.methods.beam import BeamRule, BeamSearch
 from headlong.search.scorer import PathScorer
 
 
 @dataclass(frozen=True)
-class BestFirst(Search):
+class BestFirst(BeamSearch):
     name = "best-first"
     summary = (
         "Always extends the likeliest path, at most num_beams of each length. It finds the answers "
-        "of beam search with a length_penalty of 0, from fewer rows."
+        "of beam search with a length_penalty of 0, and scores fewer paths."
     )
     paper = "Meister et al. (2020), Best-First Beam Search"
     uses = ("num_beams",)
-
-    def width(self, options: Options) -> int:
-        return options.num_beams or USUAL_BEAMS
 
     def start(self, context: RequestContext) -> Searching:
         if not (context.request.options.guides or TokenSelector(context.request).never_rises):

@@ -1,6 +1,5 @@
 """Searches that sample several continuations, and keep one."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,14 +8,11 @@ import numpy as np
 from headlong.core.batch import Steps
 from headlong.core.method import count_option, number_option
 from headlong.core.options import Options
-from headlong.kvcache.token_tree import Path
 from headlong.sampling.sampler import Doubles, softmax
 from headlong.search.base import Found, Search, Searching
-from headlong.search.context import RequestContext
+from headlong.search.context import RequestContext, Rewards
 from headlong.search.rollouts import for_tokens, roll
 from headlong.search.scorer import PathScorer
-
-Rewards = Callable[[Sequence[Path]], Doubles]
 
 _WEIGHT_STEPS = 200
 
@@ -25,7 +21,7 @@ _WEIGHT_STEPS = 200
 class SamplingSearch(Search):
     samples = True
 
-    n: int = count_option(8, 1, 256, "The samples.")
+    n: int = count_option(8, 1, 256, "The number of samples.")
 
     def width(self, options: Options) -> int:
         return self.n
@@ -80,20 +76,18 @@ class Blockwise(SamplingSearch):
     name = "blockwise"
     summary = (
         "Controlled decoding: samples n blocks, keeps the one with the best sum of rewards, and "
-        "goes on from it. The rewards stand for the paper's trained scorers of unfinished text."
+        "goes on from it. The rewards take the place of the paper's trained prefix scorers."
     )
     paper = "Mudgal et al. (2024), Controlled Decoding from Language Models"
     uses = ("reward",)
+    single_answer = True
 
     block: int = count_option(16, 1, 2**16, "The tokens in a block.")
-
-    def most_answers(self, options: Options) -> int:
-        return 1
 
     def start(self, context: RequestContext) -> Searching:
         return partial(self._search, context.rewards(self.name))
 
-    def worth(self, values: Doubles) -> Doubles:
+    def value_of(self, values: Doubles) -> Doubles:
         """Of each block, from its row of rewards."""
         return np.asarray(values.sum(axis=1))
 
@@ -102,8 +96,8 @@ class Blockwise(SamplingSearch):
         while not scorer.ended(best.path):
             scorer.keep([best.path], best.path)
             blocks = yield from roll(scorer, [best.path] * self.n, for_tokens(self.block))
-            worth = self.worth(rewards([block.path for block in blocks]))
-            best = Found(blocks[worth.argmax()].path, worth.max())
+            values = self.value_of(rewards([block.path for block in blocks]))
+            best = Found(blocks[values.argmax()].path, values.max())
         return [best]
 
 
@@ -111,16 +105,14 @@ class Blockwise(SamplingSearch):
 class WorstCase(Blockwise):
     name = "rmod"
     summary = (
-        "Blockwise decoding that weights several rewards in the way that is worst for the blocks "
-        "at hand, so that none is given up for the others. They must be on one scale."
+        "Blockwise decoding for several rewards. It maximises their worst-case weighting, so that "
+        "none is given up for the others. They must be on one scale."
     )
     paper = "Son et al. (2025), Robust Multi-Objective Controlled Decoding of Large Language Models"
 
-    strength: float = number_option(
-        0.5, 1e-6, 1e6, "The paper's lambda: how far to leave the model."
-    )
+    strength: float = number_option(0.5, 1e-6, 1e6, "The rewards' weight; the paper's lambda.")
 
-    def worth(self, values: Doubles) -> Doubles:
+    def value_of(self, values: Doubles) -> Doubles:
         """Exponentiated gradient descent on log sum exp(lambda w.V), with steps that shrink."""
         logits = np.zeros(values.shape[1])
         for step in range(1, _WEIGHT_STEPS + 1):

@@ -72,7 +72,7 @@ def _composed(text: str) -> str:
 
 class _Phrase(NamedTuple):
     text: str
-    # As it stands after a space, and as it stands at the start or after a sign.
+    # Its tokens after a space, and those at the start or after punctuation.
     tokens: Path
     bare: Path
 
@@ -113,10 +113,9 @@ class _Banks(BeamRule):
             missing = tuple(one for one, count in reached.items() if count < len(one.tokens))
             begun = max((reached[phrase] for phrase in missing), default=0)
             met = self._needed - sum(len(phrase.tokens) for phrase in missing) + begun
-            # It must still have room for all that it lacks.
-            if self._needed - met <= max(0, self._last - len(path)) and not self._fails(
-                path, missing
-            ):
+            # It must still have tokens left for all that it lacks.
+            fits = self._needed - met <= max(0, self._last - len(path))
+            if fits and not self._fails(path, missing):
                 offered = not children or met > beam.state.met or (begun and met == beam.state.met)
                 state = _Progress(met, missing, bool(offered))
                 children.append(Beam(beam.cost - logprob, path, state))
@@ -125,17 +124,17 @@ class _Banks(BeamRule):
     def select(self, candidates: Iterable[Beam]) -> list[Beam]:
         pool = [beam for at, beam in enumerate(candidates) if at < self.width or beam.state.offered]
         counts, banks = Counter(beam.state.met for beam in pool), self._needed + 1
-        room = [self.width // banks] * banks
-        room[-1] += self.width % banks
+        quota = [self.width // banks] * banks
+        quota[-1] += self.width % banks
         # What a bank cannot fill goes to the next below, and from the lowest back to the top.
         for bank in [*reversed(range(banks))] * 2:
-            spare = max(0, room[bank] - counts[bank])
-            room[bank] -= spare
-            room[bank - 1] += spare
+            spare = max(0, quota[bank] - counts[bank])
+            quota[bank] -= spare
+            quota[bank - 1] += spare
         chosen = []
         for beam in pool:
-            room[beam.state.met] -= 1
-            chosen += [beam] * (room[beam.state.met] >= 0)
+            quota[beam.state.met] -= 1
+            chosen += [beam] * (quota[beam.state.met] >= 0)
         return chosen
 
     def ceiling(self, finished: Sequence[Beam]) -> float:
@@ -143,7 +142,7 @@ class _Banks(BeamRule):
         return costs[0] + self._margin if costs else math.inf
 
     def _reached(self, path: Path, phrase: _Phrase) -> int:
-        """How many of its tokens the end of the path stands for."""
+        """How many of its tokens the end of the path matches."""
         whole, bare = len(phrase.tokens), len(phrase.bare)
         counts = [n for n in range(1, whole + 1) if path[-n:] == phrase.tokens[:n]]
         for n in range(1, bare + 1):
@@ -160,7 +159,6 @@ class _Banks(BeamRule):
         """Whether it ends without a phrase. A stop string may also cut one off again."""
         services = self._context.services
         if self.options.stop and services.stops(path):
-            return bool(missing) or not all(
-                one.text in services.text(path) for one in self._phrases
-            )
+            text = services.text(path)
+            return bool(missing) or not all(one.text in text for one in self._phrases)
         return bool(missing) and path[-1] in self.options.eos_token_id

@@ -29,16 +29,14 @@ class Keyphrases(SamplingSearch):
         "Pre-trained Sequence-to-Sequence Models"
     )
     steerable = False
+    single_answer = True
 
     ratio: float = number_option(0.78, 0, 1e6, "The least share of the greedy phrases' mean.")
     most: int = count_option(10, 0, 1024, "The most phrases to add.")
-    separator: str = text_option(",", "What stands between two phrases.")
+    separator: str = text_option(",", "The text between two phrases.")
 
     def width(self, options: Options) -> int:
         return self.n + 1
-
-    def most_answers(self, options: Options) -> int:
-        return 1
 
     def start(self, context: RequestContext) -> Searching:
         if not (self.separator and context.request.options.eos_token_id):
@@ -47,9 +45,8 @@ class Keyphrases(SamplingSearch):
 
     def _search(self, scorer: PathScorer) -> Steps[list[Found]]:
         request, services = scorer.request, scorer.context.services
-        greedy, *sampled = yield from roll(
-            scorer, [()] * (self.n + 1), samples=[None, *range(self.n)]
-        )
+        samples = [None, *range(self.n)]
+        greedy, *sampled = yield from roll(scorer, [()] * len(samples), samples=samples)
         own = list(self._phrases(scorer, greedy))
         least = self.ratio * fmean([chance for _, chance in own] or [0.0])
         others = [phrase for one in sampled for phrase in self._phrases(scorer, one)]
@@ -58,12 +55,10 @@ class Keyphrases(SamplingSearch):
         for phrase, chance in sorted(others, key=lambda phrase: -phrase[1]):
             if added < self.most and chance >= least and phrase.casefold() not in known:
                 longer = f"{text}{self.separator}{' ' * bool(self.separator.strip())}{phrase}"
-                tokens = (
-                    *services.encode(longer if text else phrase),
-                    request.options.eos_token_id[0],
-                )
+                longer = longer if text else phrase
+                tokens = (*services.encode(longer), request.options.eos_token_id[0])
                 if len(tokens) <= request.max_new_tokens:
-                    text, path, added = longer if text else phrase, tokens, added + 1
+                    text, path, added = longer, tokens, added + 1
                     known.add(phrase.casefold())
         return [Found(path, added)]
 

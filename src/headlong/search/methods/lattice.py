@@ -1,4 +1,4 @@
-"""Best-first search whose paths merge, so that few rows give very many answers."""
+"""Best-first search whose paths merge, so that few forward passes give very many answers."""
 
 import heapq
 from collections import Counter
@@ -22,7 +22,7 @@ _TRIES = 16
 
 @dataclass(eq=False)
 class _LatticeNode:
-    # The path by which it was first reached, which is the only one that the model has read.
+    # The path by which it was first reached, which is the only one that the model has scored.
     path: Path
     logprob: float
     final: bool
@@ -33,9 +33,8 @@ class _LatticeNode:
 class LatticeSearch(Search):
     name = "lattice"
     summary = (
-        "Takes the open node with the best mean log-probability and finishes it greedily, unless "
-        "it meets a node with the same last tokens and a similar length, which it merges into. The "
-        "answers are the likeliest paths of that graph; past a merge, their scores are estimates."
+        "Best-first search that finishes each path greedily and merges paths with the same last "
+        "tokens, which gives very many answers cheaply. Scores past a merge are estimates."
     )
     paper = "Xu et al. (2022), Massive-scale Decoding for Text Generation using Lattices"
     uses = ("length_penalty",)
@@ -100,14 +99,14 @@ def _answers(root: _LatticeNode, scorer: PathScorer) -> list[Found]:
 
 def _below(top: _LatticeNode) -> list[_LatticeNode]:
     """It and all that it leads to, each node after its children."""
-    order, seen, runner = [], {top}, [(top, iter(top.edges))]
-    while runner:
-        child = next((child for _, _, child in runner[-1][1] if child not in seen), None)
+    order, seen, stack = [], {top}, [(top, iter(top.edges))]
+    while stack:
+        child = next((child for _, _, child in stack[-1][1] if child not in seen), None)
         if child is None:
-            order.append(runner.pop()[0])
+            order.append(stack.pop()[0])
         else:
             seen.add(child)
-            runner.append((child, iter(child.edges)))
+            stack.append((child, iter(child.edges)))
     return order
 
 

@@ -16,7 +16,7 @@ from headlong.sampling.distributions import Rng, RngStream
 from headlong.sampling.sampler import Doubles, softmax
 from headlong.search.base import Found, Search, Searching
 from headlong.search.context import RequestContext
-from headlong.search.rollouts import roll, to_mark
+from headlong.search.rollouts import roll, to_delimiter
 from headlong.search.scorer import PathScorer
 
 _GAIN_TEMPERATURE = 0.1
@@ -27,44 +27,38 @@ _CLUSTERING_ROUNDS = 20
 class PhiDecoding(Search):
     name = "phi"
     summary = (
-        "Foresight decoding: samples next lines for each beam, drops the unlikely ones, and rolls "
-        "the rest out to the end. Lines stay by how much surer their rollout is than the last, and "
-        "by how many rollouts resemble it. The last choice, with its rollout, is the answer."
+        "Samples next lines of reasoning for each beam and rolls each out to the end. Keeps the "
+        "lines whose rollouts gain most in log-probability and resemble the most other rollouts."
     )
     paper = (
         "Xu et al. (2025), phi-Decoding: Adaptive Foresight Sampling for Balanced Inference-Time "
         "Exploration and Exploitation"
     )
-    samples = True
+    samples = single_answer = True
 
     beams: int = count_option(4, 1, 32, "The lines of reasoning that it keeps.")
     n: int = count_option(4, 1, 32, "The next lines that it samples for each.")
-    least: int = count_option(4, 1, 64, "The fewest lines to choose with foresight.")
-    most: int = count_option(8, 1, 64, "The most.")
-    consensus: float = number_option(
-        0.79, 0, 1, "It ends once one cluster has more than this share."
-    )
+    least: int = count_option(4, 1, 64, "The fewest lines that it chooses by rollouts.")
+    most: int = count_option(8, 1, 64, "The most lines that it chooses by rollouts.")
+    consensus: float = number_option(0.79, 0, 1, "It ends once a cluster exceeds this share.")
     sigma: float = number_option(1.0, 0, 100, "Drops lines so many deviations below the mean.")
 
     def width(self, options: Options) -> int:
         return self.beams * self.n
-
-    def most_answers(self, options: Options) -> int:
-        return 1
 
     def start(self, context: RequestContext) -> Searching:
         return self._search
 
     def _search(self, scorer: PathScorer) -> Steps[list[Found]]:
         request, numbers = scorer.request, count()
-        rng, a_line = Rng(request.seed, RngStream.SEARCH, 0), to_mark(scorer, "\n")
+        rng, a_line = Rng(request.seed, RngStream.SEARCH, 0), to_delimiter(scorer, "\n")
         # Each beam with the mean log-probability of the rollout that it was chosen for.
         beams: list[tuple[Path, float]] = [((), 0.0)] * self.beams
         for depth in count(1):
             starts = [beam for beam in beams for _ in range(self.n)]
             samples = [next(numbers) for _ in starts]
             lines = yield from roll(scorer, [path for path, _ in starts], a_line, samples)
-            before = np.array([sureness for _, sureness in starts])
+            before = np.array([confidence for _, confidence in starts])
             means = np.array([line.mean_logprob for line in lines])
             grown = np.array([bool(line.logprobs) for line in lines])
             means = np.where(grown, means, before)
@@ -74,18 +68,20 @@ class PhiDecoding(Search):
             samples = [next(numbers) for _ in kept]
             futures = yield from roll(scorer, [lines[at].path for at in kept], samples=samples)
             pairs = zip(futures, means[kept], strict=True)
-            sureness = np.array([one.mean_logprob if one.logprobs else own for one, own in pairs])
+            confidence = np.array([one.mean_logprob if one.logprobs else own for one, own in pairs])
             shares = _cluster_shares([scorer.context.services.text(one.path) for one in futures])
-            weights = (softmax((sureness - before[kept]) / _GAIN_TEMPERATURE) + softmax(shares)) / 2
+            weights = (
+                softmax((confidence - before[kept]) / _GAIN_TEMPERATURE) + softmax(shares)
+            ) / 2
 
             chosen = rng.draw_distinct(weights, self.beams)
-            beams = [(futures[at].start, sureness[at]) for at in chosen]
+            beams = [(futures[at].start, confidence[at]) for at in chosen]
             going = [path for path, _ in beams if not scorer.ended(path)]
             agreed = depth >= self.least and shares.max() > self.consensus
             if agreed or depth >= self.most or not going:
                 break
             scorer.keep(going)
-        return [Found(futures[chosen[0]].path, sureness[chosen[0]])]
+        return [Found(futures[chosen[0]].path, confidence[chosen[0]])]
 
 
 def _cluster_shares(texts: Sequence[str]) -> Doubles:

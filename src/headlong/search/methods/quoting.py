@@ -16,32 +16,23 @@ from headlong.search.base import Found, Search, Searching
 from headlong.search.context import RequestContext
 from headlong.search.scorer import PathScorer
 
-
-@dataclass(frozen=True)
-class _Opening:
-    """The passages that start at one sentence, shortest first, each with the end token."""
-
-    passages: list[Path]
-
-    @property
-    def tokens(self) -> Path:
-        return self.passages[0]
+# The passages that start at one sentence, shortest first, each with the end token.
+_Opening = list[Path]
 
 
 @dataclass(frozen=True)
 class Cfic(Search):
     name = "cfic"
     summary = (
-        "Quotes from the document. It follows the likeliest openings of its sentences until each "
-        "names one sentence, and then skips to the sentence after which the end token is "
-        "likeliest. The document is put before a prompt that lacks it. The paper also tunes the "
-        "model for this."
+        "Answers with a verbatim passage of the document: decodes just enough tokens to identify a "
+        "sentence, then ends at the sentence after which the end token is likeliest. A prompt that "
+        "lacks the document gets it prepended. The paper also fine-tunes the model."
     )
     paper = "Qian et al. (2024), Grounding Language Model with Chunking-Free In-Context Retrieval"
     uses = ("document",)
     steerable = False
 
-    k: int = count_option(3, 1, 64, "The openings that it follows.")
+    k: int = count_option(3, 1, 64, "The sentence openings that it follows.")
     sentences: int = count_option(3, 1, 64, "The most sentences in a passage.")
 
     def width(self, options: Options) -> int:
@@ -60,16 +51,15 @@ class Cfic(Search):
             )
         spans, openings = _sentences(options.document), dict[Path, _Opening]()
         for first, (start, _) in enumerate(spans):
-            texts = (
-                options.document[start:end] for _, end in spans[first : first + self.sentences]
-            )
-            passages = list(takewhile(bool, (_written(context, text) for text in texts)))
-            if passages:
-                openings.setdefault(passages[0], _Opening(passages))
+            ends = [end for _, end in spans[first : first + self.sentences]]
+            texts = (options.document[start:end] for end in ends)
+            written = takewhile(bool, (_written(context, text) for text in texts))
+            if passages := [one for one in written if len(one) > context.request.min_new_tokens]:
+                openings.setdefault(passages[0], passages)
         if not openings:
             raise HeadlongError(
-                "No sentence of the document both fits in max_new_tokens and can be written by "
-                "this model's tokenizer."
+                "No passage of the document can be quoted: each is outside min_new_tokens and "
+                "max_new_tokens, has a stop string or an end token, or is changed by the tokenizer."
             )
         return partial(self._search, list(openings.values()))
 
@@ -83,7 +73,7 @@ class Cfic(Search):
             for path, logprob, members in going:
                 logprobs, groups = _logprobs(scorer, path), dict[int, list[_Opening]]()
                 for member in members:
-                    groups.setdefault(member.tokens[len(path)], []).append(member)
+                    groups.setdefault(member[0][len(path)], []).append(member)
                 longer += [((*path, t), logprob + float(logprobs[t]), g) for t, g in groups.items()]
             best = sorted(longer, key=lambda start: -start[1])[: self.k]
             named += [
@@ -93,9 +83,9 @@ class Cfic(Search):
         named.sort(key=lambda pair: -pair[0])
         found = []
         for score, opening in named[: scorer.request.options.num_return_sequences]:
-            yield from scorer.score([passage[:-1] for passage in opening.passages])
-            ends = [_logprobs(scorer, one[:-1])[one[-1]] for one in opening.passages]
-            found.append(Found(opening.passages[np.argmax(ends)], score))
+            yield from scorer.score([passage[:-1] for passage in opening])
+            ends = [_logprobs(scorer, one[:-1])[one[-1]] for one in opening]
+            found.append(Found(opening[np.argmax(ends)], score))
         return found
 
 
@@ -109,9 +99,8 @@ def _sentences(text: str) -> list[tuple[int, int]]:
     import sentencex
 
     spans, end = [], 0
-    for piece in sentencex.segment(
-        "en", re.sub(r"(?<=\S)\r?\n(?=\S)", lambda f: " " * len(f[0]), text)
-    ):
+    unwrapped = re.sub(r"(?<=\S)\r?\n(?=\S)", lambda found: " " * len(found[0]), text)
+    for piece in sentencex.segment("en", unwrapped):
         if words := piece.split():
             start = end = text.index(words[0], end)
             for word in words:
@@ -127,7 +116,6 @@ def _written(context: RequestContext, text: str) -> Path:
     first = request.options.forced_bos_token_id
     opening = [first] if first is not None and len(request.prompt) == 1 else []
     path = (*opening, *services.encode(" " * spaced + text), request.options.eos_token_id[0])
-    fits = (
-        len(path) <= request.max_new_tokens and max(path) < context.target.backend.vocabulary_size
-    )
+    size = context.target.backend.vocabulary_size
+    fits = len(path) <= request.max_new_tokens and max(path) < size
     return path if fits and services.text(path).split() == text.split() else ()

@@ -21,7 +21,7 @@ from headlong.speculative.retrieval.stores import RetrievalSettings
 
 # Of the n-gram models with 1 to 5 tokens of context.
 _NGRAM_WEIGHTS = (0.01, 0.04, 0.15, 0.18, 0.12)
-# For a draft that the corpus cannot continue with any candidate.
+# For an answer that the corpus cannot continue with any candidate.
 _PENALTY = 200.0
 
 
@@ -29,9 +29,9 @@ _PENALTY = 200.0
 class Superposed(Search):
     name = "superposed"
     summary = (
-        "Feeds the mean of n answers' last embeddings, weighted by their probabilities, as one "
-        "token. Each answer is paired with the k likeliest outputs, and the best pairs stay. The "
-        "n-grams of the model's corpus, if it has one, rescore them. It takes no drafts."
+        "Decodes n answers for the cost of one, by feeding the model a weighted mean of their last "
+        "tokens' embeddings. The n-grams of the model's corpus, if it has one, rescore them. It "
+        "takes no drafts."
     )
     paper = (
         "Shen et al. (2024), Superposed Decoding: Multiple Generations from a Single "
@@ -40,7 +40,7 @@ class Superposed(Search):
     steerable = False
 
     n: int = count_option(3, 1, 64, "The answers that it keeps.")
-    k: int = count_option(9, 1, 256, "The outputs that each is paired with.")
+    k: int = count_option(9, 1, 256, "The next tokens that each is paired with.")
     alpha: float = number_option(0.54, 0, 1, "The weight of the n-grams.")
 
     def width(self, options: Options) -> int:
@@ -70,9 +70,7 @@ class Superposed(Search):
                     if top := scorer.selector.top(scores, 0, beam.path, self.k):
                         tokens, logprobs = zip(*top, strict=True)
                         text = (*request.prompt, *beam.path)
-                        steps = self._rescored(
-                            corpus, text, tokens, log_softmax(np.array(logprobs))
-                        )
+                        steps = self._rescored(corpus, text, tokens, logprobs)
                         candidates += [
                             Beam(beam.cost - step, (*beam.path, token))
                             for token, step in zip(tokens, steps.tolist(), strict=True)
@@ -90,8 +88,9 @@ class Superposed(Search):
                 rows = replace(sequence.rows([GIVEN]), vectors=vectors)
 
     def _rescored(
-        self, corpus: Tokens | None, text: Path, tokens: Sequence[int], logprobs: Doubles
+        self, corpus: Tokens | None, text: Path, tokens: Sequence[int], scores: Sequence[float]
     ) -> Doubles:
+        logprobs = log_softmax(np.array(scores))
         if corpus is None or not self.alpha:
             return logprobs
         shares, ends = np.zeros(len(tokens)), np.flatnonzero(corpus[:-1] == text[-1]) + 1

@@ -40,9 +40,9 @@ class _Surprisals(NamedTuple):
 class UidBeamSearch(BeamSearch):
     name = "uid"
     summary = (
-        "Beam search for the log-probability less a measure of uneven surprisal: the sum of its "
-        "squares, its variance, its maximum, its squared steps, or its squared excess over the "
-        "greedy choice. The paper has a length_penalty of 0."
+        "Beam search with a penalty for uneven surprisal: the sum of its squares, its variance, "
+        "its maximum, its squared steps, or its squared excess over the greedy choice. The paper "
+        "uses a length_penalty of 0."
     )
     paper = "Meister et al. (2020), If Beam Search is the Answer, What was the Question?"
 
@@ -58,14 +58,14 @@ class _Regularised(BeamRule):
     by_cost_alone = False
     first = Beam(0.0, (), _Surprisals())
 
-    def __init__(self, context: RequestContext, even: UidBeamSearch) -> None:
+    def __init__(self, context: RequestContext, method: UidBeamSearch) -> None:
         super().__init__(context)
-        self._even = even
+        self._method = method
 
     def children(self, beam: Beam, top: Top) -> list[Beam]:
-        even, children = self._even, []
+        method, children = self._method, []
         for token, logprob in top:
             state = beam.state.after(-logprob, -top[0][1])
-            penalty = even.weight * state.unevenness(even.kind, len(beam.path) + 1)
+            penalty = method.weight * state.unevenness(method.kind, len(beam.path) + 1)
             children.append(Beam(state.total + penalty, (*beam.path, token), state))
         return children

@@ -23,7 +23,7 @@ from headlong.speculative.target import Target
 
 _MAX_ALTERNATIVES = 16
 # The chance that a confidence bound fails.
-_DOUBT = 0.5
+_DELTA = 0.5
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Bandit(DraftMethod):
         "copy+recycle+suffix",
         "Drafters, joined by plus signs, with semicolons for the commas between their options.",
     )
-    lengths: str = text_option("4", "How far ahead a draft may reach, joined by plus signs.")
+    lengths: str = text_option("4", "The draft lengths, joined by plus signs.")
     rule: str = choice_option(["ucb", "exp3"], "ucb or exp3.")
     reward: str = choice_option(["tokens", "speed"], "A round's tokens, or speed: tokens a second.")
 
@@ -68,13 +68,13 @@ class Bandit(DraftMethod):
             drafter.prepare(request, target)
 
     def start(self, request: Request, target: Target) -> DrafterState:
-        draftings = []
+        states = []
         with ExitStack() as opened:
             for drafter in self.drafters():
-                draftings.append(drafter.start(request, target))
-                opened.callback(draftings[-1].close)
+                states.append(drafter.start(request, target))
+                opened.callback(states[-1].close)
             opened.pop_all()
-        return _BanditState(self, draftings, request.seed)
+        return _BanditState(self, states, request.seed)
 
 
 def _alternatives(option: str, text: str) -> list[str]:
@@ -102,7 +102,7 @@ class Ucb:
 
         def bound(arm: int) -> float:
             plays = self._plays[arm]
-            surprise = 1 + 2 * math.log(arms * rounds**2 * math.sqrt(1 + plays) / _DOUBT)
+            surprise = 1 + 2 * math.log(arms * rounds**2 * math.sqrt(1 + plays) / _DELTA)
             return (self._rewards[arm] + span / 2 * math.sqrt((1 + plays) * surprise)) / plays
 
         return max(range(arms), key=bound)
@@ -139,8 +139,8 @@ class Exp3:
 class _BanditRound:
     arm: int
     started: float
-    # Beside a prompt, the time of a pass says nothing about the arm.
-    reads_prompt: bool
+    # The time of a pass with prefill says nothing about the arm.
+    has_prefill: bool
     seconds: float = 0.0
     tokens: int = 0
 
@@ -148,9 +148,9 @@ class _BanditRound:
 class _BanditState(DrafterState):
     """All drafters follow the answer. Only the one that was played sees its draft's scores."""
 
-    def __init__(self, options: Bandit, draftings: list[DrafterState], seed: int) -> None:
-        self._draftings = draftings
-        self._arms = list(product(range(len(draftings)), options.depths()))
+    def __init__(self, options: Bandit, states: list[DrafterState], seed: int) -> None:
+        self._states = states
+        self._arms = list(product(range(len(states)), options.depths()))
         count = len(self._arms)
         self._rule = Ucb(count) if options.rule == "ucb" else Exp3(count, seed)
         self._by_speed = options.reward == "speed"
@@ -166,35 +166,35 @@ class _BanditState(DrafterState):
         drafter, depth = self._arms[arm]
         # A sampled draft would make the answer depend on which arm was played.
         context = replace(context, depth=min(depth, context.depth), sampling=DraftSampling.ANY)
-        return self._draftings[drafter].propose(context)
+        return self._states[drafter].propose(context)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         if played := self._round:
-            for number, drafting in enumerate(self._draftings):
+            for number, state in enumerate(self._states):
                 own = number == self._arms[played.arm][0]
-                (drafting.observe if own else drafting.overhear)(draft, scores)
+                (state.observe if own else state.overhear)(draft, scores)
             played.seconds = time.perf_counter() - played.started
 
     def advance(self, tokens: Sequence[int]) -> None:
         if self._round:
             self._round.tokens += len(tokens)
-        for drafting in self._draftings:
-            drafting.advance(tokens)
+        for state in self._states:
+            state.advance(tokens)
 
     def fork(self) -> Self:
         forked = copy.copy(self)
-        forked._draftings = [drafting.fork() for drafting in self._draftings]
+        forked._states = [state.fork() for state in self._states]
         forked._rule, forked._round = copy.deepcopy(self._rule), copy.copy(self._round)
         return forked
 
     def close(self) -> None:
-        for drafting in self._draftings:
-            drafting.close()
+        for state in self._states:
+            state.close()
 
     def _reward(self, played: _BanditRound) -> None:
         if not self._by_speed:
             self._rule.record(played.arm, min(played.tokens - 1, self._span), self._span)
-        elif played.seconds and not played.reads_prompt:
+        elif played.seconds and not played.has_prefill:
             speed = played.tokens / played.seconds
             self._span = max(self._span, speed)
             self._rule.record(played.arm, speed, self._span)

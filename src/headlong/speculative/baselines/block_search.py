@@ -1,4 +1,4 @@
-"""Finds the blocks that each domain's answers can best do without, and tells domains apart."""
+"""Finds the blocks that each domain's answers need least, and tells domains apart."""
 
 import hashlib
 import math
@@ -35,7 +35,7 @@ class DomainIndex:
         return self.skipped[int(np.argmax(self.directions @ state))]
 
 
-def survey(
+def build_index(
     backend: Backend, examples: Sequence[DomainExample], count: int, store: DomainExamples
 ) -> DomainIndex:
     """`count` blocks for each domain. Nothing else may use the back end meanwhile."""
@@ -55,7 +55,7 @@ def survey(
 
 @dataclass(frozen=True)
 class _Answered:
-    # It has read all of the prompt but the last token, with which `tokens` starts.
+    # It holds all of the prompt but the last token, with which `tokens` starts.
     sequence: CachedSequence
     tokens: list[int]
 
@@ -68,13 +68,13 @@ class _Trials:
         self._slots = SlotAllocator()
 
     def last_state(self, request: Request) -> Floats:
-        with closing(self._read(request)) as sequence:
+        with closing(self._prefilled(request)) as sequence:
             return self.variants.hidden_state(_run(sequence.rows(request.prompt[-1:])), 0)
 
     def search(self, requests: Sequence[Request], count: int) -> list[int]:
         with ExitStack() as held:
             answers = [
-                self._answer(held.enter_context(closing(self._read(request))), request)
+                self._answer(held.enter_context(closing(self._prefilled(request))), request)
                 for request in requests
             ]
             kept, skipped = list(range(len(self.variants.block_layers))), list[int]()
@@ -85,7 +85,7 @@ class _Trials:
                 del kept[:taken]
             return sorted(skipped)
 
-    def _read(self, request: Request) -> CachedSequence:
+    def _prefilled(self, request: Request) -> CachedSequence:
         sequence = CachedSequence(self._backend.decoder, self._slots, PrefixCache(self._slots, 0))
         if encoder := self._backend.encoder:
             _run(sequence.encoder_rows(encoder, request.input))

@@ -21,7 +21,7 @@ from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
 # The first estimates come from this many of the prompt's last tokens.
-SEED_TOKENS = 32
+_INITIAL_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class DynamicExit(DraftMethod):
     )
 
     length: int = count_option(18, 1, 128, "The longest draft.")
-    decay: float = number_option(0.95, 0.0, 1.0, "The share of the counts that outlasts a round.")
+    decay: float = number_option(0.95, 0.0, 1.0, "The factor by which the counts decay each round.")
 
     def prepare(self, request: Request, target: Target) -> None:
         variants_of(target)
@@ -48,7 +48,7 @@ class DynamicExit(DraftMethod):
 
 @dataclass(frozen=True)
 class ExitStats:
-    """Faded sums over the rows so far. The arrays have an entry for each layer but the last."""
+    """Decayed sums over the rows so far. The arrays have an entry for each layer but the last."""
 
     rows: float
     agreed: Doubles
@@ -99,26 +99,23 @@ class _DynamicExitState(DrafterState):
         self._variants = variants_of(target)
         self._picker = DraftSampler(request)
         self._answer: list[int] = []
-        self._tally = ExitStats.empty(layer_count(self._variants))
-        # How many of the target's tokens the tally has seen or passed over.
-        self._tallied = max(0, len(request.prompt) - SEED_TOKENS)
+        self._stats = ExitStats.empty(layer_count(self._variants))
+        # How many of the target's tokens the statistics have seen or passed over.
+        self._counted = max(0, len(request.prompt) - _INITIAL_TOKENS)
 
     def propose(self, context: DraftContext) -> Steps[Draft]:
         if context.prompt_rows or not context.depth:
             return NO_DRAFT
-        if tokens := context.sequence.tokens[self._tallied :]:
-            with closing(
-                context.sequence.branch(self._variants.layerwise, self._tallied)
-            ) as replay:
+        if tokens := context.sequence.tokens[self._counted :]:
+            replay = context.sequence.branch(self._variants.layerwise, self._counted)
+            with closing(replay):
                 scores = yield replay.rows(tokens[:1], Draft.chain(tokens[1:], Origin.OUTPUT))
-            self._tally = self._tally.updated(scores, len(tokens), self._options.decay)
-            self._tallied += len(tokens)
-        if (layers := self._tally.best_exit(self._options.length)) is None:
+            self._stats = self._stats.updated(scores, len(tokens), self._options.decay)
+            self._counted += len(tokens)
+        if (layers := self._stats.best_exit(self._options.length)) is None:
             return NO_DRAFT
-        least, length = (
-            self._tally.least_confidence(layers),
-            min(self._options.length, context.depth),
-        )
+        least = self._stats.least_confidence(layers)
+        length = min(self._options.length, context.depth)
         with closing(context.sequence.branch(self._variants.first_layers(layers))) as branch:
             start = RoundStart(branch, context.unread)
             chain = self._picker.chain(start, self._answer, length, lambda q: q.max() >= least)

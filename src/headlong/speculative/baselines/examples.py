@@ -1,4 +1,4 @@
-"""Example prompts with a domain each, and what was found from them. The front end reads both."""
+"""Example prompts with a domain each, and stored results of searches on them. api/ loads both."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

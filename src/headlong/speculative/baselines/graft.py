@@ -1,4 +1,4 @@
-"""Prunes a drafting model's tree where the model is unsure, and fills up with recycled tokens."""
+"""Prunes a draft model's tree where the model is unsure, and fills up with recycled tokens."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,7 @@ from headlong.core.batch import Scores, Steps
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.method import count_option, number_option, text_option
 from headlong.core.request import Request
-from headlong.speculative.baselines.recycling_table import MAX_TEMPLATE_DEPTH
-from headlong.speculative.baselines.token_recycling import TokenRecyclingState
+from headlong.speculative.baselines.token_recycling import MAX_TEMPLATE_DEPTH, TokenRecyclingState
 from headlong.speculative.draft_models.base import RoundStart
 from headlong.speculative.draft_models.rounds import DraftModelState
 from headlong.speculative.draft_models.selection import open_model, prepare_model
@@ -22,26 +21,26 @@ from headlong.speculative.trees import DraftTrie
 
 # The depths at which drafting may stop, and the share of the draft that the model then keeps.
 _CHECKPOINTS = {1: 8 / 60, 2: 24 / 60, 4: 40 / 60}
-# A token's confidence is its share among this many favourites.
-_FAVOURITES = 8
+# A token's confidence is its share among this many top tokens.
+_TOP_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class Graft(DraftMethod):
     name = "graft"
     summary = (
-        "Grows a drafting model's tree, stops early where its best path is unsure, and gives the "
-        "freed rows to recycled tokens. The checkpoints' depths and thresholds are our own."
+        "Grows a draft model's tree, stops early where its confidence is low, and fills the rest "
+        "of the draft with Token Recycling. The depths and thresholds for stopping are our own."
     )
     paper = (
         "Shen et al. (2026), Draft Less, Retrieve More: Hybrid Tree Construction for Speculative "
         "Decoding"
     )
 
-    model: str = text_option("int4", "The drafting model.")
+    model: str = text_option("int4", "The draft model.")
     length: int = count_option(15, 1, MAX_DRAFT_TOKENS, "The tokens in a draft.")
     depth: int = count_option(6, 1, MAX_TEMPLATE_DEPTH, "The longest branch.")
-    width: int = count_option(3, 1, _FAVOURITES, "The nodes that are expanded at each depth.")
+    width: int = count_option(3, 1, _TOP_TOKENS, "The nodes that are expanded at each depth.")
     confidence: float = number_option(
         0.4, 0, 1, "Drafting stops if the best path is less likely than this to its depth's power."
     )
@@ -53,7 +52,7 @@ class Graft(DraftMethod):
         return _GraftState(self, request, target)
 
 
-class _Path(NamedTuple):
+class _DraftPath(NamedTuple):
     tokens: tuple[int, ...]
     chance: float
 
@@ -84,16 +83,16 @@ class _GraftState(DraftModelState):
         forked._recycling = self._recycling.fork()
         return forked
 
-    def _pruned(self, start: RoundStart, deepest: int) -> Steps[list[_Path]]:
+    def _pruned(self, start: RoundStart, deepest: int) -> Steps[list[_DraftPath]]:
         sequence, unread = start
         options, budget = self._options, self._options.length
         if len(unread) > 1:
             yield sequence.rows(unread[:-1], scored=False)
             sequence.accept()
-        # A sequence keeps no trees, so each depth is read in a branch, from the root on. The root
+        # A sequence keeps no trees, so each depth is scored in a branch, from the root on. The root
         # joins the sequence itself only after that.
         root = sequence.rows(unread[-1:])
-        paths = tips = self._children([_Path((), 1.0)], [ROOT], (yield root))
+        paths = tips = self._children([_DraftPath((), 1.0)], [ROOT], (yield root))
         for depth in range(1, deepest):
             if not tips:
                 break
@@ -109,20 +108,22 @@ class _GraftState(DraftModelState):
         # No path is likelier than its parent, and the sort is stable, so parents stay ahead.
         return sorted(paths, key=lambda path: -path.chance)[:budget]
 
-    def _children(self, tips: list[_Path], nodes: list[int], scores: Scores) -> list[_Path]:
+    def _children(
+        self, tips: list[_DraftPath], nodes: list[int], scores: Scores
+    ) -> list[_DraftPath]:
         children = []
         for (tokens, chance), node in zip(tips, nodes, strict=True):
             answer = [*self.answer, *tokens]
-            favourites = self.picker.favourites(scores, node + 1, answer, _FAVOURITES)
+            favourites = self.picker.favourites(scores, node + 1, answer, _TOP_TOKENS)
             children += [
-                _Path((*tokens, token), chance * share)
+                _DraftPath((*tokens, token), chance * share)
                 for token, share in shares_of(favourites)[: self._options.width]
                 if token not in self.picker.end_tokens
             ]
         return sorted(children, key=lambda path: -path.chance)
 
 
-def _tree_of(paths: list[_Path]) -> tuple[DraftTrie, list[int]]:
+def _tree_of(paths: list[_DraftPath]) -> tuple[DraftTrie, list[int]]:
     """With the node in which each path ends."""
     tree = DraftTrie()
     return tree, [tree.add_path(path.tokens, Origin.MODEL) for path in paths]

@@ -23,7 +23,7 @@ from headlong.speculative.target import Target
 class DySpec(DraftMethod):
     name = "dyspec"
     summary = (
-        "A drafting model grows a tree of a fixed size, always adding the child or the sibling "
+        "A draft model grows a tree of a fixed size, always adding the child or the sibling "
         "that the target is likeliest to reach."
     )
     paper = (
@@ -50,8 +50,8 @@ class _DySpecState(DraftModelState):
 
 
 @dataclass
-class _Fork:
-    """A node, as the place where its children are drawn."""
+class _Expansion:
+    """A node whose children are being drawn."""
 
     node: int
     chance: float
@@ -66,33 +66,35 @@ class _Fork:
 def grow_tree(
     picker: DraftSampler, start: RoundStart, answer: Sequence[int], size: int, depth: int
 ) -> Steps[Draft]:
-    """The sequence is left having read what was unread, and no guess."""
-    guesses: list[DraftNode] = []
+    """Afterwards the sequence holds the unread tokens, and no draft token."""
+    nodes: list[DraftNode] = []
     order = count()
-    heap = [(-1.0, next(order), _Fork(ROOT, 1.0, [], start.sequence))]
+    heap = [(-1.0, next(order), _Expansion(ROOT, 1.0, [], start.sequence))]
     with ExitStack() as branches:
-        while heap and len(guesses) < size:
-            fork = heapq.heappop(heap)[-1]
-            if fork.undrawn is None:
-                if fork.path:
-                    fork.sequence = branches.enter_context(closing(fork.sequence.branch()))
-                scores = yield fork.sequence.rows(fork.path[-1:] or start.unread)
-                fork.sequence.accept()
-                before = [*answer, *fork.path]
-                wanted = size - len(guesses) + len(picker.end_tokens)
+        while heap and len(nodes) < size:
+            parent = heapq.heappop(heap)[-1]
+            if parent.undrawn is None:
+                if parent.path:
+                    parent.sequence = branches.enter_context(closing(parent.sequence.branch()))
+                scores = yield parent.sequence.rows(parent.path[-1:] or start.unread)
+                parent.sequence.accept()
+                before = [*answer, *parent.path]
+                wanted = size - len(nodes) + len(picker.end_tokens)
                 if not (favourites := picker.favourites(scores, 0, before, wanted)):
                     continue
-                beliefs = picker.beliefs(scores, 0, before)
-                fork.undrawn = [(token, float(beliefs[token])) for token, _ in favourites]
-            token, probability = fork.undrawn.pop(0)
+                probs = picker.beliefs(scores, 0, before)
+                parent.undrawn = [(token, float(probs[token])) for token, _ in favourites]
+            token, probability = parent.undrawn.pop(0)
             if token not in picker.end_tokens:
-                chance = fork.chance * probability
-                child = _Fork(len(guesses), chance, [*fork.path, token], fork.sequence)
-                guesses.append(DraftNode(token, fork.node, Origin.MODEL, probability, chance))
+                chance = parent.chance * probability
+                child = _Expansion(len(nodes), chance, [*parent.path, token], parent.sequence)
+                nodes.append(DraftNode(token, parent.node, Origin.MODEL, probability, chance))
                 if len(child.path) < depth:
                     heapq.heappush(heap, (-chance, next(order), child))
             # The next sibling is reached if all before it fail.
-            fork.drawn_mass += probability
-            if fork.undrawn:
-                heapq.heappush(heap, (-fork.chance * (1 - fork.drawn_mass), next(order), fork))
-    return as_draft(guesses)
+            parent.drawn_mass += probability
+            if parent.undrawn:
+                heapq.heappush(
+                    heap, (-parent.chance * (1 - parent.drawn_mass), next(order), parent)
+                )
+    return as_draft(nodes)

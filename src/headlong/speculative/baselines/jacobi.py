@@ -1,4 +1,4 @@
-"""Fixed-point iteration: what the target makes of one chain of guesses is the next chain."""
+"""Fixed-point iteration: the target's predictions along one draft are the next draft."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _PARALLEL_DECODING = (
     "Santilli et al. (2023), Accelerating Transformer Inference for Translation via Parallel "
     "Decoding"
 )
-# Each guess of a sampled window holds a number for every token of the vocabulary.
+# Each token of a sampled window holds a number for every token of the vocabulary.
 _MAX_WINDOW = 128
 
 
@@ -24,8 +24,8 @@ _MAX_WINDOW = 128
 class Jacobi(DraftMethod):
     name = "pj"
     summary = (
-        "Parallel Jacobi decoding: guesses the whole answer, up to 1,024 tokens at a time, and "
-        "replaces every guess in each pass. It starts from repeats of the last token, not padding."
+        "Parallel Jacobi decoding: drafts the whole answer, up to 1,024 tokens at a time, and "
+        "updates every token in each pass. It starts from repeats of the last token, not padding."
     )
     paper = _PARALLEL_DECODING
 
@@ -36,9 +36,7 @@ class Jacobi(DraftMethod):
 @dataclass(frozen=True)
 class BlockJacobi(DraftMethod):
     name = "pgj"
-    summary = (
-        "Parallel Gauss-Seidel Jacobi decoding: as pj, on one block of the answer after another."
-    )
+    summary = "Parallel Gauss-Seidel Jacobi decoding: as pj, one block at a time."
     paper = _PARALLEL_DECODING
 
     block: int = count_option(3, 1, MAX_DRAFT_TOKENS, "The tokens in a block.")
@@ -65,8 +63,9 @@ class HybridJacobi(BlockJacobi):
 class SpeculativeJacobi(DraftMethod):
     name = "sjd"
     summary = (
-        "Speculative Jacobi decoding, when the verifier is rejection: samples a sliding window of "
-        "guesses from the last pass's distributions. Under exact it uses the target's own noise."
+        "Speculative Jacobi decoding: samples a sliding window of draft tokens from the last "
+        "pass's distributions, for the verifier rejection. With exact it uses the target's random "
+        "numbers."
     )
     paper = (
         "Teng et al. (2025), Accelerating Auto-regressive Text-to-Image Generation with "
@@ -74,7 +73,7 @@ class SpeculativeJacobi(DraftMethod):
     )
     gives_distributions = True
 
-    window: int = count_option(8, 1, _MAX_WINDOW, "The guesses in a draft.")
+    window: int = count_option(8, 1, _MAX_WINDOW, "The tokens in a draft.")
 
     def start(self, request: Request, target: Target) -> DrafterState:
         return _SpeculativeJacobiState(request, target, lambda done: self.window)
@@ -89,38 +88,38 @@ class _JacobiState(DrafterState):
     """Its lists are replaced and never changed, so a shallow copy is a fork."""
 
     def __init__(self, request: Request, target: Target, size: Callable[[int], int]) -> None:
-        """`size` gives the number of guesses from the length of the answer."""
+        """`size` gives the draft length from the length of the answer."""
         self._request = request
         self._vocabulary_size = target.backend.vocabulary_size
         self._size = size
         self._selector = TokenSelector(request)
         self._answer: list[int] = []
-        self._guesses: list[int] = []
+        self._iterate: list[int] = []
 
     def propose(self, context: DraftContext) -> Draft:
         count = self._count(context)
-        guesses = self._guesses[:count]
-        guesses += (guesses or [context.unread[-1]])[-1:] * (count - len(guesses))
-        return Draft.chain(guesses, Origin.MODEL)
+        iterate = self._iterate[:count]
+        iterate += (iterate or [context.unread[-1]])[-1:] * (count - len(iterate))
+        return Draft.chain(iterate, Origin.MODEL)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
-        self._guesses = []
+        self._iterate = []
         for row in range(len(draft) + 1):
             before = [*self._answer, *draft.tokens[:row]]
             if not (favourites := self._selector.favourites(scores, row, before, 1)):
                 break
-            self._guesses.append(favourites[0][0])
+            self._iterate.append(favourites[0][0])
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._answer = [*self._answer, *tokens]
-        self._guesses = self._guesses[len(tokens) :]
+        self._iterate = self._iterate[len(tokens) :]
 
     def _count(self, context: DraftContext) -> int:
         return max(0, min(self._size(len(self._answer)), context.depth))
 
 
 class _SpeculativeJacobiState(_JacobiState):
-    """Keeps distributions between passes, never guesses: one that has been tested is biased."""
+    """Keeps distributions between passes, never tokens: one that has been verified is biased."""
 
     _distributions: Sequence[Distribution] = ()
     _sampling = False
@@ -134,11 +133,11 @@ class _SpeculativeJacobiState(_JacobiState):
         count = self._count(context)
         rng = Rng(self._request.seed, RngStream.DRAFTER, len(self._answer))
         distributions = list(self._distributions[:count])
-        guesses = [rng.draw(distribution) for distribution in distributions]
-        filler, missing = (guesses or context.unread)[-1], count - len(guesses)
-        guesses += [filler] * missing
+        iterate = [rng.draw(distribution) for distribution in distributions]
+        filler, missing = (iterate or context.unread)[-1], count - len(iterate)
+        iterate += [filler] * missing
         distributions += [point_mass(filler, self._vocabulary_size)] * missing
-        return replace(Draft.chain(guesses, Origin.MODEL), distributions=distributions)
+        return replace(Draft.chain(iterate, Origin.MODEL), distributions=distributions)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         if not self._sampling:

@@ -1,4 +1,4 @@
-"""Goes on as an earlier request or the corpus did after the same tokens."""
+"""Drafts what followed the same tokens in an earlier request or in the corpus."""
 
 import copy
 from collections.abc import Sequence
@@ -24,17 +24,17 @@ class LongestSuffix(DraftMethod):
     )
 
     length: int = count_option(32, 1, MAX_DRAFT_TOKENS, "The longest draft.")
-    ratio: int = count_option(2, 1, MAX_DRAFT_TOKENS, "The most guesses for each matched token.")
+    ratio: int = count_option(2, 1, MAX_DRAFT_TOKENS, "The most draft tokens per matched token.")
 
     def start(self, request: Request, target: Target) -> DrafterState:
         return _LongestSuffixState(self, SuffixIndexes(request, target))
 
 
 class _LongestSuffixState(DrafterState):
-    def __init__(self, options: LongestSuffix, archives: SuffixIndexes) -> None:
+    def __init__(self, options: LongestSuffix, indexes: SuffixIndexes) -> None:
         self._options = options
-        self._archives = archives
-        self._context, self._match = archives.start()
+        self._indexes = indexes
+        self._context, self._match = indexes.start()
         self._answer: list[int] = []
 
     def propose(self, context: DraftContext) -> Draft:
@@ -49,7 +49,7 @@ class _LongestSuffixState(DrafterState):
         self._answer += tokens
         for token in tokens:
             self._context = extended(self._context, token)
-            self._match = self._archives.longest(self._context, followed(self._match, token))
+            self._match = self._indexes.longest(self._context, followed(self._match, token))
 
     def fork(self) -> Self:
         forked = copy.copy(self)
@@ -57,5 +57,5 @@ class _LongestSuffixState(DrafterState):
         return forked
 
     def close(self) -> None:
-        self._archives.file(self._answer)
+        self._indexes.file(self._answer)
         self._answer = []

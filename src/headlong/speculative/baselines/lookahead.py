@@ -1,7 +1,7 @@
-"""A window of Jacobi iterates that yields n-grams, and a pool of them to guess from.
+"""A window of Jacobi iterates that yields n-grams, and a pool of them to draft from.
 
-Level l of the window guesses, in column c, the token that is l + c places after the last certain
-one. Level 0 is the oldest and forms a chain, which starts with that certain token. Each column
+Level l of the window predicts, in column c, the token that is l + c places after the last
+accepted one. Level 0 is the oldest and forms a chain, which starts with that token. Each column
 hangs from its token of that chain, and with the target's next token it is an n-gram.
 """
 
@@ -25,8 +25,9 @@ from headlong.speculative.target import Target
 class Lookahead(DraftMethod):
     name = "lookahead"
     summary = (
-        "Each pass advances a window of Jacobi iterates, collects their n-grams, and checks those "
-        "that start with the last token. Both are one tree, so a right guess in the window counts."
+        "Each pass advances a window of Jacobi iterates, collects their n-grams, and verifies "
+        "those that start with the last token. Both are one tree, so window tokens can be accepted "
+        "too."
     )
     paper = (
         "Fu et al. (2024), Break the Sequential Dependency of LLM Inference Using Lookahead "
@@ -40,7 +41,7 @@ class Lookahead(DraftMethod):
     def prepare(self, request: Request, target: Target) -> None:
         if target.backend.drafts is not DraftShape.TREE:
             raise HeadlongError(
-                "lookahead needs a model that can check a tree of guesses, and this one cannot. "
+                "lookahead needs a model that can verify a draft tree, and this one cannot. "
                 "Choose another draft."
             )
 
@@ -52,7 +53,7 @@ class _LookaheadState(DrafterState):
     def __init__(self, options: Lookahead, request: Request) -> None:
         self._options = options
         self._last = request.prompt[-1]
-        # The first guesses are tokens of the input, picked at random but always alike. Until the
+        # The first iterates are tokens of the input, picked at random but always alike. Until the
         # window has all its levels it moves on by losing columns, so it starts with more.
         columns = options.window + options.order - 2
         self._levels = [random.Random(0).choices(request.input, k=columns)]

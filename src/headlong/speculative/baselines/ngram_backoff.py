@@ -1,4 +1,4 @@
-"""Drafts the commonest follower of the longest n-gram that the request has seen."""
+"""Drafts the most frequent next token after the longest n-gram that the request has seen."""
 
 import copy
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from headlong.speculative.target import Target
 class NgramBackoff(DraftMethod):
     name = "anpd"
     summary = (
-        "Adaptive N-gram Parallel Decoding. Counts the n-grams of the input, the prediction and "
-        "the answer so far, and drafts a chain of commonest followers, backing off to bigrams."
+        "Adaptive N-gram Parallel Decoding. Drafts a chain with an n-gram model of the input, the "
+        "prediction and the answer so far, backing off to bigrams."
     )
     paper = (
         "Ou et al. (2024), Lossless Acceleration of Large Language Model via Adaptive N-gram "
@@ -27,7 +27,7 @@ class NgramBackoff(DraftMethod):
     )
 
     length: int = count_option(7, 1, MAX_DRAFT_TOKENS, "The longest draft.")
-    order: int = count_option(5, 2, 16, "The longest n-gram, with its follower.")
+    order: int = count_option(5, 2, 16, "The longest n-gram, with its next token.")
 
     def prepare(self, request: Request, target: Target) -> None:
         request.index(_given_ngrams, self.order)

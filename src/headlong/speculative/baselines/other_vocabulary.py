@@ -1,4 +1,4 @@
-"""Chains from a second model whose tokenizer is not the target's."""
+"""Chains from a draft model whose tokenizer is not the target's."""
 
 from dataclasses import dataclass
 
@@ -17,13 +17,13 @@ from headlong.speculative.target import Target
 
 
 @dataclass(frozen=True)
-class _WithSecondModel(DraftMethod):
+class _OtherVocabulary(DraftMethod):
     paper = (
         "Timor et al. (2025), Accelerating LLM Inference with Lossless Speculative Decoding "
         "Algorithms for Heterogeneous Vocabularies"
     )
 
-    model: str = text_option("", "The second model: a folder or a hub name.")
+    model: str = text_option("", "The draft model: a folder or a hub name.")
     length: int = count_option(5, 1, 128, "The tokens that it writes for a draft.")
 
     def prepare(self, request: Request, target: Target) -> None:
@@ -39,11 +39,11 @@ class _WithSecondModel(DraftMethod):
 
 
 @dataclass(frozen=True)
-class TokenIntersection(_WithSecondModel):
+class TokenIntersection(_OtherVocabulary):
     name = "tli"
     summary = (
-        "A second model with another tokenizer writes a chain of the tokens that both vocabularies "
-        "have. When sampling, it draws with the target's own noise."
+        "A draft model with another tokenizer writes a chain of the tokens that both vocabularies "
+        "have. When sampling, it draws with the target's own random numbers."
     )
 
     def start(self, request: Request, target: Target) -> DrafterState:
@@ -53,10 +53,10 @@ class TokenIntersection(_WithSecondModel):
 
 
 @dataclass(frozen=True)
-class StringMatch(_WithSecondModel):
+class StringMatch(_OtherVocabulary):
     name = "slem"
     summary = (
-        "A second model with another tokenizer writes its likeliest tokens, and their text is "
+        "A draft model with another tokenizer writes its likeliest tokens, and their text is "
         "tokenised for the target."
     )
 

@@ -1,4 +1,4 @@
-"""Speculation in two stages: something still cheaper drafts for the drafting model."""
+"""Speculation in two stages: retrieval or a smaller model drafts for the draft model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from headlong.speculative.target import Target
 
 _NO_MODEL = "none"
 
-# Given the tokens that the drafting model has added since the last call, and the greatest depth.
+# Given the tokens that the draft model has added since the last call, and the greatest depth.
 _Stage = Callable[[Sequence[int], int], Steps[Draft]]
 
 
@@ -29,9 +29,8 @@ _Stage = Callable[[Sequence[int], int], Steps[Draft]]
 class Staged(DraftMethod):
     name = "staged"
     summary = (
-        "The sources that need no model draft for a drafting model, which drafts a tree for the "
-        "target. With a small model, that drafts trees for the drafting model, whose chain the "
-        "target checks."
+        "Retrieval drafts for a draft model, which drafts a tree for the target. With small, that "
+        "model drafts trees for the draft model, which drafts a chain for the target."
     )
     paper = (
         "Spector and Re (2023), Accelerating LLM Inference with Staged Speculative Decoding; "
@@ -40,10 +39,10 @@ class Staged(DraftMethod):
     )
 
     model: str = text_option("int4", MODEL_HELP)
-    small: str = text_option(_NO_MODEL, "A model that drafts for the drafting model, or none.")
+    small: str = text_option(_NO_MODEL, "A model that drafts for the draft model, or none.")
     depth: int = count_option(6, 1, 128, "The longest branch.")
     width: int = count_option(2, 1, 8, "Without a small model, its tokens at each depth.")
-    inner_length: int = count_option(6, 1, 128, "The tokens in a draft for the drafting model.")
+    inner_length: int = count_option(6, 1, 128, "The tokens in a draft for the draft model.")
 
     def prepare(self, request: Request, target: Target) -> None:
         prepare_model(self.model, request, target)
@@ -64,7 +63,7 @@ class _StagedState(DraftModelState):
         super().__init__(request, model)
         self.options = options
 
-    def check_stages(
+    def verify_stage(
         self, context: DraftContext, start: RoundStart, stage: _Stage, width: int
     ) -> Steps[Draft]:
         """The model's best tokens form a trunk, and its runners-up are leaves."""
@@ -73,12 +72,12 @@ class _StagedState(DraftModelState):
         end = len(trunk) + min(self.options.depth, context.depth)
         tokens: list[int] = []
         parents: list[int] = []
-        told, ended = len(trunk), False
+        reported, ended = len(trunk), False
         while not ended:
             depth = end - len(trunk) - 1
-            staged = (yield from stage(trunk[told:], depth)) if depth else NO_DRAFT
+            staged = (yield from stage(trunk[reported:], depth)) if depth else NO_DRAFT
             staged = staged.within(depth, context.vocabulary_size)
-            told = len(trunk)
+            reported = len(trunk)
             scores = yield sequence.rows(unread, staged)
             path = [ROOT]
             while True:
@@ -99,39 +98,39 @@ class _StagedState(DraftModelState):
 
 class _StagedRetrievalState(_StagedState):
     def __init__(
-        self, options: Staged, request: Request, model: DraftModel, cheap: Retriever
+        self, options: Staged, request: Request, model: DraftModel, retriever: Retriever
     ) -> None:
         super().__init__(options, request, model)
-        self._cheap = cheap
+        self._retriever = retriever
 
     def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
-        imagined = self._cheap.imagine()
+        ahead = self._retriever.imagine()
 
         def stage(added: Sequence[int], depth: int) -> Steps[Draft]:
             yield from ()
             for token in added:
-                imagined.advance(token)
-            return as_draft(list(islice(imagined.guesses(depth), self.options.inner_length)))
+                ahead.advance(token)
+            return as_draft(list(islice(ahead.guesses(depth), self.options.inner_length)))
 
-        return self.check_stages(context, start, stage, self.options.width)
+        return self.verify_stage(context, start, stage, self.options.width)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         super().observe(draft, scores)
-        self._cheap.observe(draft, scores)
+        self._retriever.observe(draft, scores)
 
     def advance(self, tokens: Sequence[int]) -> None:
         super().advance(tokens)
         for token in tokens:
-            self._cheap.advance(token)
+            self._retriever.advance(token)
 
     def fork(self) -> Self:
         forked = super().fork()
-        forked._cheap = self._cheap.fork()
+        forked._retriever = self._retriever.fork()
         return forked
 
     def close(self) -> None:
         super().close()
-        self._cheap.close()
+        self._retriever.close()
 
 
 class _StagedModelState(_StagedState):
@@ -155,7 +154,7 @@ class _StagedModelState(_StagedState):
 
         try:
             small = yield from self._small.resume(context, self.answer)
-            return (yield from self.check_stages(context, start, stage, width=1))
+            return (yield from self.verify_stage(context, start, stage, width=1))
         finally:
             self._small.pause()
 

@@ -18,9 +18,9 @@ from headlong.speculative.target import Target
 from headlong.speculative.trees import DraftTrie
 
 _FOLLOWERS = 12
-# However often the corpus has a pair, it counts as no more sightings than this. So the table
+# However often the corpus has a pair, it counts no more often than this. So the table
 # soon follows the model where the two differ.
-_CORPUS_SIGHTINGS = 4
+_MAX_CORPUS_COUNT = 4
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class TrigramSearch(DraftMethod):
 
     length: int = count_option(11, 1, MAX_DRAFT_TOKENS, "The most tokens in a draft.")
     depth: int = count_option(4, 1, 32, "The longest branch.")
-    searches: int = count_option(48, 1, 4096, "The descents through the tree, for each draft.")
+    searches: int = count_option(48, 1, 4096, "The simulations for each draft.")
     exploration: float = number_option(4.0, 0, 100, "How much the search favours untried branches.")
 
     def prepare(self, request: Request, target: Target) -> None:
@@ -56,7 +56,7 @@ def _given_trigrams(request: Request) -> NGrams:
 
 
 class _Answers(NGrams):
-    """Those of earlier requests."""
+    """The trigrams of earlier answers."""
 
 
 @dataclass(slots=True)
@@ -102,7 +102,7 @@ class _TrigramSearchState(DrafterState):
         seen = 0
         if self._corpus:
             seen, shares = self._corpus.trigrams.after(context, _FOLLOWERS)
-            seen = min(seen, _CORPUS_SIGHTINGS)
+            seen = min(seen, _MAX_CORPUS_COUNT)
             counts = {token: seen * share for token, share in shares}
         for table in (self._written, self._given, self._earlier):
             for token, times in table.after(context).items():
@@ -115,7 +115,7 @@ class _TrigramSearchState(DrafterState):
 def _descend(
     node: _MctsNode, depth: int, exploration: float, followers: Callable[[Suffix], Shares]
 ) -> float:
-    """Takes one path by the PUCT rule. Returns how many tokens below the node should stand."""
+    """Takes one path by the PUCT rule. Returns the expected accepted tokens below the node."""
     node.visits += 1
     if depth and node.children is None:
         last = node.context[-1]

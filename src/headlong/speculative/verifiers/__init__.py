@@ -1,11 +1,10 @@
-"""Verifiers decide how much of a draft stands."""
+"""Verifiers decide which draft tokens are accepted."""
 
 from headlong.core.method import Method
 from headlong.speculative.verifiers.block import BlockVerifier, MultiPathBlockVerifier
 from headlong.speculative.verifiers.exact import ExactMatch
-from headlong.speculative.verifiers.near_best import NearBest
 from headlong.speculative.verifiers.rejection import RecursiveRejection, Rejection
-from headlong.speculative.verifiers.relaxed import EntropyAware, Fuzzy, Grouped
+from headlong.speculative.verifiers.relaxed import EntropyAware, Fuzzy, Grouped, NearBest
 
 METHODS: list[type[Method]] = [
     ExactMatch,

@@ -1,4 +1,4 @@
-"""Judges a path as a whole, so that likely guesses can make up for an unlikely one before them."""
+"""Verifies a path as a whole, so that likely tokens can make up for an unlikely one before them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,8 +18,8 @@ class BlockVerifier(Verifier):
     name = "block"
     guarantee = Guarantee.SAME_DISTRIBUTION
     summary = (
-        "Tests every prefix of a sampled chain, and keeps the longest that passes. On average it "
-        "keeps at least as many guesses as rejection sampling."
+        "Tests every prefix of a sampled chain, and accepts the longest that passes. On average it "
+        "accepts at least as many tokens as rejection sampling."
     )
     paper = "Sun et al. (2024), Block Verification Accelerates Speculative Decoding"
     sampling = DraftSampling.CHAIN
@@ -44,39 +44,39 @@ class MultiPathBlockVerifier(BlockVerifier):
 
 
 class _Exit(NamedTuple):
-    """A way to leave the path after `length` guesses, with a token drawn from `surplus`."""
+    """A way to leave the path after `length` tokens, with a token drawn from `residual`."""
 
     length: int
     chance: float
-    surplus: Doubles
+    residual: Doubles
 
 
 def _decide(draft: Draft, scores: Scores, answer: GrowingAnswer) -> list[int]:
-    """The whole path, or else a prefix of it and the token that replaces the next guess."""
+    """The whole path, or else a prefix of it and the token that replaces the next draft token."""
     if draft.distributions is None:
         return []
     contest = _Contest(draft.paths)
     path: list[int] = []
     exits: list[_Exit] = []
-    # The weight is the probability that the path so far is kept, whatever follows it.
+    # The weight is the probability that the path so far is accepted, whatever follows it.
     node, weight = ROOT, 1.0
     while weight and (children := draft.children(node)):
         if (target := answer.distribution(scores, node + 1, path)) is None:
             break
         nodes = {draft.tokens[child]: child for child in children}
         token, drafter = contest.winner(list(nodes), target, draft.distributions[children[0]])
-        surplus = np.maximum(weight * target - drafter, 0)
-        if mass := surplus.sum():
-            exits.append(_Exit(len(path), mass / (mass + (1 - weight)), surplus))
+        residual = np.maximum(weight * target - drafter, 0)
+        if mass := residual.sum():
+            exits.append(_Exit(len(path), mass / (mass + (1 - weight)), residual))
         weight = min(1.0, weight * target[token] / drafter[token])
         path.append(token)
         node = nodes[token]
     rng = answer.rng()
     if rng.happens(weight):
         return path
-    for length, chance, surplus in reversed(exits):
+    for length, chance, residual in reversed(exits):
         if rng.happens(chance):
-            return [*path[:length], rng.draw(surplus)]
+            return [*path[:length], rng.draw(residual)]
     return []  # Only rounding leads here.
 
 
@@ -89,11 +89,11 @@ class _Contest:
         self._below = 0.0
 
     def winner(
-        self, guesses: list[int], target: Distribution, drafter: Distribution
+        self, drafted: list[int], target: Distribution, drafter: Distribution
     ) -> tuple[int, Distribution]:
         """The winner's next token, and that token's distribution given those before it."""
         if self._paths == 1:
-            return guesses[0], drafter
+            return drafted[0], drafter
         tokens = np.flatnonzero(drafter)
         with np.errstate(over="ignore"):
             tokens = tokens[np.argsort(target[tokens] / drafter[tokens], kind="stable")]
@@ -104,6 +104,6 @@ class _Contest:
         crowding = sum(upper**n * lower ** (self._paths - 1 - n) for n in range(self._paths))
         winning = np.zeros_like(drafter)
         winning[tokens] = drafter[tokens] * crowding
-        rank = np.flatnonzero(np.isin(tokens, guesses))[-1]
+        rank = np.flatnonzero(np.isin(tokens, drafted))[-1]
         self._below = lower[rank] / upper[rank]
         return int(tokens[rank]), winning / winning.sum()

@@ -14,8 +14,8 @@ class ExactMatch(Verifier):
     name = "exact"
     guarantee = Guarantee.SAME_TOKENS
     summary = (
-        "Keeps a guess only if it is the token that plain decoding would choose, greedy or "
-        "sampled with the same seed."
+        "Accepts a draft token only if plain decoding would choose it, greedily or by sampling "
+        "with the same seed."
     )
 
     def verify(self, draft: Draft, scores: Scores, answer: GrowingAnswer) -> list[int]:

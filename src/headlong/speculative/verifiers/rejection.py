@@ -1,4 +1,4 @@
-"""Rejection sampling: the ratio test, and a draw from what the drafter gave too little."""
+"""Rejection sampling: accept with probability p/q, or else sample from the residual."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,20 +16,20 @@ class Rejection(TokenByToken):
     name = "rejection"
     guarantee = Guarantee.SAME_DISTRIBUTION
     summary = (
-        "Keeps each guess of a sampled chain with probability min(1, p/q), and replaces the first "
-        "that fails with a draw from max(0, p - q)."
+        "Accepts each token of a sampled chain with probability min(1, p/q), for the target's p "
+        "and the drafter's q. Resamples the first rejected token from max(0, p - q)."
     )
     paper = "Leviathan et al. (2023), Fast Inference from Transformers via Speculative Decoding"
     sampling = DraftSampling.CHAIN
 
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
+        self, drafted: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int:
-        for tried, guess in enumerate(guesses):
+        for tried, candidate in enumerate(drafted):
             if tried:
-                drafter = without(guesses[tried - 1], drafter)
-            if rng.happens(target[guess] / drafter[guess]):
-                return guess
+                drafter = without(drafted[tried - 1], drafter)
+            if rng.happens(target[candidate] / drafter[candidate]):
+                return candidate
             target = residual(target, drafter)
         return rng.draw(target)
 
@@ -39,7 +39,7 @@ class RecursiveRejection(Rejection):
     name = "recursive"
     summary = (
         "Rejection sampling over a tree whose siblings were drawn without replacement. Each "
-        "sibling is tested against what the failures before it have left of both distributions."
+        "sibling is tested against the residual that the rejections before it have left."
     )
     paper = (
         "Jeon et al. (2024), Recursive Speculative Decoding: Accelerating LLM Inference via "

@@ -1,6 +1,6 @@
-"""Rules that read both distributions of a sampled chain, and do not keep the target's.
+"""Lossy verifiers: they accept more draft tokens, and change the output distribution.
 
-None keeps a token that the target gives no probability, so bans and filters hold.
+None accepts a token that the target gives no probability, so bans and filters hold.
 """
 
 from abc import ABC
@@ -9,15 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headlong.core.draft import Distribution, DraftSampling
+from headlong.core.batch import Scores
+from headlong.core.draft import Distribution, Draft, DraftSampling
 from headlong.core.errors import HeadlongError
 from headlong.core.method import Guarantee, choice_option, count_option, number_option
 from headlong.core.request import Request
 from headlong.sampling.distributions import Rng
 from headlong.sampling.sampler import likeliest
 from headlong.speculative.drafter import DraftMethod
+from headlong.speculative.verifiers.base import GrowingAnswer, Verifier
 from headlong.speculative.verifiers.rejection import Rejection, residual, without
-from headlong.speculative.verifiers.token_by_token import TokenByToken
+from headlong.speculative.verifiers.token_by_token import TokenByToken, walk
 
 
 def _kullback_leibler(first: Distribution, second: Distribution) -> float:
@@ -55,7 +57,38 @@ _DIVERGENCES: dict[str, Callable[[Distribution, Distribution], float]] = {
 
 
 @dataclass(frozen=True)
+class NearBest(Verifier):
+    name = "gad++"
+    guarantee = Guarantee.CHANGES_OUTPUT
+    summary = (
+        "Accepts a draft token that is among the target's best beta, and at most tau below the "
+        "best logit. Among siblings it takes the target's own choice, or else the highest."
+    )
+    paper = (
+        "Ge et al. (2022), Lossless Acceleration for Seq2seq Generation with Aggressive Decoding"
+    )
+
+    beta: int = count_option(5, 1, 1000, "The lowest rank that a draft token may have.")
+    tau: float = number_option(3.0, 0.0, 1000.0, "How far its logit may be below the best.")
+
+    def verify(self, draft: Draft, scores: Scores, answer: GrowingAnswer) -> list[int]:
+        def pick(node: int) -> int:
+            own = answer.choose(scores, node + 1)
+            drafted = {draft.tokens[child] for child in draft.children(node)}
+            if not drafted or own in drafted:
+                return own
+            logits = answer.logits(scores, node + 1)
+            best = likeliest(logits, self.beta)
+            near = best[logits[best] >= np.float64(logits[best[0]]) - self.tau]
+            return next((token for token in near.tolist() if token in drafted), own)
+
+        return walk(draft, scores, answer, pick)
+
+
+@dataclass(frozen=True)
 class _Relaxed(TokenByToken, ABC):
+    """Needs both distributions of a sampled chain."""
+
     guarantee = Guarantee.CHANGES_OUTPUT
     sampling = DraftSampling.CHAIN
 
@@ -71,8 +104,8 @@ class _Relaxed(TokenByToken, ABC):
 class Fuzzy(_Relaxed):
     name = "fuzzy"
     summary = (
-        "Keeps a guess wherever the target's and the drafter's distributions are close, and "
-        "samples from the target elsewhere."
+        "Accepts a draft token wherever the target's and the drafter's distributions are close, "
+        "and samples from the target elsewhere."
     )
     paper = (
         "Holsman et al. (2025), Fuzzy Speculative Decoding for a Tunable Accuracy-Runtime Tradeoff"
@@ -84,59 +117,59 @@ class Fuzzy(_Relaxed):
     )
 
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
+        self, drafted: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int | None:
         # Rounding can take a divergence below zero.
         divergence = max(0.0, _DIVERGENCES[self.divergence](target, drafter))
-        return guesses[0] if target[guesses[0]] and divergence < self.threshold else None
+        return drafted[0] if target[drafted[0]] and divergence < self.threshold else None
 
 
 @dataclass(frozen=True)
 class EntropyAware(_Relaxed):
     name = "easd"
     summary = (
-        "Rejection sampling, except where both models are unsure and have much the same "
-        "favourites: there the target draws a token other than the guess. The defaults are ours."
+        "Rejection sampling, except where both models have high entropy and similar top tokens: "
+        "there the target samples a token other than the draft's. The defaults are ours."
     )
     paper = "Su et al. (2025), Entropy-Aware Speculative Decoding Toward Improved LLM Reasoning"
 
-    entropy: float = number_option(2.0, 0.0, 100.0, "A model is unsure above this many nats.")
-    k: int = count_option(5, 1, 1000, "The favourites of each model.")
+    entropy: float = number_option(2.0, 0.0, 100.0, "The entropy that counts as high, in nats.")
+    k: int = count_option(5, 1, 1000, "The top tokens to compare.")
     overlap: float = number_option(0.8, 0.0, 1.0, "The least share of them that must be common.")
 
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
+        self, drafted: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int:
         if min(_entropy(target), _entropy(drafter)) > self.entropy:
             common = set(_top(target, self.k)).intersection(_top(drafter, self.k))
             if len(common) / self.k >= self.overlap:
-                return rng.draw(without(guesses[0], target))
-        return Rejection().pick(guesses, target, drafter, rng)
+                return rng.draw(without(drafted[0], target))
+        return Rejection().pick(drafted, target, drafter, rng)
 
 
 @dataclass(frozen=True)
 class Grouped(_Relaxed):
     name = "grouped"
     summary = (
-        "The ratio test on the summed probabilities of the guess and its neighbours in the "
+        "Rejection sampling on the summed probability of the draft token and its neighbours in the "
         "target's ranking. Unlike the paper's groups of image tokens, these ignore embeddings."
     )
     paper = "So et al. (2025), Grouped Speculative Decoding for Autoregressive Image Generation"
 
     neighbours: int = count_option(2, 0, 1000, "The ranks on each side that join the group.")
     gap: float = number_option(
-        0.15, 0.0, 1.0, "How far a member's probability may be from that of the guess."
+        0.15, 0.0, 1.0, "How far a member's probability may be from the draft token's."
     )
 
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
+        self, drafted: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int:
-        guess = guesses[0]
-        if probability := target[guess]:
+        candidate = drafted[0]
+        if probability := target[candidate]:
             ranking = _top(target, int((target >= probability).sum()) + self.neighbours)
-            rank = ranking.index(guess)
+            rank = ranking.index(candidate)
             near = ranking[max(0, rank - self.neighbours) : rank + self.neighbours + 1]
             group = [token for token in near if abs(target[token] - probability) <= self.gap]
             if rng.happens(target[group].sum() / drafter[group].sum()):
-                return guess
+                return candidate
         return rng.draw(residual(target, drafter))

@@ -18,9 +18,9 @@ def walk(
 ) -> list[int]:
     """Adds tokens for as long as the draft has a node for them. See Verifier.verify.
 
-    `pick` gives the token that follows a node, or None for that of plain decoding. That one is a
-    fair draw from the target whatever was drafted, and no fair rule matches a guess more often if
-    the guess comes without a distribution.
+    `pick` gives the token that follows a node, or None for that of plain decoding. That one is an
+    unbiased sample of the target whatever was drafted, and no lossless rule accepts more often if
+    the draft comes without distributions.
     """
     path: list[int] = []
     node = ROOT
@@ -48,13 +48,13 @@ class TokenByToken(Verifier, ABC):
             children = draft.children(node)
             if not children or (target := answer.distribution(scores, node + 1)) is None:
                 return None
-            guesses = [draft.tokens[child] for child in children]
-            return self.pick(guesses, target, distributions[children[0]], rng)
+            drafted = [draft.tokens[child] for child in children]
+            return self.pick(drafted, target, distributions[children[0]], rng)
 
         return walk(draft, scores, answer, pick)
 
     @abstractmethod
     def pick(
-        self, guesses: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
+        self, drafted: Sequence[int], target: Distribution, drafter: Distribution, rng: Rng
     ) -> int | None:
-        """One of the guesses, a token in their place, or None for that of plain decoding."""
+        """One of the draft tokens, a token in their place, or None for that of plain decoding."""

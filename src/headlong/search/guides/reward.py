@@ -1,4 +1,4 @@
-"""Asks a reward about each of the likeliest next tokens."""
+"""Scores with a reward each of the likeliest next tokens."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from headlong.core.method import count_option, number_option
 from headlong.kvcache.token_tree import Path
 from headlong.search.context import RequestContext
 from headlong.search.guides.base import Adjust, GuideMethod
-from headlong.search.guides.shaping import best_allowed, only
+from headlong.search.guides.logits import best_allowed, only
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class RewardGuide(GuideMethod):
     paper = "Khanov et al. (2024), ARGS: Alignment as Reward-Guided Search"
     uses = ("reward",)
 
-    k: int = count_option(10, 1, 256, "The candidates.")
+    k: int = count_option(10, 1, 256, "The candidate tokens.")
     weight: float = number_option(1.5, -1e6, 1e6, "The weight of the reward.")
 
     def start(self, context: RequestContext) -> Adjust:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, number_option, text_option
-from headlong.diffusion.rules import ScoreRule
+from headlong.diffusion.rules import ScoreRule, Weigh
 from headlong.diffusion.state import DenoisingState
 from headlong.search.context import RequestContext
 
@@ -26,33 +26,28 @@ class SuffixAnchor(ScoreRule):
     strength: float = number_option(0.9, 0, 1, "The share of confidence that its neighbours lose.")
     reach: float = number_option(4.0, 0.01, 1e6, "The distance over which that fades.")
 
-    def start(
-        self, context: RequestContext
-    ) -> Callable[[DenoisingState], Callable[[int, float, int], float]]:
+    def start(self, context: RequestContext) -> Callable[[DenoisingState], Weigh]:
         masking, tokens = context.target.backend.masking, context.services.encode(self.text)
         assert masking is not None
         if masking.block or masking.fills_gaps:
-            raise HeadlongError(
-                f"{self.name} needs a model that sees a whole answer, as LLaDA does."
-            )
+            raise HeadlongError(f"{self.name} needs a model that sees a whole answer, like LLaDA.")
         if not 0 < len(tokens) < context.request.max_new_tokens - self.after:
             raise HeadlongError(
-                f"{self.name} needs a text, and room before it. Raise max_new_tokens."
+                f"{self.name} needs a text, and masks before it. Raise max_new_tokens."
             )
         if masking.token in tokens or max(tokens) >= context.target.backend.vocabulary_size:
             raise HeadlongError(f"The text of {self.name} has a token that the model cannot write.")
 
-        def prepare(denoising: DenoisingState) -> Callable[[int, float, int], float]:
-            end = denoising.end - self.after
+        def prepare(canvas: DenoisingState) -> Weigh:
+            end = canvas.end - self.after
             first = end - len(tokens)
-            denoising.state = (*denoising.state[:first], *tokens, *denoising.state[end:])
-            masks = len(denoising.masks())
+            canvas.state = (*canvas.state[:first], *tokens, *canvas.state[end:])
+            masks = len(canvas.masks())
 
             def weigh(position: int, confidence: float, left: int) -> float:
                 distance = max(first - 1 - position, position - end)
-                return confidence * (
-                    1 - self.strength * math.exp(-distance / self.reach) * left / masks
-                )
+                loss = self.strength * math.exp(-distance / self.reach) * left / masks
+                return confidence * (1 - loss)
 
             return weigh
 

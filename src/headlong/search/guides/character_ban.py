@@ -25,9 +25,8 @@ class _Banned(Memo[Tokens]):
 class CharacterBan(GuideMethod):
     name = "gidle"
     summary = (
-        "Bans the tokens with certain characters, and subtracts the logarithm of the mass that "
-        "all bans leave. That changes the scores that a search adds up, and no single choice. A "
-        "character that is written byte by byte is not seen."
+        "Bans the tokens that contain certain characters, and renormalises the rest, which changes "
+        "the scores in a search. A character that is written byte by byte is not seen."
     )
     paper = (
         "Lee (2025), (G)I-DLE: Generative Inference via Distribution-preserving Logit Exclusion "

@@ -13,8 +13,8 @@ from headlong.search.guides.base import Adjust, GuideMethod
 class SketchGuide(GuideMethod):
     name = "sgcd"
     summary = (
-        "Shows the model a sketch from a model whose logits are hidden, and has it rewrite that "
-        "under the request's schema, regex or grammar. The sketch also drafts. The wording is ours."
+        "Shows the model a sketch, such as a closed model's answer, and has it rewrite that under "
+        "the request's schema, regex or grammar. The sketch is also a draft. The wording is ours."
     )
     paper = (
         "Geng et al. (2024), Sketch-Guided Constrained Decoding for Boosting Blackbox Large "

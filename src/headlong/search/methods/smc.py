@@ -12,8 +12,8 @@ from headlong.kvcache.token_tree import Path
 from headlong.sampling.distributions import Rng, RngStream
 from headlong.sampling.sampler import Doubles, softmax
 from headlong.search.base import Found, Searching
-from headlong.search.context import RequestContext
-from headlong.search.methods.best_of_n import Rewards, SamplingSearch
+from headlong.search.context import RequestContext, Rewards
+from headlong.search.methods.best_of_n import SamplingSearch
 from headlong.search.rollouts import for_tokens, roll
 from headlong.search.scorer import PathScorer
 
@@ -22,16 +22,16 @@ from headlong.search.scorer import PathScorer
 class SequentialMonteCarlo(SamplingSearch):
     name = "smc"
     summary = (
-        "Draws an answer in proportion to its probability to the power alpha, times exp(beta "
-        "reward) if there is a reward. n particles grow block by block. When their weights "
-        "degenerate they are resampled, and Metropolis-Hastings redraws their last blocks. This is "
-        "the paper's variant without lookahead; the defaults are ours."
+        "Sequential Monte Carlo: samples an answer in proportion to its probability to the power "
+        "alpha, times exp(beta reward) if there is a reward, from n particles that grow block by "
+        "block. This is the paper's variant without lookahead; the defaults are ours."
     )
     paper = (
         "Markovic-Voronov et al. (2026), Sampling for Quality: Training-Free Reward-Guided LLM "
         "Decoding via Sequential Monte Carlo"
     )
     uses = ("reward",)
+    single_answer = True
 
     block: int = count_option(16, 1, 2**16, "The tokens in a block.")
     alpha: float = number_option(2.0, 0, 1000, "The power of the probability.")
@@ -42,12 +42,9 @@ class SequentialMonteCarlo(SamplingSearch):
     def width(self, options: Options) -> int:
         return self.n * (1 + self.moves)
 
-    def most_answers(self, options: Options) -> int:
-        return 1
-
     def start(self, context: RequestContext) -> Searching:
         rewards = context.rewards(self.name) if context.request.options.reward else None
-        return lambda scorer: _Swarm(self, scorer, rewards).run()
+        return lambda scorer: _ParticleFilter(self, scorer, rewards).run()
 
 
 @dataclass(frozen=True)
@@ -57,13 +54,13 @@ class _Particle:
     reward_before: float
     path: Path
     reward: float
-    # The logarithm of that block's target over its proposal.
+    # That block's log importance weight.
     gain: float = 0.0
     logprob_before: float = 0.0
     logprob: float = 0.0
 
 
-class _Swarm:
+class _ParticleFilter:
     def __init__(
         self, options: SequentialMonteCarlo, scorer: PathScorer, rewards: Rewards | None
     ) -> None:
@@ -84,12 +81,9 @@ class _Swarm:
                 weights[:] = 0
                 for _ in range(options.moves):
                     starts = [(p.start, p.reward_before, p.logprob_before) for p in particles]
-                    particles = [
-                        new if rng.happens(np.exp(min(0.0, new.gain - old.gain))) else old
-                        for old, new in zip(
-                            particles, (yield from self._blocks(starts)), strict=True
-                        )
-                    ]
+                    for at, new in enumerate((yield from self._blocks(starts))):
+                        if rng.happens(np.exp(min(0.0, new.gain - particles[at].gain))):
+                            particles[at] = new
         drawn = particles[rng.draw(softmax(weights))]
         return [Found(drawn.path, options.alpha * drawn.logprob + options.beta * drawn.reward)]
 
@@ -97,7 +91,7 @@ class _Swarm:
         """Each start is a path with its reward and log-probability. One that has ended stays."""
         options, samples = self._options, [next(self._samples) for _ in starts]
         paths, until = [path for path, _, _ in starts], for_tokens(options.block)
-        blocks = yield from roll(self._scorer, paths, until, samples, weighed=True)
+        blocks = yield from roll(self._scorer, paths, until, samples, weighted=True)
         values: Doubles = np.zeros(len(blocks))
         if self._rewards:
             values = self._rewards([block.path for block in blocks]).sum(axis=1)

@@ -1,4 +1,4 @@
-"""Speculation by whole steps of a reasoning, which stand if they are good enough."""
+"""Speculative decoding of whole reasoning steps, which are accepted if they are good enough."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,81 +10,75 @@ from headlong.core.method import choice_option, count_option, model_option, numb
 from headlong.core.options import Options
 from headlong.kvcache.token_tree import Path, TokenTree
 from headlong.search.base import Found, Search, Searching
-from headlong.search.context import RequestContext
-from headlong.search.methods.best_of_n import Rewards
-from headlong.search.rollouts import roll, to_mark
+from headlong.search.context import RequestContext, Rewards
+from headlong.search.rollouts import roll, to_delimiter
 from headlong.search.scorer import PathScorer
 
-_MARKS = {"paragraph": "\n\n", "line": "\n", "sentence": "."}
+_DELIMITERS = {"paragraph": "\n\n", "line": "\n", "sentence": "."}
 
 
 @dataclass(frozen=True)
-class _Stepping(Search):
-    """Its score is the share of the steps that the second model wrote."""
+class _StepSpeculation(Search):
+    """Its score is the share of the steps that the draft model wrote."""
 
     samples = None
     steerable = False
+    single_answer = True
 
-    model: str = model_option("The small model, with the same tokenizer.")
-    step: str = choice_option(tuple(_MARKS), "Where a step ends.")
+    model: str = model_option("The draft model, with the same tokenizer.")
+    step: str = choice_option(tuple(_DELIMITERS), "Where a step ends.")
     tokens: int = count_option(128, 1, 2**16, "The most tokens in a step.")
 
-    def most_answers(self, options: Options) -> int:
-        return 1
-
     def _after(
-        self, writer: PathScorer, starts: Sequence[Path], sample: int = 0
+        self, scorer: PathScorer, starts: Sequence[Path], sample: int = 0
     ) -> Steps[list[Path]]:
-        until = to_mark(writer, _MARKS[self.step], self.tokens)
-        return [
-            one.path for one in (yield from roll(writer, starts, until, [sample] * len(starts)))
-        ]
+        until = to_delimiter(scorer, _DELIMITERS[self.step], self.tokens)
+        rollouts = yield from roll(scorer, starts, until, [sample] * len(starts))
+        return [one.path for one in rollouts]
 
 
 @dataclass(frozen=True)
-class RewardedSteps(_Stepping):
+class RewardedSteps(_StepSpeculation):
     name = "rsd"
     summary = (
-        "Reward-guided speculative decoding: a small model writes each step, and the target "
-        "rewrites those after which the sum of the rewards is below the threshold."
+        "Reward-guided speculative decoding: a draft model writes each step, and the target "
+        "rewrites it if the sum of the rewards is below the threshold."
     )
     paper = "Liao et al. (2025), Reward-Guided Speculative Decoding for Efficient LLM Reasoning"
     uses = ("reward",)
 
-    threshold: float = number_option(0.7, -1e30, 1e30, "The least reward for a step to stand.")
+    threshold: float = number_option(0.7, -1e30, 1e30, "The least reward to accept a step.")
 
     def width(self, options: Options) -> int:
         return 1
 
     def start(self, context: RequestContext) -> Searching:
-        return partial(
-            self._search, context.second(self.model, self.name).tree, context.rewards(self.name)
-        )
+        tree = context.second(self.model, self.name).tree
+        return partial(self._search, tree, context.rewards(self.name))
 
     def _search(self, tree: TokenTree, rewards: Rewards, target: PathScorer) -> Steps[list[Found]]:
-        small, path, stood = target.beside(tree), Path(), []
+        small, path, accepted = target.for_draft_model(tree), Path(), []
         while not target.ended(path):
             small.keep([path])
             target.keep([path], path)
             # With the same noise, the target would lean towards the step that was rejected.
             (drafted,) = yield from self._after(small, [path], sample=1)
-            stood.append(rewards([drafted]).sum() >= self.threshold)
-            (path,) = [drafted] if stood[-1] else (yield from self._after(target, [path]))
-        return [Found(path, sum(stood) / len(stood))]
+            accepted.append(rewards([drafted]).sum() >= self.threshold)
+            (path,) = [drafted] if accepted[-1] else (yield from self._after(target, [path]))
+        return [Found(path, sum(accepted) / len(accepted))]
 
 
 @dataclass(frozen=True)
-class ParaphrasedSteps(_Stepping):
+class ParaphrasedSteps(_StepSpeculation):
     name = "lookahead-reasoning"
     summary = (
-        "A small model writes several steps, and the target writes its own after each start of "
-        "them, all in one batch. Drafted steps stand while they mean the same, by the cosine of "
-        "their embeddings; then the target's step follows."
+        "A draft model writes several steps, and the target writes its own version of each in one "
+        "batch. Drafted steps are accepted while their embeddings are close to the target's."
     )
     paper = "Fu et al. (2025), Scaling Speculative Decoding with Lookahead Reasoning"
 
     judge: str = model_option("A model of sentence embeddings.")
-    threshold: float = number_option(0.95, -1, 2, "The least cosine for a step to stand.")
+    threshold: float = number_option(0.95, -1, 2, "The least cosine to accept a step.")
     depth: int = count_option(3, 1, 16, "The steps in a draft.")
 
     def width(self, options: Options) -> int:
@@ -101,7 +95,7 @@ class ParaphrasedSteps(_Stepping):
     def _search(
         self, tree: TokenTree, embed: Callable[[Sequence[str]], Floats], target: PathScorer
     ) -> Steps[list[Found]]:
-        small, path, stood = target.beside(tree), Path(), []
+        small, path, accepted = target.for_draft_model(tree), Path(), []
         decode = target.request.vocabulary.decode
         while not target.ended(path):
             small.keep([path])
@@ -110,13 +104,13 @@ class ParaphrasedSteps(_Stepping):
             while len(drafted) <= self.depth and not target.ended(drafted[-1]):
                 drafted += yield from self._after(small, drafted[-1:])
             own = yield from self._after(target, drafted)
-            for start, guess, path in zip(drafted, [*drafted[1:], None], own, strict=True):
-                if guess is None:
-                    stood += [False] * (path != start)
+            for start, draft, path in zip(drafted, [*drafted[1:], None], own, strict=True):
+                if draft is None:
+                    accepted += [False] * (path != start)
                     break
-                first, second = embed([decode(one[len(start) :]) for one in (guess, path)])
-                alike = guess == path or (first * second).sum() >= self.threshold
-                stood.append(alike and target.stopped(guess) == target.stopped(path))
-                if not stood[-1]:
+                first, second = embed([decode(one[len(start) :]) for one in (draft, path)])
+                alike = draft == path or (first * second).sum() >= self.threshold
+                accepted.append(alike and target.stopped(draft) == target.stopped(path))
+                if not accepted[-1]:
                     break
-        return [Found(path, sum(stood) / len(stood))]
+        return [Found(path, sum(accepted) / len(accepted))]

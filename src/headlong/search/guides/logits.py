@@ -1,4 +1,4 @@
-"""Small things that several guides do to logits."""
+"""Operations on logits that several guides share."""
 
 from typing import Generic, TypeVar
 
@@ -11,7 +11,7 @@ from headlong.sampling.sampler import Doubles, likeliest, log_softmax
 Entry = TypeVar("Entry")
 
 # In place of the logit of a token that a second model lacks: small, and safe in any sum.
-_UNHEARD_OF = -80.0
+_MIN_LOGPROB = -80.0
 
 
 def best_allowed(logits: Floats | Doubles, count: int) -> Tokens:
@@ -27,11 +27,11 @@ def only(tokens: Tokens, values: Floats | Doubles | float, size: int) -> Floats:
 
 
 def finite_logprobs(logits: Floats) -> Doubles:
-    return np.maximum(log_softmax(logits), _UNHEARD_OF)
+    return np.maximum(log_softmax(logits), _MIN_LOGPROB)
 
 
 class PathMemo(Generic[Entry]):
-    """What a guide has worked out for each path. The paths themselves would take far more room."""
+    """A guide's state for each path, by its hash: the paths would take far more memory."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple[int, int], Entry] = {}
