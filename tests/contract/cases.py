@@ -74,6 +74,7 @@ SETTINGS = {
     "suffix-anchor": Needs({"text": " the cat", "after": 2}),
     "window": Needs({"size": 5, "active": 2, "every": 3}),
     "sched": Needs({"high": 3, "low": 0}),
+    "eotp": Needs(options={"block_length": 16}),
 }
 # For the options that a method lists in `uses`.
 _USED = {
@@ -172,8 +173,8 @@ class Case:
         self.baseline |= models.resolve(needs.options, *target)
         self.options = self.baseline | {name: _USED[name] for name in method.uses if name in _USED}
         if method.role is Role.VERIFIER:
-            # It agrees with the target often, and not always.
-            self.options["draft"] = "model:model=int4,width=2"
+            # It agrees with the target only at times, and learns nothing from earlier requests.
+            self.options["draft"] = "model:model=skip-1,width=2"
         self.options[self.option] = self.spec
 
     @property

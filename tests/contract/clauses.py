@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
-from itertools import count, product
+from itertools import count, product, takewhile
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from masked import MASK
 from support import answer_of, scheduler_of
+from tabular import TableDrafter, answering, every_outcome, law_of
 from tiny import END, VOCABULARY
 
 import headlong
@@ -30,13 +31,13 @@ from contract.cases import (
 )
 from headlong import HeadlongError
 from headlong.core.method import Guarantee, Role
-from headlong.core.options import FIELDS
+from headlong.core.options import FIELDS, draft_text
 from headlong.engine import registry
 from headlong.engine.answer import Answer
 from headlong.kvcache.slots import SlotAllocator
 
-# With these, the answers of a random model end at all sorts of lengths.
-ENDS = list(range(END, VOCABULARY - 1, 24))
+# With these, some answers of a random model end before the limit.
+ENDS = [END, 25, 49, 73]
 # The methods that are plain decoding, and so have no drafts to show.
 BASELINES = ("none", "stepwise")
 SAMPLES = 400
@@ -123,30 +124,43 @@ def keeps_its_guarantee(case):
         _changes_some_answer(case)
 
 
+_PLAIN_ANSWERS = {}
+
+
 def _gives_the_same_tokens(case):
     drafted, diffusion = [], case.family in DIFFUSION
+    # Its caches give the drafters that recall earlier answers something to draft from.
+    model = case.models.load(case.family, caches=True)
 
-    @settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
-    @given(ANY_PROMPT, ANY_DIFFUSION_OPTIONS if diffusion else ANY_OPTIONS, st.integers(0, 60))
-    @example([40, 41, 42, 40, 41], {"max_new_tokens": 24, "eos_token_id": [], "logprobs": 2}, 9)
-    @example([7, 8], {"temperature": 1, "eos_token_id": [], "logprobs": 0}, 3)
     def compare(prompt, options, cut):
         options = {"temperature": 0} | options
         if bool(options["temperature"]) not in case.temperatures:
             options["temperature"] = case.temperatures[0]
-        plain = case.plain(prompt, **options)
+        if (key := repr((case.family, prompt, case.baseline | options))) not in _PLAIN_ANSWERS:
+            _PLAIN_ANSWERS[key] = case.plain(prompt, **options)
+        plain = _PLAIN_ANSWERS[key]
         edited = plain.text[:cut] + " the door" + plain.text[cut + 3 :]
-        # Its caches give the drafters that recall earlier answers something to draft from.
-        model = case.models.load(case.family, caches=True)
-        for prediction in (None, plain.text, edited):
+        for prediction in (edited, plain.text if cut % 2 else None):
             found = model.generate(prompt, prediction=prediction, **case.options | options)
             assert answer_of(found) == answer_of(plain)
             assert found.stats.accepted <= found.stats.drafted
             drafted.append(found.stats.drafted)
 
-    compare()
-    if case.method.role in (Role.DRAFTER, Role.VERIFIER, Role.COMMIT):
-        assert any(drafted) is (case.method.name not in BASELINES), "Nothing was put to the test."
+    @settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
+    @given(ANY_PROMPT, ANY_DIFFUSION_OPTIONS if diffusion else ANY_OPTIONS, st.integers(0, 60))
+    @example([40, 41, 42, 40, 41], {"max_new_tokens": 24, "eos_token_id": [], "logprobs": 2}, 9)
+    @example([7, 8], {"temperature": 1, "eos_token_id": [], "logprobs": 0}, 4)
+    def compare_any(prompt, options, cut):
+        compare(prompt, options, cut)
+
+    compare_any()
+    if case.method.name in BASELINES:
+        assert not any(drafted)
+    elif case.method.role in (Role.DRAFTER, Role.VERIFIER, Role.COMMIT):
+        # Without a draft the same answer proves nothing, and some seldom draft for a random model.
+        for token in takewhile(lambda _: not any(drafted), range(2, VOCABULARY - 1)):
+            compare([token], {"max_new_tokens": 5, "logprobs": 0}, 0)
+        assert any(drafted), f"It never drafts for {case.family}."
 
 
 # Three tokens of a vocabulary of three make few enough answers to count.
@@ -171,6 +185,7 @@ def _gives_the_same_distribution(case):
     """Pearson's test of two samples, at a level of about 1 in 30,000."""
     options = _FEW_ANSWERS.copy()
     if case.method.role is Role.VERIFIER:
+        _enumerates_to_the_same_distribution(draft_text("verifier", case.spec))
         # A wrong rule shows only if the draft model disagrees with the target.
         options["draft"] = f"model:model={case.models.folder('qwen3')},width=2"
     found, plain = _frequencies(case.run, 0, **options), _plain_frequencies(case.model)
@@ -183,11 +198,18 @@ def _gives_the_same_distribution(case):
     assert misfit < len(common) * (1 - spread + 4 * math.sqrt(spread)) ** 3
 
 
+def _enumerates_to_the_same_distribution(verifier):
+    """On a model that is a table, every outcome of the random draws is run: no bias can hide."""
+    found = law_of(every_outcome(answering(TableDrafter(width=2), verifier)))
+    assert found == pytest.approx(law_of(every_outcome(answering("none", "exact"))), abs=1e-9)
+
+
 def _changes_some_answer(case):
     """Or else its settings leave it idle, and the other clauses test plain decoding."""
     requests = (
         {"prompt": prompt, "temperature": temperature, "eos_token_id": ends, "logprobs": 0}
-        for prompt, temperature, ends in product(PROMPTS, case.temperatures, ([END], ENDS))
+        for prompt, temperature in product(PROMPTS, case.temperatures)
+        for ends in ([END], [END, *case.plain(prompt).token_ids[LIMIT // 2 :]])
     )
     assert any(answer_of(case.run(**one)) != answer_of(case.plain(**one)) for one in requests)
 
@@ -195,11 +217,19 @@ def _changes_some_answer(case):
 @clause(families=2)
 def repeats_its_answer_alone_in_a_batch_and_on_more_threads(case):
     for temperature in case.temperatures:
-        options = {"temperature": temperature, "eos_token_id": ENDS[:4], "logprobs": 1}
+        options = {"temperature": temperature, "eos_token_id": ENDS, "logprobs": 1}
         alone = [whole(case.run(prompt, **options)) for prompt in PROMPTS]
         assert whole(case.run(**options)) == alone[0]
-        busy = case.models.load(case.family, threads=3, caches=True)
-        assert list(map(whole, busy.generate_batch(PROMPTS, **case.options | options))) == alone
+        wide = case.models.load(case.family, threads=3)
+        assert list(map(whole, wide.generate_batch(PROMPTS, **case.options | options))) == alone
+
+
+@clause()
+def repeats_its_answer_from_the_prefix_cache(case):
+    model, expected = case.models.load(case.family, caches=True), whole(case.run())
+    options = case.options | {"temperature": case.temperatures[-1]}
+    for _ in range(2):
+        assert whole(model.generate(PROMPTS[0], **options)) == expected
 
 
 @clause(families=2)
@@ -234,7 +264,7 @@ def gives_the_same_answer_with_drafts(case):
     """What drafts may do to a drafter's or a verifier's answer is in its guarantee."""
     if case.method.role in (Role.DRAFTER, Role.VERIFIER):
         return
-    options = case.options | {"temperature": case.temperatures[0], "eos_token_id": ENDS[:4]}
+    options = case.options | {"temperature": case.temperatures[0], "eos_token_id": ENDS}
     plain = case.model.generate_batch(PROMPTS[:2], **options)
     drafts = [{"draft": "auto"}]
     if case.family not in DIFFUSION:
@@ -285,7 +315,7 @@ def keeps_to_limits_end_tokens_and_stop_strings(case):
         for result in _unless_refused(case, "min_new_tokens|found no answer", **options):
             _assert_within(result, ends=ends, least=least)
     stop = free.text[len(free.text) // 2 :][:2] or " "
-    for result in _unless_refused(case, "found no answer", stop=stop):
+    for result in _unless_refused(case, "stop string|found no answer", stop=stop):
         _assert_within(result, stop=stop)
 
 

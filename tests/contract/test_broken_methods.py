@@ -1,6 +1,7 @@
 """The contract can fail: a method of each role is registered with a fault, and is caught."""
 
 import random
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import count
 
@@ -22,8 +23,8 @@ from headlong.search.guides.contrast import Contrastive
 from headlong.search.methods.beam import BeamSearch
 from headlong.speculative.drafter import DrafterState, DraftMethod
 from headlong.speculative.verifiers.exact import ExactMatch
-from headlong.speculative.verifiers.near_best import NearBest
 from headlong.speculative.verifiers.rejection import Rejection
+from headlong.speculative.verifiers.relaxed import NearBest
 
 FAULTS = []
 
@@ -113,7 +114,9 @@ class SearchThatLooksAtDrafts(BeamSearch):
 class SearchThatKeepsASequence(BeamSearch):
     def start(self, context):
         def search(scorer, beams=super().start(context)):  # noqa: B008
-            yield from scorer.sequence()
+            sequence = yield from scorer.sequence()
+            yield sequence.rows([7])
+            sequence.accept()
             return (yield from beams(scorer))
 
         return search
@@ -133,6 +136,22 @@ class SearchThatStreamsTooSoon(BeamSearch):
 class GuideThatSeesTheBatch(GuideMethod):
     def start(self, context):
         return lambda logits, path: np.roll(logits, context.services.requests)
+
+
+@breaks(clauses.repeats_its_answer_from_the_prefix_cache)
+class GuideThatSeesTheCache(GuideMethod):
+    def start(self, context):
+        with closing(context.services.new_sequence()) as sequence:
+            cached = sequence.reuse(context.request.prompt[:-1])
+        return lambda logits, path: np.roll(logits, cached)
+
+
+@breaks(clauses.keeps_its_guarantee)
+class GuideThatClaimsToBeUnbiased(GuideMethod):
+    guarantee = Guarantee.SAME_DISTRIBUTION
+
+    def start(self, context):
+        return lambda logits, path: logits + 2.0 * (np.arange(len(logits)) == 41)
 
 
 @breaks(clauses.keeps_its_guarantee)
@@ -176,7 +195,9 @@ class StopRuleThatEndsTooSoon(StopRule):
     def start(self, canvas):
         def stop(proposals):
             end = canvas.request.options.eos_token_id[0]
-            canvas.put([one._replace(token=end) for one in canvas.ranked(proposals)])
+            canvas.put(
+                [proposals[at]._replace(token=end) for at in canvas.masks() if at in proposals]
+            )
 
         return stop
 
