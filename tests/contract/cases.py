@@ -46,6 +46,8 @@ SETTINGS = {
     "specdiff": Needs({"model": "{diffusion}"}, families=DECODER_ONLY),
     "tli": Needs({"model": "{self}"}),
     "slem": Needs({"model": "{self}"}),
+    # Its answer depends on the drafts. Those of a second model depend only on the request.
+    "gad++": Needs({"beta": 50, "tau": 9}, {"draft": "model:model={second},width=2"}),
     "lattice": Needs({"budget": 20, "suffix": 1}),
     "first-finish": Needs({"n": 4}),
     "best-of-n": Needs({"n": 3}),
@@ -172,9 +174,9 @@ class Case:
         self.baseline |= {"block_length": BLOCK} if family in DIFFUSION else {}
         self.baseline |= models.resolve(needs.options, *target)
         self.options = self.baseline | {name: _USED[name] for name in method.uses if name in _USED}
-        if method.role is Role.VERIFIER:
-            # It agrees with the target only at times, and learns nothing from earlier requests.
-            self.options["draft"] = "model:model=skip-1,width=2"
+        if method.role is Role.VERIFIER and "draft" not in needs.options:
+            # It agrees with the target often, and not always.
+            self.options["draft"] = "model:model=int4,width=2"
         self.options[self.option] = self.spec
 
     @property

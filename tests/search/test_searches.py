@@ -79,7 +79,7 @@ def test_rmod_finds_the_weights_that_a_grid_does(seed):
     values = np.random.default_rng(seed).normal(size=(8, 2)) * 2
     grid = [values @ [share, 1 - share] for share in np.linspace(0, 1, 2001)]
     best = min(grid, key=lambda worth: np.logaddexp.reduce(0.5 * worth))
-    assert WorstCase().worth(values) == pytest.approx(best, abs=0.15)
+    assert WorstCase().value_of(values) == pytest.approx(best, abs=0.15)
 
 
 def test_rmod_does_not_trade_one_reward_for_another(llama):

@@ -47,9 +47,7 @@ class SelfSpeculation(CommitRule):
     paper = "Gao et al. (2025), Self Speculative Decoding for Diffusion Large Language Models"
     has_branches = True
 
-    guesses: int = count_option(
-        0, 0, 256, "The extra states in a pass; 0 chooses by measured cost."
-    )
+    guesses: int = count_option(0, 0, 256, "The draft states in a pass; 0 chooses by cost.")
 
     def states(self) -> int:
         return 1 + (self.guesses or _MAX_STATES)
