@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import posixpath
 import re
 import shlex
 import shutil
@@ -22,9 +23,10 @@ from headlong.core.options import FIELDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
-    path.stem: path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
+CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # Smaller models and shorter runs, and a value for each placeholder.
 STAND_INS = {
     r"HuggingFaceTB/SmolLM2-(360M|1\.7B)-Instruct|\bMODEL\b": CHAT,
@@ -54,15 +56,13 @@ USERS_FILES = {
 
 def examples(page):
     """Each block of Python or of data, and each command."""
-    for language, code in re.findall(
-        r"^```(\w+)\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE
-    ):
+    for language, code in CODE_BLOCK.findall(PAGES[page]):
         for pattern, stand_in in STAND_INS.items():
             code = re.sub(pattern, stand_in, code)  # noqa: PLW2901
         if language == "sh":
             commands = code.replace("\\\n", "").splitlines()
             yield from ((language, one) for one in commands if not NOT_RUN.match(one))
-        else:
+        elif language:
             yield language, code
 
 
@@ -112,12 +112,12 @@ def check_torch(scope):
     assert torch.equal(model.generate(**inputs, **ours, max_new_tokens=40), output)
 
 
-WITH_EXAMPLES = [page for page in PAGES if any(examples(page)) and page != "benchmarks"]
+WITH_EXAMPLES = [page for page in PAGES if any(examples(page)) and "benchmarks" not in page]
 CHECKS = {
-    "options": check_options,
-    "search": check_search,
-    "serving": check_serving,
-    "torch": check_torch,
+    "docs/reference/options.md": check_options,
+    "docs/reference/search.md": check_search,
+    "docs/reference/server.md": check_serving,
+    "docs/reference/torch.md": check_torch,
 }
 
 
@@ -133,15 +133,27 @@ def test_every_option_and_field_is_documented():
     names = [*FIELDS, *inspect.getfullargspec(headlong.load).kwonlyargs]
     for kind in (headlong.Result, headlong.Stats, headlong.Chunk, headlong.Logprob):
         names += [field.name for field in fields(kind)]
-    assert [name for name in names if f"`{name}`" not in PAGES["options"]] == []
+    assert [name for name in names if f"`{name}`" not in PAGES["docs/reference/options.md"]] == []
+
+
+def links(page):
+    """Each link within the repository, as a path from its root and an anchor."""
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        yield posixpath.normpath(posixpath.join(page, "..", name)) if name else page, anchor
+
+
+def anchors(page):
+    # A comment in a code block looks like a heading.
+    headings = re.findall(r"^#+ (.*)", CODE_BLOCK.sub("", PAGES[page]), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_link_leads_somewhere(page):
-    folder = ROOT if page.isupper() else ROOT / "docs"
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        assert (folder / name).exists(), name
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", PAGES[Path(name).stem or page], re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
-            assert anchor in anchors, (name, anchor)
+    for path, anchor in links(page):
+        assert (ROOT / path).exists(), path
+        assert not anchor or anchor in anchors(path), (path, anchor)
+
+
+def test_the_readme_links_to_every_page():
+    assert PAGES.keys() - {path for path, _ in links("README.md")} == {"README.md"}

@@ -1,4 +1,4 @@
-"""Writes the tables in docs/methods.md from the registry. With --check, only compares."""
+"""Writes the tables in docs/reference/methods.md from the registry. With --check, only compares."""
 
 import re
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 from headlong.core.method import Role
 from headlong.engine import registry
 
-PAGE = Path(__file__).parent.parent / "docs" / "methods.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "methods.md"
 HEADINGS = {
     Role.DRAFTER: "Drafters, for `draft`",
     Role.VERIFIER: "Verifiers, for `verifier`",

@@ -1,4 +1,4 @@
-"""Draws the README's chart from the table of peers in docs/benchmarks.md."""
+"""Draws the README's chart from the table of peers in docs/reference/benchmarks.md."""
 
 from pathlib import Path
 
@@ -10,8 +10,9 @@ COLOURS = {"CTranslate2": "#3b6fb6", "llama.cpp": "#d1772b", "transformers": "#6
 
 
 def table() -> list[dict[str, str]]:
-    section = (DOCS / "benchmarks.md").read_text(encoding="utf-8").split("## Peers")[1]
-    lines = [line for line in section.split("\n## ")[0].splitlines() if line.startswith("| ")]
+    page = (DOCS / "reference" / "benchmarks.md").read_text(encoding="utf-8")
+    section = page.split("## Peers")[1].split("\n## ")[0]
+    lines = [line for line in section.splitlines() if line.startswith("| ")]
     header, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines)
     return [dict(zip(header, row, strict=True)) for row in rows]
 
@@ -32,7 +33,7 @@ def main() -> None:
     axes.margins(x=0.08, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
-    figure.savefig(DOCS / "peers.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(DOCS / "images" / "peers.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
