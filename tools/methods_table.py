@@ -3,13 +3,15 @@
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from headlong.core.method import Role
 from headlong.engine import registry
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference" / "methods.md"
-HEADINGS = {
+HEADINGS: dict[str, str] = {
     Role.DRAFTER: "Drafters, for `draft`",
+    "baseline": "Baselines, for `draft`",
     Role.VERIFIER: "Verifiers, for `verifier`",
     Role.SEARCH: "Searches, for `search`",
     Role.GUIDE: "Guides, for `guides`",
@@ -20,20 +22,24 @@ HEADINGS = {
 }
 
 
-def table(role: Role) -> str:
-    lines = ["| name | guarantee | what it does | options | paper |", "|---" * 5 + "|"]
-    for method in (registry.describe(one) for one in registry.METHODS if one.role is role):
-        options = "<br>".join(
-            f"`{name}={option['default']}`: {option['description']}"
-            for name, option in method["options"].items()
-        )
-        cells = [f"`{method['name']}`", method["guarantee"], method["summary"], options]
-        lines.append(f"| {' | '.join([*cells, method['paper'] or ''])} |")
-    return "\n".join(lines)
+def row(method: dict[str, Any]) -> str:
+    options = "<br>".join(
+        f"`{name}={option['default']}`: {option['description']}"
+        for name, option in method["options"].items()
+    )
+    cells = [f"`{method['name']}`", method["guarantee"], method["summary"], options]
+    return f"| {' | '.join([*cells, method['paper'] or ''])} |"
 
 
 def tables() -> str:
-    return "".join(f"\n### {HEADINGS[role]}\n\n{table(role)}\n" for role in Role)
+    sections: dict[str, list[str]] = {heading: [] for heading in HEADINGS.values()}
+    for method in map(registry.describe, registry.METHODS):
+        sections[HEADINGS["baseline" if method["baseline"] else method["role"]]].append(row(method))
+    header = ["| name | guarantee | what it does | options | paper |", "|---" * 5 + "|"]
+    return "".join(
+        "\n".join(["", f"### {heading}", "", *header, *rows, ""])
+        for heading, rows in sections.items()
+    )
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""`headlong methods`: the registry."""
+"""`headlong methods`: prints the registry of methods."""
 
 import json
 from typing import Annotated
@@ -9,7 +9,7 @@ import typer
 def methods(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the options.")] = False,
 ) -> None:
-    """List every method: name, role, guarantee and paper."""
+    """List every method with its role, guarantee and paper, and mark the baselines."""
     from rich.console import Console
     from rich.table import Table
 
@@ -19,11 +19,12 @@ def methods(
     if as_json:
         print(json.dumps(described, indent=2))
         return
-    table = Table("name", "role", "guarantee", "what it does", "paper", show_lines=True)
-    for column in table.columns[:3]:
-        column.no_wrap = True
+    caption = "A baseline is slower than auto, and is kept for comparison."
+    table = Table("method", "what it does", caption=caption, show_lines=True)
+    table.columns[0].no_wrap = True
     for method in described:
+        role = method["role"] + (" (baseline)" if method["baseline"] else "")
         defaults = ", ".join(f"{k}={v['default']}" for k, v in method["options"].items())
-        summary = method["summary"] + (f" Options: {defaults}." if defaults else "")
-        table.add_row(method["name"], method["role"], method["guarantee"], summary, method["paper"])
+        about = filter(None, [method["summary"], defaults, method["paper"]])
+        table.add_row(f"{method['name']}\n{role}\n{method['guarantee']}", "\n".join(about))
     Console(markup=False).print(table)

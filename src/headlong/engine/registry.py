@@ -1,4 +1,4 @@
-"""Every method, by name. A new one is a file of its own and a line in a METHODS."""
+"""Every method, by name. A new one is a file of its own and a line in its package's list."""
 
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from headlong.search import methods as searches
 from headlong.search.base import Search
 from headlong.search.guides.base import GuideMethod
 from headlong.search.guides.custom import CustomGuide
-from headlong.speculative import verifiers
+from headlong.speculative import baselines, verifiers
 from headlong.speculative.baselines.bandit import Bandit
 from headlong.speculative.drafter import DraftMethod
 from headlong.speculative.registry import DRAFTERS, choose_drafter
@@ -19,18 +19,17 @@ from headlong.speculative.verifiers.base import Verifier
 
 METHODS: list[type[Method]] = [
     *DRAFTERS,
-    # Its arms are the other drafters.
-    Bandit,
+    Bandit,  # It imports DRAFTERS for its arms, so it cannot be in that list.
     *verifiers.METHODS,
     *searches.METHODS,
     *guides.METHODS,
     *diffusion.METHODS,
 ]
 
-Part = TypeVar("Part", bound=Method)
+MethodT = TypeVar("MethodT", bound=Method)
 
 
-def parse(spec: str, kind: type[Part]) -> Part:
+def parse(spec: str, kind: type[MethodT]) -> MethodT:
     methods = {method.name: method for method in METHODS if issubclass(method, kind)}
     return parse_choice(spec, methods, kind.role)
 
@@ -44,7 +43,7 @@ def parse_verifier(spec: str) -> Verifier:
 
 
 def parse_search(options: Options) -> Search | None:
-    """Some options ask for a search by themselves."""
+    """Without `search`, required words imply `dba`, and more than one beam implies `beam`."""
     implied = "beam" if (options.num_beams or 1) > 1 else None
     spec = options.search or ("dba" if options.required_words or options.glossary else implied)
     return parse(spec, Search) if spec else None  # type: ignore[type-abstract]
@@ -67,6 +66,7 @@ def describe(method: type[Method]) -> dict[str, Any]:
         "name": method.name,
         "role": str(method.role),
         "guarantee": str(method.guarantee),
+        "baseline": method.__module__.startswith(f"{baselines.__name__}."),
         "paper": method.paper,
         "summary": method.summary,
         "options": {
