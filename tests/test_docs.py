@@ -46,7 +46,7 @@ ROWS = "".join(
 )
 USERS_FILES = {
     **dict.fromkeys(["sentences.txt", "captions.txt", "more.txt"], "\n".join(LINES)),
-    **dict.fromkeys(["rows.jsonl", "earlier-translations.jsonl"], ROWS),
+    "rows.jsonl": ROWS,
     **dict.fromkeys(["letter.txt", "docs/notes.md"], LINES[1]),
     "parser.py": "\n" * 39 + "def add(a, b):\n    return a + b\n" + "\n" * 40,
     "rows.csv": "text\nThe door is green.\n",
@@ -90,12 +90,12 @@ def run_page(page, folder):
     return scope
 
 
-def check_options(scope):
+def check_generating(scope):
     assert scope["chunk"].result.text == scope["result"].text
     assert len(scope["results"]) == 2
 
 
-def check_search(scope):
+def check_steering(scope):
     assert "," not in scope["counted"].text
     assert scope["counted"].stats.accepted > 0
 
@@ -104,7 +104,7 @@ def check_serving(scope):
     assert scope["reply"].usage.completion_tokens_details.accepted_prediction_tokens > 0
 
 
-def check_torch(scope):
+def check_transformers(scope):
     model, inputs, output = scope["model"], scope["inputs"], scope["output"]
     assert torch.equal(output, model.generate(**inputs, max_new_tokens=40))
     assert scope["result"].token_ids == output[0, 1:].tolist()
@@ -114,11 +114,15 @@ def check_torch(scope):
 
 WITH_EXAMPLES = [page for page in PAGES if any(examples(page)) and "benchmarks" not in page]
 CHECKS = {
-    "docs/reference/options.md": check_options,
-    "docs/reference/search.md": check_search,
-    "docs/reference/server.md": check_serving,
-    "docs/reference/torch.md": check_torch,
+    "docs/guides/generating.md": check_generating,
+    "docs/guides/steering.md": check_steering,
+    "docs/guides/serving.md": check_serving,
+    "docs/guides/transformers.md": check_transformers,
 }
+
+
+def test_every_check_has_a_page_to_run_on():
+    assert CHECKS.keys() <= set(WITH_EXAMPLES)
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES)

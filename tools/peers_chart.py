@@ -23,9 +23,10 @@ def main() -> None:
     figure, axes = plt.subplots(figsize=(8, 0.3 * len(rows) + 0.9), layout="constrained")
     for peer, colour in COLOURS.items():
         places = [place for place, row in enumerate(rows) if row["peer"].startswith(peer)]
-        ratios = [float(rows[place]["ratio"].removesuffix(TIMES)) for place in places]
+        labels = [rows[place]["ratio"] for place in places]
+        ratios = [float(label.removesuffix(TIMES)) for label in labels]
         bars = axes.barh(places, ratios, color=colour, label=f"over {peer}")
-        axes.bar_label(bars, fmt=f"{{:.1f}}{TIMES}", padding=3)
+        axes.bar_label(bars, labels, padding=3)
     axes.set_yticks(range(len(rows)), [f"{row['task']} ({row['precision']})" for row in rows])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
