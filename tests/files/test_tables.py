@@ -5,7 +5,6 @@ import io
 import os
 import subprocess
 import sys
-import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -101,11 +100,16 @@ def test_the_other_rows_show_whether_tabs_come_with_quoting(read):
     assert texts(read('id,text\n1,"Hello\nYours, Ann"\n')) == ["Hello\nYours, Ann"]
 
 
-def test_stray_quotes_take_linear_time(read):
-    started = time.process_time()
-    rows = read("id,text\n" + 'a","b\n' * 20000)
-    assert len(rows) == 20000
-    assert time.process_time() - started < 10
+def test_stray_quotes_take_linear_time(read, monkeypatch):
+    parsed, reader = [], csv.reader
+
+    def counting(lines, **dialect):
+        return reader((parsed.append(line) or line for line in lines), **dialect)
+
+    monkeypatch.setattr(csv, "reader", counting)
+    assert len(read("id,text\n" + 'a","b\n' * 2000)) == 2000
+    # Starting anew after each stray quote would parse each line 1,000 times on average.
+    assert 2000 < len(parsed) < 20 * 2000
 
 
 @settings(max_examples=150)
