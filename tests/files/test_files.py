@@ -58,6 +58,7 @@ def test_only_line_ends_end_a_line(tmp_path):
         (b'{\n"rows": [\n]\n}', {"name": "piped"}, "line 1 .* must be an array of rows"),
         (b'[\n{"input": "a"},\n{"input" 1}]', {"name": "a.json"}, "line 3 .* Expecting ':'"),
         (b'[\n{"input": "a"}\n{"input": "b"}]', {"name": "a.json"}, "line 3 .* comma"),
+        (b'// May\n["a"]', {"name": "a.json"}, "line 1 .* starts with '/'"),
         (b'["a"', {"name": "a.json"}, "closing bracket is missing"),
         (b'["a"]\n["b"]', {"name": "a.json"}, "line 2 .* more after the array"),
         (b"[" * 10**5, {"name": "a.json"}, "nested"),

@@ -27,8 +27,8 @@ def revise(
             setattr(stats, name, getattr(stats, name) + getattr(outcome.stats, name))
         if outcome.finish_reason == "length":
             raise UnusableError("The answer was cut off at its token limit.")
-        for sign in "\0\N{REPLACEMENT CHARACTER}":
-            if answer.count(sign) > piece.shown.count(sign):
+        for char in "\0\N{REPLACEMENT CHARACTER}":
+            if answer.count(char) > piece.shown.count(char):
                 raise UnusableError("The answer has a broken character.")
         revision = piece.rewrite(answer)
         check_encodable(revision.text, document)
@@ -41,7 +41,7 @@ def revise(
 def joined(
     text: str, start: int, end: int, pieces: Sequence[Piece], revisions: Sequence[Revision]
 ) -> Revision:
-    """That of a stretch of the text, from those of the pieces within it."""
+    """The revision of text[start:end], from the revisions of the pieces within it."""
     parts = []
     for piece, revision in zip(pieces, revisions, strict=True):
         parts += [text[start : piece.start], revision.text]

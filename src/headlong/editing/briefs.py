@@ -1,4 +1,4 @@
-"""What a model is asked to do, and in which words."""
+"""An editing task (a brief): its prompt, and what its answers may change."""
 
 import re
 from dataclasses import dataclass, replace
@@ -53,9 +53,9 @@ class Aspect(Enum):
 @dataclass(frozen=True, kw_only=True)
 class Brief:
     instruction: str
-    # For a model behind an encoder, which knows tasks by a few words.
+    # The task prefix for an encoder-decoder model, as in T5.
     prefix: str
-    # Texts and their answers. Small models follow these better than any instruction.
+    # Few-shot examples. Small models follow these better than any instruction.
     examples: tuple[tuple[str, str], ...] = ()
     # An answer that is less like its text than this is not that text.
     min_similarity: float = 0.3

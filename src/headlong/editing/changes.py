@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 
 from headlong.editing import function_words, spelling
-from headlong.editing.context import Alignment, Change
+from headlong.editing.alignment import Alignment, Change
 from headlong.editing.dependence import without_dependent
 from headlong.editing.merging import Replacement, differences
 from headlong.editing.phrase_corrections import is_doubled, reorders, same_sense
@@ -26,18 +26,18 @@ _MAX_STRETCH = 24
 _JOIN_SIZES = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 3), (3, 2), (3, 5)]
 
 
-def judged_changes(context: Alignment) -> list[Change]:
-    """In order."""
-    stretches = [list(_changes(context, old, new)) for old, new in _stretches(context)]
-    judged = without_dependent(context, stretches)
-    return [part for change in judged for part in _respelt(context, change)]
+def judged_changes(aligned: Alignment) -> list[Change]:
+    """In the order of the text. Those that are dropped have an objection."""
+    stretches = [list(_changes(aligned, old, new)) for old, new in _stretches(aligned)]
+    judged = without_dependent(aligned, stretches)
+    return [part for change in judged for part in _respelt(aligned, change)]
 
 
-def _respelt(context: Alignment, change: Change) -> Iterator[Change]:
+def _respelt(aligned: Alignment, change: Change) -> Iterator[Change]:
     """Where a model rewords its way around a misspelt word, the dictionary may know that word."""
     start, end = change.old.start, change.new.stop
     for i in change.old if change.objection else ():
-        if word := only_spelling(context, i):
+        if word := only_spelling(aligned, i):
             if i > start:
                 yield replace(change, old=range(start, i))
             yield Change(range(i, i + 1), range(end, end), (word,))
@@ -46,14 +46,14 @@ def _respelt(context: Alignment, change: Change) -> Iterator[Change]:
         yield replace(change, old=range(start, change.old.stop))
 
 
-def _stretches(context: Alignment) -> Iterator[tuple[range, range]]:
+def _stretches(aligned: Alignment) -> Iterator[tuple[range, range]]:
     """Where the words differ. A word that has moved is in one stretch with both its places."""
     last: Replacement | None = None
-    for step in differences(context.old, context.new):
+    for step in differences(aligned.old, aligned.new):
         if step.equal:
             continue
-        step = _with_hyphenated(context, step, last)  # noqa: PLW2901
-        if last and step.old.start - last.old.stop <= _MOVE_REACH and _moved(context, last, step):
+        step = _with_hyphenated(aligned, step, last)  # noqa: PLW2901
+        if last and step.old.start - last.old.stop <= _MOVE_REACH and _moved(aligned, last, step):
             old, new = range(last.old.start, step.old.stop), range(last.new.start, step.new.stop)
             last = Replacement(False, old, new)
             continue
@@ -65,14 +65,14 @@ def _stretches(context: Alignment) -> Iterator[tuple[range, range]]:
 
 
 def _with_hyphenated(
-    context: Alignment, step: Replacement, last: Replacement | None
+    aligned: Alignment, step: Replacement, last: Replacement | None
 ) -> Replacement:
     """A hyphen that comes or goes is judged with the words on both its sides."""
     _, old, new = step
-    signs = [context.old[i].text for i in old] + [context.new[j].text for j in new]
-    if signs != ["-"] or old.start <= (last.old.stop if last else 0):
+    changed = [aligned.old[i].text for i in old] + [aligned.new[j].text for j in new]
+    if changed != ["-"] or old.start <= (last.old.stop if last else 0):
         return step
-    after = [word.shown for word in (*context.old[old.stop :][:2], *context.new[new.stop :][:2])]
+    after = [word.shown for word in (*aligned.old[old.stop :][:2], *aligned.new[new.stop :][:2])]
     if not after or after[: len(after) // 2] != after[len(after) // 2 :]:
         return step
     return Replacement(
@@ -80,32 +80,32 @@ def _with_hyphenated(
     )
 
 
-def _moved(context: Alignment, first: Replacement, second: Replacement) -> bool:
+def _moved(aligned: Alignment, first: Replacement, second: Replacement) -> bool:
     def common(one: Replacement, other: Replacement) -> bool:
-        gone = {context.old[i].shown.lower() for i in one.old}
-        come = {context.new[j].shown.lower() for j in other.new}
+        gone = {aligned.old[i].shown.lower() for i in one.old}
+        come = {aligned.new[j].shown.lower() for j in other.new}
         return any(word[0].isalnum() for word in gone & come)
 
     return common(first, second) or common(second, first)
 
 
-def _changes(context: Alignment, old: range, new: range) -> Iterator[Change]:
+def _changes(aligned: Alignment, old: range, new: range) -> Iterator[Change]:
     # A verb may have changed with its subject's order.
     for rest in (0, 1):
-        if reorders(context, old[: len(old) - rest], new[: len(new) - rest]):
-            yield _change(context, old[: len(old) - rest], new[: len(new) - rest])
+        if reorders(aligned, old[: len(old) - rest], new[: len(new) - rest]):
+            yield _change(aligned, old[: len(old) - rest], new[: len(new) - rest])
             old, new = old[len(old) - rest :], new[len(new) - rest :]
             break
     i, j = old.start, new.start
-    for pair in _pairs(context, old, new):
-        yield from _unpaired(context, range(i, pair.old.start), range(j, pair.new.start))
-        if [context.old[at].shown for at in pair.old] != [word.shown for word in pair.words]:
+    for pair in _pairs(aligned, old, new):
+        yield from _unpaired(aligned, range(i, pair.old.start), range(j, pair.new.start))
+        if [aligned.old[at].shown for at in pair.old] != [word.shown for word in pair.words]:
             yield pair
         i, j = pair.old.stop, pair.new.stop
-    yield from _unpaired(context, range(i, old.stop), range(j, new.stop))
+    yield from _unpaired(aligned, range(i, old.stop), range(j, new.stop))
 
 
-def _pairs(context: Alignment, old: range, new: range) -> tuple[Change, ...]:
+def _pairs(aligned: Alignment, old: range, new: range) -> tuple[Change, ...]:
     """The most old words that have a counterpart among the new ones, in the same order."""
 
     @cache
@@ -113,32 +113,32 @@ def _pairs(context: Alignment, old: range, new: range) -> tuple[Change, ...]:
         if i == old.stop or j == new.stop:
             return 0, ()
         options = []
-        for merit, pair in _counterparts(context, range(i, old.stop), range(j, new.stop)):
+        for score, pair in _counterparts(aligned, range(i, old.stop), range(j, new.stop)):
             later, rest = best(pair.old.stop, pair.new.stop)
-            options.append((merit + later, (pair, *rest)))
+            options.append((score + later, (pair, *rest)))
         return max([*options, best(i + 1, j), best(i, j + 1)], key=lambda option: option[0])
 
     return best(old.start, new.start)[1] if max(len(old), len(new)) <= _MAX_STRETCH else ()
 
 
-def _counterparts(context: Alignment, old: range, new: range) -> Iterator[tuple[int, Change]]:
-    """What the first of the old words may have become, each with how much that explains."""
+def _counterparts(aligned: Alignment, old: range, new: range) -> Iterator[tuple[int, Change]]:
+    """What the first of the old words may have become, each with a score for that pairing."""
     i, j = old.start, new.start
-    was, now = context.old[i], context.new[j]
-    grammatical = context.is_function_word(was, i)
+    was, now = aligned.old[i], aligned.new[j]
+    grammatical = aligned.is_function_word(was, i)
     if was.shown == now.shown:
         yield 3 if was.text[0].isalnum() else 1, Change(old[:1], new[:1], (now,))
-    elif word := corrected_word(context, i, j):
-        lexicon, forms = context.lexicon(i), (was.shown.lower(), word.shown.lower())
+    elif word := corrected_word(aligned, i, j):
+        lexicon, forms = aligned.lexicon(i), (was.shown.lower(), word.shown.lower())
         inflected = lexicon.lemma(forms[0]) and spelling.is_inflection(*forms, lexicon)
         confused = spelling.are_confused(*forms, lexicon)
         same_letters = len({"".join(filter(str.isalpha, form)) for form in forms}) == 1
         alone = same_letters or not (inflected or (grammatical and not confused))
         yield 4 if alone or not grammatical else 2, Change(old[:1], new[:1], (word,), "", alone)
     elif (
-        (context.is_fact(i) or context.is_number(i))
+        aligned.is_fact_or_number(i)
         and now.text[0].isalnum() == was.shown[0].isalnum()
-        and not context.is_function_word(now, i)
+        and not aligned.is_function_word(now, i)
     ):
         # The grammar around "1" differs from that around "2", and around "Monday" from "today".
         same_number = (was.shown in ("1", "one")) == (now.shown.lower() in ("1", "one"))
@@ -146,15 +146,15 @@ def _counterparts(context: Alignment, old: range, new: range) -> Iterator[tuple[
         yield 2, Change(old[:1], new[:1], (now,), FACT, alone)
     for size, new_size in _JOIN_SIZES:
         fits = size <= len(old) and new_size <= len(new)
-        if fits and joins(context, old[:size], new[:new_size]):
-            yield 4 * size + 1, _change(context, old[:size], new[:new_size], "", True)
+        if fits and joins(aligned, old[:size], new[:new_size]):
+            yield 4 * size + 1, _change(aligned, old[:size], new[:new_size], "", True)
 
 
-def _unpaired(context: Alignment, old: range, new: range) -> Iterator[Change]:
-    """Signs before and after the words are changes of their own."""
+def _unpaired(aligned: Alignment, old: range, new: range) -> Iterator[Change]:
+    """Punctuation marks before and after the words are changes of their own."""
     (lead, words, tail), (new_lead, new_words, new_tail) = (
-        _split_signs(span, [not one[at].text[0].isalnum() and not one[at].fixed for at in span])
-        for span, one in ((old, context.old), (new, context.new))
+        _split_marks(span, [not one[at].text[0].isalnum() and not one[at].fixed for at in span])
+        for span, one in ((old, aligned.old), (new, aligned.new))
     )
     if bool(words) != bool(new_words) and (lead or tail) and (new_lead or new_tail):
         parts = [(old, new)]
@@ -164,27 +164,27 @@ def _unpaired(context: Alignment, old: range, new: range) -> Iterator[Change]:
         if not was and not now:
             continue
         if (was, now) == (lead, new_lead) or (was, now) == (tail, new_tail):
-            objection = "" if punctuates(context, was, now) else NO_CORRECTION
-            yield _change(context, was, now, objection, True)
+            objection = "" if punctuates(aligned, was, now) else NO_CORRECTION
+            yield _change(aligned, was, now, objection, True)
         else:
-            yield _reworded(context, was, now)
+            yield _reworded(aligned, was, now)
 
 
-def _split_signs(span: range, are_signs: list[bool]) -> tuple[range, range, range]:
-    if all(are_signs):
+def _split_marks(span: range, are_marks: list[bool]) -> tuple[range, range, range]:
+    if all(are_marks):
         return span[:0], span[:0], span
-    first, last = are_signs.index(False), len(span) - are_signs[::-1].index(False)
+    first, last = are_marks.index(False), len(span) - are_marks[::-1].index(False)
     return span[:first], span[first:last], span[last:]
 
 
-def _reworded(context: Alignment, old: range, new: range) -> Change:
-    was, now = [context.old[i] for i in old], [context.new[j] for j in new]
-    if not new and is_doubled(context, old):
-        return _change(context, old, new, "", True)
+def _reworded(aligned: Alignment, old: range, new: range) -> Change:
+    was, now = [aligned.old[i] for i in old], [aligned.new[j] for j in new]
+    if not new and is_doubled(aligned, old):
+        return _change(aligned, old, new, "", True)
     fixed = any(word.fixed for word in now)
-    if not fixed and same_sense(context, old.start, old.stop, [word.shown for word in now]):
-        return _change(context, old, new)
-    facts = [context.is_fact(i) or context.is_number(i) for i in old]
+    if not fixed and same_sense(aligned, old.start, old.stop, [word.shown for word in now]):
+        return _change(aligned, old, new)
+    facts = [aligned.is_fact_or_number(i) for i in old]
     # Its neighbours' grammar is the same with a fact or a negation as without it.
     bare = [word for word, fact in zip(was, facts, strict=True) if not fact]
     plain = [
@@ -192,22 +192,22 @@ def _reworded(context: Alignment, old: range, new: range) -> Change:
         for words in (bare, now)
     ]
     alone = (
-        (bool(was) and not bare and not any(context.is_function_word(w, old.start) for w in now))
+        (bool(was) and not bare and not any(aligned.is_function_word(w, old.start) for w in now))
         or plain[0] == plain[1]
-        or (len(was) == len(now) == 1 and _same_form(context, was[0], now[0], old.start))
+        or (len(was) == len(now) == 1 and _same_form(aligned, was[0], now[0], old.start))
     )
-    return _change(context, old, new, FACT if any(facts) else NO_CORRECTION, alone)
+    return _change(aligned, old, new, FACT if any(facts) else NO_CORRECTION, alone)
 
 
-def _same_form(context: Alignment, old: Word, new: Word, i: int) -> bool:
-    if context.is_function_word(old, i) or context.is_function_word(new, i):
-        return context.is_function_word(old, i) == context.is_function_word(new, i)
+def _same_form(aligned: Alignment, old: Word, new: Word, i: int) -> bool:
+    if aligned.is_function_word(old, i) or aligned.is_function_word(new, i):
+        return aligned.is_function_word(old, i) == aligned.is_function_word(new, i)
     return all(
         old.shown.endswith(ending) == new.shown.endswith(ending) for ending in ("s", "ed", "ing")
     )
 
 
 def _change(
-    context: Alignment, old: range, new: range, objection: str = "", independent: bool = False
+    aligned: Alignment, old: range, new: range, objection: str = "", independent: bool = False
 ) -> Change:
-    return Change(old, new, tuple(context.new[new.start : new.stop]), objection, independent)
+    return Change(old, new, tuple(aligned.new[new.start : new.stop]), objection, independent)

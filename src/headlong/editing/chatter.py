@@ -1,11 +1,11 @@
-"""Tells the text in an answer from the model's talk about it."""
+"""Separates the edited text in an answer from the model's chatter, such as "Sure!"."""
 
 import re
 from collections import Counter
 from difflib import SequenceMatcher, get_close_matches
 
 from headlong.editing.briefs import Brief
-from headlong.editing.piece import UnusableError
+from headlong.editing.piece import EMPTY, UnusableError
 from headlong.editing.words import straightened
 
 _DONE = "corrected|revised|rewritten|simplified|edited|updated|translated|fixed|improved|proofread"
@@ -42,18 +42,17 @@ _REMARK = re.compile(r"[\s*#(]*(?:notes?|explanation|changes|corrections)\b[^\n:
 _FENCED = re.compile(r"^[ \t]*(`{3,}|~{3,})[^\n`]*\n(.*?)(?:^[ \t]*)?\1[`~]*[ \t]*$", re.M | re.S)
 _MAX_INTRODUCTION_LENGTH = 100
 _QUOTES = '"\u201c\u201d'
-# Runs of three characters say little about a text shorter than this.
+# Trigrams say little about a text shorter than this.
 _SHORT_TEXT, _SAME_SHORT_TEXT = 40, 0.65
 _SAME_PHRASE = 0.78
 # Beyond a few words, no rewriting makes a text so many times longer.
 _MAX_GROWTH, _FREE_GROWTH = 3, 24
 
 CHATTER = "The answer is talk, not the text."
-EMPTY = "The answer is empty."
 
 
 def similarity(first: str, second: str) -> float:
-    """From 0 to 1: the share of their runs of three characters that two texts have in common."""
+    """From 0 to 1: the Dice coefficient of two texts' character trigrams."""
     texts = [f" {' '.join(straightened(text).casefold().split())} " for text in (first, second)]
     one, other = (Counter(zip(text, text[1:], text[2:], strict=False)) for text in texts)
     shared = 2 * (one & other).total() / max(1, one.total() + other.total())

@@ -10,7 +10,7 @@ from difflib import SequenceMatcher, get_close_matches
 
 from headlong.editing import chatter
 from headlong.editing.briefs import Brief
-from headlong.editing.piece import UnusableError
+from headlong.editing.piece import EMPTY, UnusableError
 from headlong.editing.words import LINE_END
 
 # An indented fence is part of the code, as in a docstring.
@@ -37,7 +37,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 def code_of(answer: str, asked: str) -> list[str]:
     """Its lines, without fences and without talk."""
     if not answer.strip():
-        raise UnusableError(chatter.EMPTY)
+        raise UnusableError(EMPTY)
     lines, own = LINE_END.split(answer), asked.split("\n")
     while not lines[-1].strip():
         lines.pop()

@@ -1,4 +1,4 @@
-"""How a document is written, which its corrections must follow."""
+"""A document's language, spelling and typography, which its corrections must follow."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -55,12 +55,12 @@ class HouseStyle:
 
 
 def spelt_out(words: Sequence[Word]) -> list[str]:
-    """Those that a dictionary might have."""
+    """The words that a dictionary might have."""
     return [word.shown for word in words if not word.fixed and word.shown.isalpha()]
 
 
 def capitalised(words: Sequence[Word]) -> set[str]:
-    """Other than at the start of a sentence."""
+    """The words with a capital, other than at the start of a sentence."""
     starts = first_words(words)
     return {
         straightened(word.shown).removesuffix("'s")
@@ -73,5 +73,5 @@ def check_encodable(text: str, document: Document) -> None:
     try:
         document.encoded(text)
     except UnicodeEncodeError as error:
-        sign = error.object[error.start]
-        raise UnusableError(f"The answer has {sign!r}, which {document.encoding} lacks.") from None
+        char = error.object[error.start]
+        raise UnusableError(f"The answer has {char!r}, which {document.encoding} lacks.") from None

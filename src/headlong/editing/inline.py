@@ -74,7 +74,7 @@ class Span(NamedTuple):
 
 
 def special_spans(content: str, environment: dict[str, Any] | None) -> list[Span]:
-    """In order, and apart from each other."""
+    """The spans that are not prose, sorted and without overlaps."""
     spans = [] if environment is None else list(_markdown_spans(content, environment))
     spans += [Span(*found.span(), found[0]) for found in _BACKSLASHED.finditer(content)]
     spans += [Span(*found.span(), None) for found in _INVISIBLE_MARK.finditer(content)]
@@ -100,10 +100,10 @@ def _markdown_spans(content: str, environment: dict[str, Any]) -> Iterator[Span]
     """The parser keeps no places for what it finds, so it is stepped through the text."""
     state = StateInline(content, MARKDOWN, environment, [])
     while (start := state.pos) < len(content):
-        if (sign := content[start]) in "*_~":
-            run = state.scanDelims(start, sign != "_")
+        if (char := content[start]) in "*_~":
+            run = state.scanDelims(start, char != "_")
             state.pos += run.length
-            if (run.can_open or run.can_close) and (sign != "~" or run.length > 1):
+            if (run.can_open or run.can_close) and (char != "~" or run.length > 1):
                 yield Span(start, state.pos, None)
             continue
         MARKDOWN.inline.skipToken(state)
@@ -111,9 +111,9 @@ def _markdown_spans(content: str, environment: dict[str, Any]) -> Iterator[Span]
         if state.pos > len(content):
             state.pos = start + 1
         text = content[start : state.pos]
-        if sign == "\\" and text[1:2] == "\n":
+        if char == "\\" and text[1:2] == "\n":
             yield Span(start, start + 1, None)
-        elif len(text) > 1 and sign in "`[!<&\\" and text.strip("`"):
+        elif len(text) > 1 and char in "`[!<&\\" and text.strip("`"):
             yield Span(start, state.pos, _plain(text, environment))
 
 
@@ -130,11 +130,11 @@ def _plain(markup: str, environment: dict[str, Any]) -> str | None:
 
 def same_markup(old: Sequence[Word], new: Sequence[Word]) -> bool:
     """Whether the new words bring no markup of their own, and leave the old meaning the same."""
-    return not _signs(new) - _signs(old) and _structure(old) == _structure(new)
+    return not _markup_counts(new) - _markup_counts(old) and _structure(old) == _structure(new)
 
 
-def _signs(words: Sequence[Word]) -> Counter[str]:
-    return Counter(sign for word in words for sign in word.marked if sign in _MARKUP_SIGNS)
+def _markup_counts(words: Sequence[Word]) -> Counter[str]:
+    return Counter(char for word in words for char in word.marked if char in _MARKUP_SIGNS)
 
 
 def _structure(words: Sequence[Word]) -> list[str]:

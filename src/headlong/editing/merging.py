@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from headlong.editing.inline import same_markup
-from headlong.editing.piece import UnusableError
+from headlong.editing.piece import EMPTY, UnusableError
 from headlong.editing.typography import Typography
 from headlong.editing.words import PUNCTUATION, WORD, Word, as_written, split_words, straightened
 
@@ -54,7 +54,7 @@ def merge(
                 spaced_as_before.update([index] if stays else [])
 
     if not new:
-        raise UnusableError("The answer is empty.")
+        raise UnusableError(EMPTY)
     for index, (word, (first, last)) in enumerate(zip(old, places, strict=True)):
         opens, closes = min(first, len(new) - 1), max(last, 0)
         new[opens] = replace(new[opens], opening=new[opens].opening + word.opening)
@@ -136,7 +136,7 @@ def _find(
     word: Word, index: int, new: list[Word], claims: list[int | None]
 ) -> tuple[int, int] | None:
     """The run of new words that is most like its stand-in, of those that no other word claims."""
-    wanted, size = _essence(word.shown), len(WORD.findall(word.shown))
+    wanted, size = _normalised(word.shown), len(WORD.findall(word.shown))
     if _is_whole(word, index, claims):
         return claims.index(index), claims.index(index) + size
     best, run = (_RECOGNISABLE, -size), None
@@ -144,12 +144,12 @@ def _find(
         for end in range(start + 1, min(start + size + 2, len(new)) + 1):
             if claims[end - 1] not in (None, index):
                 break
-            found = _essence("".join(part.text for part in new[start:end]))
-            merit = SequenceMatcher(None, wanted, found).ratio(), -abs(end - start - size)
-            if merit > best:
-                best, run = merit, (start, end)
+            found = _normalised("".join(part.text for part in new[start:end]))
+            score = SequenceMatcher(None, wanted, found).ratio(), -abs(end - start - size)
+            if score > best:
+                best, run = score, (start, end)
     return run
 
 
-def _essence(text: str) -> str:
+def _normalised(text: str) -> str:
     return "".join(straightened(text).casefold().replace("`", "").split())

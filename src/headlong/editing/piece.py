@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+EMPTY = "The answer is empty."
+
 
 class UnusableError(Exception):
     """An answer must not reach the file. The message says why."""
@@ -27,7 +29,7 @@ class Revision:
     dropped: tuple[Objection, ...] = ()
     # Sentences of which the answer says nothing that can be used.
     unanswered: tuple[Objection, ...] = ()
-    # The piece again, with those facts hidden, if all that the answer did was to alter facts.
+    # If the answer only altered facts: the same piece with stand-ins for them, to ask again.
     second_try: "Piece | None" = None
 
     @property

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from headlong.editing.alignment import Alignment, Change
 from headlong.editing.changes import judged_changes
-from headlong.editing.context import Alignment, Change
 from headlong.editing.house_style import HouseStyle, check_encodable, spelt_out
 from headlong.editing.merging import Replacement, merge, words_of
 from headlong.editing.piece import Objection, Revision, UnusableError
@@ -26,20 +26,20 @@ def proofread(old: Sequence[Word], answer: str, style: HouseStyle, fragment: boo
         for lexicon in [style.lexicon_of(old[span.start : span.stop])] * len(span)
     ]
     new = words_of(answer, old)
-    context = Alignment(old, new, lexicons, first_words(old), style, fragment)
-    changes = judged_changes(context)
+    aligned = Alignment(old, new, lexicons, first_words(old), style, fragment)
+    changes = judged_changes(aligned)
 
-    failures = {span: reason for span in spans if (reason := _failure(context, span, changes))}
+    failures = {span: reason for span in spans if (reason := _failure(aligned, span, changes))}
     changes = [
         change
         for change in changes
         if change.objection or not any(_touches(change, span) for span in failures)
     ]
     try:
-        text = _with_changes(context, changes, style)
+        text = _with_changes(aligned, changes, style)
     except UnusableError:
-        changes = list(_those_that_fit(context, changes, style))
-        text = _with_changes(context, changes, style)
+        changes = list(_those_that_fit(aligned, changes, style))
+        text = _with_changes(aligned, changes, style)
     dropped = (
         _objection(old, change.old, as_shown(change.words), change.objection)
         for change in changes
@@ -49,19 +49,19 @@ def proofread(old: Sequence[Word], answer: str, style: HouseStyle, fragment: boo
     return Revision(text, tuple(dropped), tuple(unanswered))
 
 
-def _failure(context: Alignment, sentence: range, changes: Sequence[Change]) -> str | None:
+def _failure(aligned: Alignment, sentence: range, changes: Sequence[Change]) -> str | None:
     """Why the answer tells nothing about a sentence, if that is so."""
     dropped = [change for change in changes if change.objection and _touches(change, sentence)]
-    words = spelt_out(context.old[sentence.start : sentence.stop])
+    words = spelt_out(aligned.old[sentence.start : sentence.stop])
     common = [word for word in words if not word[0].isupper()]
-    lexicon = context.lexicon(sentence.start)
+    lexicon = aligned.lexicon(sentence.start)
     if (
         dropped
         and len(common) >= _REWRITTEN_WORDS
         and lexicon.known_share(common) < _MIN_KNOWN_SHARE
     ):
         return "There is no dictionary for its language, so no change can be checked."
-    free = {i for i in sentence if context.old[i].text[0].isalpha() and not context.is_fact(i)}
+    free = {i for i in sentence if aligned.old[i].text[0].isalpha() and not aligned.is_fact(i)}
     lost = free & {i for change in dropped for i in change.old}
     left_out = bool(free) and any(not one.words and free <= set(one.old) for one in dropped)
     if left_out or len(lost) >= max(_REWRITTEN_WORDS, _REWRITTEN_SHARE * len(free)):
@@ -74,21 +74,21 @@ def _touches(change: Change, span: range) -> bool:
 
 
 def _those_that_fit(
-    context: Alignment, changes: Sequence[Change], style: HouseStyle
+    aligned: Alignment, changes: Sequence[Change], style: HouseStyle
 ) -> Iterator[Change]:
     """Objects to each change that harms the markup, or that the file's encoding cannot hold."""
     trial = [replace(change, objection=change.objection or "untried") for change in changes]
     for at, change in enumerate(changes):
         trial[at] = change
         try:
-            _with_changes(context, trial, style)
+            _with_changes(aligned, trial, style)
         except UnusableError as error:
             trial[at] = replace(change, objection=str(error))
         yield trial[at]
 
 
-def _with_changes(context: Alignment, changes: Sequence[Change], style: HouseStyle) -> str:
-    old, new = context.old, context.new
+def _with_changes(aligned: Alignment, changes: Sequence[Change], style: HouseStyle) -> str:
+    old, new = aligned.old, aligned.new
     words: list[Word] = []
     steps: list[Replacement] = []
 
@@ -101,7 +101,7 @@ def _with_changes(context: Alignment, changes: Sequence[Change], style: HouseSty
         for step, i in enumerate(was):
             gap = " " * bool(old[i].gap)
             offered = new[j + step].gap if j is not None and j + step < len(new) else gap
-            if i and offered != gap and respaces(context, i, offered):
+            if i and offered != gap and respaces(aligned, i, offered):
                 gap = offered
             if follows_change and not step and words and old[i].text not in PUNCTUATION:
                 gap = _gap_after(words[-1], old[i], gap)
@@ -114,7 +114,7 @@ def _with_changes(context: Alignment, changes: Sequence[Change], style: HouseSty
         if change.objection:
             keep(change.old, None, follows_change)
         else:
-            add(False, change.old, _spaced(change, context))
+            add(False, change.old, _spaced(change, aligned))
         if not change.objection or change.old:
             follows_change = not change.objection and len(change.old) != len(change.words)
         i, j = change.old.stop, change.new.stop
@@ -131,15 +131,15 @@ def _gap_after(before: Word, word: Word, gap: str) -> str:
     return " " if word.shown[0].isalnum() or word.text in _OPENERS or word.fixed else gap
 
 
-def _spaced(change: Change, context: Alignment) -> Sequence[Word]:
+def _spaced(change: Change, aligned: Alignment) -> Sequence[Word]:
     """The answer's first gap may follow a word that the document does not get."""
     if not change.words:
         return ()
-    first, start, old = change.words[0], change.old.start, context.old
+    first, start, old = change.words[0], change.old.start, aligned.old
     if not first.text[0].isalnum():
-        gap = first.gap * (context.lexicon(start).language == "fr")
+        gap = first.gap * (aligned.lexicon(start).language == "fr")
     elif change.old and old[start].text[0].isalnum():
-        mended = start and first.gap and respaces(context, start, " ")
+        mended = start and first.gap and respaces(aligned, start, " ")
         gap = " " * bool(old[start].gap or mended or not start)
     else:
         gap = " " * (not start or old[start - 1].text not in _OPENERS)

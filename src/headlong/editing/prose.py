@@ -1,4 +1,4 @@
-"""Prose in pieces: sentences for a model behind an encoder, and paragraphs for a chat model."""
+"""Prose in pieces: sentences for an encoder-decoder model, and paragraphs for a chat model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,8 +31,8 @@ class ProseCutter:
     tokenizer: Tokenizer
     stand_ins: StandIns
     brief: Brief
-    chats: bool
-    # The longest piece that the model has room for.
+    is_chat_model: bool
+    # The most tokens of a piece that fit the model's context.
     context: int
 
     def pieces(
@@ -58,7 +58,7 @@ class ProseCutter:
 
     def _piece(self, words: list[Word], open_ended: bool, style: HouseStyle) -> Piece:
         shown = as_shown(words)
-        prompt = self.brief.chat(shown) if self.chats else self.brief.prefixed(shown)
+        prompt = self.brief.chat(shown) if self.is_chat_model else self.brief.prefixed(shown)
         rewrite = partial(self._rewrite, words, open_ended, style)
         split = partial(self._split, words, open_ended, style)
         return Piece(words[0].start, words[-1].end, shown, prompt, rewrite, split)
@@ -91,7 +91,7 @@ class ProseCutter:
             distracted = {change.reason for change in revision.dropped} == {FACT}
             if not distracted:
                 return revision
-            again = self._piece(_hidden(old, revision.dropped), open_ended, style)
+            again = self._piece(_with_stand_ins(old, revision.dropped), open_ended, style)
             return replace(revision, second_try=again)
         return Revision(rewritten(old, text, style, self.brief))
 
@@ -102,7 +102,7 @@ class ProseCutter:
         size = 0
         for sentence in (words[span.start : span.stop] for span in sentences(words)):
             tokens = self._count(sentence)
-            if run and (not self.chats or size + tokens > limit):
+            if run and (not self.is_chat_model or size + tokens > limit):
                 yield run, True
                 run, size = [], 0
             if tokens <= limit:
@@ -132,8 +132,8 @@ class ProseCutter:
         return len(self.tokenizer.encode(as_shown(words), special=False))
 
 
-def _hidden(words: list[Word], changes: Sequence[Objection]) -> list[Word]:
-    """A unit shares one stand-in with its number."""
+def _with_stand_ins(words: list[Word], changes: Sequence[Objection]) -> list[Word]:
+    """With stand-ins for the words of those changes. A unit shares one with its number."""
     names = fresh_names(as_shown(words))
     result: list[Word] = []
     for word in words:

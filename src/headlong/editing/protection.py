@@ -54,33 +54,33 @@ def _enclosed(words: Sequence[Word]) -> Iterator[tuple[int, int]]:
         yield 0, len(words)
     for at, word in enumerate(words):
         # An entity or an escape is shown as the mark that it stands for.
-        sign = word.shown if len(word.shown) == 1 else "x"
+        char = word.shown if len(word.shown) == 1 else "x"
         next_letter = (
             at + 1 < len(words) and not spaced[at + 1] and words[at + 1].shown[0].isalpha()
         )
         follows_word = not spaced[at] and words[at - 1].text[-1].isalnum()
-        inches = sign == '"' and at and words[at - 1].text.isdigit() and not next_letter
-        if not closers and (inches or (sign in "'\u2018" and _is_decade(words[at + 1 : at + 2]))):
+        inches = char == '"' and at and words[at - 1].text.isdigit() and not next_letter
+        if not closers and (inches or (char in "'\u2018" and _is_decade(words[at + 1 : at + 2]))):
             continue
         if "<q>" in word.opening:
             unclosed["<q>"] = at
         if "</q>" in word.closing and "<q>" in unclosed:
             yield unclosed.pop("<q>"), at + 1
-        if sign == '"' and closers == '"' and spaced[at] and next_letter:
+        if char == '"' and closers == '"' and spaced[at] and next_letter:
             depth += 1
-        elif sign in closers and depth:
+        elif char in closers and depth:
             depth -= 1
-        elif sign in closers:
+        elif char in closers:
             yield start, at + 1
             closers = ""
         elif closers:
             continue
-        elif sign in _CLOSERS and (next_letter or not (follows_word and sign in '"\u201d\u00bb')):
-            start, closers = at, _CLOSERS[sign]
-        elif sign in _CLOSERS_IF_ANY and not follows_word and not spaced[at + 1]:
-            unclosed[sign] = at
+        elif char in _CLOSERS and (next_letter or not (follows_word and char in '"\u201d\u00bb')):
+            start, closers = at, _CLOSERS[char]
+        elif char in _CLOSERS_IF_ANY and not follows_word and not spaced[at + 1]:
+            unclosed[char] = at
         elif not spaced[at]:
-            for opener in [one for one in unclosed if sign in _CLOSERS_IF_ANY.get(one, "")]:
+            for opener in [one for one in unclosed if char in _CLOSERS_IF_ANY.get(one, "")]:
                 yield unclosed[opener], at + 1
                 # The apostrophe of "the boys' toys" may come before the real end.
                 if opener in QUOTE_MARKS and words[at - 1].text.endswith("s"):

@@ -36,13 +36,13 @@ _NO_UNITS = {"_", "up", "go", "st", "nd", "rd", "th", "s", "a", "p"}
 _MAX_SYMBOL_LETTERS = 4
 
 
-def _text(words: Sequence[Word]) -> str:
+def _plain_text(words: Sequence[Word]) -> str:
     return straightened(as_shown([replace(w, stand_in="_") if w.fixed else w for w in words]))
 
 
 def in_digits(words: Sequence[Word], translated: bool) -> Counter[str]:
     """Languages differ in the signs between digits, and in the order of a date's parts."""
-    text = _text(words)
+    text = _plain_text(words)
     if not translated:
         return Counter(re.findall(r"(?:(?<!\w)-)?\d+(?:[.,/:]\d+)*", text))
     text = re.sub(r"(?<=\d)[., '](?=\d{3}(?!\d))", "", text)
@@ -58,13 +58,13 @@ def in_words(words: Sequence[Word], translated: bool) -> Counter[str]:
 
 def afternoon_hours(words: Sequence[Word]) -> list[tuple[str, str]]:
     """Each as it is written, and on a clock of 24 hours."""
-    return [(hour, str(int(hour) % 12 + 12)) for hour in _AFTERNOON.findall(_text(words))]
+    return [(hour, str(int(hour) % 12 + 12)) for hour in _AFTERNOON.findall(_plain_text(words))]
 
 
 def measures(words: Sequence[Word], lexicon: Lexicon, translated: bool) -> set[tuple[str, str]]:
     """The digits of each number with its unit. A translation keeps only the symbols."""
     found = set()
-    for currency, number, after in _MEASURE.findall(_text(words)):
+    for currency, number, after in _MEASURE.findall(_plain_text(words)):
         digits, unit = re.sub(r"\D", "", number), after.replace(" ", "")
         lemma = lexicon.lemma(unit) or ""
         if currency:

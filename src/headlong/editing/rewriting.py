@@ -35,13 +35,13 @@ def rewritten(old: Sequence[Word], answer: str, style: HouseStyle, brief: Brief)
     known = [lexicon.known_share(spelt_out(words)) for words in (old, new)]
     foreign = known[0] - known[1] > _OTHER_LANGUAGE
     translated = brief.translates or (foreign and brief.names_language)
-    complaints = chain(
+    faults = chain(
         ["is in another language"] * (foreign and not translated),
-        _of_numbers(old, new, lexicon, brief, translated),
-        () if translated else _of_wording(old, new, lexicon, brief),
+        _number_faults(old, new, lexicon, brief, translated),
+        () if translated else _wording_faults(old, new, lexicon, brief),
     )
-    if complaint := next(complaints, None):
-        raise UnusableError(f"The answer {complaint}, and the instruction does not ask for that.")
+    if fault := next(faults, None):
+        raise UnusableError(f"The answer {fault}, and the instruction does not ask for that.")
     if Aspect.SPELLING in brief.keeps and lexicon.language == "en" and not translated:
         new = _spelt_as_before(old, new)
     return merge(old, new, differences(old, new), style.typography)
@@ -67,7 +67,7 @@ def _check_fixed_words(old: Sequence[Word], new: Sequence[Word]) -> None:
             raise UnusableError("The answer changes the order of placeholders or times.")
 
 
-def _of_numbers(
+def _number_faults(
     old: Sequence[Word], new: Sequence[Word], lexicon: Lexicon, brief: Brief, translated: bool
 ) -> Iterator[str]:
     if Aspect.NUMBERS not in brief.keeps:
@@ -96,7 +96,7 @@ def _of_numbers(
             yield f"changes the unit {unit}"
 
 
-def _of_wording(
+def _wording_faults(
     old: Sequence[Word], new: Sequence[Word], lexicon: Lexicon, brief: Brief
 ) -> Iterator[str]:
     whole = Aspect.EVERY_FACT in brief.keeps

@@ -51,7 +51,7 @@ _SUFFIXES = {
 }
 _MIN_STEM = 4
 _MAX_DISTANCE = 4
-# A shorter unknown word is one slip away from some word by chance.
+# A shorter unknown word is one edit away from some word by chance.
 _MIN_GUESSED = 6
 # Words of degree and number, whose endings change what they say.
 _NO_DERIVATION = re.compile(r"(hard|bare|scarce|near|late|short|four|six|seven|eigh|nine)(ly|ty?)")
@@ -168,9 +168,9 @@ def _without_variety(word: str) -> str:
 
 
 def is_respelling(old: str, new: str, lexicon: Lexicon, near: bool = False) -> bool:
-    """Whether `old` is a slip for `new`. Both are in lower case, as below.
+    """Whether `old` is a typo for `new`. Both are in lower case, as below.
 
-    `near` allows only one slip, in a word that does not exist.
+    `near` allows only one edit, in a word that does not exist.
     """
     if not lexicon.knows(new):
         return False
@@ -179,7 +179,7 @@ def is_respelling(old: str, new: str, lexicon: Lexicon, near: bool = False) -> b
         loses = len(normalize("NFD", new)) < len(normalize("NFD", old))
         return old.casefold() != new.casefold() and not loses and not new.isascii()
     if lexicon.knows(old):
-        return lexicon.language == "en" and not near and _is_slip_into_word(old, new)
+        return lexicon.language == "en" and not near and _is_real_word_typo(old, new)
     distance = OSA.distance(_unaccented(old), _unaccented(new))
     # A word's start holds what turns it into another unit or its opposite: mbar, atypical.
     if old.endswith(new) or new.endswith(old):
@@ -217,7 +217,7 @@ def _is_prefixed(word: str, other: str) -> bool:
     )
 
 
-def _is_slip_into_word(old: str, new: str) -> bool:
+def _is_real_word_typo(old: str, new: str) -> bool:
     """Another letter is another meaning (nitrate, nitrite), but one more or less is a typo."""
     if old[0] != new[0] or any(map(_NO_DERIVATION.fullmatch, (old, new))):
         return False
@@ -231,7 +231,7 @@ def _is_slip_into_word(old: str, new: str) -> bool:
 
 
 def only_neighbour(word: str, lexicon: Lexicon, vocabulary: Container[str]) -> str | None:
-    """The word that is one slip away. Those that the document uses come first."""
+    """The word that is one edit away. Those that the document uses come first."""
     if len(word) < _MIN_STEM or not word.isalpha() or lexicon.knows(word):
         return None
     found = [one for one in _neighbours(word, lexicon) if is_respelling(word, one, lexicon)]
@@ -241,7 +241,7 @@ def only_neighbour(word: str, lexicon: Lexicon, vocabulary: Container[str]) -> s
 
 
 def _neighbours(word: str, lexicon: Lexicon) -> list[str]:
-    """The words that are one slip away, and start with the same letter."""
+    """The words that are one edit away, and start with the same letter."""
     splits = [(word[:at], word[at:]) for at in range(1, len(word) + 1)]
     edits = {
         head + middle + tail[dropped:]
@@ -287,7 +287,7 @@ def is_inflection(old: str, new: str, lexicon: Lexicon) -> bool:
 
 def _unaccented(word: str) -> str:
     untied = word.casefold().replace("\u0153", "oe").replace("\u00e6", "ae")
-    return "".join(sign for sign in normalize("NFD", untied) if not combining(sign))
+    return "".join(char for char in normalize("NFD", untied) if not combining(char))
 
 
 def _sound(word: str) -> str:

@@ -1,4 +1,4 @@
-"""What a model is shown in place of text that it must not change, or cannot even read."""
+"""Stand-ins: what a model sees in place of text that it must not change or cannot tokenise."""
 
 import re
 import unicodedata
@@ -23,9 +23,9 @@ def fresh_names(text: str) -> Iterator[str]:
 class StandIns:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.can_write = lru_cache(_REMEMBERED_WORDS)(self._survives)
+        self.can_write = lru_cache(_REMEMBERED_WORDS)(self._round_trips)
 
-    def _survives(self, text: str) -> bool:
+    def _round_trips(self, text: str) -> bool:
         """Unknown characters, those that are normalised and special tokens' names do not."""
         tokens = self._tokenizer.encode(text, special=False)
         return self._tokenizer.decode(tokens).strip() == text.strip()
@@ -33,7 +33,7 @@ class StandIns:
     def supply(self, words: list[Word]) -> list[Word]:
         """Gives each word that needs one a stand-in that the model can read and write."""
         joined: list[Word] = []
-        for word in map(self._best_likeness, words):
+        for word in map(self._with_stand_in, words):
             if joined and _run_together(before := joined[-1], word):
                 readable = before.shown and word.shown
                 joined[-1] = replace(
@@ -47,7 +47,7 @@ class StandIns:
         names = fresh_names(" ".join(word.shown for word in joined))
         return [word if word.shown else replace(word, stand_in=next(names)) for word in joined]
 
-    def _best_likeness(self, word: Word) -> Word:
+    def _with_stand_in(self, word: Word) -> Word:
         """The stand-in is empty where only a made-up name will do."""
         if not word.fixed and self.can_write(word.shown):
             return word
@@ -55,11 +55,11 @@ class StandIns:
         # Backticks tell a model to leave the code alone.
         code = [f"`{plain}`"] if word.text.startswith("`") else []
         decomposed = unicodedata.normalize("NFKD", plain)
-        bare = "".join(sign for sign in decomposed if not unicodedata.combining(sign)).strip()
+        bare = "".join(char for char in decomposed if not unicodedata.combining(char)).strip()
         usable = (
-            likeness
-            for likeness in (*code, plain, bare)
-            if len(likeness) <= _MAX_STAND_IN_LENGTH and self.can_write(likeness)
+            candidate
+            for candidate in (*code, plain, bare)
+            if len(candidate) <= _MAX_STAND_IN_LENGTH and self.can_write(candidate)
         )
         return replace(word, stand_in=next(usable, ""))
 

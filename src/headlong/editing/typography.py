@@ -45,11 +45,11 @@ class Typography:
         curly = "\u2019" in was or ("'" not in was and self.curly_apostrophes)
         now = re.sub(r"(?<=\w)['\u2019](?=\w)", "\u2019" if curly else "'", now)
         return [
-            word if word.fixed else replace(word, text=self._sign(text, word))
+            word if word.fixed else replace(word, text=self._quote_mark(text, word))
             for word, text in zip(new, now.split(_BETWEEN_WORDS), strict=False)
         ]
 
-    def _sign(self, text: str, word: Word) -> str:
+    def _quote_mark(self, text: str, word: Word) -> str:
         opens = bool(word.gap) or not word.start
         if text == "'" and self.curly_apostrophes:
             return "\u2018" if opens else "\u2019"

@@ -25,7 +25,7 @@ SENTENCE_ENDS = frozenset(".!?")
 LIGATURES = frozenset("\ufb00\ufb01\ufb02\ufb03\ufb04\ufb05\ufb06")
 LINE_END = re.compile(r"\r\n|\r|\n")
 
-_TYPEWRITTEN = str.maketrans(
+_TO_ASCII = str.maketrans(
     dict.fromkeys("\u2018\u2019\u02bc", "'")
     | dict.fromkeys("\u201c\u201d", '"')
     | dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-")
@@ -37,7 +37,7 @@ _UNTIED = str.maketrans({ligature: normalize("NFKC", ligature) for ligature in L
 
 @dataclass(frozen=True, slots=True)
 class Word:
-    """A word or a sign. The file has `gap`, `opening`, `text` and `closing`, in this order."""
+    """A word or a symbol. The file has `gap`, `opening`, `text` and `closing`, in this order."""
 
     text: str
     # White space, with the next line's indentation and quote marks if it holds a line end.
@@ -116,14 +116,14 @@ def legible(text: str) -> str:
 
 def straightened(text: str) -> str:
     """Models swap curly quotes and dashes for typewriter ones and back, and mean nothing by it."""
-    return text.translate(_TYPEWRITTEN)
+    return text.translate(_TO_ASCII)
 
 
 def split_lines(text: str) -> list[str]:
-    """With their ends. Unlike str.splitlines, as editors and Markdown count them."""
+    """The lines with their ends. Unlike str.splitlines, as editors and Markdown count them."""
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
 
 
 def line_starts(text: str) -> list[int]:
-    """And where the last line ends."""
+    """The offset of each line, and then the text's length."""
     return list(accumulate(map(len, split_lines(text)), initial=0))

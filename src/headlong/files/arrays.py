@@ -16,16 +16,16 @@ from headlong.files.records import MAX_NESTING, Record, parse_json
 _BLOCK_CHARACTERS = 2**16
 _TOKEN = re.compile("[^\\s\N{BYTE ORDER MARK}\x1a]")
 # This only finds where an item ends, so no number can be too large for it.
-_SKIMMER = json.JSONDecoder(parse_int=len, parse_float=len)
+_END_FINDER = json.JSONDecoder(parse_int=len, parse_float=len)
 
 
 def read_array(file: TextIO, name: str) -> Iterator[Record]:
     """An item is an object, or a string for {input}. Past broken JSON, no row can be found."""
-    text = _Window(file, name)
+    text = _Scanner(file, name)
     if not text.takes("["):
         raise text.error(
-            'it must be an array of rows, such as [{"input": "..."}]. To take each line as it '
-            "stands, pass --format lines"
+            f"it starts with {text.next_character()!r}, but must be an array of rows, such as "
+            '[{"input": "..."}]. To take each line as it stands, pass --format lines'
         )
     while not text.takes("]"):
         line, item = text.item()
@@ -36,7 +36,7 @@ def read_array(file: TextIO, name: str) -> Iterator[Record]:
         raise text.error("there is more after the array")
 
 
-class _Window:
+class _Scanner:
     def __init__(self, file: TextIO, name: str) -> None:
         file.seek(0)
         self._file, self._name = file, name
@@ -49,7 +49,7 @@ class _Window:
         """Skips white space. At the file's end, this is empty."""
         while not (found := _TOKEN.search(self._text, self._place)):
             self._move_to(len(self._text))
-            if not self._read_on():
+            if not self._read_more():
                 return ""
         self._move_to(found.start())
         return found[0]
@@ -64,15 +64,15 @@ class _Window:
         line = self._line
         while True:
             try:
-                _, end = _SKIMMER.raw_decode(self._text, self._place)
+                _, end = _END_FINDER.raw_decode(self._text, self._place)
                 # A number may go on in the next block.
-                if end < len(self._text) or not self._read_on():
+                if end < len(self._text) or not self._read_more():
                     break
             except json.JSONDecodeError as error:
                 if len(self._text) - self._place > MAX_TEXT_LENGTH:
                     problem = f"the row is broken, or has more than {MAX_TEXT_LENGTH} characters"
                     raise self.error(problem) from None
-                if not self._read_on():
+                if not self._read_more():
                     self._move_to(error.pos)
                     raise self.error(error.msg) from None
             except RecursionError:
@@ -85,7 +85,7 @@ class _Window:
         self._line += self._text.count("\n", self._place, place)
         self._place = place
 
-    def _read_on(self) -> bool:
+    def _read_more(self) -> bool:
         """Doubles what is unread, so that a long item is parsed only a few times."""
         if block := self._file.read(max(_BLOCK_CHARACTERS, len(self._text) - self._place)):
             self._text, self._place = self._text[self._place :] + block, 0

@@ -37,12 +37,12 @@ class DelimitedRow(NamedTuple):
 def read_rows(file: TextIO, dialect: Dialect, after_line: int = 0) -> Iterator[DelimitedRow]:
     """A stray quote spoils its own line, and the lines that it swallowed are read again."""
     unread = islice(numbered_lines(file), after_line, None)
-    again: deque[tuple[int, str | None]] = deque()
+    reread: deque[tuple[int, str | None]] = deque()
     taken: list[tuple[int, str | None]] = []
 
     def lines() -> Iterator[str]:
         size = 0
-        while entry := (again.popleft() if again else next(unread, None)):
+        while entry := (reread.popleft() if reread else next(unread, None)):
             taken.append(entry)
             if entry[1] is None or size > MAX_TEXT_LENGTH:
                 raise csv.Error
@@ -58,7 +58,7 @@ def read_rows(file: TextIO, dialect: Dialect, after_line: int = 0) -> Iterator[D
         except csv.Error:
             # A quote that any line before the last leaves open would end as badly as the first.
             if len(taken) > 1:
-                again.append(taken.pop())
+                reread.append(taken.pop())
             yield from (_line_alone(number, line, dialect) for number, line in taken)
 
 

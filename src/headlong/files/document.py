@@ -13,9 +13,9 @@ from headlong.files.compression import codec_of
 from headlong.files.encoding import MAX_TEXT_BYTES, MAX_TEXT_LENGTH, as_text, display_name
 from headlong.files.sources import open_binary
 
-_MARK = "\N{BYTE ORDER MARK}"
-# These codecs would write a mark of their own choosing.
-_MARKLESS = {
+_BOM = "\N{BYTE ORDER MARK}"
+# These codecs would write a byte order mark of their own choosing.
+_WITHOUT_BOM = {
     "utf-8-sig": ["utf-8"],
     "utf-16": ["utf-16-le", "utf-16-be"],
     "utf-32": ["utf-32-le", "utf-32-be"],
@@ -28,10 +28,10 @@ class Document:
     # With its own line ends, and without a byte order mark.
     text: str
     encoding: str = "utf-8"
-    mark: str = ""
+    bom: str = ""
 
     def encoded(self, text: str) -> bytes:
-        return (self.mark + text).encode(self.encoding)
+        return (self.bom + text).encode(self.encoding)
 
     def check_writable(self) -> None:
         real = Path(self.path).resolve()
@@ -63,7 +63,7 @@ def document_of(given: object, encoding: str | None, to_write: bool) -> Document
     checks.integer("The length of the document", len(given), high=MAX_TEXT_LENGTH)
     if "\0" in checks.text("The document", given):
         raise HeadlongError("The document is not text: it holds NUL characters.")
-    return _unmarked("text.md", given, "utf-8")
+    return _without_bom("text.md", given, "utf-8")
 
 
 def read_document(path: str, encoding: str | None = None) -> Document:
@@ -73,16 +73,16 @@ def read_document(path: str, encoding: str | None = None) -> Document:
     if codec_of(content):
         raise HeadlongError(f"{name} is compressed. Unpack it first.")
     codec = codecs.lookup(as_text(io.BytesIO(content), name, encoding).encoding).name
-    choices = _MARKLESS.get(codec, [codec])
-    marked = (one for one in choices if content.startswith(_MARK.encode(one, "ignore")))
+    choices = _WITHOUT_BOM.get(codec, [codec])
+    marked = (one for one in choices if content.startswith(_BOM.encode(one, "ignore")))
     codec = next(marked, choices[0])
     text = content.decode(codec)
     if len(text) > MAX_TEXT_LENGTH:
         raise HeadlongError(f"{name} has more than {MAX_TEXT_LENGTH} characters.")
     if text.encode(codec, "replace") != content:
         raise HeadlongError(f"{name} could not be written in {codec} as it is. Save it as UTF-8.")
-    return _unmarked(path, text, codec)
+    return _without_bom(path, text, codec)
 
 
-def _unmarked(path: str, text: str, codec: str) -> Document:
-    return Document(path, text.removeprefix(_MARK), codec, _MARK * text.startswith(_MARK))
+def _without_bom(path: str, text: str, codec: str) -> Document:
+    return Document(path, text.removeprefix(_BOM), codec, _BOM * text.startswith(_BOM))

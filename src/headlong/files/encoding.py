@@ -86,16 +86,16 @@ def _sample(file: BinaryIO) -> bytes:
     if b"\0" in (start := file.read(_SAMPLE_BYTES)):
         return start
     file.seek(0)
-    sample, room = bytearray(), _ASCII_SAMPLE_BYTES
+    sample, ascii_left = bytearray(), _ASCII_SAMPLE_BYTES
     for piece in iter(partial(file.readline, _PIECE_BYTES), b""):
         # A piece of a long line may end in the middle of a character.
         if not (piece.isascii() and sample[-1:].isascii()) or b"\x1b$" in piece:
             sample += piece
             if len(sample) >= _SAMPLE_BYTES:
                 break
-        elif room > 0 and _PRINTABLE.fullmatch(piece):
-            sample += piece[:room].rstrip() + b"\n"
-            room -= len(piece)
+        elif ascii_left > 0 and _PRINTABLE.fullmatch(piece):
+            sample += piece[:ascii_left].rstrip() + b"\n"
+            ascii_left -= len(piece)
     return bytes(sample) if _BEYOND_ASCII.search(sample) else b""
 
 

@@ -1,4 +1,4 @@
-"""The stored form of the filter that the commit rule learn2pd uses."""
+"""The stored form of the filter that the unmasking rule learn2pd uses."""
 
 import json
 from collections.abc import Sequence

@@ -21,7 +21,7 @@ def guard_answer(text: str) -> str:
 
 
 def guard_cell(text: str) -> str:
-    """For the user's own text, which stays as it is unless it is a formula or could call out."""
+    """For the user's own text, which changes only if it is a formula or could call a function."""
     sign = _sign(text)
     is_formula = sign == "=" or (sign and _CALL.search(_plain(text)))
     return "'" * bool(is_formula) + _INNER_CELL.sub(_guard_inner, text)

@@ -20,7 +20,7 @@ from headlong.files.delimited import (
 from headlong.files.template import column_key, listed
 
 # The first rows of a file, as each delimiter would divide them.
-Readings: TypeAlias = dict[Dialect, list[DelimitedRow]]
+Parses: TypeAlias = dict[Dialect, list[DelimitedRow]]
 
 _MAX_ROWS_ABOVE = 30
 _REMARK = re.compile(r"#|```|sep=", re.IGNORECASE)
@@ -42,11 +42,11 @@ def find_header(file: TextIO, name: str, wanted: Collection[str], quoted: bool =
     """The first row that has a wanted column, unless that row is data under another header."""
     keys = {column_key(column) for column in wanted}
     dialects = [Dialect(delimiter, quoted) for delimiter in NO_DELIMITER + DELIMITERS]
-    readings = {dialect: _first_rows(file, dialect) for dialect in dialects}
-    if not (found := list(_candidates(readings, keys))):
-        raise _no_header(name, _widest(readings))
+    parses = {dialect: _first_rows(file, dialect) for dialect in dialects}
+    if not (found := list(_candidates(parses, keys))):
+        raise _no_header(name, _widest(parses))
     header, *later = found
-    if above := _header_above(header, readings):
+    if above := _header_above(header, parses):
         advice = f" If line {header.line} is the header, remove the lines above it."
         raise _no_header(name, above, advice)
     named = [column_key(cell) for cell in header.cells if cell]
@@ -71,11 +71,11 @@ def _first_rows(file: TextIO, dialect: Dialect) -> list[DelimitedRow]:
     return rows
 
 
-def _candidates(readings: Readings, keys: set[str]) -> Iterator[Header]:
+def _candidates(parses: Parses, keys: set[str]) -> Iterator[Header]:
     """For each line, with the delimiter that gives the most wanted columns, then the most cells."""
     best: dict[int, tuple[tuple[int, int], Dialect, DelimitedRow]] = {}
-    spans = [row for rows in readings.values() for row in rows if len(row.cells) > 1]
-    for dialect, rows in readings.items():
+    spans = [row for rows in parses.values() for row in rows if len(row.cells) > 1]
+    for dialect, rows in parses.items():
         for row in rows:
             if any(other.line < row.line <= other.last_line for other in spans):
                 continue
@@ -90,9 +90,9 @@ def _candidates(readings: Readings, keys: set[str]) -> Iterator[Header]:
         yield Header(line, row.last_line, dialect, cells, padded, text.startswith('"'))
 
 
-def _header_above(header: Header, readings: Readings) -> DelimitedRow | None:
+def _header_above(header: Header, parses: Parses) -> DelimitedRow | None:
     """A row under which this one would fit as data. A title or a remark is narrower than that."""
-    for rows in readings.values():
+    for rows in parses.values():
         row = next((row for row in rows if row.line == header.line), None)
         if row is None or len(row.cells) < 2:
             continue
@@ -105,7 +105,7 @@ def _header_above(header: Header, readings: Readings) -> DelimitedRow | None:
                 return above
     if len(header.cells) > 1:
         return None
-    rows = readings[header.dialect]
+    rows = parses[header.dialect]
     if not (filled := _filled(rows, header.line)):
         return None
     # In a single column, only several words with an empty row below them look like a title.
@@ -113,8 +113,8 @@ def _header_above(header: Header, readings: Readings) -> DelimitedRow | None:
     return None if is_title else filled[0]
 
 
-def _widest(readings: Readings) -> DelimitedRow | None:
-    rows = [row for rows in readings.values() for row in _filled(rows)]
+def _widest(parses: Parses) -> DelimitedRow | None:
+    rows = [row for rows in parses.values() for row in _filled(rows)]
     return max(
         rows, key=lambda row: (len(_texts(row)) > 1, -row.line, len(row.cells)), default=None
     )

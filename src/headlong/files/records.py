@@ -41,6 +41,10 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def cell_text(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else to_json(value)
+
+
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
     """From the file's start, with their ends. A line that is too long is None."""
     file.seek(0)

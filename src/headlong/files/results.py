@@ -14,7 +14,7 @@ from headlong.core.result import Result
 from headlong.files.compression import Codec, codec_for, format_suffix
 from headlong.files.delimited import Dialect, split
 from headlong.files.formulas import guard_answer, guard_cell
-from headlong.files.records import Record, to_json
+from headlong.files.records import Record, cell_text, to_json
 
 FORMAT_VERSION = 1
 
@@ -28,7 +28,7 @@ _NOT_WRITTEN |= {".zip", ".7z", ".tar", ".tgz", ".lz4", ".br"}
 
 
 class Ending(NamedTuple):
-    """How a row came out."""
+    """Whether a row failed, and whether its answer reached the token limit."""
 
     failed: bool
     cut_off: bool
@@ -61,8 +61,8 @@ class ResultLayout:
         if self.delimiter is None:
             return json_line(result_row(record, outcome)).encode()
         given, own = record.exact or record.columns, result_row(Record(record.line), outcome)
-        cells = [guard_cell(_as_text(given.get(name))) for name in self.columns]
-        cells += [guard_answer(_as_text(own.get(name))) for name in _TABLE_FIELDS]
+        cells = [guard_cell(cell_text(given.get(name))) for name in self.columns]
+        cells += [guard_answer(cell_text(own.get(name))) for name in _TABLE_FIELDS]
         text = io.StringIO()
         # Without the mark, Excel does not take the file for UTF-8.
         text.write("\N{BYTE ORDER MARK}" * first)
@@ -119,7 +119,3 @@ def _renamed(columns: Collection[str]) -> list[str]:
             name = f"input_{name}"
         names[name] = None
     return list(names)
-
-
-def _as_text(value: object) -> str:
-    return "" if value is None else value if isinstance(value, str) else to_json(value)

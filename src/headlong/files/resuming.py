@@ -1,6 +1,6 @@
-"""A run's output file, with a bookmark beside it for as long as the run is unfinished.
+"""A run's output file, with a bookmark (NAME.resume) beside it while the run is unfinished.
 
-The bookmark says how much of the file is certain. What lies beyond is cut off, and answered again.
+The bookmark says how much of the file is synced to disk. The rest is cut off, and answered again.
 """
 
 import fcntl
@@ -27,7 +27,7 @@ from headlong.files.results import Ending, ResultLayout
 from headlong.files.sources import version_of
 
 FORMAT, FORMAT_VERSION = "headlong-run", 2
-_MARK_SECONDS = 1.0
+_SYNC_SECONDS = 1.0
 _BLOCK_BYTES = 2**20
 _OPENING_BYTES = 256
 
@@ -62,24 +62,24 @@ class Output:
     ) -> None:
         self._path, self._file, self._run, self._layout = path, file, run, layout
         self.tally = RowCounts()
-        # Rows compress badly one by one, so they wait for the next mark.
+        # Rows compress badly one by one, so they wait for the next sync.
         self._waiting = bytearray()
-        # The rows, the size and the hash of what the file holds. One value, as Ctrl-C may come.
+        # The file's rows, size and hash. They are one value, so that Ctrl-C cannot part them.
         self._stored = RowCounts(), 0, hashlib.sha256()
         # The file's first bytes, noted before they are written. They tell it from another file
-        # while none of it is certain.
+        # while none of it is synced.
         self._opening = b""
         self._version = version_of(str(path))
-        self._marked_at = 0.0
+        self._synced_at = 0.0
 
     def write(self, record: Record, outcome: Result | HeadlongError) -> None:
         self._waiting += self._layout.row(record, outcome, not self.tally.rows)
         self.tally = self.tally.plus(Ending.of(outcome))
-        due = time.monotonic() > self._marked_at + _MARK_SECONDS
+        due = time.monotonic() > self._synced_at + _SYNC_SECONDS
         if due or self._layout.codec is None:
             self._store()
         if due:
-            self.mark()
+            self.sync()
 
     def finish(self) -> None:
         self._store()
@@ -91,7 +91,7 @@ class Output:
         with suppress(OSError, _ChangedError):
             self._store()
         moved = not is_at_path(self._file, self._path)
-        self.mark(changed or moved)
+        self.sync(changed or moved)
         if moved:
             mode = os.fstat(self._file.fileno()).st_mode & 0o777
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -99,7 +99,7 @@ class Output:
                 self._file.seek(0)
                 shutil.copyfileobj(self._file, backup)
 
-    def mark(self, changed: bool = False) -> None:
+    def sync(self, changed: bool = False) -> None:
         os.fsync(self._file.fileno())
         tally, size, digest = self._stored
         bookmark = {
@@ -114,9 +114,9 @@ class Output:
             "changed": changed,
         }
         replace_file(bookmark_of(self._path), json.dumps(bookmark, indent=2).encode())
-        self._marked_at = time.monotonic()
+        self._synced_at = time.monotonic()
 
-    def go_to(self, bookmark: Config, records: Iterator[Record]) -> bool:
+    def resume(self, bookmark: Config, records: Iterator[Record]) -> bool:
         """Returns False if the file does not hold this run's rows."""
         # What the user saved while the run went on is theirs, and nothing of it is cut off.
         if bookmark.values.get("changed") is not True and not self._cut_to(bookmark):
@@ -175,7 +175,7 @@ class Output:
         content = codec.compress(content) if codec else content
         if not size:
             self._opening = content[:_OPENING_BYTES]
-            self.mark()
+            self.sync()
         self._file.seek(size)
         view = memoryview(content)
         while view:
@@ -256,14 +256,14 @@ def open_output(
         except BlockingIOError:
             raise HeadlongError(f"Another run is writing {path}.") from None
         output = Output(path, file, run, layout)
-        if bookmark is None or not output.go_to(bookmark, records()):
+        if bookmark is None or not output.resume(bookmark, records()):
             if bookmark and not overwrite:
                 way = "Move it away to resume" if backup.is_file() else "Name another file"
                 raise HeadlongError(
                     f"{path} has changed since its run stopped. {way}, or pass --overwrite."
                 )
             file.truncate(0)
-        output.mark()
+        output.sync()
         if was_unfinished:
             backup.unlink(missing_ok=True)
         try:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from headlong.core.errors import HeadlongError, brief
-from headlong.files.records import to_json
+from headlong.files.records import cell_text
 
 # What is in double braces, or else what is in single ones.
 _BRACED = re.compile(r"\{\{([^{}\n]+)\}\}|\{([^{}\n]+)\}")
@@ -51,21 +51,21 @@ class Template:
         """A template that is just one column passes on a list, such as chat messages, whole."""
         if (alone := _BRACED.fullmatch(self._text)) and alone[2]:
             value = _value(row, alone[2])
-            return value if isinstance(value, list) else _as_text(value)
+            return value if isinstance(value, list) else cell_text(value)
 
         def filled(found: re.Match[str]) -> str:
             double, single = found.groups()
             if single:
-                return _as_text(_value(row, single)) if single in self._names else found[0]
+                return cell_text(_value(row, single)) if single in self._names else found[0]
             if double in self._names:
-                return f"{{{_as_text(_value(row, double))}}}"
+                return f"{{{cell_text(_value(row, double))}}}"
             return f"{{{double}}}" if _is_meant_as_column(double, self._known) else found[0]
 
         return _BRACED.sub(filled, self._text)
 
     def values(self, row: Mapping[str, Any]) -> list[str]:
         """What `fill` takes from the row."""
-        return [_as_text(_value(row, name)) for name in sorted(self._names)]
+        return [cell_text(_value(row, name)) for name in sorted(self._names)]
 
 
 def _is_meant_as_column(name: str, known: set[str]) -> bool:
@@ -79,7 +79,3 @@ def _value(row: Mapping[str, Any], name: str) -> Any:
     if not columns or row[columns[0]] is None:
         raise HeadlongError(f"The row has no value for {{{name}}}.")
     return row[columns[0]]
-
-
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else to_json(value)

@@ -17,7 +17,7 @@ from headlong.server.bodies import error_response, json_response
 from headlong.server.errors import ApiError
 from headlong.server.exchange import Exchange
 from headlong.server.fields import check_model
-from headlong.server.guard import Guard
+from headlong.server.guard import AccessControl
 from headlong.server.service import Service
 from headlong.server.settings import Settings
 
@@ -37,7 +37,7 @@ def build_app(model: Model, settings: Settings) -> FastAPI:
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     policy = {"Content-Security-Policy": _policy(page)}
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(AccessControl, settings=settings)
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:

@@ -1,4 +1,4 @@
-"""JSON in and out."""
+"""Reads and parses the JSON of a request, and encodes that of a reply."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from headlong.server.errors import ApiError
 from headlong.server.settings import MAX_BODY_BYTES, PATIENCE_SECONDS
 from headlong.server.workers import check_cancelled
 
-# Of one token's entry in a reply: choices[i].logprobs.content[j].
+# The depth of one token's entry in a reply: choices[i].logprobs.content[j].
 _TOKEN_DEPTH = 5
 
 
@@ -58,7 +58,7 @@ def encode(value: object) -> bytes:
 
 
 def encode_reply(reply: Mapping[str, object]) -> bytes:
-    """In pieces, since `json.dumps` holds the interpreter's lock for as long as it runs."""
+    """In pieces, since `json.dumps` holds the GIL for as long as it runs."""
     return b"".join(_pieces(reply, _TOKEN_DEPTH))
 
 

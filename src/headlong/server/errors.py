@@ -51,6 +51,7 @@ def as_api_error(error: BaseException, param: str | None = None) -> ApiError:
 
 @contextmanager
 def blaming(param: str) -> Iterator[None]:
+    """Names the request's field in the errors that are raised inside."""
     try:
         yield
     except HeadlongError as error:

@@ -1,6 +1,6 @@
 """One request for a completion, from its body to its last byte.
 
-The event loop only passes bytes and news along. Whatever grows with a request runs in a worker.
+The event loop only passes bytes and chunks along. Work that grows with a request runs in a worker.
 """
 
 import asyncio
@@ -24,8 +24,8 @@ from headlong.server.replies import Reply
 from headlong.server.service import Service, ServingPlan
 from headlong.server.settings import PATIENCE_SECONDS
 
-# As nginx counts a client that left.
-_GONE = 499
+# nginx's status for a client that disconnected.
+_CLIENT_CLOSED = 499
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -34,27 +34,27 @@ _STREAM_HEADERS = [
 
 
 class Exchange(Response):
-    """It does its work as it is sent, which is where a disconnect can be seen."""
+    """A response that generates while it is sent, since only there can a disconnect be seen."""
 
     def __init__(self, service: Service, chat: bool) -> None:
         super().__init__()
         self._service, self._chat = service, chat
         self._arrived = time.perf_counter()
-        self._started = self._heard = False
+        self._started = self._has_first_token = False
         self._news = asyncio.Queue[News]()
         # Of the prompts that are being answered, by their numbers.
         self._tickets: dict[int, Ticket] = {}
         self._results: dict[int, Result] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, error = _GONE, None
+        status, error = _CLIENT_CLOSED, None
         try:
             content = await read_body(Request(scope, receive))
             await _while_connected(receive, asyncio.create_task(self._answer(content, scope, send)))
             status = 200
         except (ClientDisconnect, TimeoutError):
             # To end without a response would be logged as a fault of ours.
-            error = None if self._started else ApiError(_GONE, "The client has gone.")
+            error = None if self._started else ApiError(_CLIENT_CLOSED, "The client has gone.")
         except asyncio.CancelledError:
             error = ApiError(503, "The server was stopped before the answer was finished.")
         except Exception as failure:
@@ -72,10 +72,10 @@ class Exchange(Response):
         with service.place(1):
             async with service.turn(size):
                 plan = await run(self._plan, content)
-            order, tenant = plan.order, service.tenants.find(scope[KEY], plan.order.salt)
-            copies = order.n // plan.tasks
+            request, tenant = plan.order, service.tenants.find(scope[KEY], plan.order.salt)
+            copies = request.n // plan.tasks
             reply = Reply(
-                order, service.settings.name, service.tokenizer, copies, service.end_tokens
+                request, service.settings.name, service.tokenizer, copies, service.end_tokens
             )
             with service.place(plan.window * plan.tasks - 1):
                 try:
@@ -84,11 +84,11 @@ class Exchange(Response):
                     for ticket in self._tickets.values():
                         ticket.cancel()
                 service.note_latency(time.perf_counter() - self._arrived)
-                ending = await run(self._ending, plan, reply)
-                if order.stream:
-                    await self._send_events(send, ending, last=True)
+                final = await run(self._final_bytes, plan, reply)
+                if request.stream:
+                    await self._send_events(send, final, last=True)
                 else:
-                    await self._send_whole(send, ending)
+                    await self._send_whole(send, final)
 
     def _plan(self, content: bytearray) -> ServingPlan:
         service = self._service
@@ -129,15 +129,15 @@ class Exchange(Response):
     async def _next_news(
         self, plan: ServingPlan
     ) -> tuple[list[tuple[int, list[Chunk]]], BaseException | None]:
-        """All that has come, up to the first failure."""
+        """All chunks that the engine has sent, up to the first failure."""
         metrics, news = self._service.metrics, list[tuple[int, list[Chunk]]]()
         while not (news and self._news.empty()):
             number, chunks = await self._news.get()
             if isinstance(chunks, BaseException):
                 return news, chunks
             news.append((number, chunks))
-            if not self._heard:
-                self._heard = True
+            if not self._has_first_token:
+                self._has_first_token = True
                 metrics.first_token.observe(time.perf_counter() - self._arrived)
             if result := chunks[-1].result:
                 self._results[number] = result
@@ -147,7 +147,7 @@ class Exchange(Response):
                     del self._tickets[prompt]
         return news, None
 
-    def _ending(self, plan: ServingPlan, reply: Reply) -> bytes:
+    def _final_bytes(self, plan: ServingPlan, reply: Reply) -> bytes:
         """The whole reply, or the end of a stream."""
         if plan.order.stream and not plan.order.include_usage:
             return b""

@@ -53,7 +53,7 @@ _OPTIONS = (
 )
 # These too, but a method can name a model.
 _METHODS = ("guides", "search", "unmask")
-# Requests share cached text only if they agree in all of these.
+# Requests share the prefix cache only if they agree in all of these.
 _SALTS = ("cache_salt", "prompt_cache_key", "safety_identifier", "user")
 # These have no bearing on the answer.
 _IGNORED = {
@@ -64,7 +64,7 @@ _IGNORED = {
     "service_tier",
     "store",
 }
-# What we lack, each with the values at which it does nothing.
+# Unsupported fields, each with the values that do nothing and so are accepted.
 _NEUTRAL: dict[str, list[object]] = {
     "add_generation_prompt": [True],
     "best_of": [1],

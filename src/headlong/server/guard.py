@@ -1,4 +1,4 @@
-"""Who may ask, and as which tenant. It stands before every route."""
+"""Middleware that authenticates each request, and says which tenant it belongs to."""
 
 import base64
 import hmac
@@ -26,7 +26,7 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-class Guard:
+class AccessControl:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._local = app, settings.local
         self._keys = [key.encode() for key in settings.keys]
@@ -47,7 +47,7 @@ class Guard:
         if scope["method"] == "POST" and "origin" in headers and not is_json:
             raise ApiError(403, "A request from a browser must be application/json.")
         if not self._keys:
-            # Such a page can also have its own name resolve to this machine.
+            # By DNS rebinding, such a page can also have its own name resolve to this machine.
             if self._local and not is_loopback(_host(headers)):
                 raise ApiError(403, "Without --api-key, the server answers only as localhost.")
             proxied = any(name in headers for name in _PROXY_HEADERS)

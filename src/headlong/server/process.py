@@ -56,7 +56,7 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._await_reading()
+        self._watch_for_stall()
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -66,12 +66,12 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
         self._stop_waiting()
 
-    def _await_reading(self) -> None:
+    def _watch_for_stall(self) -> None:
         unread = self.transport.get_write_buffer_size()
 
         def check() -> None:
             if self.transport.get_write_buffer_size() < unread:
-                self._await_reading()
+                self._watch_for_stall()
             else:
                 self.transport.abort()
 

@@ -4,7 +4,7 @@ import re
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -25,23 +25,23 @@ _WORD_GAP = re.compile(r"(?<=\S) (?=\S)")
 class Reply:
     def __init__(
         self,
-        order: CompletionRequest,
+        request: CompletionRequest,
         model: str,
         tokenizer: Tokenizer,
         copies: int,
         ends: Sequence[int],
     ) -> None:
-        """Each task stands for `copies` choices in a row."""
-        self._order, self._tokenizer, self._copies = order, tokenizer, copies
+        """Each task fills `copies` consecutive choices, since greedy ones are computed once."""
+        self._request, self._tokenizer, self._copies = request, tokenizer, copies
         self._ends = ends
-        prefix = "chatcmpl" if order.chat else "cmpl"
+        prefix = "chatcmpl" if request.chat else "cmpl"
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
         self._offsets: dict[int, Offsets] = {}
-        # The tasks that a stream has begun to tell of.
+        # The tasks whose first event has been sent.
         self._begun: set[int] = set()
         self._unsent_warnings: list[str] = []
 
@@ -50,13 +50,13 @@ class Reply:
         request = tasks[0].request
         if request.dropped:
             which = (
-                f"prompt {first // len(tasks)}" if len(self._order.prompts) > 1 else "the prompt"
+                f"prompt {first // len(tasks)}" if len(self._request.prompts) > 1 else "the prompt"
             )
             self._unsent_warnings.append(
                 f"This model's tokenizer cannot represent {brief(request.dropped)} in {which}. "
                 "The model did not see those characters."
             )
-        if request.options.logprobs is not None and not self._order.chat:
+        if request.options.logprobs is not None and not self._request.chat:
             context = request.prompt if request.continues_prompt else ()
             for number in range(first, first + len(tasks)):
                 self._offsets[number] = Offsets(self._tokenizer, context)
@@ -65,31 +65,27 @@ class Reply:
         choices: list[dict[str, Any]] = []
         for number, result in enumerate(results):
             message = {"role": "assistant", "content": result.text, "refusal": None}
-            said: dict[str, Any] = (
-                {"message": message} if self._order.chat else {"text": result.text}
-            )
-            choices += self._choices(number, said, result.logprobs, result.finish_reason)
-        kind = "chat.completion" if self._order.chat else "text_completion"
+            payload = {"message": message} if self._request.chat else {"text": result.text}
+            choices += self._choices(number, payload, result.logprobs, result.finish_reason)
+        kind = "chat.completion" if self._request.chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices, "usage": usage, **self._warn()}
 
     def events(self, number: int, chunks: Sequence[Chunk]) -> Iterator[dict[str, Any]]:
         def event(
             delta: dict[str, str], logprobs: list[Logprob] | None = None, reason: str | None = None
         ) -> Iterator[dict[str, Any]]:
-            said: dict[str, Any] = (
-                {"delta": delta} if self._order.chat else {"text": delta.get("content", "")}
-            )
-            return (self._event([one]) for one in self._choices(number, said, logprobs, reason))
+            payload = {"delta": delta} if self._request.chat else {"text": delta.get("content", "")}
+            return (self._event([one]) for one in self._choices(number, payload, logprobs, reason))
 
-        if number not in self._begun and self._order.chat:
+        if number not in self._begun and self._request.chat:
             self._begun.add(number)
             yield from event({"role": "assistant", "content": ""})
-        for group in [[chunk] for chunk in chunks] if self._order.include_drafts else [chunks]:
+        for group in [[chunk] for chunk in chunks] if self._request.include_drafts else [chunks]:
             text = "".join(chunk.text for chunk in group)
             logprobs = [entry for chunk in group for entry in chunk.logprobs or ()]
             drafts = {"from_draft": group[0].from_draft, "tokens": len(group[0].token_ids)}
-            if text or logprobs or self._order.include_drafts:
-                extra = {"headlong": drafts} if self._order.include_drafts else {}
+            if text or logprobs or self._request.include_drafts:
+                extra = {"headlong": drafts} if self._request.include_drafts else {}
                 yield from (one | extra for one in event({"content": text}, logprobs or None))
         if result := chunks[-1].result:
             yield from event({}, reason=result.finish_reason)
@@ -99,29 +95,29 @@ class Reply:
 
     def usage(self, results: Sequence[Result], longest_answer: int) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
-        firsts = results[:: self._order.n // self._copies]
-        read = sum(result.stats.prompt_tokens for result in firsts)
-        written = self._copies * sum(len(result.token_ids) for result in results)
-        prediction = str(self._order.options.get("prediction", "")).replace("\r\n", "\n")
+        firsts = results[:: self._request.n // self._copies]
+        prompt = sum(result.stats.prompt_tokens for result in firsts)
+        completion = self._copies * sum(len(result.token_ids) for result in results)
+        prediction = str(self._request.options.get("prediction", "")).replace("\r\n", "\n")
         predicted = _encoded(self._tokenizer, prediction)
-        reach = predicted[: 2 * longest_answer]
-        right = self._copies * sum(_shared_tokens(reach, result.token_ids) for result in results)
+        usable = predicted[: 2 * longest_answer]
+        shared = self._copies * sum(_shared_tokens(usable, result.token_ids) for result in results)
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
             "prompt_tokens_details": {
                 "cached_tokens": sum(result.stats.reused_tokens for result in firsts)
             },
             "completion_tokens_details": {
-                "accepted_prediction_tokens": right,
-                "rejected_prediction_tokens": self._copies * len(results) * len(predicted) - right,
+                "accepted_prediction_tokens": shared,
+                "rejected_prediction_tokens": self._copies * len(results) * len(predicted) - shared,
             },
         }
 
     def _event(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        kind = "chat.completion.chunk" if self._order.chat else "text_completion"
-        usage = {"usage": None} if self._order.include_usage else {}
+        kind = "chat.completion.chunk" if self._request.chat else "text_completion"
+        usage = {"usage": None} if self._request.include_usage else {}
         return {**self._head, "object": kind, "choices": choices, **usage, **self._warn()}
 
     def _warn(self) -> dict[str, list[str]]:
@@ -129,19 +125,23 @@ class Reply:
         return {"warnings": warnings} if warnings else {}
 
     def _choices(
-        self, number: int, said: dict[str, Any], logprobs: list[Logprob] | None, reason: str | None
+        self,
+        number: int,
+        body: Mapping[str, Any],
+        logprobs: list[Logprob] | None,
+        reason: str | None,
     ) -> list[dict[str, Any]]:
         check_cancelled()
         shaped: dict[str, Any] | None = None
         entries = [entry for entry in logprobs or () if entry.token_id not in self._ends]
-        if logprobs is not None and self._order.chat:
+        if logprobs is not None and self._request.chat:
             content = [
                 self._token(entry) | {"top_logprobs": [self._token(top) for top in entry.top]}
                 for entry in entries
             ]
             shaped = {"content": content, "refusal": None}
         elif offsets := self._offsets.get(number):
-            placed = offsets.place(said["text"], entries, last=reason is not None)
+            placed = offsets.place(body["text"], entries, last=reason is not None)
             if placed or logprobs is not None:
                 shaped = {
                     "tokens": [one.token for one in placed],
@@ -150,7 +150,7 @@ class Reply:
                     "text_offset": [one.offset for one in placed],
                 }
         return [
-            {"index": index, **said, "logprobs": shaped, "finish_reason": reason}
+            {"index": index, **body, "logprobs": shaped, "finish_reason": reason}
             for index in range(number * self._copies, (number + 1) * self._copies)
         ]
 
@@ -173,7 +173,7 @@ def _finite(entry: Logprob) -> float:
 
 
 def _encoded(tokenizer: Tokenizer, text: str) -> list[int]:
-    """In pieces that end with a word, so that a long text takes little memory and can be left."""
+    """In pieces that end with a word, to bound the memory and to allow cancellation."""
     tokens, start = list[int](), 0
     while start < len(text):
         check_cancelled()

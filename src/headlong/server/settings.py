@@ -1,4 +1,4 @@
-"""What whoever starts a server decides, and the limits that hold for every server."""
+"""A server's configuration, and the limits that hold for every server."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ MAX_ANSWERS = 1024
 MAX_TOP_LOGPROBS = 20
 # Of one request at a time: its choices times the beams or the samples of its search.
 MAX_PATHS = 16
-# A client that sends or reads nothing for so long gives up its place.
+# A client that sends or reads nothing for so long is disconnected.
 PATIENCE_SECONDS = 60
 _MAX_KEYS = 64
 

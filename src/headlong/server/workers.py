@@ -27,11 +27,11 @@ def any_running() -> bool:
 
 class Workers:
     def __init__(self, requests: int) -> None:
-        """Each request that the server has room for can have a thread, so none waits for one."""
+        """Each request that the server admits can have a thread, so none waits for one."""
         self._pool = ThreadPoolExecutor(requests, "headlong-request")
 
     async def run(self, work: Callable[..., Value], *arguments: object) -> Value:
-        """If cancelled, it still waits for the thread, so that the request keeps its place."""
+        """If cancelled, it still waits for the thread, so that the request counts as running."""
         cancelled = threading.Event()
 
         def watched() -> Value:
@@ -56,7 +56,7 @@ class Workers:
 
 
 class CancellableTokenizer:
-    """Cutting a prompt or reading a document takes many calls. Each is a chance to stop.
+    """Truncating a prompt or tokenising a document takes many calls. Each is a chance to stop.
 
     `encode_answer` is not, since the grammar's library calls it and cannot take an exception.
     """
@@ -67,7 +67,7 @@ class CancellableTokenizer:
         self.spell = tokenizer.spell
 
     def count(self, text: str) -> int:
-        """A counter looks this up once, and then calls it for each chunk."""
+        """A caller may look this up once, and then call it for each chunk."""
         check_cancelled()
         return self._tokenizer.count(text)
 

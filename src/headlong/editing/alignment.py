@@ -1,4 +1,4 @@
-"""A piece beside its answer, and which of the piece's words are facts."""
+"""The words of a piece and of its answer, and which are facts: numbers, units, names, quotes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _USUAL_CASE = 5
 
 @dataclass(frozen=True)
 class Change:
+    """Replaces the old words at `old` by `words`, which the answer has at `new`."""
+
     old: range
     new: range
     words: tuple[Word, ...]
@@ -32,7 +34,7 @@ class Alignment:
 
     old: Sequence[Word]
     new: Sequence[Word]
-    # For each old word, that of its sentence.
+    # For each old word, the lexicon of its sentence's language.
     lexicons: Sequence[Lexicon]
     sentence_starts: frozenset[int]
     style: HouseStyle
@@ -56,6 +58,9 @@ class Alignment:
     def is_number(self, i: int) -> bool:
         text = self.old[i].shown.lower() if 0 <= i < len(self.old) else ""
         return any(map(str.isdigit, text)) or bool(spelling.NUMERAL.fullmatch(text))
+
+    def is_fact_or_number(self, i: int) -> bool:
+        return self.is_fact(i) or self.is_number(i)
 
     def _is_name(self, i: int) -> bool:
         word, lexicon = self.old[i], self.lexicon(i)
@@ -102,7 +107,7 @@ class Alignment:
         return len(word.shown) < shortest and not self.is_function_word(word, i)
 
     def starts_sentence(self, j: int) -> bool:
-        """In the answer."""
+        """Whether the new word does."""
         if j and self.new[j - 1].text in "(\u00bf\u00a1":
             j -= 1
         return not j or self.new[j - 1].text in SENTENCE_ENDS
@@ -114,6 +119,6 @@ class Alignment:
         before, after = self.old[start - 1], self.old[end]
         if before.quoted and after.quoted:
             return True
-        return (self.is_fact(start - 1) or self.is_number(start - 1)) and (
+        return self.is_fact_or_number(start - 1) and (
             self.is_number(end) or (self.is_fact(end) and (start == end or before.protected))
         )
