@@ -361,8 +361,10 @@ def frees_its_kv_slots(case):
     # An error inside the loop, and errors in forward passes, a draft model's among them.
     faults = [(Answer, "end_pass", min(1, last), HeadlongError("An error for want of memory."))]
     faults += [(runner, "run", call, MemoryError()) for call in {min(n, last) for n in (1, 2, 5)}]
-    for fault in faults:
+    for owner, name, call, error in faults:
         with _frees_all_slots() as patch:
-            _fail(patch, *fault)
-            _unless_refused(case, "memory")
+            _fail(patch, owner, name, call, error)
+            answered = _unless_refused(case, "memory")
+        # A drafter that goes by the clock may need fewer passes this time.
+        assert not answered or call > 1, "The error did not reach the request."
     assert whole(case.run()) == whole(expected)
