@@ -11,14 +11,7 @@ from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, NotNativeError
-from headlong.models.blocks import (
-    MAX_OF_A_KIND,
-    Layers,
-    activation_named,
-    equal_heads,
-    layer_norm,
-    projection,
-)
+from headlong.models import blocks
 from headlong.models.operations import Architecture, Norm, Projection
 
 Doubles = npt.NDArray[np.float64]
@@ -53,7 +46,7 @@ def _fairseq_angles(positions: int, width: int, config: Config) -> Doubles:
 
 @dataclass(frozen=True)
 class BartVariant:
-    # Each block normalises its input, and each stack its result; or each block its result.
+    # Pre-norm, with a final norm; or post-norm.
     normalises_first: bool
     # Without these, the positions are learned, and the embeddings are normalised.
     angles: Callable[[int, int, Config], Doubles] | None = None
@@ -79,21 +72,21 @@ class _Bart:
             raise NotNativeError("The native engine cannot run this decoder without its encoder.")
         self.width, self.vocabulary = config.size("d_model"), config.size("vocab_size")
         self.positions = config.size("max_position_embeddings", 1024, _MAX_POSITIONS)
-        self.heads = equal_heads(config, "decoder_attention_heads", self.width)
-        if self.heads != equal_heads(config, "encoder_attention_heads", self.width):
-            raise NotNativeError("The native engine needs the same heads in both stacks.")
+        self.heads = blocks.equal_heads(config, "decoder_attention_heads", self.width)
+        if self.heads != blocks.equal_heads(config, "encoder_attention_heads", self.width):
+            raise NotNativeError("The native engine needs the same heads in encoder and decoder.")
         if not config.flag("share_encoder_decoder_embeddings", True):
             raise HeadlongError(
-                f"{config.where} gives each stack its own vocabulary: not supported."
+                f"{config.where} gives the decoder its own vocabulary: not supported."
             )
-        self.linear = partial(projection, weights, bias=True)
+        self.linear = partial(blocks.projection, weights, bias=True)
 
     def architecture(self) -> Architecture:
-        depth = self.config.size("decoder_layers", high=MAX_OF_A_KIND)
-        encoder, decoder = self.stack("encoder"), self.stack("decoder")
-        readers = [f"model.decoder.layers.{index}.encoder_attn" for index in range(depth)]
+        depth = self.config.size("decoder_layers", high=blocks.MAX_EXTENT)
+        encoder, decoder = self.layers("encoder"), self.layers("decoder")
+        cross = [f"model.decoder.layers.{index}.encoder_attn" for index in range(depth)]
         final = self.final_norm("encoder")
-        encoder.offer_to_decoder([self.fused(name, "kv", final) for name in readers])
+        encoder.store_cross_kv([self.fused(name, "kv", final) for name in cross])
         bias = None
         if self.weights.has("final_logits_bias"):
             bias = self.weights.floats("final_logits_bias", 1, self.vocabulary)[0]
@@ -102,29 +95,27 @@ class _Bart:
             decoder=decoder.program(),
             head=Projection((self.table("lm_head"),), self.final_norm("decoder"), bias),
             heads=self.heads,
-            kv_layers=depth,
-            vocabulary_size=self.vocabulary,
             context_length=self.positions,
             positions=self.positions,
         )
 
-    def stack(self, stack: str) -> Layers:
+    def layers(self, module: str) -> blocks.Layers:
         config, width = self.config, self.width
-        layers, scale = self.embed(stack), self.heads.size**-0.5
-        inner = config.size(f"{stack}_ffn_dim")
-        activation = activation_named(
+        layers, scale = self.embed(module), self.heads.size**-0.5
+        inner = config.size(f"{module}_ffn_dim")
+        activation = blocks.activation_named(
             config.text("activation_function", self.variant.activation), config
         )
-        for index in range(config.size(f"{stack}_layers", high=MAX_OF_A_KIND)):
-            layer = f"model.{stack}.layers.{index}"
-            # No encoder layer's keys outlive it, so all borrow the first plane.
-            kv_layer = index if stack == "decoder" else 0
+        for index in range(config.size(f"{module}_layers", high=blocks.MAX_EXTENT)):
+            layer = f"model.{module}.layers.{index}"
+            # No encoder layer's keys outlive it, so all use KV layer 0.
+            kv_layer = index if module == "decoder" else 0
             before, after = self.norms(f"{layer}.self_attn_layer_norm")
             layers.self_attention(
                 kv_layer, *self.attention(f"{layer}.self_attn", "qkv", before), scale=scale
             )
             layers.normalise(after)
-            if stack == "decoder":
+            if module == "decoder":
                 before, after = self.norms(f"{layer}.encoder_attn_layer_norm")
                 parts = self.attention(f"{layer}.encoder_attn", "q", before)
                 layers.cross_attention(kv_layer, *parts, scale=scale)
@@ -137,16 +128,16 @@ class _Bart:
             layers.normalise(after)
         return layers
 
-    def embed(self, stack: str) -> Layers:
+    def embed(self, module: str) -> blocks.Layers:
         scaled = self.config.flag("scale_embedding", self.variant.scales_embedding)
-        table = self.table(f"model.{stack}.embed_tokens")
-        layers = Layers(table, self.heads, self.width**0.5 if scaled else 1.0)
-        name = f"model.{stack}.embed_positions.weight"
+        table = self.table(f"model.{module}.embed_tokens")
+        layers = blocks.Layers(table, self.heads, self.width**0.5 if scaled else 1.0)
+        name = f"model.{module}.embed_positions.weight"
         if self.variant.angles is None:
             layers.add_positions(
                 self.weights.tensor(name, self.positions + 2, self.width), offset=2
             )
-            layers.normalise(self.norm(f"model.{stack}.layernorm_embedding"))
+            layers.normalise(self.norm(f"model.{module}.layernorm_embedding"))
             return layers
         if self.variant is MARIAN and self.weights.has(name):
             layers.add_positions(self.weights.tensor(name, self.positions, self.width))
@@ -180,8 +171,8 @@ class _Bart:
         """The norm before a block and the one after it, of which there is only one."""
         return (self.norm(name), None) if self.variant.normalises_first else (None, self.norm(name))
 
-    def final_norm(self, stack: str) -> Norm | None:
-        return self.norm(f"model.{stack}.layer_norm") if self.variant.normalises_first else None
+    def final_norm(self, module: str) -> Norm | None:
+        return self.norm(f"model.{module}.layer_norm") if self.variant.normalises_first else None
 
     def norm(self, name: str) -> Norm:
-        return layer_norm(self.weights, name, self.width, 1e-5)
+        return blocks.layer_norm(self.weights, name, self.width, 1e-5)

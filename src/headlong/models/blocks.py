@@ -11,8 +11,8 @@ from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError, NotNativeError, brief
 from headlong.models import operations as op
 
-# The engine's limit on layers, on heads and on the size of a head.
-MAX_OF_A_KIND = 4096
+# The native engine's limit on layers, on heads and on the size of a head.
+MAX_EXTENT = 4096
 
 _ACTIVATIONS: dict[str, op.Activation] = {
     "relu": "relu",
@@ -34,10 +34,18 @@ def activation_named(name: str, config: Config) -> op.Activation:
 
 def equal_heads(config: Config, key: str, width: int) -> op.AttentionHeads:
     """As many heads as `key` says, which divide the width among them."""
-    count = config.size(key, high=MAX_OF_A_KIND)
-    if width % count or width // count > MAX_OF_A_KIND:
+    count = config.size(key, high=MAX_EXTENT)
+    if width % count or width // count > MAX_EXTENT:
         raise HeadlongError(f"{key!r} in {config.where} does not divide {width} into heads.")
     return op.AttentionHeads(count, count, width // count)
+
+
+def tied_pair(
+    config: Config, weights: Weights, names: Sequence[str], width: int, usually_tied: bool = True
+) -> list[Tensor]:
+    """The embedding and the LM head."""
+    tied = names if config.flag("tie_word_embeddings", usually_tied) else []
+    return [weights.tied(name, tied, config.size("vocab_size"), width) for name in names]
 
 
 def layer_norm(weights: Weights, name: str, width: int, epsilon: float) -> op.Norm:
@@ -64,7 +72,7 @@ def projection(
 
 
 class Layers:
-    """Collects the operations of one stack. Each block adds its result to the hidden state."""
+    """Collects the operations of an encoder or a decoder. Each block adds to the hidden state."""
 
     def __init__(self, embedding: Tensor, heads: op.AttentionHeads, scale: float = 1.0) -> None:
         if heads.queries % heads.keys:
@@ -91,7 +99,7 @@ class Layers:
         if norm is not None:
             self._operations.append(op.Normalise(norm, self._hidden, self._hidden))
 
-    def rotary_angles(self, frequencies: Floats) -> op.Buffer:
+    def rope_table(self, frequencies: Floats) -> op.Buffer:
         angles = op.Buffer(2 * len(frequencies))
         self._operations.append(op.RopeTable(frequencies, angles))
         return angles
@@ -111,32 +119,24 @@ class Layers:
         output_norm: op.Norm | None = None,
         last: bool = False,
     ) -> None:
-        heads, first = self._heads, len(self._operations)
+        heads, mixed, first = self._heads, self._mixed, len(self._operations)
         projected = self._project(queries_keys_values)
         if head_norms is not None:
             of_queries, of_keys = head_norms
             self._operations += [
                 op.Normalise(of_queries, projected, projected, groups=heads.queries),
-                op.Normalise(of_keys, projected, projected, False, self._mixed.width, heads.keys),
+                op.Normalise(of_keys, projected, projected, False, mixed.width, heads.keys),
             ]
         if angles is not None:
             self._operations.append(op.Rope(projected, heads.queries + heads.keys, angles))
-        self._operations.append(op.StoreKV(projected, self._mixed.width, kv_layer))
+        self._operations.append(op.StoreKV(projected, mixed.width, kv_layer))
         if last:
             # The other rows of a prompt were needed only for their keys and values.
             self._operations.append(op.KeepOutputs((self._hidden, projected)))
         attend = op.Attend(
-            projected,
-            self._mixed,
-            kv_layer,
-            heads.queries,
-            scale,
-            False,
-            distance_bias,
-            window,
-            radius,
+            projected, mixed, kv_layer, heads.queries, scale, False, distance_bias, window, radius
         )
-        self._operations += [attend, *self._residual(output, self._mixed, output_norm)]
+        self._operations += [attend, *self._residual(output, mixed, output_norm)]
         self._end_block(first)
 
     def cross_attention(
@@ -159,11 +159,11 @@ class Layers:
         self._layer += 1
 
     def transform(self, layer: op.Projection) -> None:
-        """Ends a stack with one more layer, whose result takes the place of the hidden state."""
+        """Ends with a linear layer, whose result takes the place of the hidden state."""
         self._operations.append(op.Linear(layer, self._hidden, self._branch))
         self._hidden = self._branch
 
-    def offer_to_decoder(self, keys_values: Sequence[op.Projection]) -> None:
+    def store_cross_kv(self, keys_values: Sequence[op.Projection]) -> None:
         """Ends an encoder, by caching what each decoder layer's cross-attention will read."""
         for kv_layer, layer in enumerate(keys_values):
             projected = self._project(layer)

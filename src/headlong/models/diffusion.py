@@ -1,6 +1,6 @@
 """Masked diffusion models: LLaDA and Dream, and those that `headlong train` makes.
 
-They are Llama's and Qwen2's blocks. That rows see both ways is the business of whoever makes them.
+They are Llama's and Qwen2's blocks. Bidirectional attention comes from the masks of their rows.
 """
 
 import re
@@ -69,7 +69,7 @@ def describe_llada(config: Config, weights: Weights) -> Architecture:
 
 
 def describe_dream(config: Config, weights: Weights) -> Architecture:
-    """It was a causal model once, so each row still speaks of the next position."""
+    """It is tuned from a causal model, so each row predicts the next position."""
     masking = Masking(config.token("mask_token_id", 151666), shift=1)
     if config.flag("use_sliding_window", False):
         raise HeadlongError(f"use_sliding_window in {config.where} is not supported.")
@@ -84,7 +84,7 @@ def describe_own(config: Config, weights: Weights) -> Architecture:
     if (attention := config.text("attention")) not in ATTENTIONS:
         raise unknown_name(f"attention in {config.where}:", attention, ATTENTIONS)
     llama = Llama.describe(config, weights)
-    head = replace(llama.head, bias=weights.floats("lm_head.bias", llama.vocabulary_size))
+    head = replace(llama.head, bias=weights.floats("lm_head.bias", config.size("vocab_size")))
     block = config.size("block_size") if attention == "block" else None
     masking = None if attention == "causal" else Masking(config.token("mask_token_id"), block=block)
     return replace(llama, head=head, masking=masking)

@@ -13,6 +13,8 @@ _UNSUPPORTED = ["attn_logit_softcapping", "final_logit_softcapping", "use_bidire
 
 class Gemma3(Llama):
     defaults = MappingProxyType({"max_position_embeddings": 131072, "num_key_value_heads": 4})
+    may_have_mlp_bias = False
+    usual_head_size = 256
     ties_by_default = True
     normalises_heads = True
     lists_layer_types = True
@@ -32,17 +34,11 @@ class Gemma3(Llama):
     def slides(self, index: int) -> bool:
         return (index + 1) % self.config.size("sliding_window_pattern", 6) != 0
 
-    def usual_head_size(self, heads: int) -> int:
-        return 256
-
     def embedding_scale(self) -> float:
         return float(self.width**0.5)
 
     def attention_scale(self) -> float:
         return float(self.config.number("query_pre_attn_scalar", 256) ** -0.5)
-
-    def feed_forward_bias(self) -> bool:
-        return False
 
     def frequencies(self, sliding: bool) -> Floats:
         # Before transformers 5, the bases stood at the top of the config.
@@ -54,7 +50,7 @@ class Gemma3(Llama):
         return self.norm(f"{layer}.input_layernorm"), self.norm(f"{layer}.post_attention_layernorm")
 
     def feed_forward_norms(self, layer: str) -> tuple[Norm, Norm | None]:
-        before, after = (f"{layer}.{side}_feedforward_layernorm" for side in ("pre", "post"))
+        before, after = (f"{layer}.{when}_feedforward_layernorm" for when in ("pre", "post"))
         return self.norm(before), self.norm(after)
 
     def norm(self, name: str, size: int | None = None) -> Norm:

@@ -2,7 +2,7 @@
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
-from headlong.models.blocks import MAX_OF_A_KIND, Layers, activation_named, equal_heads, layer_norm
+from headlong.models import blocks
 from headlong.models.operations import Activation, Architecture, Norm, Projection
 
 _ALIASES = {
@@ -15,15 +15,15 @@ _ALIASES = {
 
 def describe(config: Config, weights: Weights) -> Architecture:
     config = config.with_aliases(_ALIASES)
-    width, vocabulary = config.size("n_embd"), config.size("vocab_size")
-    depth, positions = config.size("n_layer", high=MAX_OF_A_KIND), config.size("n_positions", 1024)
-    inner, heads = config.size("n_inner", 4 * width), equal_heads(config, "n_head", width)
-    gelu = activation_named(config.text("activation_function", "gelu_new"), config)
+    width, positions = config.size("n_embd"), config.size("n_positions", 1024)
+    depth = config.size("n_layer", high=blocks.MAX_EXTENT)
+    inner, heads = config.size("n_inner", 4 * width), blocks.equal_heads(config, "n_head", width)
+    gelu = blocks.activation_named(config.text("activation_function", "gelu_new"), config)
     scale = heads.size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
 
     def norm(name: str) -> Norm:
-        return layer_norm(weights, name, width, config.number("layer_norm_epsilon", 1e-5))
+        return blocks.layer_norm(weights, name, width, config.number("layer_norm_epsilon", 1e-5))
 
     def linear(
         name: str, inputs: int, outputs: int, norm: Norm | None = None, then: Activation = "none"
@@ -33,9 +33,8 @@ def describe(config: Config, weights: Weights) -> Architecture:
         return Projection((matrix,), norm, weights.floats(f"{name}.bias", outputs), then)
 
     names = ["transformer.wte.weight", "lm_head.weight"]
-    tied = names if config.flag("tie_word_embeddings", True) else []
-    table, head = (weights.tied(name, tied, vocabulary, width) for name in names)
-    layers = Layers(table, heads)
+    table, head = blocks.tied_pair(config, weights, names, width)
+    layers = blocks.Layers(table, heads)
     layers.add_positions(weights.tensor("transformer.wpe.weight", positions, width))
     for index in range(depth):
         layer = f"transformer.h.{index}"
@@ -54,8 +53,6 @@ def describe(config: Config, weights: Weights) -> Architecture:
         decoder=layers.program(),
         head=Projection((head,), norm("transformer.ln_f")),
         heads=heads,
-        kv_layers=depth,
-        vocabulary_size=vocabulary,
         context_length=positions,
         positions=positions,
     )

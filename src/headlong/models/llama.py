@@ -9,7 +9,7 @@ from headlong.checkpoint.weights import Weights
 from headlong.core import checks
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
-from headlong.models.blocks import MAX_OF_A_KIND, Layers, activation_named, projection
+from headlong.models.blocks import MAX_EXTENT, Layers, activation_named, projection, tied_pair
 from headlong.models.operations import Architecture, AttentionHeads, Buffer, Norm, Projection
 from headlong.models.rotary import rotary_frequencies
 
@@ -19,6 +19,10 @@ class Llama:
     defaults: Mapping[str, object] = MappingProxyType({"max_position_embeddings": 2048})
     ties_by_default = False
     normalises_heads = False
+    # Whether the family has the setting mlp_bias.
+    may_have_mlp_bias = True
+    # Where the config gives none; 0 stands for the width over the heads.
+    usual_head_size = 0
     # Whether transformers fills in layer_types, where the config lacks it.
     lists_layer_types = False
     activation_setting = ("hidden_act", "silu")
@@ -27,9 +31,9 @@ class Llama:
         config = config.with_defaults(self.defaults)
         self.config, self.weights = config, weights
         self.width = config.size("hidden_size")
-        self.depth = config.size("num_hidden_layers", high=MAX_OF_A_KIND)
-        queries = config.size("num_attention_heads", high=MAX_OF_A_KIND)
-        size = config.size("head_dim", self.usual_head_size(queries), high=MAX_OF_A_KIND)
+        self.depth = config.size("num_hidden_layers", high=MAX_EXTENT)
+        queries = config.size("num_attention_heads", high=MAX_EXTENT)
+        size = config.size("head_dim", self.usual_head_size or self.width // queries, MAX_EXTENT)
         self.heads = AttentionHeads(queries, config.size("num_key_value_heads", queries), size)
 
     @classmethod
@@ -37,13 +41,11 @@ class Llama:
         return cls(config, weights).architecture()
 
     def architecture(self) -> Architecture:
-        weights, vocabulary = self.weights, self.config.size("vocab_size")
         names = ["model.embed_tokens.weight", "lm_head.weight"]
-        tied = names if self.config.flag("tie_word_embeddings", self.ties_by_default) else []
-        table, head = (weights.tied(name, tied, vocabulary, self.width) for name in names)
+        table, head = tied_pair(self.config, self.weights, names, self.width, self.ties_by_default)
         layers = Layers(table, self.heads, self.embedding_scale())
         angles = {
-            sliding: layers.rotary_angles(self.frequencies(sliding))
+            sliding: layers.rope_table(self.frequencies(sliding))
             for sliding in {window is not None for window in self.windows}
         }
         for index, window in enumerate(self.windows):
@@ -53,8 +55,6 @@ class Llama:
             decoder=layers.program(),
             head=Projection((head,), self.norm("model.norm")),
             heads=self.heads,
-            kv_layers=self.depth,
-            vocabulary_size=vocabulary,
             context_length=self.context_length(),
         )
 
@@ -72,11 +72,8 @@ class Llama:
 
     def add_attention(self, layers: Layers, index: int, angles: Buffer, window: int | None) -> None:
         layer, heads = f"model.layers.{index}", self.heads
-        name, queries, keys = (
-            f"{layer}.self_attn",
-            heads.queries * heads.size,
-            heads.keys * heads.size,
-        )
+        name = f"{layer}.self_attn"
+        queries, keys = heads.queries * heads.size, heads.keys * heads.size
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         bias_in, bias_out = self.attention_biases()
         head_norms = None
@@ -99,7 +96,8 @@ class Llama:
         )
 
     def add_feed_forward(self, layers: Layers, layer: str) -> None:
-        inner, bias = self.config.size("intermediate_size"), self.feed_forward_bias()
+        inner = self.config.size("intermediate_size")
+        bias = self.may_have_mlp_bias and self.config.flag("mlp_bias", False)
         before, after = self.feed_forward_norms(layer)
         up = projection(
             self.weights,
@@ -135,9 +133,6 @@ class Llama:
         """Whether the layer has the window, where the config does not list the layers' types."""
         return True
 
-    def usual_head_size(self, heads: int) -> int:
-        return self.width // heads
-
     def embedding_scale(self) -> float:
         return 1.0
 
@@ -147,9 +142,6 @@ class Llama:
     def attention_biases(self) -> tuple[bool, bool]:
         """Of the queries, keys and values, and of the output."""
         return (self.config.flag("attention_bias", False),) * 2
-
-    def feed_forward_bias(self) -> bool:
-        return self.config.flag("mlp_bias", False)
 
     def frequencies(self, sliding: bool) -> Floats:
         return rotary_frequencies(self.config, self.heads.size)

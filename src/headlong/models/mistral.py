@@ -7,12 +7,10 @@ from headlong.models.llama import Llama
 
 class Mistral(Llama):
     defaults = MappingProxyType({"max_position_embeddings": 131072, "num_key_value_heads": 8})
+    may_have_mlp_bias = False
 
     def window(self) -> int | None:
         return self.config.optional_size("sliding_window", 4096)
 
     def attention_biases(self) -> tuple[bool, bool]:
         return False, False
-
-    def feed_forward_bias(self) -> bool:
-        return False

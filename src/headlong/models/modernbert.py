@@ -9,18 +9,16 @@ from headlong.checkpoint.weights import Weights
 from headlong.core import checks
 from headlong.core.backend import Masking
 from headlong.core.batch import Floats
-from headlong.models.blocks import MAX_OF_A_KIND, Layers, activation_named, equal_heads, projection
+from headlong.models import blocks
 from headlong.models.operations import Architecture, Norm, Projection
 from headlong.models.rotary import rope_of_layers, rotary_frequencies
 
 
 def describe(config: Config, weights: Weights) -> Architecture:
     width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
-    depth, inner = (
-        config.size("num_hidden_layers", high=MAX_OF_A_KIND),
-        config.size("intermediate_size"),
-    )
-    heads = equal_heads(config, "num_attention_heads", width)
+    depth = config.size("num_hidden_layers", high=blocks.MAX_EXTENT)
+    inner = config.size("intermediate_size")
+    heads = blocks.equal_heads(config, "num_attention_heads", width)
 
     def norm(name: str) -> Norm:
         biased = config.flag("norm_bias", False)
@@ -30,19 +28,17 @@ def describe(config: Config, weights: Weights) -> Architecture:
     def linear(
         name: str, inputs: int, outputs: int, bias: str, before: Norm | None = None
     ) -> Projection:
-        return projection(
+        return blocks.projection(
             weights, inputs, {name: outputs}, norm=before, bias=config.flag(bias, False)
         )
 
     names = ["model.embeddings.tok_embeddings.weight", "decoder.weight"]
-    tied = names if config.flag("tie_word_embeddings", True) else []
-    table, decoder = (weights.tied(name, tied, vocabulary, width) for name in names)
+    table, decoder = blocks.tied_pair(config, weights, names, width)
     radius = config.size("sliding_window", max(1, config.size("local_attention", 128) // 2))
-    layers = Layers(table, heads)
+    layers = blocks.Layers(table, heads)
     layers.normalise(norm("model.embeddings.norm"))
     angles = {
-        local: layers.rotary_angles(_frequencies(config, local, heads.size))
-        for local in (False, True)
+        local: layers.rope_table(_frequencies(config, local, heads.size)) for local in (False, True)
     }
     for index, local in enumerate(_local_layers(config, depth)):
         layer = f"model.layers.{index}"
@@ -60,21 +56,19 @@ def describe(config: Config, weights: Weights) -> Architecture:
         halves = tuple(
             replace(up.weights[0], stored=half) for half in np.split(up.weights[0].stored, 2)
         )
-        activation = activation_named(config.text("hidden_activation", "gelu"), config)
+        activation = blocks.activation_named(config.text("hidden_activation", "gelu"), config)
         layers.feed_forward(
             replace(up, weights=halves, activation=activation, gated=True),
             linear(f"{layer}.mlp.Wo", inner, width, "mlp_bias"),
         )
     dense = linear("head.dense", width, width, "classifier_bias", norm("model.final_norm"))
-    activation = activation_named(config.text("classifier_activation", "gelu"), config)
+    activation = blocks.activation_named(config.text("classifier_activation", "gelu"), config)
     layers.transform(replace(dense, activation=activation))
     bias = weights.floats("decoder.bias", vocabulary) if config.flag("decoder_bias", True) else None
     return Architecture(
         decoder=layers.program(),
         head=Projection((decoder,), norm("head.norm"), bias),
         heads=heads,
-        kv_layers=depth,
-        vocabulary_size=vocabulary,
         context_length=config.size("max_position_embeddings", 8192),
         masking=Masking(None, fills_gaps=True),
     )

@@ -94,7 +94,7 @@ class RopeTable:
 
 @dataclass(frozen=True)
 class Rope:
-    """Turns the first `heads` heads of each row by its angles."""
+    """Applies RoPE to the first `heads` heads of each row."""
 
     buffer: Buffer
     heads: int
@@ -112,7 +112,7 @@ class StoreKV:
 
 @dataclass(frozen=True)
 class Attend:
-    """Attends to what each row sees in one plane of the cache; if `cross`, to its source."""
+    """Attends to what each row sees in one layer of the KV cache; if `cross`, to its source."""
 
     queries: Buffer
     out: Buffer
@@ -179,16 +179,18 @@ def layer_bounds(blocks: Sequence[Block], operations: int) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """An encoder leaves its result in the cache: the keys and values for cross-attention."""
+    """An encoder leaves its result in the KV cache: the keys and values for cross-attention."""
 
     encoder: Program | None = None
     decoder: Program
     head: Projection
     heads: AttentionHeads
-    kv_layers: int
-    vocabulary_size: int
     # The most tokens of the encoder's input; without an encoder, of prompt and answer together.
     context_length: int
     # The positions that a table of embeddings holds, if the model has one.
     positions: int | None = None
     masking: Masking | None = None
+
+    @property
+    def kv_layers(self) -> int:
+        return 1 + max(one.kv_layer for one in self.decoder.operations if isinstance(one, StoreKV))

@@ -7,6 +7,7 @@ from headlong.models.llama import Llama
 
 class _Qwen(Llama):
     defaults = MappingProxyType({"max_position_embeddings": 32768, "num_key_value_heads": 32})
+    may_have_mlp_bias = False
     lists_layer_types = True
 
     def window(self) -> int | None:
@@ -16,9 +17,6 @@ class _Qwen(Llama):
     def slides(self, index: int) -> bool:
         return index >= self.config.token("max_window_layers", 28)
 
-    def feed_forward_bias(self) -> bool:
-        return False
-
 
 class Qwen2(_Qwen):
     def attention_biases(self) -> tuple[bool, bool]:
@@ -27,6 +25,4 @@ class Qwen2(_Qwen):
 
 class Qwen3(_Qwen):
     normalises_heads = True
-
-    def usual_head_size(self, heads: int) -> int:
-        return 128
+    usual_head_size = 128

@@ -7,14 +7,7 @@ from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.backend import Masking
 from headlong.core.errors import NotNativeError
-from headlong.models.blocks import (
-    MAX_OF_A_KIND,
-    Layers,
-    activation_named,
-    equal_heads,
-    layer_norm,
-    projection,
-)
+from headlong.models import blocks
 from headlong.models.operations import Architecture, Projection
 
 
@@ -22,25 +15,24 @@ def describe(config: Config, weights: Weights) -> Architecture:
     if config.flag("is_decoder", False):
         raise NotNativeError("The native engine runs RoBERTa only as a model that fills gaps.")
     width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
-    depth, inner = (
-        config.size("num_hidden_layers", high=MAX_OF_A_KIND),
-        config.size("intermediate_size"),
+    depth = config.size("num_hidden_layers", high=blocks.MAX_EXTENT)
+    inner = config.size("intermediate_size")
+    heads = blocks.equal_heads(config, "num_attention_heads", width)
+    linear = partial(blocks.projection, weights, bias=True)
+    norm = partial(
+        blocks.layer_norm, weights, width=width, epsilon=config.number("layer_norm_eps", 1e-12)
     )
-    heads = equal_heads(config, "num_attention_heads", width)
-    linear = partial(projection, weights, bias=True)
-    norm = partial(layer_norm, weights, width=width, epsilon=config.number("layer_norm_eps", 1e-12))
-    activation = activation_named(config.text("hidden_act", "gelu"), config)
+    activation = blocks.activation_named(config.text("hidden_act", "gelu"), config)
 
     embeddings = "roberta.embeddings"
     names = [f"{embeddings}.word_embeddings.weight", "lm_head.decoder.weight"]
-    tied = names if config.flag("tie_word_embeddings", True) else []
-    table, decoder = (weights.tied(name, tied, vocabulary, width) for name in names)
+    table, decoder = blocks.tied_pair(config, weights, names, width)
     # Positions count from just after the padding token's id, and every token is of the first type.
     first, rows = config.token("pad_token_id", 1) + 1, config.size("max_position_embeddings", 512)
     positions = weights.floats(f"{embeddings}.position_embeddings.weight", rows, width)[first:]
     kinds = config.size("type_vocab_size", 2)
     kind = weights.floats(f"{embeddings}.token_type_embeddings.weight", kinds, width)[0]
-    layers = Layers(table, heads)
+    layers = blocks.Layers(table, heads)
     layers.add_positions(Tensor("positions", "F32", positions + kind))
     layers.normalise(norm(f"{embeddings}.LayerNorm"))
     for index in range(depth):
@@ -62,8 +54,6 @@ def describe(config: Config, weights: Weights) -> Architecture:
         decoder=layers.program(),
         head=Projection((decoder,), norm("lm_head.layer_norm"), bias),
         heads=heads,
-        kv_layers=depth,
-        vocabulary_size=vocabulary,
         context_length=len(positions),
         positions=len(positions),
         masking=Masking(None, fills_gaps=True),

@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embeddings."""
+"""The frequencies of RoPE."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def rotary_frequencies(config: Config, head_size: int, base: float = 10000.0) ->
         key = "original_max_position_embeddings"
         longest = config.values.get("max_position_embeddings")
         original = config.size(key) if config.has(key) else rope.size(key, longest)
-        return _slow_the_long_waves(frequencies, rope, original)
+        return _llama3_scaled(frequencies, rope, original)
     raise NotNativeError(f"The native engine lacks the rope type {brief(kind)}.")
 
 
@@ -43,8 +43,8 @@ def rope_of_layers(config: Config, sliding: bool, scaled: bool) -> Config:
     )
 
 
-def _slow_the_long_waves(frequencies: Floats, rope: Config, original: int) -> Floats:
-    """Waves that turn few times in the original context slow by `factor`; the fast ones stay."""
+def _llama3_scaled(frequencies: Floats, rope: Config, original: int) -> Floats:
+    """Frequencies with few periods in the original context slow by `factor`; the fast ones stay."""
     turns = frequencies * original / (2 * np.pi)
     kept = np.interp(
         turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1]

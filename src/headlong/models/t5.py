@@ -13,7 +13,7 @@ from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
-from headlong.models.blocks import MAX_OF_A_KIND, Layers, activation_named, projection
+from headlong.models.blocks import MAX_EXTENT, Layers, activation_named, projection
 from headlong.models.operations import Architecture, AttentionHeads, Norm, Program, Projection
 
 _ALIASES = {
@@ -40,32 +40,32 @@ def describe_multilingual(config: Config, weights: Weights) -> Architecture:
     return describe(Config(values, config.where), weights)
 
 
-def distance_buckets(buckets: int, reach: int, two_way: bool) -> npt.NDArray[np.int64]:
+def distance_buckets(buckets: int, reach: int, bidirectional: bool) -> npt.NDArray[np.int64]:
     """The bucket of each key from `reach` before its query to `reach` after it."""
     offsets = np.arange(-reach, reach + 1)
-    one_side = buckets // 2 if two_way else buckets
+    one_side = buckets // 2 if bidirectional else buckets
     exact = one_side // 2
     if not 0 < exact < reach:
         raise HeadlongError(f"config.json asks for {buckets} buckets over a distance of {reach}.")
-    distances = np.abs(offsets) if two_way else np.maximum(-offsets, 0)
+    distances = np.abs(offsets) if bidirectional else np.maximum(-offsets, 0)
     # Float32 throughout, as in training: some distances fall exactly on a bucket's edge.
     ratios = np.maximum(distances, exact).astype(np.float32) / np.float32(exact)
     logarithms = np.log(ratios.astype(np.float64)).astype(np.float32)
     steps = logarithms / np.float32(math.log(reach / exact)) * np.float32(one_side - exact)
     far = np.minimum(exact + steps.astype(np.int64), one_side - 1)
     bucket = np.where(distances < exact, distances, far)
-    return np.where(two_way & (offsets > 0), bucket + one_side, bucket)
+    return np.where(bidirectional & (offsets > 0), bucket + one_side, bucket)
 
 
 class _T5:
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config, self.weights = config, weights
         self.width, self.vocabulary = config.size("d_model"), config.size("vocab_size")
-        count = config.size("num_heads", high=MAX_OF_A_KIND)
-        self.heads = AttentionHeads(count, count, config.size("d_kv", high=MAX_OF_A_KIND))
+        count = config.size("num_heads", high=MAX_EXTENT)
+        self.heads = AttentionHeads(count, count, config.size("d_kv", high=MAX_EXTENT))
         self.inner = count * self.heads.size
-        self.encoder_depth = config.size("num_layers", high=MAX_OF_A_KIND)
-        self.decoder_depth = config.size("num_decoder_layers", self.encoder_depth, MAX_OF_A_KIND)
+        self.encoder_depth = config.size("num_layers", high=MAX_EXTENT)
+        self.decoder_depth = config.size("num_decoder_layers", self.encoder_depth, MAX_EXTENT)
 
     def architecture(self) -> Architecture:
         # Only the original was trained with a tied head, and scales the head's input to suit.
@@ -76,8 +76,6 @@ class _T5:
             decoder=self.decoder(),
             head=Projection((self.table("lm_head"),), self.norm("decoder.final_layer_norm", scale)),
             heads=self.heads,
-            kv_layers=self.decoder_depth,
-            vocabulary_size=self.vocabulary,
             context_length=self.config.size("n_positions", 1024),
         )
 
@@ -89,13 +87,13 @@ class _T5:
         bias = self.distance_bias("encoder")
         for index in range(self.encoder_depth):
             layer = f"encoder.block.{index}.layer"
-            # No layer's keys outlive it, so all borrow the first plane.
+            # No layer's keys outlive it, so all use KV layer 0.
             parts = self.attention(f"{layer}.0", "SelfAttention", "qkv")
             layers.self_attention(0, *parts, scale=1.0, distance_bias=bias)
             layers.feed_forward(*self.feed_forward(f"{layer}.1"))
         norm = self.norm("encoder.final_layer_norm")
-        readers = [f"decoder.block.{i}.layer.1.EncDecAttention" for i in range(self.decoder_depth)]
-        layers.offer_to_decoder([self.fused(name, "kv", norm) for name in readers])
+        cross = [f"decoder.block.{i}.layer.1.EncDecAttention" for i in range(self.decoder_depth)]
+        layers.store_cross_kv([self.fused(name, "kv", norm) for name in cross])
         return layers.program()
 
     def decoder(self) -> Program:
@@ -139,10 +137,10 @@ class _T5:
         )
         return up, projection(self.weights, size, {f"{layer}.DenseReluDense.wo": self.width})
 
-    def distance_bias(self, stack: str) -> Floats:
+    def distance_bias(self, module: str) -> Floats:
         buckets = self.config.size("relative_attention_num_buckets", 32)
         reach = self.config.size("relative_attention_max_distance", 128, high=2**15)
-        name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        name = f"{module}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         by_bucket = self.weights.floats(name, buckets, self.heads.queries)
-        by_distance = by_bucket[distance_buckets(buckets, reach, two_way=stack == "encoder")]
+        by_distance = by_bucket[distance_buckets(buckets, reach, bidirectional=module == "encoder")]
         return np.ascontiguousarray(by_distance.T)
