@@ -19,11 +19,11 @@ from headlong.speculative.trained.kinds import WRITERS
 from headlong.speculative.trained.round import DraftRound
 from headlong.speculative.trained.stopping import RULES
 from headlong.training.batches import BEYOND, Anchors, Group
+from headlong.training.builder import NetworkBuilder
 from headlong.training.kind import reach
 from headlong.training.kinds import parse_kind
 from headlong.training.kinds.block import glanced
-from headlong.training.kinds.lengths import _attention, _judge, _verdicts
-from headlong.training.materials import Materials
+from headlong.training.kinds.lengths import _attention, _predictions, _predictor
 from headlong.training.recording import PromptRow, record
 from headlong.training.student import AttentionMask, Student
 from headlong.training.teacher import load_teacher
@@ -61,7 +61,7 @@ def taught(checkpoint):
 
 def whole_design(kind, teacher):
     tokens = np.arange(VOCABULARY, dtype=np.int32)
-    return kind.design(Materials(teacher), tokens, np.zeros((0, 4), np.int32))
+    return kind.design(NetworkBuilder(teacher), tokens, np.zeros((0, 4), np.int32))
 
 
 def batch_at(examples, anchors, span):
@@ -91,12 +91,12 @@ def test_the_frozen_layers_in_pytorch_give_the_targets_own_states(taught, family
     student, anchors = Student(design, teacher.architecture.heads, CPU), [2, 9]
     batch = batch_at(examples, anchors, 5)
     states = student.run("block", AttentionMask(batch), batch.inputs)
-    chances = student.logits(states).softmax(-1).gather(-1, batch.ahead[..., None])[..., 0]
+    probabilities = student.logits(states).softmax(-1).gather(-1, batch.ahead[..., None])[..., 0]
     for row, example in enumerate(examples):
         for column, anchor in enumerate(anchors):
             expected = example.states[anchor : anchor + 5].float()
             assert (states[row, column] - expected).norm() < 0.02 * expected.norm()
-    torch.testing.assert_close(chances, batch.chances, rtol=0.05, atol=1e-3)
+    torch.testing.assert_close(probabilities, batch.probabilities, rtol=0.05, atol=1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -128,11 +128,11 @@ def test_a_round_on_the_engine_equals_training(taught, family, name):
 @pytest.mark.parametrize("family", ["llama-biased", "t5"])
 def test_a_judge_on_the_engine_equals_training(taught, family):
     teacher, examples = taught(family)
-    materials, design = Materials(teacher), whole_design(parse_kind("small:span=4"), teacher)
-    design = replace(design, networks={"block": _judge(materials, _attention(materials, 4))})
-    batch, states = batch_at(examples, [3, 11], 4), torch.randn(2, 2, 4, materials.width)
+    builder, design = NetworkBuilder(teacher), whole_design(parse_kind("small:span=4"), teacher)
+    design = replace(design, networks={"block": _predictor(builder, _attention(builder, 4))})
+    batch, states = batch_at(examples, [3, 11], 4), torch.randn(2, 2, 4, builder.width)
     student = Student(design, teacher.architecture.heads, CPU)
-    expected = _verdicts(student, "block", batch, batch.inputs, states)[1, 1].detach()
+    expected = _predictions(student, "block", batch, batch.inputs, states)[1, 1].detach()
     current, sequence = native_round(teacher, design, PROMPTS[1], examples[1], 11)
     with closing(sequence), closing(current):
         found = finished(current.judge("block", batch.inputs[1, 1].tolist(), states[1, 1].numpy()))
@@ -164,7 +164,7 @@ def test_the_frozen_kinds_train_only_their_own_parts(taught):
 def test_a_batch_holds_what_follows_each_anchor(taught):
     _, examples = taught("llama-biased")
     batch, answer = batch_at(examples, [1, 12], 4), examples[1].answer.tolist()
-    assert batch.read.tolist() == [[11, 22], [3, 14]]
+    assert batch.cached.tolist() == [[11, 22], [3, 14]]
     assert batch.unread[1].tolist() == [answer[0], answer[11]]
     assert batch.ahead[1].tolist() == [answer[1:5], [*answer[12:], BEYOND, BEYOND]]
     assert torch.equal(batch.states[1, 1], examples[1].states[11].float())

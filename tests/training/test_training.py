@@ -182,8 +182,8 @@ def test_damaged_state_is_named(checkpoint, out):
 
 
 def test_the_best_checkpoint_is_kept(checkpoint, out, monkeypatch):
-    marks = iter([1.0, 3.0, 3.0, 2.0])
-    monkeypatch.setattr(loop, "evaluate", lambda *_: EvalMetrics(next(marks)))
+    metrics = iter([1.0, 3.0, 3.0, 2.0])
+    monkeypatch.setattr(loop, "evaluate", lambda *_: EvalMetrics(next(metrics)))
     train(checkpoint(), out, "block", 4, 24, "--keep-state")
     best = (out / "drafter.safetensors").read_bytes()
     train(checkpoint(), out, "block", 8)
@@ -293,7 +293,7 @@ def test_no_other_file_is_replaced(checkpoint, folder, out):
         (["block:span=1"], "at least 2"),
         (["adapter:exit=2"], "at most 1"),
         (["lengths"], "needs a drafter"),
-        (["lengths:drafter=x,loss=reach"], "guesses no tokens"),
+        (["lengths:drafter=x,loss=reach"], "drafts no tokens"),
         (["lengths:drafter={model}"], "no drafter that headlong train made"),
         (["lengths:drafter={block}"], "kind small or adapter"),
         (["block", 1, 1], "two different prompts"),

@@ -1,9 +1,6 @@
 """A trained drafter's networks, which use the target's KV cache and some of its weights."""
 
-import hashlib
 from collections.abc import Sequence
-
-import numpy as np
 
 from headlong.backends.packing import Packer
 from headlong.backends.runner import LMHead, PackedDecoder, ProgramRunner
@@ -14,23 +11,6 @@ from headlong.models.designs import DrafterDesign, shared_names
 
 # Its drafts are within a hundredth as long as in eight bits, and take a quarter less time.
 _PRECISION: Precision = "int4"
-_SAMPLED_EMBEDDINGS = 256
-
-
-def fingerprint(decoder: PackedDecoder) -> str:
-    """Tells models apart by the weights that no precision takes below bfloat16."""
-    program = decoder.program
-    (tokens, _), layers = program.embedding, program.linear_layers()
-    rows = range(0, tokens.rows, max(1, tokens.rows // _SAMPLED_EMBEDDINGS))
-    shapes = [(matrix.rows, matrix.inputs) for matrix, _ in (*layers, decoder.head)]
-    digest = hashlib.sha256(np.array(shapes, "<i8").tobytes())
-    norms = [layer.projection.norm for layer in layers]
-    norms += [s.operation.norm for s in program.steps if isinstance(s.operation, op.Normalise)]
-    floats = [tokens.read(rows).ravel(), *(norm.weight for norm in norms if norm)]
-    bits = np.concatenate(floats).view(np.uint32)
-    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    digest.update(nearest_even.astype("<u2").tobytes())
-    return digest.hexdigest()[:32]
 
 
 class DraftHead:

@@ -1,5 +1,6 @@
 """The cheaper forms of a decoder, and those that output more, on any executor."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,6 @@ from typing import cast
 
 import numpy as np
 
-from headlong.backends.draft_heads import fingerprint
 from headlong.backends.packing import ATTENTION
 from headlong.backends.quantized import QuantizedDecoder
 from headlong.backends.runner import PackedDecoder, ProgramRunner, ProgramScores
@@ -15,10 +15,12 @@ from headlong.core.backend import Backend
 from headlong.core.batch import Floats, Scores, SequenceRows
 from headlong.core.memo import Memo
 from headlong.core.precision import Precision
+from headlong.models import operations as op
 
 _BITS: dict[Precision, int] = {"int8": 8, "int4": 4}
 # A runner that skips blocks shares the weights, but has a program and logits of its own.
 _MAX_SHORTENED = 16
+_SAMPLED_EMBEDDINGS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,4 +75,16 @@ class DecoderVariants:
         return self._copies.get(bits)
 
     def fingerprint(self) -> str:
-        return fingerprint(self.decoder)
+        """Tells models apart by the weights that no precision takes below bfloat16."""
+        program = self.decoder.program
+        (tokens, _), layers = program.embedding, program.linear_layers()
+        rows = range(0, tokens.rows, max(1, tokens.rows // _SAMPLED_EMBEDDINGS))
+        shapes = [(matrix.rows, matrix.inputs) for matrix, _ in (*layers, self.decoder.head)]
+        digest = hashlib.sha256(np.array(shapes, "<i8").tobytes())
+        norms = [layer.projection.norm for layer in layers]
+        norms += [s.operation.norm for s in program.steps if isinstance(s.operation, op.Normalise)]
+        floats = [tokens.read(rows).ravel(), *(norm.weight for norm in norms if norm)]
+        bits = np.concatenate(floats).view(np.uint32)
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        digest.update(nearest_even.astype("<u2").tobytes())
+        return digest.hexdigest()[:32]

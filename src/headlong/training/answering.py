@@ -39,7 +39,7 @@ class Answering:
     def run(
         self, runner: RequestRunner, prepare: Prepare, kv_layers: Collection[int], share: float
     ) -> None:
-        budget, rows = self._budget, self._while_there_is_room(share)
+        budget, rows = self._budget, self._while_time_and_space_last(share)
         with closing(record(runner, rows, prepare, kv_layers, lambda: budget.signal)) as outcomes:
             for row, outcome in outcomes:
                 self._take(row, outcome)
@@ -47,7 +47,7 @@ class Answering:
                     self._save()
         self._save()
 
-    def _while_there_is_room(self, share: float) -> Iterator[PromptRow]:
+    def _while_time_and_space_last(self, share: float) -> Iterator[PromptRow]:
         budget = self._budget
         space = _SPACE_SHARE * min(usable_memory(), self._folder.free_bytes() + self._bytes)
         for number, row in enumerate(self._rows):

@@ -1,7 +1,7 @@
 """Places in the target's answers where a draft could start, gathered into batches.
 
-At such an anchor the target has written a token and not yet read it. Shapes name B examples, N
-anchors in each, and K tokens ahead.
+At such an anchor the target has chosen a token that is not yet in its KV cache. Shapes name B
+examples, N anchors in each, and K tokens ahead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,15 +22,15 @@ _MAX_ANCHORS = 8
 
 @dataclass(frozen=True)
 class Batch:
-    # By plane, [B, slots, keys and values, heads, size].
-    keys: dict[int, torch.Tensor]
+    # By KV layer, [B, slots, keys and values, heads, size].
+    kv: dict[int, torch.Tensor]
     source: dict[int, torch.Tensor]
     source_lengths: torch.Tensor  # [B]
-    read: torch.Tensor  # [B, N]: how many tokens the target has read.
+    cached: torch.Tensor  # [B, N]: how many tokens the target's KV cache holds.
     states: torch.Tensor  # [B, N, width]: the hidden states that gave the unread tokens, or 0.
     unread: torch.Tensor  # [B, N]
     ahead: torch.Tensor  # [B, N, K]
-    chances: torch.Tensor  # [B, N, K]: the target's probability for each token ahead.
+    probabilities: torch.Tensor  # [B, N, K]: the target's probability for each token ahead.
 
     @property
     def inputs(self) -> torch.Tensor:
@@ -92,20 +92,20 @@ class Anchors:
 
         anchors = torch.tensor([group.anchors for group in groups], device=device)
         prompts = torch.tensor([len(e.tokens) - len(e.states) for e in examples], device=device)
-        read = prompts[:, None] - 1 + anchors
-        reach = max(1, int(read.max()))
-        tokens = gathered(padded([e.tokens for e in examples], BEYOND), read, BEYOND)
+        cached = prompts[:, None] - 1 + anchors
+        reach = max(1, int(cached.max()))
+        tokens = gathered(padded([e.tokens for e in examples], BEYOND), cached, BEYOND)
         states = padded([e.states[[a - 1 for a in anchors]] for e, anchors in groups]).float()
         source_lengths = [max(map(len, e.source.values()), default=0) for e in examples]
         return Batch(
-            {p: padded([e.keys[p][:reach] for e in examples]).float() for p in examples[0].keys},
+            {p: padded([e.kv[p][:reach] for e in examples]).float() for p in examples[0].kv},
             {p: padded([e.source[p] for e in examples]).float() for p in examples[0].source},
             torch.tensor(source_lengths, device=device),
-            read,
+            cached,
             states * (anchors > 0)[..., None],
             tokens[..., 0],
             tokens[..., 1:],
-            gathered(padded([e.chances for e in examples]), anchors, 0)[..., :-1],
+            gathered(padded([e.probabilities for e in examples]), anchors, 0)[..., :-1],
         )
 
     def _group(self, number: int) -> Group:

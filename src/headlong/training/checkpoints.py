@@ -44,10 +44,10 @@ def restore_checkpoint(
     try:
         with safe_open(folder.checkpoint, framework="pt") as file:
             notes = json.loads(file.metadata()["progress"])
-            marks = {
+            metrics = {
                 name: notes[name] and EvalMetrics(*notes[name]) for name in ("untrained", "best")
             }
-            progress = Progress(**notes | marks)
+            progress = Progress(**notes | metrics)
             for name, weight in student.trained.items():
                 weight.copy_(file.get_tensor(name))
                 if progress.steps:

@@ -20,12 +20,12 @@ from headlong.core.errors import HeadlongError
 from headlong.speculative.drafter import DraftMethod
 from headlong.training.answering import Answering
 from headlong.training.budget import Budget
+from headlong.training.builder import NetworkBuilder
 from headlong.training.checkpoints import Progress
+from headlong.training.dataset import Dataset, build_dataset
 from headlong.training.folder import RunFolder
 from headlong.training.kind import Kind
-from headlong.training.lessons import Lessons, draw_up
 from headlong.training.loop import Loop
-from headlong.training.materials import Materials
 from headlong.training.recording import PromptRow
 from headlong.training.student import Student
 from headlong.training.teacher import Teacher
@@ -33,10 +33,10 @@ from headlong.training.teacher import Teacher
 
 def start_accelerator(device: str, threads: int | None, budget: Budget) -> Accelerator:
     # The other processes wait for the first, which has the target answer.
-    patience = InitProcessGroupKwargs(timeout=timedelta(seconds=budget.seconds, hours=1))
+    timeout = InitProcessGroupKwargs(timeout=timedelta(seconds=budget.seconds, hours=1))
     # Processes on a CPU join each other only if accelerate is told that it is one.
     cpu = device == "cpu" or not torch.accelerator.is_available()
-    accelerator = Accelerator(cpu=cpu, mixed_precision="no", kwargs_handlers=[patience])
+    accelerator = Accelerator(cpu=cpu, mixed_precision="no", kwargs_handlers=[timeout])
     if device not in ("auto", accelerator.device.type):
         raise HeadlongError(
             f"Training can use {accelerator.device.type} here, not {device}. Give --device auto, "
@@ -64,10 +64,9 @@ class TrainingRun:
     ) -> Progress | None:
         """Returns None if a signal has stopped it."""
         main, budget = self.accelerator.is_main_process, self.budget
-        kv_layers = self.kind.kv_layers(Materials(self.teacher))
+        kv_layers = self.kind.kv_layers(NetworkBuilder(self.teacher))
         rows = _shuffled(rows)
-        with ExitStack() as stack:
-            stack.enter_context(budget.catching_signals())
+        with budget.catching_signals(), ExitStack() as stack:
             if main:
                 stack.enter_context(self.folder.claimed(self._identity(rows, options), overwrite))
                 if not self.folder.checkpoint.is_file():
@@ -87,10 +86,10 @@ class TrainingRun:
 
     def _identity(self, rows: Sequence[PromptRow], options: Mapping[str, Any]) -> dict[str, object]:
         prompts = json.dumps([row.prompt for row in rows]).encode()
-        judged = [self.teacher.drafter_weights(name) for name in self.kind.earlier_drafters()]
+        earlier = [self.teacher.drafter_weights(name) for name in self.kind.earlier_drafters()]
         lasting = {k: v for k, v in asdict(self.kind).items() if k not in ("rate", "rows")}
         return {
-            "weights to start from": [hashlib.sha256(p.read_bytes()).hexdigest() for p in judged],
+            "weights to start from": [hashlib.sha256(p.read_bytes()).hexdigest() for p in earlier],
             "model weights": [self.teacher.name.fingerprint, self.teacher.model.precision],
             "prompts": hashlib.sha256(prompts).hexdigest(),
             "generation options": dict(options),
@@ -115,26 +114,28 @@ class TrainingRun:
 
     def _train(self, kv_layers: set[int]) -> Progress:
         kind, architecture, accelerator = self.kind, self.teacher.architecture, self.accelerator
-        lessons = self._lessons(kv_layers)
+        dataset = self._dataset(kv_layers)
         with _memory_advice(kind):
-            materials = Materials(self.teacher, lessons.state_size)
-            design = kind.design(materials, lessons.shortlist, lessons.ngrams)
+            builder = NetworkBuilder(self.teacher, dataset.state_size)
+            design = kind.design(builder, dataset.shortlist, dataset.ngrams)
             student = Student(design, architecture.heads, accelerator.device)
             self._say(
                 f"Training {sum(weight.numel() for weight in student.parameters()):,} weights on "
-                f"{accelerator.device.type}, on {lessons.taught.count:,} tokens of "
-                f"{len(lessons.taught.examples):,} answers."
+                f"{accelerator.device.type}, on {dataset.train.count:,} tokens of "
+                f"{len(dataset.train.examples):,} answers."
             )
             where = self.teacher.name, self.folder, self.budget
-            return Loop(kind, student, lessons, *where, accelerator, self._say).run()
+            return Loop(kind, student, dataset, *where, accelerator, self._say).run()
 
-    def _lessons(self, kv_layers: set[int]) -> Lessons:
+    def _dataset(self, kv_layers: set[int]) -> Dataset:
         answers = {
             n: one for shard in self.folder.shards(kv_layers) for n, one in shard.examples.items()
         }
         has_encoder = self.teacher.architecture.encoder is not None
         try:
-            return draw_up([answers[number] for number in sorted(answers)], self.kind, has_encoder)
+            return build_dataset(
+                [answers[number] for number in sorted(answers)], self.kind, has_encoder
+            )
         except HeadlongError:
             # This run cannot be resumed, and must not stand in the way of one with more prompts.
             if self.accelerator.is_main_process:

@@ -14,7 +14,7 @@ from headlong.training.student import Student
 class EvalMetrics(NamedTuple):
     # If every draft were its likeliest chain, at full length.
     tokens_a_pass: float
-    # Only for a kind that is judged by it.
+    # Only for a kind that is selected by its loss.
     error: float | None = None
 
     def beat(self, other: "EvalMetrics") -> bool:
@@ -31,17 +31,17 @@ class EvalMetrics(NamedTuple):
 @torch.no_grad()
 def evaluate(kind: Kind, student: Student, anchors: Anchors, device: torch.device) -> EvalMetrics:
     accepted: defaultdict[int, dict[int, int]] = defaultdict(dict)
-    errors = []
+    losses = []
     for groups in anchors.in_order():
         batch = anchors.batch(groups, device)
         for group, counts in zip(groups, kind.accepted(student, batch).tolist(), strict=True):
             accepted[id(group.example)].update(zip(group.anchors, counts, strict=True))
-        if kind.judged_by_error:
-            errors.append(float(kind.error(student, batch, 1.0)))
+        if kind.selected_by_loss:
+            losses.append(float(kind.compute_loss(student, batch, 1.0)))
     lengths = {id(example): len(example.states) for example in anchors.examples}
     passes = sum(_passes(length, accepted[key]) for key, length in lengths.items())
     return EvalMetrics(
-        sum(lengths.values()) / passes, sum(errors) / len(errors) if errors else None
+        sum(lengths.values()) / passes, sum(losses) / len(losses) if losses else None
     )
 
 

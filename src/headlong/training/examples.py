@@ -14,13 +14,13 @@ from headlong.core.errors import HeadlongError, first_line
 
 @dataclass(frozen=True)
 class Example:
-    # What the decoder read before the answer, and then the answer.
+    # The decoder's prompt, and then the answer.
     tokens: torch.Tensor
     # For each token of the answer: the hidden state that gave it, and its probability.
     states: torch.Tensor
-    chances: torch.Tensor
-    # By plane, [slots, keys and values, heads, size]: of all tokens but the last, and of the input.
-    keys: dict[int, torch.Tensor]
+    probabilities: torch.Tensor
+    # By layer, the KV cache of all tokens but the last, and of the encoder's input.
+    kv: dict[int, torch.Tensor]
     source: dict[int, torch.Tensor]
 
     @property
@@ -28,8 +28,8 @@ class Example:
         return self.tokens[-len(self.states) :]
 
     def parts(self) -> dict[str, torch.Tensor]:
-        parts = {"tokens": self.tokens, "states": self.states, "chances": self.chances}
-        parts |= {f"keys.{kv_layer}": keys for kv_layer, keys in self.keys.items()}
+        parts = {"tokens": self.tokens, "states": self.states, "chances": self.probabilities}
+        parts |= {f"keys.{kv_layer}": keys for kv_layer, keys in self.kv.items()}
         return parts | {f"source.{kv_layer}": keys for kv_layer, keys in self.source.items()}
 
 

@@ -108,8 +108,8 @@ class RunFolder:
         _write(self.path / name, content)
 
     def save_drafter(self, weights: bytes, config: str) -> None:
-        _write(self.path / self._weights, weights)
-        _write(self.path / design_files.CONFIG, config.encode())
+        self.save(self._weights, weights)
+        self.save(design_files.CONFIG, config.encode())
 
     def drop_state(self) -> None:
         """The run's description goes first: what an interruption leaves must not be resumed."""

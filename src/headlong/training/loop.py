@@ -11,10 +11,10 @@ from headlong.core.errors import HeadlongError
 from headlong.models.design_files import TargetName, config_text, weights_bytes
 from headlong.training.budget import Budget
 from headlong.training.checkpoints import Progress, restore_checkpoint, save_checkpoint
+from headlong.training.dataset import Dataset
 from headlong.training.evaluation import evaluate
 from headlong.training.folder import RunFolder
 from headlong.training.kind import Kind
-from headlong.training.lessons import Lessons
 from headlong.training.student import Student
 
 _WARMUP_STEPS = 40
@@ -27,7 +27,7 @@ _MAX_BAD_STEPS = 20
 
 
 @dataclass
-class _Chore:
+class _PeriodicTask:
     """Is due when the work since the last time has taken `parts` times as long as it does."""
 
     work: Callable[[], None]
@@ -46,7 +46,7 @@ class _Chore:
 class Loop:
     kind: Kind
     student: Student
-    lessons: Lessons
+    dataset: Dataset
     target: TargetName
     folder: RunFolder
     budget: Budget
@@ -59,13 +59,13 @@ class Loop:
         self._sizes = [_size(weight) for weight in self.student.trained.values()]
         groups = [{"params": [weight]} for weight in self.student.trained.values()]
         self._optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=1e-12, fused=True)
-        self._evaluating = _Chore(self._evaluate, _EVALUATION_PARTS)
-        self._saving = _Chore(self._save, _SAVING_PARTS)
-        self._chores = [self._evaluating, self._saving, _Chore(self._report, 0)]
+        self._evaluating = _PeriodicTask(self._evaluate, _EVALUATION_PARTS)
+        self._saving = _PeriodicTask(self._save, _SAVING_PARTS)
+        self._tasks = [self._evaluating, self._saving, _PeriodicTask(self._report, 0)]
         self._bad_steps = 0
 
     def run(self) -> Progress:
-        accelerator, taught = self.accelerator, self.lessons.taught
+        accelerator, train = self.accelerator, self.dataset.train
         resumed = self.folder.checkpoint.is_file()
         if resumed:
             self.progress = restore_checkpoint(self.folder, self.student, self._optimizer)
@@ -75,19 +75,19 @@ class Loop:
         if not resumed:
             self.progress.started = self.budget.spent
         stride, own = accelerator.num_processes, accelerator.process_index
-        for groups in taught.shuffled(self.progress.steps * stride + own, stride):
-            self._do([chore for chore in self._chores if chore.due <= time.monotonic()])
+        for groups in train.shuffled(self.progress.steps * stride + own, stride):
+            self._do([task for task in self._tasks if task.due <= time.monotonic()])
             done, stopped = self._agreed()
             if stopped or done >= 1:
                 break
-            batch = taught.batch(groups, accelerator.device)
+            batch = train.batch(groups, accelerator.device)
             torch.manual_seed(self.progress.steps * stride + own)
             self._set_rates(done)
-            error = model(lambda student, b=batch, d=done: self.kind.error(student, b, d))
-            accelerator.backward(error)
+            loss = model(lambda student, b=batch, d=done: self.kind.compute_loss(student, b, d))
+            accelerator.backward(loss)
             if self._is_finite(accelerator.clip_grad_norm_(model.parameters(), 1.0)):
                 optimizer.step()
-                self._count(float(error.detach()))
+                self._count(float(loss.detach()))
             optimizer.zero_grad()
         self.budget.signal = stopped
         if not stopped and not self.progress.steps:
@@ -98,9 +98,9 @@ class Loop:
         self._do([self._saving] if stopped else [self._evaluating, self._saving])
         return self.progress
 
-    def _do(self, chores: list[_Chore]) -> None:
-        for chore in chores if self.accelerator.is_main_process else ():
-            chore.run()
+    def _do(self, tasks: list[_PeriodicTask]) -> None:
+        for task in tasks if self.accelerator.is_main_process else ():
+            task.run()
 
     def _share_done(self) -> float:
         budget, started = self.budget, self.progress.started
@@ -140,24 +140,24 @@ class Loop:
 
     def _report(self) -> None:
         if steps := self.progress.steps:
-            epochs = steps * self.accelerator.num_processes / self.lessons.taught.batches_an_epoch
+            epochs = steps * self.accelerator.num_processes / self.dataset.train.batches_an_epoch
             self.say(f"Step {steps}, epoch {epochs:.2f}: loss {self.progress.loss:.3f}")
 
     def _evaluate(self) -> None:
         progress = self.progress
-        marks = evaluate(self.kind, self.student, self.lessons.held_out, self.accelerator.device)
-        progress.untrained = progress.untrained or marks
-        best = progress.steps > 0 and (progress.best is None or marks.beat(progress.best))
-        self.say(f"Step {progress.steps}: {marks} on held-out answers{', the best' * best}")
+        metrics = evaluate(self.kind, self.student, self.dataset.held_out, self.accelerator.device)
+        progress.untrained = progress.untrained or metrics
+        best = progress.steps > 0 and (progress.best is None or metrics.beat(progress.best))
+        self.say(f"Step {progress.steps}: {metrics} on held-out answers{', the best' * best}")
         if not best:
             return
-        progress.best = marks
+        progress.best = metrics
         record = {
             "options": asdict(self.kind),
-            "answers": len(self.lessons.taught.examples),
+            "answers": len(self.dataset.train.examples),
             "steps": progress.steps,
             "minutes": round(self.budget.spent / 60, 2),
-            "held_out": marks._asdict(),
+            "held_out": metrics._asdict(),
             "untrained": progress.untrained._asdict(),
         }
         self.folder.save_drafter(

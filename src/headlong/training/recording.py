@@ -73,15 +73,15 @@ class _Recorder(DraftMethod):
 
 
 class _Recording(DrafterState):
-    """Drafts nothing, so each pass has one row, and the sequence's slots hold the answer's keys."""
+    """Drafts nothing, so each pass has one row, and the sequence's slots hold the answer's KV."""
 
     def __init__(self, request: Request, variants: Variants, recorder: _Recorder) -> None:
         self._variants, self._recorder = variants, recorder
         self._tokens = list(request.prompt)
         self._sequence: CachedSequence | None = None
         self._states: list[Floats] = []
-        self._chances: list[float] = []
-        self._log_chances: dict[int, float] = {}
+        self._probabilities: list[float] = []
+        self._logprobs: dict[int, float] = {}
 
     def propose(self, context: DraftContext) -> Draft:
         if self._recorder.abandoned():
@@ -92,11 +92,11 @@ class _Recording(DrafterState):
     def observe(self, draft: Draft, scores: Scores) -> None:
         self._states.append(self._variants.hidden_state(scores, 0))
         total = scores.log_sum_exp(0)
-        self._log_chances = {t: logit - total for t, logit in scores.top(0, _LIKELY_TOKENS)}
+        self._logprobs = {t: logit - total for t, logit in scores.top(0, _LIKELY_TOKENS)}
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._tokens += tokens
-        self._chances += [math.exp(self._log_chances.get(token, -math.inf)) for token in tokens]
+        self._probabilities += [math.exp(self._logprobs.get(token, -math.inf)) for token in tokens]
 
     def close(self) -> None:
         if self._sequence is None or not self._states:
@@ -106,13 +106,13 @@ class _Recording(DrafterState):
             torch.tensor(self._tokens),
             # The states of T5 outgrow float16.
             torch.from_numpy(np.stack(self._states)).bfloat16(),
-            torch.tensor(self._chances),
-            self._keys(table),
-            self._keys(source) if source else {},
+            torch.tensor(self._probabilities),
+            self._read_kv(table),
+            self._read_kv(source) if source else {},
         )
         self._recorder.recorded.append(example)
 
-    def _keys(self, slots: Sequence[int]) -> dict[int, torch.Tensor]:
+    def _read_kv(self, slots: Sequence[int]) -> dict[int, torch.Tensor]:
         return {
             kv_layer: torch.from_numpy(self._variants.read_kv(kv_layer, slots))
             .clamp_(-_MAX_HALF, _MAX_HALF)

@@ -1,4 +1,4 @@
-"""Runs a design in PyTorch. The native engine runs the same operations when it drafts."""
+"""Runs a design in PyTorch. An executor runs the same operations when it drafts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,19 +27,19 @@ _ACTIVATIONS: dict[op.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 
 @dataclass
 class AttentionMask:
-    """What the rows at each anchor see: the target's keys for what it has read, and each other."""
+    """What the rows at each anchor see: the target's KV cache up to there, and each other."""
 
     batch: Batch
-    two_way: bool = False
+    bidirectional: bool = False
     # Whether they see only each other, from position 0.
     apart: bool = False
-    # How many rows of each anchor have been run, and their keys and values by plane.
+    # How many rows of each anchor have been run, and their keys and values by KV layer.
     done: int = 0
     written: dict[int, torch.Tensor] = field(default_factory=dict)
 
     @property
-    def read(self) -> torch.Tensor:
-        return torch.zeros_like(self.batch.read) if self.apart else self.batch.read
+    def cached(self) -> torch.Tensor:
+        return torch.zeros_like(self.batch.cached) if self.apart else self.batch.cached
 
 
 class Student(torch.nn.Module):
@@ -85,7 +85,7 @@ class Student(torch.nn.Module):
         return self._project(own or self.design.head, states)
 
     @torch.no_grad()
-    def guesses(self, states: torch.Tensor) -> torch.Tensor:
+    def draft_tokens(self, states: torch.Tensor) -> torch.Tensor:
         return self._shortlist[self.logits(states).argmax(-1)]
 
     def run(
@@ -98,14 +98,14 @@ class Student(torch.nn.Module):
         """From [B, N, K] tokens, with a vector for each, to [B, N, K * spread] hidden states."""
         network, count = self.design.networks[name], tokens.shape[-1]
         offsets = torch.arange(mask.done, mask.done + count, device=tokens.device)
-        rows = _StudentRows(mask, tokens, vectors, mask.read[..., None] + offsets)
+        rows = _StudentRows(mask, tokens, vectors, mask.cached[..., None] + offsets)
         buffers: dict[op.Buffer, torch.Tensor] = {}
         for operation in network.operations:
-            self._carry_out(operation, rows, buffers)
+            self._execute(operation, rows, buffers)
         mask.done += count
         return buffers[network.result].reshape(*tokens.shape[:2], count * network.spread, -1)
 
-    def _carry_out(
+    def _execute(
         self, operation: op.Operation, rows: "_StudentRows", buffers: dict[op.Buffer, torch.Tensor]
     ) -> None:
         size = self._heads.size
@@ -136,9 +136,9 @@ class Student(torch.nn.Module):
             case op.RopeTable(frequencies, out):
                 angles = rows.positions[..., None] * self.tensor(frequencies)
                 buffers[out] = torch.cat([angles.cos(), angles.sin()], -1)
-            case op.Rope(buffer, heads, turns):
-                turned = _rotated(buffers[buffer][..., : heads * size], buffers[turns])
-                buffers[buffer] = torch.cat([turned, buffers[buffer][..., heads * size :]], -1)
+            case op.Rope(buffer, heads, rope_table):
+                rotated = _rope(buffers[buffer][..., : heads * size], buffers[rope_table])
+                buffers[buffer] = torch.cat([rotated, buffers[buffer][..., heads * size :]], -1)
             case op.StoreKV(buffer, offset, kv_layer):
                 keys = torch.unflatten(
                     buffers[buffer][..., offset:], -1, (2, self._heads.keys, size)
@@ -148,8 +148,8 @@ class Student(torch.nn.Module):
                     torch.cat([written[kv_layer], keys], 2) if rows.mask.done else keys
                 )
             case op.Attend(queries=queries, out=out, heads=heads):
-                asking = torch.unflatten(buffers[queries][..., : heads * size], -1, (heads, size))
-                buffers[out] = self._attend(operation, rows, asking)
+                per_head = torch.unflatten(buffers[queries][..., : heads * size], -1, (heads, size))
+                buffers[out] = self._attend(operation, rows, per_head)
             case op.KeepOutputs():
                 pass
             case _:
@@ -184,9 +184,9 @@ class Student(torch.nn.Module):
             mask = (slots < batch.source_lengths[:, None])[:, None, None]
         else:
             keys = rows.mask.written[attend.kv_layer].flatten(1, 2)
-            context = 0 if rows.mask.apart else batch.keys[attend.kv_layer].shape[1]
+            context = 0 if rows.mask.apart else batch.kv[attend.kv_layer].shape[1]
             if context:
-                keys = torch.cat([batch.keys[attend.kv_layer], keys], 1)
+                keys = torch.cat([batch.kv[attend.kv_layer], keys], 1)
             distances, mask = rows.view(context, attend.window)
             if attend.distance_bias is not None:
                 reach = attend.distance_bias.shape[1] // 2
@@ -217,23 +217,25 @@ class _StudentRows:
 
         The keys are `context` of the target's, and then those of every anchor's rows so far.
         """
-        read, (examples, anchors, count) = self.mask.read, self.tokens.shape
-        numbers = partial(torch.arange, device=read.device)
-        own = read[..., None] + numbers(self.mask.done + count)
+        cached, (examples, anchors, count) = self.mask.cached, self.tokens.shape
+        numbers = partial(torch.arange, device=cached.device)
+        own = cached[..., None] + numbers(self.mask.done + count)
         places = torch.cat([numbers(context).expand(examples, -1), own.flatten(1)], 1)[:, None]
         owners = numbers(anchors).repeat_interleave(own.shape[-1])
         mine = (numbers(anchors)[:, None] == owners).expand(examples, -1, -1)
-        seen = torch.cat([numbers(context) < read[..., None], mine], -1).repeat_interleave(count, 1)
+        seen = torch.cat([numbers(context) < cached[..., None], mine], -1).repeat_interleave(
+            count, 1
+        )
         last = self.positions[..., -1:].expand_as(self.positions)
-        newest = (last if self.mask.two_way else self.positions).flatten(1)[..., None]
+        newest = (last if self.mask.bidirectional else self.positions).flatten(1)[..., None]
         seen &= places <= newest
         if window is not None:
             seen &= places > newest - window
         return (places - self.positions.flatten(1)[..., None])[:, None], seen[:, None]
 
 
-def _rotated(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+def _rope(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     cosines, sines = angles[..., None, :].chunk(2, -1)
     first, second = torch.unflatten(heads, -1, (-1, angles.shape[-1])).chunk(2, -1)
-    turned = [first * cosines - second * sines, second * cosines + first * sines]
-    return torch.cat(turned, -1).flatten(-2)
+    rotated = [first * cosines - second * sines, second * cosines + first * sines]
+    return torch.cat(rotated, -1).flatten(-2)

@@ -1,4 +1,4 @@
-"""The target, as training needs it: loaded to answer, and described to lend its parts."""
+"""The target model: loaded to answer prompts, and described for the weights that it shares."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -38,15 +38,15 @@ class _Oracle(CommitRule):
         # Past its end, an answer is padded with its last token.
         final = [*self.answer, *[self.answer[-1]] * (denoising.end - denoising.start)]
         while not denoising.done:
-            (reading,) = yield from denoising.look()
-            proposals, width = denoising.ranked(reading), denoising.block_length
+            (predictions,) = yield from denoising.look()
+            proposals, width = denoising.ranked(predictions), denoising.block_length
             labels = np.full(width, _IDLE, np.float32)
             right = [one for one in proposals if one.token == final[one.position - denoising.start]]
             for one in proposals:
                 labels[one.position - denoising.block.start] = one in right
             self.examples.append((confidences(denoising, proposals, width), labels))
             due = proposals[0]._replace(token=final[proposals[0].position - denoising.start])
-            denoising.fill(right or [due], reading)
+            denoising.fill(right or [due], predictions)
 
 
 def fit_filter(
@@ -58,7 +58,7 @@ def fit_filter(
     budget: Budget,
     report: Callable[[str], None],
 ) -> float:
-    """Returns the share of proposals that it judges rightly, on the examples that it learned."""
+    """Returns the share of proposals that it classifies rightly, on its training examples."""
     masking = runner.scheduler.backend.masking
     if masking is None or (masking.fills_gaps and not options.get("block_length")):
         raise HeadlongError(
@@ -81,10 +81,8 @@ def fit_filter(
         network = torch.nn.Sequential(
             linear(block, kind.width), torch.nn.ReLU(), linear(kind.width, block)
         )
-        optimizer, steps = (
-            torch.optim.AdamW(network.parameters(), _RATE),
-            budget.steps or _USUAL_STEPS,
-        )
+        optimizer = torch.optim.AdamW(network.parameters(), _RATE)
+        steps = budget.steps or _USUAL_STEPS
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = _RATE * (1 - step / steps)
             rows = torch.randint(len(inputs), (_ROWS,))

@@ -20,7 +20,7 @@ _HEAD_SIZE = 32
 _BY_TOKEN = ("model.embed_tokens.weight", "lm_head.weight", "lm_head.bias")
 # The logit of a token that no example has.
 _UNSEEN = -1e4
-# In this share of the examples the blocks have one token, so that it can also read from the left.
+# In this share of the examples the blocks have one token, so that it can also decode causally.
 _SINGLE_BLOCKS = 0.15
 
 
@@ -93,18 +93,14 @@ class DiffusionNetwork(torch.nn.Module):
         prompts = torch.tensor([[corpus.end] * (longest_prompt - len(p)) + p for p, _ in pairs])
         answers = torch.tensor([a + [corpus.end] * (length - len(a)) for _, a in pairs])
         starts = torch.tensor([len(prompt) for prompt, _ in pairs])[:, None]
-        before, within = (
-            starts - longest_prompt + torch.arange(longest_prompt),
-            torch.arange(length),
-        )
+        before = starts - longest_prompt + torch.arange(longest_prompt)
+        within = torch.arange(length)
         inside = within < torch.tensor(sizes)[:, None]
 
         # A row sees the clean rows of lower levels, and the rows of its own level and kind.
         if kind.attention == "causal":
-            tokens, positions = (
-                torch.cat([prompts, answers], 1),
-                torch.cat([before, starts + within], 1),
-            )
+            tokens = torch.cat([prompts, answers], 1)
+            positions = torch.cat([before, starts + within], 1)
             levels, noisy = positions, torch.zeros_like(positions, dtype=torch.bool)
             asked = within < torch.tensor([len(answer) for _, answer in pairs])[:, None]
         else:

@@ -1,4 +1,4 @@
-"""The kinds of drafter. A new one is a class here, and a way to run it in parts/trained."""
+"""The kinds of drafter. A new one is a class here, and a schedule in speculative/trained."""
 
 from headlong.core.method import parse_choice
 from headlong.training.kind import Kind

@@ -9,8 +9,8 @@ from headlong.core.method import number_option
 from headlong.models import operations as op
 from headlong.models.designs import DraftNetwork
 from headlong.training.batches import BEYOND, Batch
-from headlong.training.kind import Kind, chosen_layers, layers_option, spread_layers
-from headlong.training.materials import Materials
+from headlong.training.builder import NetworkBuilder
+from headlong.training.kind import Kind, copied_layers, layers_option
 from headlong.training.student import AttentionMask, Student
 
 # The paper's share of revealed tokens falls from 0.5 to 0.3.
@@ -23,36 +23,34 @@ class BlockKind(Kind):
 
     layers: tuple[int, ...] = layers_option("The target's layers that it starts from.")
     glancing: float = number_option(
-        0.5, 0.0, 1.0, "Tokens revealed for each wrong guess, at first."
+        0.5, 0.0, 1.0, "Tokens revealed for each wrong draft token, at first."
     )
 
-    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
-        depth, operations = materials.depth, materials.first_layers(0)
-        for layer in chosen_layers(self.layers, spread_layers(depth), depth):
-            operations += map(_looking_both_ways, materials.copied_layer(layer))
-        return {"block": DraftNetwork(operations, materials.hidden)}
+    def networks(self, builder: NetworkBuilder) -> dict[str, DraftNetwork]:
+        layers = map(_bidirectional, copied_layers(builder, self.layers))
+        return {"block": DraftNetwork([*builder.first_layers(0), *layers], builder.hidden)}
 
-    def masks(self, materials: Materials) -> Floats:
-        return materials.masks(self.span - 1)
+    def masks(self, builder: NetworkBuilder) -> Floats:
+        return builder.masks(self.span - 1)
 
     def states(self, student: Student, batch: Batch) -> torch.Tensor:
-        return filled(student, AttentionMask(batch, two_way=True))
+        return filled(student, AttentionMask(batch, bidirectional=True))
 
-    def error(self, student: Student, batch: Batch, progress: float) -> torch.Tensor:
+    def compute_loss(self, student: Student, batch: Batch, progress: float) -> torch.Tensor:
         if not self.glancing:
-            return super().error(student, batch, progress)
+            return super().compute_loss(student, batch, progress)
         with torch.no_grad():
-            guesses = student.guesses(self.states(student, batch))
+            drafted = student.draft_tokens(self.states(student, batch))
         share = self.glancing * (1 - progress * (1 - _LAST_GLANCING))
-        shown = glanced(guesses, batch.ahead, share)
-        states = filled(student, AttentionMask(batch, two_way=True), shown)
-        return self.token_error(student, batch, states, batch.ahead.masked_fill(shown, BEYOND))
+        shown = glanced(drafted, batch.ahead, share)
+        states = filled(student, AttentionMask(batch, bidirectional=True), shown)
+        return self.token_loss(student, batch, states, batch.ahead.masked_fill(shown, BEYOND))
 
 
 def filled(
     student: Student, mask: AttentionMask, shown: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Runs the unread token and the masks. Each row guesses the token that the next stands for."""
+    """Runs the unread token and the masks. Each row drafts the token that the next stands for."""
     assert student.design.masks is not None
     tokens = mask.batch.inputs
     tokens[..., 1:] = GIVEN if shown is None else tokens[..., 1:].where(shown[..., :-1], GIVEN)
@@ -60,16 +58,16 @@ def filled(
     return student.run("block", mask, tokens, masks)
 
 
-def glanced(guesses: torch.Tensor, ahead: torch.Tensor, share: float) -> torch.Tensor:
-    """Picks tokens at random, `share` of them for each wrong guess. The last has no mask."""
+def glanced(drafted: torch.Tensor, ahead: torch.Tensor, share: float) -> torch.Tensor:
+    """Picks tokens at random, `share` of them for each wrong draft token. The last has no mask."""
     written = ahead != BEYOND
-    counts = (share * ((guesses != ahead) & written).sum(-1, keepdim=True)).long()
+    counts = (share * ((drafted != ahead) & written).sum(-1, keepdim=True)).long()
     written[..., -1] = False
     order = torch.rand(ahead.shape, device=ahead.device).where(written, 2.0).argsort(-1)
     return (order.argsort(-1) < counts) & written
 
 
-def _looking_both_ways(operation: op.Operation) -> op.Operation:
+def _bidirectional(operation: op.Operation) -> op.Operation:
     """A decoder's bias knows no keys ahead. They start with that of those as far behind."""
     if not isinstance(operation, op.Attend) or operation.distance_bias is None:
         return operation

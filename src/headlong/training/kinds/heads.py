@@ -10,18 +10,20 @@ from headlong.models import operations as op
 from headlong.models.designs import DraftNetwork
 from headlong.speculative.trained.loaded import MAX_SPAN, SERIAL
 from headlong.training.batches import Batch
-from headlong.training.kind import Kind, chosen_layers, layers_option, span_option
-from headlong.training.materials import Materials, matrix
+from headlong.training.builder import NetworkBuilder, matrix
+from headlong.training.kind import Kind, copied_layers, layers_option, span_option
 from headlong.training.student import AttentionMask, Student
 
 
-def _side_by_side(materials: Materials, opening: list[op.Operation], count: int) -> DraftNetwork:
+def _parallel_heads(
+    builder: NetworkBuilder, opening: list[op.Operation], count: int
+) -> DraftNetwork:
     """One feed-forward layer with an output for each token, each added to the hidden state."""
-    state, width = materials.hidden, materials.width
+    state, width = builder.hidden, builder.width
     out, copies = op.Buffer(count * width), np.tile(np.eye(width, dtype=np.float32), (count, 1))
     residual = op.Linear(op.Projection((matrix(copies),)), state, out)
     return DraftNetwork(
-        [*opening, residual, *materials.feed_forward(state, 2 * width, out)], out, count
+        [*opening, residual, *builder.feed_forward(state, 2 * width, out)], out, count
     )
 
 
@@ -34,8 +36,8 @@ class HeadsKind(Kind):
 
     span: int = span_option(4)
 
-    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
-        return {"heads": _side_by_side(materials, [op.Load(materials.hidden)], self.span)}
+    def networks(self, builder: NetworkBuilder) -> dict[str, DraftNetwork]:
+        return {"heads": _parallel_heads(builder, [op.Load(builder.hidden)], self.span)}
 
     def states(self, student: Student, batch: Batch) -> torch.Tensor:
         return student.run(
@@ -45,18 +47,18 @@ class HeadsKind(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class MlpKind(Kind):
-    """Each stage takes the state of the one before, and the token that was guessed from it."""
+    """Each stage takes the state of the one before, and the token that was drafted from it."""
 
     name = "mlp"
     answering_share = 0.5
 
     span: int = span_option(4)
 
-    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
-        state, inner = materials.hidden, 2 * materials.width
+    def networks(self, builder: NetworkBuilder) -> dict[str, DraftNetwork]:
+        state, inner = builder.hidden, 2 * builder.width
         return {
             f"stage{stage}": DraftNetwork(
-                [*materials.fusion(state), *materials.feed_forward(state, inner, state)], state
+                [*builder.fusion(state), *builder.feed_forward(state, inner, state)], state
             )
             for stage in range(self.span)
         }
@@ -67,19 +69,18 @@ class MlpKind(Kind):
 
 @dataclass(frozen=True, kw_only=True)
 class HybridKind(Kind):
-    """Gumiho: a transformer writes two tokens in turn, and parallel heads guess the rest."""
+    """Gumiho: a transformer writes two tokens in turn, and parallel heads draft the rest."""
 
     name = "hybrid"
 
-    span: int = count_option(6, SERIAL + 1, MAX_SPAN, "How many tokens ahead it learns to guess.")
+    span: int = count_option(6, SERIAL + 1, MAX_SPAN, "How many tokens ahead it learns to draft.")
     layers: tuple[int, ...] = layers_option("The target's layers that its transformer starts from.")
 
-    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
-        state, depth = materials.hidden, materials.depth
-        serial = [*materials.fusion(state), *materials.angles()]
-        for layer in chosen_layers(self.layers, [depth - 2, depth - 1], depth):
-            serial += materials.copied_layer(layer)
-        heads = _side_by_side(materials, materials.fusion(state, SERIAL), self.span - SERIAL)
+    def networks(self, builder: NetworkBuilder) -> dict[str, DraftNetwork]:
+        state, depth = builder.hidden, builder.depth
+        serial = [*builder.fusion(state), *builder.rope_tables()]
+        serial += copied_layers(builder, self.layers, [depth - 2, depth - 1])
+        heads = _parallel_heads(builder, builder.fusion(state, SERIAL), self.span - SERIAL)
         return {"serial": DraftNetwork(serial, state), "heads": heads}
 
     def states(self, student: Student, batch: Batch) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Learned embeddings that make the frozen target guess further ahead, as in PaSS and PPD."""
+"""Learned embeddings that make the frozen target draft further ahead, as in PaSS and PPD."""
 
 from dataclasses import dataclass, replace
 
@@ -7,9 +7,9 @@ import torch
 from headlong.core.batch import Floats
 from headlong.models.designs import DrafterDesign, DraftNetwork
 from headlong.training.batches import Batch
+from headlong.training.builder import NetworkBuilder, frozen
 from headlong.training.kind import Ids, Kind, rate_option, span_option
 from headlong.training.kinds.block import filled
-from headlong.training.materials import Materials, frozen
 from headlong.training.student import AttentionMask, Student
 
 
@@ -21,14 +21,14 @@ class PromptKind(Kind):
     span: int = span_option(4)
     rate: float = rate_option(0.2)
 
-    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
-        return {"block": DraftNetwork(materials.first_layers(materials.depth), materials.hidden)}
+    def networks(self, builder: NetworkBuilder) -> dict[str, DraftNetwork]:
+        return {"block": DraftNetwork(builder.first_layers(builder.depth), builder.hidden)}
 
-    def masks(self, materials: Materials) -> Floats:
-        return materials.masks(self.span - 1)
+    def masks(self, builder: NetworkBuilder) -> Floats:
+        return builder.masks(self.span - 1)
 
-    def design(self, materials: Materials, shortlist: Ids, ngrams: Ids) -> DrafterDesign:
-        design = super().design(materials, shortlist, ngrams)
+    def design(self, builder: NetworkBuilder, shortlist: Ids, ngrams: Ids) -> DrafterDesign:
+        design = super().design(builder, shortlist, ngrams)
         return replace(design, head=frozen(design.head))
 
     def states(self, student: Student, batch: Batch) -> torch.Tensor:

@@ -8,8 +8,8 @@ from headlong.core import checks
 from headlong.core.method import count_option
 from headlong.models.designs import DraftNetwork
 from headlong.training.batches import Batch
-from headlong.training.kind import Kind, chosen_layers, layers_option, spread_layers
-from headlong.training.materials import Materials
+from headlong.training.builder import NetworkBuilder
+from headlong.training.kind import Kind, copied_layers, layers_option
 from headlong.training.student import AttentionMask, Student
 
 
@@ -27,11 +27,9 @@ class SmallKind(StepwiseKind):
 
     layers: tuple[int, ...] = layers_option("The target's layers that it starts from.")
 
-    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
-        depth, operations = materials.depth, materials.first_layers(0)
-        for layer in chosen_layers(self.layers, spread_layers(depth), depth):
-            operations += materials.copied_layer(layer)
-        return {"step": DraftNetwork(operations, materials.hidden)}
+    def networks(self, builder: NetworkBuilder) -> dict[str, DraftNetwork]:
+        operations = [*builder.first_layers(0), *copied_layers(builder, self.layers)]
+        return {"step": DraftNetwork(operations, builder.hidden)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +40,8 @@ class AdapterKind(StepwiseKind):
 
     exit: int = count_option(1, 0, 4096, "How many of the target's layers come before it.")
 
-    def networks(self, materials: Materials) -> dict[str, DraftNetwork]:
-        last = materials.depth - 1
-        shared = materials.first_layers(checks.integer("adapter's exit", self.exit, high=last))
-        adapter = materials.copied_layer(last, feed_forward=False)
-        return {"step": DraftNetwork([*shared, *adapter], materials.hidden)}
+    def networks(self, builder: NetworkBuilder) -> dict[str, DraftNetwork]:
+        last = builder.depth - 1
+        shared = builder.first_layers(checks.integer("adapter's exit", self.exit, high=last))
+        adapter = builder.copied_layer(last, feed_forward=False)
+        return {"step": DraftNetwork([*shared, *adapter], builder.hidden)}

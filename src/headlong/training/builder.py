@@ -1,6 +1,6 @@
 """What drafters are built from: parts of the target, shared or copied, and new layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
@@ -56,7 +56,7 @@ def matrix(values: Floats) -> Tensor:
     return Tensor("", "F32", values)
 
 
-class Materials:
+class NetworkBuilder:
     def __init__(self, teacher: Teacher, state_size: float = 1.0) -> None:
         """`state_size` is the root mean square of the target's last hidden states."""
         self._teacher, self.state_size = teacher, state_size
@@ -85,18 +85,17 @@ class Materials:
 
     def first_layers(self, count: int) -> list[op.Operation]:
         """The target's own embedding and layers, which stay as they are."""
-        return self._kept([self._shared(number) for number in range(self._bounds[count])])
+        return _on_all_rows(map(self._shared, range(self._bounds[count])))
 
     def copied_layer(self, layer: int, feed_forward: bool = True) -> list[op.Operation]:
-        """It reads and writes the same plane of the cache as the original."""
+        """It reads and writes the same layer of the KV cache as the original."""
         end = self._bounds[layer + 1]
         if not feed_forward:
-            end = [b for b in self.architecture.decoder.blocks if b.layer == layer][
-                -1
-            ].operations.start
-        return trainable(self._kept(self._operations[self._bounds[layer] : end]))
+            blocks = self.architecture.decoder.blocks
+            end = max(block.operations.start for block in blocks if block.layer == layer)
+        return trainable(_on_all_rows(self._operations[self._bounds[layer] : end]))
 
-    def angles(self) -> list[op.Operation]:
+    def rope_tables(self) -> list[op.Operation]:
         return [one for one in self.first_layers(0) if isinstance(one, op.RopeTable)]
 
     def masks(self, count: int) -> Floats:
@@ -153,6 +152,6 @@ class Materials:
             )
         return frozen(operation)
 
-    @staticmethod
-    def _kept(operations: Sequence[op.Operation]) -> list[op.Operation]:
-        return [one for one in operations if not isinstance(one, op.KeepOutputs)]
+
+def _on_all_rows(operations: Iterable[op.Operation]) -> list[op.Operation]:
+    return [one for one in operations if not isinstance(one, op.KeepOutputs)]

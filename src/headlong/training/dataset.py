@@ -19,8 +19,8 @@ _MEASURED_EXAMPLES = 200
 
 
 @dataclass(frozen=True)
-class Lessons:
-    taught: Anchors
+class Dataset:
+    train: Anchors
     held_out: Anchors
     shortlist: Ids
     ngrams: Ids
@@ -29,11 +29,11 @@ class Lessons:
 
 
 def _first_anchor(kind: Kind, has_encoder: bool) -> int:
-    """Before the answer's first token the target has no hidden state, and has read no prompt."""
+    """Before the answer's first token the target has no hidden state, and has done no prefill."""
     return 0 if has_encoder and kind.name not in READING_STATE else 1
 
 
-def draw_up(examples: Sequence[Example], kind: Kind, has_encoder: bool) -> Lessons:
+def build_dataset(examples: Sequence[Example], kind: Kind, has_encoder: bool) -> Dataset:
     first = _first_anchor(kind, has_encoder)
     usable = [example for example in examples if len(example.states) > first]
     if len(usable) < 2:
@@ -43,14 +43,14 @@ def draw_up(examples: Sequence[Example], kind: Kind, has_encoder: bool) -> Lesso
         )
     tokens = np.cumsum([len(example.states) for example in usable])
     held = max(1, min(len(usable) // _HELD_OUT_ONE_IN, int((tokens <= _HELD_OUT_TOKENS).sum())))
-    taught = usable[held:]
-    counts = torch.cat([example.answer for example in taught]).bincount()
+    train = usable[held:]
+    counts = torch.cat([example.answer for example in train]).bincount()
     commonest = counts.argsort(descending=True, stable=True)[: kind.shortlist]
-    states = torch.cat([example.states for example in taught[:_MEASURED_EXAMPLES]]).float()
-    return Lessons(
-        Anchors(taught, kind.span, first, kind.rows),
+    states = torch.cat([example.states for example in train[:_MEASURED_EXAMPLES]]).float()
+    return Dataset(
+        Anchors(train, kind.span, first, kind.rows),
         Anchors(usable[:held], kind.span, first, kind.rows),
         commonest[counts[commonest] > 0].sort().values.numpy().astype(np.int32),
-        count_ngrams(example.tokens[-len(example.states) - 1 :].tolist() for example in taught),
+        count_ngrams(example.tokens[-len(example.states) - 1 :].tolist() for example in train),
         float(states.square().mean().sqrt()),
     )
