@@ -48,7 +48,7 @@ def edit_weights(folder, name, change):
         ("model.safetensors", slice(-10), "Cannot read the weights"),
         ("tokenizer.json", None, "has no tokenizer"),
         ("tokenizer.json", slice(500), "Cannot load the tokenizer"),
-        ("tokenizer_config.json", b"{", "Cannot load the tokenizer"),
+        ("tokenizer_config.json", b"{", "Cannot read .*tokenizer_config.json: Expecting"),
     ],
     ids=lambda value: str(value)[:25],
 )

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from headlong.api.defaults import read_defaults
 from headlong.api.load_options import LoadOptions
-from headlong.api.placement import Placement, place_checkpoint
+from headlong.api.placement import LoadedModel, Placement, place_checkpoint
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
 from headlong.api.trained import load_trained
 from headlong.checkpoint.config import Config
@@ -14,7 +14,6 @@ from headlong.checkpoint.files import find_config, locate, model_config
 from headlong.core.backend import Backend
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError
-from headlong.core.precision import Precision
 from headlong.models import ARCHITECTURES
 from headlong.models.design_files import is_drafter
 from headlong.speculative.draft_models.assistants import Assistant, Assistants
@@ -72,25 +71,23 @@ class _Loader:
             raise HeadlongError("It no longer exists: keep a reference to it while it drafts.")
         builder, placement = handle.builder, handle.placement
         lengths = builder.prompts.context_length, builder.longest_answer
-        start = builder.defaults.start_token
-        return self._fit(placement.twin(), placement, builder.prompts.tokenizer, *lengths, start)
+        loaded = LoadedModel(placement.twin(), placement, *lengths)
+        return self._fit(loaded, builder.prompts.tokenizer, builder.defaults.start_token)
 
     def _from_files(self, name: str) -> Assistant | LoadedDrafter:
         files = locate(name, None)
         config = model_config(files)
         if is_drafter(config):
             return load_trained(files, config, self.target)
-        placed = place_checkpoint(files, config, self._options_for(config), self.placement.engine)
+        loaded = place_checkpoint(files, config, self._options_for(config), self.placement.engine)
         start = None
-        if placed.backend.encoder:
+        if loaded.backend.encoder:
             generation = find_config(files, "generation_config.json")
-            start = read_defaults(config, generation, placed.backend).start_token
-        tokenizer = load_tokenizer(files, self.options.trust_remote_code)
-        lengths = placed.context_length, placed.positions or MAX_ANSWER_LENGTH
-        return self._fit(placed.backend, placed.placement, tokenizer, *lengths, start)
+            start = read_defaults(config, generation, loaded.backend).start_token
+        return self._fit(loaded, load_tokenizer(files, self.options.trust_remote_code), start)
 
     def _options_for(self, config: Config) -> LoadOptions:
-        precision: Precision = self.options.precision
+        precision = self.options.precision
         if self.options.quantized:
             # A small model loses too much in int4, and only the native engine can quantize.
             precision = "int8" if config.text("model_type") in ARCHITECTURES else "full"
@@ -103,15 +100,9 @@ class _Loader:
             context_length=None,
         )
 
-    def _fit(
-        self,
-        backend: Backend,
-        placement: Placement,
-        tokenizer: Tokenizer,
-        context_length: int,
-        longest_answer: int,
-        start_token: int | None,
-    ) -> Assistant:
+    def _fit(self, loaded: LoadedModel, tokenizer: Tokenizer, start_token: int | None) -> Assistant:
+        backend, placement, context_length = loaded.backend, loaded.placement, loaded.context_length
+        longest_answer = loaded.positions or MAX_ANSWER_LENGTH
         if (backend.encoder is None) != (self.target.encoder is None):
             kind = "an encoder-decoder" if self.target.encoder else "a decoder-only"
             raise HeadlongError(f"Choose {kind} model, as the target is one.")

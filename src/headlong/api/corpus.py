@@ -41,16 +41,12 @@ def _read_file(path: str) -> list[str]:
         raise checks.refuse("corpus", "the path of a file, or else a list of texts", path)
     with open_text(path, MAX_FILE_BYTES, remedy="save the corpus as UTF-8") as file:
         suffix = format_suffix(path)
-        # A pipe has no suffix.
-        if suffix in JSON_LINES or (not suffix and _starts_with_row(file)):
+        # A pipe has no suffix, so its first line decides.
+        first = None if suffix else next(read_records(file, "jsonl"), None)
+        if suffix in JSON_LINES or (first and first.problem is None):
             return _within_limits(_row_texts(path, file))
         file.seek(0)
         return _within_limits([file.read(MAX_CHARACTERS + 1)])
-
-
-def _starts_with_row(file: TextIO) -> bool:
-    first = next(read_records(file, "jsonl"), None)
-    return first is not None and first.problem is None
 
 
 def _row_texts(path: str, file: TextIO) -> Iterator[str]:

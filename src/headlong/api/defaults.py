@@ -23,7 +23,7 @@ _TRANSLATED = {
 }
 # What transformers assumes when a checkpoint asks for sampling.
 _SAMPLING = {"temperature": 1, "top_k": 50}
-# Settings that do not bear on the tokens.
+# Settings that do not affect the tokens.
 _INERT = {
     "continuous_batching_config",
     "disable_compile",
@@ -52,7 +52,7 @@ class _Scope(NamedTuple):
     """The requests whose tokens a setting changes."""
 
     covers: Callable[[Options], bool]
-    # How a request gets out of it.
+    # What a request can change so that the setting does not apply.
     remedy: str = ""
 
 
@@ -105,21 +105,21 @@ class Defaults:
     # Limits on the decoder's prompt and the answer together.
     min_length: int
     max_length: int | None
-    # The decoder's first token, behind an encoder.
+    # An encoder-decoder's decoder start token.
     start_token: int | None
-    # Whether that is the checkpoint's decoder_start_token_id, and no stand-in for it.
+    # Whether that is the checkpoint's decoder_start_token_id, rather than a fallback.
     names_start_token: bool
     unapplied: tuple[_Unapplied, ...]
     where: str
 
     def check_loadable(self) -> None:
-        """Refuses the settings that would change every answer. Idle ones give a warning."""
+        """Refuses the settings that would change every answer. Those without effect warn."""
         for setting in self.unapplied:
             if setting.scope is _ALWAYS:
                 raise self._refusal(str(setting), "")
-        if idle := [str(one) for one in self.unapplied if not one.scope.covers(self.options)]:
+        if inert := [str(one) for one in self.unapplied if not one.scope.covers(self.options)]:
             warnings.warn(
-                f"{self.where} asks for {', '.join(idle)}, which Headlong does not apply. That "
+                f"{self.where} asks for {', '.join(inert)}, which Headlong does not apply. That "
                 "changes no token under the checkpoint's own way of decoding.",
                 HeadlongWarning,
                 stacklevel=5,
@@ -148,7 +148,7 @@ def read_defaults(config: Config, generation: Config | None, model: Backend) -> 
     given = {key: value for key, value in generation.values.items() if key in _SAME_AS_OUR_OPTIONS}
     given["stop"] = generation.values.get("stop_strings")
     if model.masking and not generation.has("eos_token_id"):
-        # These models bring their own loops, which read config.json.
+        # These models bring their own generation loops, which read config.json.
         given["eos_token_id"] = config.values.get("eos_token_id")
     if generation.values.get("_from_model_config") and generation.values.get(
         "force_bos_token_to_be_generated"
@@ -162,7 +162,7 @@ def read_defaults(config: Config, generation: Config | None, model: Backend) -> 
     options, unapplied = Options(), _lacking(generation)
     for key, value in given.items():
         if key in ("eos_token_id", "suppress_tokens"):
-            # An id that the model cannot write changes nothing, and the others still count.
+            # An id that the model cannot generate changes nothing, and the others still count.
             tokens = value if isinstance(value, list) else [value]
             beyond = [t for t in tokens if type(t) is int and not 0 <= t < model.vocabulary_size]
             if beyond:

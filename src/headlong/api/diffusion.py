@@ -25,12 +25,9 @@ _CAUSAL = tagged(FIELDS, CAUSAL)
 def rules_for(options: Options, given: Mapping[str, object], masking: Masking) -> UnmaskingRules:
     refused = [name for name in _CAUSAL if getattr(options, name) != FIELDS[name].default]
     for name in refused + ["num_beams"] * ((options.num_beams or 1) > 1):
-        usual = (
-            "" if name in given else f" It is the checkpoint's: set it to {FIELDS[name].default}."
-        )
-        raise HeadlongError(
-            f"A diffusion model fills masks in any order, so it cannot take {name}.{usual}"
-        )
+        refusal = f"A diffusion model fills masks in any order, so it cannot take {name}."
+        hint = f" It is the checkpoint's: set it to {FIELDS[name].default}."
+        raise HeadlongError(refusal if name in given else refusal + hint)
     if options.draft not in ("auto", "none"):
         raise HeadlongError("A diffusion model drafts for itself. Set draft to auto or none.")
     parts = registry.parse_unmasking(options)

@@ -25,7 +25,7 @@ from headlong.editing.words import line_starts
 from headlong.files.document import Document
 from headlong.files.encoding import display_name
 
-# A checkpoint's own defaults are for writing, and would keep it from copying.
+# A checkpoint's defaults are for free generation, and would keep it from copying its input.
 _FAITHFUL = {
     "temperature": 0,
     "repetition_penalty": 1,
@@ -38,7 +38,7 @@ _FAITHFUL = {
 }
 # An answer may have twice the tokens of its piece, and this many more.
 _SPARE_TOKENS = 48
-_MIN_ROOM = 8
+_MIN_PIECE_TOKENS = 8
 _OUT_OF_REACH = "The only prose is in HTML, a link, code or front matter, and is not edited."
 
 
@@ -126,12 +126,12 @@ class Editor:
         stats: Stats,
         batch_size: int,
     ) -> None:
-        """A small model that loses its way in a paragraph often manages its sentences."""
+        """A small model that fails on a paragraph often manages it sentence by sentence."""
         failed = {at: pieces[at].split() for at, one in enumerate(revisions) if one.unanswered}
-        seconds = {at: one.second_try for at, one in enumerate(revisions) if one.second_try}
-        tasks = map(self._task, chain(seconds.values(), *failed.values()))
+        retries = {at: one.second_try for at, one in enumerate(revisions) if one.second_try}
+        tasks = map(self._task, chain(retries.values(), *failed.values()))
         with closing(self._runner.in_order(tasks, batch_size)) as outcomes:
-            for at, piece in seconds.items():
+            for at, piece in retries.items():
                 second = revise(document, piece, next(outcomes), stats)
                 if second.text != revisions[at].text and not second.unanswered:
                     revisions[at] = second
@@ -148,13 +148,13 @@ class Editor:
             brief = replace(brief, instruction=f"{brief.instruction} Reply with the text only.")
         frame = brief.chat("") if self._chats else brief.prefixed("")
         free = prompts.most_tokens - len(prompts.encode(frame, self._checked).tokens)
-        room = (free - _SPARE_TOKENS) // 3
-        if room < _MIN_ROOM:
+        piece_tokens = (free - _SPARE_TOKENS) // 3
+        if piece_tokens < _MIN_PIECE_TOKENS:
             raise HeadlongError(
                 f"The instruction leaves no room for text in this model's {prompts.most_tokens} "
                 "tokens. Shorten it."
             )
-        return ProseCutter(prompts.tokenizer, self._stand_ins, brief, self._chats, room)
+        return ProseCutter(prompts.tokenizer, self._stand_ins, brief, self._chats, piece_tokens)
 
     def _source_pieces(self, assignment: Assignment) -> list[Piece]:
         document, (start, end) = assignment.document, assignment.span

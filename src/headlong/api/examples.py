@@ -1,4 +1,4 @@
-"""Reads files of example prompts, and keeps on disk the blocks that were chosen for them."""
+"""Reads files of example prompts, and caches on disk which blocks knn-ssd skips for them."""
 
 import json
 import os
@@ -31,15 +31,13 @@ _BUILT_IN = [
 
 
 def supply_examples(target: Target, builder: RequestBuilder) -> None:
-    target.supplies.put(DomainExamples(partial(_read, builder), _remembered))
+    target.supplies.put(DomainExamples(partial(_read, builder), _cached_blocks))
 
 
 def _read(builder: RequestBuilder, path: str) -> list[DomainExample]:
     options = builder.defaults.options.updated({"truncate": True, "max_new_tokens": 64})
     if not path:
-        return [
-            DomainExample(domain, builder.build(prompt, options)) for domain, prompt in _BUILT_IN
-        ]
+        return [DomainExample(domain, builder.build(text, options)) for domain, text in _BUILT_IN]
     examples: list[DomainExample] = []
     for record in _records(path):
         try:
@@ -68,7 +66,7 @@ def _parse(record: Record) -> tuple[str, object]:
     return checks.text("The domain", columns["domain"]), columns["prompt"]
 
 
-def _remembered(key: str, search: Callable[[], list[int]]) -> list[int]:
+def _cached_blocks(key: str, search: Callable[[], list[int]]) -> list[int]:
     """A file that is damaged, or in another format, is replaced."""
     path = cache_folder().with_name("skipped-blocks") / f"{key}.json"
     with suppress(OSError, ValueError, KeyError, TypeError, HeadlongError):

@@ -76,17 +76,17 @@ def load(model: _Model, tokenizer: _Tokenizer = None, **keywords: Any) -> Model:
 
     # Whoever has a model object has imported PyTorch.
     if (torch := sys.modules.get("torch")) is None or not isinstance(model, torch.nn.Module):
-        loaded = _from_files(locate(model, options.revision), adopted, options)
+        result = _from_files(locate(model, options.revision), adopted, options)
     elif adopted is None:
         raise HeadlongError("A model object needs its tokenizer: load(model, tokenizer=...).")
     elif options.revision is not None:
         raise HeadlongError("A model object has no revisions: leave revision out.")
     else:
-        loaded = _from_object(model, adopted, options)
-    runner = runner_of(loaded)
+        result = _from_object(model, adopted, options)
+    runner = runner_of(result)
     corpus = index_corpus(texts, runner.builder.prompts.tokenizer) if texts else None
     runner.scheduler.target.supplies.put(RetrievalSettings(corpus, options.remember))
-    return loaded
+    return result
 
 
 def _from_files(files: Files, tokenizer: Tokenizer | None, options: LoadOptions) -> Model:
@@ -102,30 +102,30 @@ def _from_files(files: Files, tokenizer: Tokenizer | None, options: LoadOptions)
             "make the newest of those files its config.json."
         )
     generation = find_config(files, "generation_config.json")
-    placed = place_checkpoint(files, config, options)
+    loaded = place_checkpoint(files, config, options)
     require_checked(files, ["generation_config.json"])
-    defaults = read_defaults(config, generation, placed.backend)
+    defaults = read_defaults(config, generation, loaded.backend)
     if tokenizer is None:
         tokenizer = load_tokenizer(files, options.trust_remote_code)
         if tokenizer.chat_template is None:
             require_checked(files, ["chat_template.jinja"])
-    return _assemble(placed, tokenizer, defaults, options)
+    return _assemble(loaded, tokenizer, defaults, options)
 
 
 def _from_object(model: object, tokenizer: Tokenizer, options: LoadOptions) -> Model:
     from headlong.backends.torch import objects
 
     model = objects.unwrap(model)
-    placed = place_object(model, options)
+    loaded = place_object(model, options)
     generation = objects.generation_config_of(model)
-    defaults = read_defaults(objects.config_of(model), generation, placed.backend)
-    return _assemble(placed, tokenizer, defaults, options)
+    defaults = read_defaults(objects.config_of(model), generation, loaded.backend)
+    return _assemble(loaded, tokenizer, defaults, options)
 
 
 def _assemble(
-    placed: LoadedModel, tokenizer: Tokenizer, defaults: Defaults, options: LoadOptions
+    loaded: LoadedModel, tokenizer: Tokenizer, defaults: Defaults, options: LoadOptions
 ) -> Model:
-    backend, positions, context_length = placed.backend, placed.positions, placed.context_length
+    backend, positions, context_length = loaded.backend, loaded.positions, loaded.context_length
     defaults.check_loadable()
     if masking := backend.masking:
         mask = tokenizer.mask_token if masking.token is None else masking.token
@@ -134,7 +134,7 @@ def _assemble(
         backend = replace(backend, masking=replace(masking, token=mask))
     if options.context_length:
         checks.integer("This model's context_length", context_length, high=positions or MAX_SIZE)
-    for notice in filter(None, [placed.why_torch, placed.why_plain]):
+    for notice in filter(None, [loaded.why_torch, loaded.why_plain]):
         warnings.warn(notice, HeadlongWarning, stacklevel=4)
     prompts = PromptEncoder(
         tokenizer,
@@ -146,6 +146,6 @@ def _assemble(
         prompts, defaults, backend.vocabulary_size, positions or MAX_ANSWER_LENGTH
     )
     scheduler = Scheduler(backend, options.reuse_prefixes)
-    supply_assistants(scheduler.target, options, placed.placement, tokenizer)
+    supply_assistants(scheduler.target, options, loaded.placement, tokenizer)
     supply_examples(scheduler.target, builder)
-    return Model(RequestRunner(builder, scheduler), placed.placement)
+    return Model(RequestRunner(builder, scheduler), loaded.placement)

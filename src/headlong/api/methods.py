@@ -27,17 +27,16 @@ class RequestMethods:
         if options.unmask or options.block_length:
             raise HeadlongError("unmask and block_length are for diffusion models. Leave them out.")
         verifier = registry.parse_verifier(options.verifier)
-        methods = RequestMethods(
-            verifier, registry.parse_search(options), registry.parse_guides(options)
-        )
+        search, guides = registry.parse_search(options), registry.parse_guides(options)
+        methods = RequestMethods(verifier, search, guides)
         methods._check_use(options, given)
-        for guide in methods.guides:
+        for guide in guides:
             if guide.comes_last and verifier.guarantee is Guarantee.CHANGES_OUTPUT:
                 raise HeadlongError(
                     f"The verifier {verifier.name} would break what {guide.name} promises."
                 )
-        if methods.search:
-            methods._check_search(methods.search, options, backend)
+        if search:
+            methods._check_search(search, options, backend)
         elif options.num_return_sequences > 1:
             raise HeadlongError(
                 "num_return_sequences needs a search, such as num_beams. For several samples, ask "
@@ -49,38 +48,33 @@ class RequestMethods:
     def methods(self) -> list[Method]:
         return [*self.guides, *([self.search] if self.search else [])]
 
-    def uses(self, option: str) -> bool:
-        return any(option in method.uses for method in self.methods)
-
     def _check_use(self, options: Options, given: Mapping[str, object]) -> None:
+        used = {name for method in self.methods for name in method.uses}
         for name in _FOR_METHOD + (_FOR_BEAMS if self.search else []):
             value = getattr(options, name)
             is_set = value != FIELDS[name].default and (name, value) != ("num_beams", 1)
-            if is_set and given.get(name) is not None and not self.uses(name):
+            if is_set and given.get(name) is not None and name not in used:
                 users = ", ".join(m.name for m in registry.METHODS if name in m.uses)
                 raise HeadlongError(f"No method of this request reads {name}. These do: {users}.")
 
     def _check_search(self, search: Search, options: Options, backend: Backend) -> None:
         name = f"The search {search.name}"
-        way_out = "" if options.search else " For no search, set num_beams to 1."
-        if search.samples is not None and search.samples != bool(options.temperature):
-            remedy = (
-                "samples. Set a temperature above"
-                if search.samples
-                else "does not sample. Set temperature to"
-            )
-            raise HeadlongError(f"{name} {remedy} 0.{way_out}")
+        hint = "" if options.search else " For no search, set num_beams to 1."
+        if search.samples and not options.temperature:
+            raise HeadlongError(f"{name} samples. Set a temperature above 0.{hint}")
+        if search.samples is False and options.temperature:
+            raise HeadlongError(f"{name} does not sample. Set temperature to 0.{hint}")
         if self.verifier.name != "exact":
-            raise HeadlongError(f"{name} verifies its own drafts. Leave out verifier.{way_out}")
+            raise HeadlongError(f"{name} verifies its own drafts. Leave out verifier.{hint}")
         if backend.drafts is not DraftShape.TREE:
-            raise HeadlongError(f"{name} needs a model that can score a tree of tokens.{way_out}")
+            raise HeadlongError(f"{name} needs a model that can score a tree of tokens.{hint}")
         if not search.steerable and (self.guides or options.constraints):
             raise HeadlongError(
-                f"{name} does not choose every token by the model's scores, so no guide, schema, "
-                "regex or grammar can hold it."
+                f"{name} does not choose every token by the model's logits, so no guide, schema, "
+                "regex or grammar can apply."
             )
         for guide in self.guides:
             if guide.decides:
-                raise HeadlongError(f"{guide.name} leaves a search nothing to choose.{way_out}")
+                raise HeadlongError(f"{guide.name} leaves a search nothing to choose.{hint}")
         if options.num_return_sequences > (most := search.most_answers(options)):
             raise HeadlongError(f"{name} finds {most} at most. Lower num_return_sequences.")

@@ -1,4 +1,4 @@
-"""From a prompt to the tokens that the model reads, within its limit."""
+"""From a prompt to the model's input tokens, within its context length."""
 
 import json
 import warnings
@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, HeadlongWarning, TooLongError, brief, unknown_name
+from headlong.core.errors import HeadlongError, HeadlongWarning, TooLongError, brief
 from headlong.core.options import Options
 from headlong.core.request import shared_length
 from headlong.tokenizer.base import Tokenizer
@@ -16,12 +16,12 @@ from headlong.tokenizer.chat import template_messages
 from headlong.tokenizer.counting import TokenCounter
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
-# From a text to the tokens of the whole prompt around it, or to None if those are far too many.
+# Tokenizes a text with the template around it. None means far too many tokens.
 _Frame: TypeAlias = Callable[[str], list[int] | None]
 
-# Far more than the tokens of real text have on average. It bounds what is read of a prediction.
+# Far more than the tokens of real text have on average. It bounds the text that is tokenized.
 CHARACTERS_PER_TOKEN = 64
-# A prediction is read as far as the context is long, and at least this far.
+# A prediction is cut to the context length, or to this many tokens if that is more.
 MIN_PREDICTION_TOKENS = 2**14
 # Without max_new_tokens, an answer may be twice as long as its input, and at least this long.
 USUAL_ANSWER_TOKENS = 256
@@ -31,7 +31,7 @@ class Encoded(NamedTuple):
     tokens: list[int]
     # Where among them the last chat message starts.
     focus: int
-    # Whether the answer goes on with this text, rather than replying to it.
+    # Whether the answer continues this text, rather than replying to it.
     continued: bool
     # The prompt's characters that the tokenizer drops or replaces, each once.
     dropped: str = ""
@@ -42,7 +42,7 @@ class PromptEncoder:
     tokenizer: Tokenizer
     context_length: int
     has_encoder: bool
-    # Whether the model could read more than context_length if it were allowed to.
+    # Whether the model could be loaded with a larger context_length.
     extensible: bool = True
 
     @property
@@ -66,7 +66,7 @@ class PromptEncoder:
         if items and not isinstance(items[0], Integral):
             return self._encode_messages(template_messages(items), options)
         if len(items) > self.most_tokens:
-            # Which ids the model needs at the end, only the caller knows.
+            # Ids are never truncated: only the caller knows which ones must come last.
             raise self._too_long(f"{len(items)} tokens", [])
         return Encoded(list(checks.token_ids("the prompt", items)), 0, not self.has_encoder)
 
@@ -144,15 +144,15 @@ class PromptEncoder:
         answer = min(options.max_new_tokens or USUAL_ANSWER_TOKENS, self.context_length // 2)
         limit = self.context_length - (0 if self.has_encoder else answer)
         frame = tokens_of("")
-        room = budget = 0 if frame is None else limit - len(frame)
+        space = budget = 0 if frame is None else limit - len(frame)
         may_grow = True
         while budget > 0 and (part := text[: counter.prefix_length(text, budget)]):
             tokens = tokens_of(part)
-            excess = room if tokens is None else len(tokens) - limit
+            excess = space if tokens is None else len(tokens) - limit
             if tokens is not None and (excess == 0 or (excess < 0 and not may_grow)):
                 return part, tokens
-            # The counter's measure is near the true one, and is scaled by what it missed.
-            budget, may_grow = budget * room // max(1, room + excess), False
+            # The counter only estimates, so scale the budget by how far off it was.
+            budget, may_grow = budget * space // max(1, space + excess), False
         raise HeadlongError(
             f"Cutting the input to this model's {self.most_tokens} tokens would leave nothing "
             "of its last message. Leave out earlier messages."
@@ -162,9 +162,7 @@ class PromptEncoder:
         languages = self.tokenizer.languages
         if not languages:
             raise HeadlongError(f"This model has no tokens for languages: leave out {option}.")
-        if code not in languages:
-            raise unknown_name(option, code, languages)
-        return languages[code]
+        return languages[checks.choice(option, code, languages)]
 
     @property
     def puts_language_last(self) -> bool:

@@ -17,7 +17,7 @@ from headlong.core.request import Request
 if TYPE_CHECKING:
     from headlong.sampling.grammar import Grammars
 
-# Behind an encoder, a model without a table of positions has no other bound on its answer.
+# An encoder-decoder without learned position embeddings has no other bound on its answer.
 MAX_ANSWER_LENGTH = 2**20
 
 
@@ -39,7 +39,7 @@ class RequestBuilder:
         if options.source_language is not None:
             self.prompts.language_token("source_language", options.source_language)
         if given.get("num_beams") is None and (options.temperature or options.search):
-            # The checkpoint's beams are for its own way of decoding, and give way to another.
+            # The checkpoint's num_beams yields when the request asks for sampling or a search.
             beams = None if options.temperature or options.num_beams == 1 else options.num_beams
             options = replace(options, num_beams=beams)
         self.defaults.check_applicable(options, given)
@@ -48,7 +48,7 @@ class RequestBuilder:
     def build(self, prompt: object, options: Options) -> Request:
         tokens, focus, continued, dropped = self.prompts.encode(prompt, options)
         if not tokens:
-            raise HeadlongError("The prompt is empty, so the model has nothing to go on from.")
+            raise HeadlongError("The prompt is empty, so the model has nothing to continue.")
         checks.in_vocabulary("The prompt", tokens, self.vocabulary_size)
         start = self.defaults.start_token
         if options.target_language is not None:
@@ -64,13 +64,13 @@ class RequestBuilder:
         least = options.min_new_tokens
         constraint = None
         if options.constraints:
-            # The grammar says where the answer may end, and a cut one must not seem whole.
+            # The grammar says where the answer may end, and a truncated one must not seem complete.
             least, options = least or 0, replace(options, forced_eos_token_id=())
             opened = options.forced_bos_token_id is not None and len(decoder_prompt) == 1
             constraint = self._grammars.compile(options, not continued, skipped=opened)
         if least is None:
             least = max(0, self.defaults.min_length - len(decoder_prompt))
-        # The prediction has no say in this: it must not change where the answer ends.
+        # This ignores the prediction, which must not change where the answer ends.
         usual = max(USUAL_ANSWER_TOKENS, least, 2 * len(tokens))
         return Request(
             options=options,
@@ -104,5 +104,5 @@ class RequestBuilder:
                     f"The prompt has {prompt_tokens} tokens, and the checkpoint's max_length is "
                     f"{total}. Set max_new_tokens."
                 )
-        room = self.prompts.context_length - prompt_tokens
-        return min(limit or usual, self.longest_answer if self.prompts.has_encoder else room)
+        free = self.prompts.context_length - prompt_tokens
+        return min(limit or usual, self.longest_answer if self.prompts.has_encoder else free)

@@ -14,7 +14,7 @@ def with_terms_of(texts: Iterable[str], options: Mapping[str, object]) -> dict[s
     from headlong.search.methods.constrained_beam import DynamicBeamAllocation, translations
 
     checked = Options().updated({"glossary": options["glossary"]})
-    # No term goes on from one text into the next.
+    # The separator keeps a term from matching across two texts.
     wanted = set(translations("\0".join(texts), checked))
     glossary = {
         term: translation
@@ -22,8 +22,5 @@ def with_terms_of(texts: Iterable[str], options: Mapping[str, object]) -> dict[s
         if unicodedata.normalize("NFC", translation) in wanted
     }
     # A text without terms gets the same search as the others.
-    return {
-        **options,
-        "glossary": glossary,
-        "search": options.get("search") or DynamicBeamAllocation.name,
-    }
+    search = options.get("search") or DynamicBeamAllocation.name
+    return {**options, "glossary": glossary, "search": search}

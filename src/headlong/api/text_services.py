@@ -1,14 +1,13 @@
-"""One request's texts and judges, for the guides and searches that work on its tokens."""
+"""Text and reward models for one request's guides and searches, which see only tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.util import find_spec
 from typing import Any, Self
 
+from headlong.api.placement import require_torch
 from headlong.api.requests import RequestBuilder
 from headlong.core.batch import Floats
-from headlong.core.errors import missing_extra
 from headlong.core.memo import Memo
 from headlong.core.method import Method
 from headlong.core.options import Options
@@ -71,9 +70,10 @@ class RequestServices:
 
     def reworded(self, text: str) -> Request:
         options = replace(self.request.options, max_new_tokens=self.request.max_new_tokens)
-        options = replace(options, json_schema=None, regex=None, grammar=None, prediction="")
+        cleared: dict[str, Any] = dict.fromkeys(options.constraints)
+        options = replace(options, prediction="", **cleared)
         prompt = self._with(text)
-        # Without any token, a decoder has nothing to go on from.
+        # Without any token, a decoder has nothing to continue.
         if prompt == "" and not self.builder.prompts.encode(prompt, options).tokens:
             prompt = list(options.eos_token_id[:1]) or "\n"
         return self.builder.build(prompt, options)
@@ -103,13 +103,13 @@ class RequestServices:
         return self.builder.prompts.tokenizer.encode_answer(text)
 
     def classifier(self, name: str) -> Reward:
-        _need_torch("A classifier as the reward")
+        require_torch("A classifier as the reward")
         from headlong.backends.torch.judges import classifier
 
         return classifier(name)
 
     def embedder(self, name: str) -> Callable[[Sequence[str]], Floats]:
-        _need_torch("Judging by meaning")
+        require_torch("Comparing answers by their embeddings")
         from headlong.backends.torch.judges import embedder
 
         return embedder(name)
@@ -130,8 +130,3 @@ class RequestServices:
 
     def _with(self, text: str) -> object:
         return [*self.given[:-1], {**self.given[-1], "content": text}] if self._is_chat else text
-
-
-def _need_torch(purpose: str) -> None:
-    if find_spec("torch") is None:
-        raise missing_extra("torch", purpose)

@@ -14,16 +14,8 @@ _SHOWN_POSITIONS = (1, 2, 3, 4, 6, 8, 12, 16)
 def tables(report: Report, clean: Callable[[str], str]) -> Iterator[Table]:
     """`clean` is applied to text that came from the user's file."""
     metrics = list(report.methods[0].quality)
-    table = _table(
-        "One request at a time",
-        "method",
-        "tokens/s",
-        "speed-up",
-        "tokens a pass",
-        "drafting",
-        "identical",
-        *metrics,
-    )
+    figures = "tokens/s", "speed-up", "tokens a pass", "drafting", "identical"
+    table = _table("One request at a time", "method", *figures, *metrics)
     for method in report.methods:
         speed = method.speed
         table.add_row(
@@ -51,11 +43,8 @@ def tables(report: Report, clean: Callable[[str], str]) -> Iterator[Table]:
     yield from _breakdown("concurrency", {m.name: m.by_concurrency for m in report.methods}, clean)
 
     one_row = report.pass_seconds[1]
-    table = _table(
-        f"A pass, relative to {one_row * 1e3:.1f} ms for one row",
-        "rows",
-        *map(str, report.pass_seconds),
-    )
+    title = f"A pass, relative to {one_row * 1e3:.1f} ms for one row"
+    table = _table(title, "rows", *map(str, report.pass_seconds))
     table.add_row("time", *(f"{seconds / one_row:.2f}" for seconds in report.pass_seconds.values()))
     yield table
 
@@ -66,12 +55,8 @@ def _trades(report: Report) -> Iterator[Table]:
     table = _table("What the verifiers trade", "method", "guarantee", "speed-up", "log-probability")
     for method in report.methods:
         if method.name != CEILING:
-            table.add_row(
-                method.name,
-                method.guarantee,
-                f"{method.speed.speed_up:.2f}",
-                f"{method.mean_logprob:.3f}",
-            )
+            figures = f"{method.speed.speed_up:.2f}", f"{method.mean_logprob:.3f}"
+            table.add_row(method.name, method.guarantee, *figures)
     yield table
 
 
@@ -95,7 +80,7 @@ def _gain(speed: Speed) -> str:
 
 
 def _table(title: str, first: str, *figures: str) -> Table:
-    """In a narrow terminal the widest cells go on in the next line, and nothing is cut off."""
+    """In a narrow terminal the widest cells wrap, and nothing is cut off."""
     table = Table(title=title, title_justify="left", min_width=len(title), box=None)
     table.add_column(first, overflow="fold")
     for name in figures:

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from contextlib import closing
+from functools import cache
 
 from headlong.core.batch import Steps
 from headlong.core.draft import Draft, DraftShape, Origin
@@ -17,26 +18,23 @@ class Scorer:
     def __init__(self, scheduler: Scheduler, requests: Sequence[Request]) -> None:
         self._scheduler = scheduler
         self._requests = requests
-        self._known: dict[tuple[int, ...], list[float]] = {}
+        self._logprobs = cache(self._run)
 
     def mean_logprob(self, answers: Sequence[list[int]]) -> float:
         """Over all tokens of one answer to each request."""
-        return statistics.fmean(
-            logprob for row, answer in enumerate(answers) for logprob in self._logprobs(row, answer)
-        )
+        scored = (self._logprobs(row, *answer) for row, answer in enumerate(answers))
+        return statistics.fmean(logprob for logprobs in scored for logprob in logprobs)
 
-    def _logprobs(self, row: int, answer: list[int]) -> list[float]:
-        if (key := (row, *answer)) not in self._known:
-            request, found = self._requests[row], list[float]()
-            job = Job(self._read(request, answer, found), slots=len(request.input) + len(answer))
-            self._scheduler.submit(job)
-            self._scheduler.run_until(lambda: job.done)
-            if job.error:
-                raise job.error
-            self._known[key] = found
-        return self._known[key]
+    def _run(self, row: int, *answer: int) -> list[float]:
+        request, found = self._requests[row], list[float]()
+        job = Job(self._score(request, list(answer), found), slots=len(request.input) + len(answer))
+        self._scheduler.submit(job)
+        self._scheduler.run_until(lambda: job.done)
+        if job.error:
+            raise job.error
+        return found
 
-    def _read(self, request: Request, answer: list[int], logprobs: list[float]) -> Steps[None]:
+    def _score(self, request: Request, answer: list[int], logprobs: list[float]) -> Steps[None]:
         scheduler = self._scheduler
         step = 1 if scheduler.backend.drafts is DraftShape.NONE else PREFILL_ROWS
         with closing(scheduler.new_sequence()) as sequence:

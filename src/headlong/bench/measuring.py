@@ -1,4 +1,4 @@
-"""Times the methods end to end. They take turns, and each meets each prompt once."""
+"""Times the methods end to end. They take turns, and each runs each prompt once."""
 
 import time
 import warnings
@@ -19,7 +19,7 @@ from headlong.core.result import Result
 from headlong.engine.registry import parse_drafter, parse_unmasking, parse_verifier
 from headlong.speculative.drafter import DraftMethod
 
-# Deeper guesses are too rare for their rates to mean much.
+# Deeper draft tokens are too rare for their acceptance rates to mean much.
 _POSITIONS = 16
 # Short turns follow the machine's changing speed; long ones keep the batch full.
 _BATCHES_A_TURN = 2
@@ -61,11 +61,11 @@ _BASELINE, _PERFECT = _Pairing(PLAIN), _Pairing(CEILING)
 
 
 @dataclass
-class _Contender:
+class _Measurements:
     runner: RequestRunner
-    tally: DraftCounts = field(default_factory=DraftCounts)
-    alone: list[_Timed] = field(default_factory=list)
-    together: dict[int, list[_Timed]] = field(default_factory=dict)
+    counts: DraftCounts = field(default_factory=DraftCounts)
+    single: list[_Timed] = field(default_factory=list)
+    batched: dict[int, list[_Timed]] = field(default_factory=dict)
 
 
 def measure(
@@ -87,15 +87,15 @@ def measure(
     else:
         ceilings, pairings = [_PERFECT], _pairings(requests[0], methods, verifiers)
     drafters = {pairing: parse_drafter(pairing.drafter) for pairing in pairings}
-    contenders = {pairing: _Contender(runner.afresh()) for pairing in (*pairings, *ceilings)}
-    plain = contenders[_BASELINE]
+    measured = {pairing: _Measurements(runner.afresh()) for pairing in (*pairings, *ceilings)}
+    plain = measured[_BASELINE]
     pass_seconds = time_passes(runner.scheduler)  # First, so that it also pays for page faults.
     for number, sample in enumerate(samples):
         for pairing in [*_in_turn(pairings, number), *ceilings]:
-            contender = contenders[pairing]
-            drafter = drafters.get(pairing) or Perfect(plain.alone[-1].results[0].token_ids)
-            watched = Watched(drafter, contender.tally)
-            contender.alone.append(_run(contender.runner, [sample], watched, pairing, 1))
+            own = measured[pairing]
+            drafter = drafters.get(pairing) or Perfect(plain.single[-1].results[0].token_ids)
+            watched = Watched(drafter, own.counts)
+            own.single.append(_run(own.runner, [sample], watched, pairing, 1))
         on_turn()
     for concurrency in concurrencies:
         runners = {pairing: runner.afresh() for pairing in pairings}
@@ -104,12 +104,12 @@ def measure(
             batch = samples[first : first + size]
             for pairing in _in_turn(pairings, number):
                 timed = _run(runners[pairing], batch, drafters[pairing], pairing, concurrency)
-                contenders[pairing].together.setdefault(concurrency, []).append(timed)
+                measured[pairing].batched.setdefault(concurrency, []).append(timed)
         on_turn()
     # With exact alone, all answers are the same.
     scorer = Scorer(runner.scheduler.afresh(), requests) if set(verifiers) != {EXACT} else None
     reports = [
-        _summarise(pairing, one, plain, samples, scorer) for pairing, one in contenders.items()
+        _summarise(pairing, one, plain, samples, scorer) for pairing, one in measured.items()
     ]
     return Report(model=model, methods=reports, pass_seconds=pass_seconds)
 
@@ -162,8 +162,8 @@ def _run(
 
 def _summarise(
     pairing: _Pairing,
-    ours: _Contender,
-    plain: _Contender,
+    ours: _Measurements,
+    plain: _Measurements,
     samples: Sequence[Sample],
     scorer: Scorer | None,
 ) -> MethodReport:
@@ -171,22 +171,22 @@ def _summarise(
     for category in sorted({sample.category for sample in samples if sample.category}):
         rows = [row for row, sample in enumerate(samples) if sample.category == category]
         by_category[category] = _speed(
-            [ours.alone[r] for r in rows], [plain.alone[r] for r in rows]
+            [ours.single[r] for r in rows], [plain.single[r] for r in rows]
         )
-    tally, results = ours.tally, [timed.results[0] for timed in ours.alone]
+    counts, results = ours.counts, [timed.results[0] for timed in ours.single]
     answers = [result.token_ids for result in results]
     return MethodReport(
         name=pairing.name,
         drafter=pairing.drafter,
         verifier=pairing.verifier,
         guarantee=str(pairing.guarantee),
-        speed=_speed(ours.alone, plain.alone),
-        drafting_share=tally.drafting_seconds / sum(timed.seconds for timed in ours.alone),
+        speed=_speed(ours.single, plain.single),
+        drafting_share=counts.drafting_seconds / sum(timed.seconds for timed in ours.single),
         acceptance_by_position=[
-            tally.right[d] / tally.reached[d] for d in sorted(tally.reached)[:_POSITIONS]
+            counts.accepted[d] / counts.reached[d] for d in sorted(counts.reached)[:_POSITIONS]
         ],
         by_category=by_category,
-        by_concurrency={n: _speed(timed, plain.together[n]) for n, timed in ours.together.items()},
+        by_concurrency={n: _speed(timed, plain.batched[n]) for n, timed in ours.batched.items()},
         quality=_quality([result.text for result in results], samples),
         mean_logprob=scorer.mean_logprob(answers) if scorer else None,
     )
@@ -197,7 +197,7 @@ def _speed(ours: list[_Timed], plain: list[_Timed]) -> Speed:
         tokens = sum(len(result.token_ids) for timed in timings for result in timed.results)
         return tokens / sum(timed.seconds for timed in timings)
 
-    results, expected = ([r for timed in side for r in timed.results] for side in (ours, plain))
+    results, expected = ([r for timed in runs for r in timed.results] for runs in (ours, plain))
     return Speed(
         tokens_per_second=rate(ours),
         speed_up=rate(ours) / rate(plain),

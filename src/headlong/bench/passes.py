@@ -27,7 +27,7 @@ def time_passes(
             tokens = [node % backend.vocabulary_size for node in range(count - 1)]
             draft = Draft.chain(tokens, Origin.INPUT)
             if backend.drafts is DraftShape.TREE:
-                # Siblings, so that even a short table of positions has room for them.
+                # Siblings, so that they fit even a model with few position embeddings.
                 draft = replace(draft, parents=[ROOT] * len(tokens))
             rows = sequence.rows([0], draft)
             started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Drafters that exist only to be measured with."""
+"""Drafters for benchmarks: one that instruments another, and one that knows the answer."""
 
 import time
 from collections import Counter
@@ -15,17 +15,17 @@ from headlong.speculative.target import Target
 @dataclass
 class DraftCounts:
     drafting_seconds: float = 0.0
-    # By depth in the draft: how often a guess there was reached, and how often it was right.
+    # By depth in the draft: how often a draft token there was reached, and accepted.
     reached: Counter[int] = field(default_factory=Counter)
-    right: Counter[int] = field(default_factory=Counter)
+    accepted: Counter[int] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
 class Watched(DraftMethod):
-    """Drafts as `inner` does, and keeps a tally."""
+    """Drafts as `inner` does, and counts its time and its accepted tokens."""
 
     inner: DraftMethod
-    tally: DraftCounts
+    counts: DraftCounts
 
     @property
     def gives_distributions(self) -> bool:
@@ -36,27 +36,27 @@ class Watched(DraftMethod):
 
     def start(self, request: Request, target: Target) -> DrafterState:
         started = time.perf_counter()
-        drafting = self.inner.start(request, target)
-        self.tally.drafting_seconds += time.perf_counter() - started
-        return _WatchedState(drafting, self.tally)
+        state = self.inner.start(request, target)
+        self.counts.drafting_seconds += time.perf_counter() - started
+        return _WatchedState(state, self.counts)
 
 
 class _WatchedState(DrafterState):
-    def __init__(self, inner: DrafterState, tally: DraftCounts) -> None:
-        self._inner, self._tally = inner, tally
+    def __init__(self, inner: DrafterState, counts: DraftCounts) -> None:
+        self._inner, self._counts = inner, counts
         self._draft = NO_DRAFT
 
     def propose(self, context: DraftContext) -> Steps[Draft]:
         started = time.perf_counter()
         proposal = self._inner.propose(context)
         self._draft = proposal if isinstance(proposal, Draft) else (yield from proposal)
-        self._tally.drafting_seconds += time.perf_counter() - started
+        self._counts.drafting_seconds += time.perf_counter() - started
         return self._draft
 
     def observe(self, draft: Draft, scores: Scores) -> None:
         started = time.perf_counter()
         self._inner.observe(draft, scores)
-        self._tally.drafting_seconds += time.perf_counter() - started
+        self._counts.drafting_seconds += time.perf_counter() - started
 
     def close(self) -> None:
         self._inner.close()
@@ -67,11 +67,11 @@ class _WatchedState(DrafterState):
             if node is None or node not in self._draft.parents:
                 break
             node = self._draft.child(node, token)
-            self._tally.reached[depth] += 1
-            self._tally.right[depth] += node is not None
+            self._counts.reached[depth] += 1
+            self._counts.accepted[depth] += node is not None
         started = time.perf_counter()
         self._inner.advance(tokens)
-        self._tally.drafting_seconds += time.perf_counter() - started
+        self._counts.drafting_seconds += time.perf_counter() - started
 
 
 @dataclass(frozen=True)

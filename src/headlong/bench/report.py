@@ -27,9 +27,9 @@ class MethodReport:
     # The verifier's: whether outputs that differ from plain decoding are worse, or only others.
     guarantee: str
     speed: Speed
-    # Of the time; the rest is the model's.
+    # The share of the time that was spent drafting.
     drafting_share: float
-    # How often the first, second, ... guess was right when those before it were.
+    # The acceptance rate of the first, second, ... draft token, given those before it.
     acceptance_by_position: list[float]
     by_category: dict[str, Speed]
     by_concurrency: dict[int, Speed]

@@ -2,10 +2,10 @@
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from headlong.checkpoint.config import Config
 from headlong.core.errors import HeadlongError, first_line
@@ -13,35 +13,31 @@ from headlong.core.errors import HeadlongError, first_line
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
 
 
-class Files(Protocol):
-    name: str
-    revision: str | None
-    # Files that were not found and may yet exist, each with why the hub could not tell.
-    unchecked: dict[str, str]
+class Files(ABC):
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
+        # Files that were not found and may yet exist, each with why the hub could not tell.
+        self.unchecked: dict[str, str] = {}
 
+    @abstractmethod
     def find(self, filename: str) -> Path | None:
         """A local path to the file, or None if the checkpoint has no such file."""
 
 
-class Folder:
+class Folder(Files):
     def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self.revision: str | None = None
-        self.unchecked: dict[str, str] = {}
-        self._path = path
+        super().__init__(str(path))
 
     def find(self, filename: str) -> Path | None:
-        path = self._path / filename
+        path = Path(self.name, filename)
         return path if os.path.isfile(path) else None  # noqa: PTH113 (it never raises)
 
 
-class HubRepository:
+class HubRepository(Files):
     """Asks the hub only about files of which its cache knows nothing."""
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self.name = name
-        self.revision = revision
-        self.unchecked: dict[str, str] = {}
+        super().__init__(name, revision)
         # Why the hub cannot be asked, once it has failed.
         self._failure: str | None = None
         self._asked_for_listing = False
@@ -91,10 +87,8 @@ class HubRepository:
             return None
         except errors.LocalEntryNotFoundError as error:
             # A mirror's "no such file" lacks the headers by which the hub's client knows one.
-            denial = error.__cause__
-            absent = (
-                isinstance(denial, errors.HfHubHTTPError) and denial.response.status_code == 404
-            )
+            cause = error.__cause__
+            absent = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
             if not absent or filename == "config.json":
                 raise
         if not self._asked_for_listing:

@@ -21,7 +21,7 @@ from headlong.core.errors import HeadlongError, first_line, missing_extra
 if TYPE_CHECKING:
     import torch
 
-# numpy has no bfloat16, so its bits stand in uint16.
+# numpy has no bfloat16, so its bits are held as uint16.
 FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
 

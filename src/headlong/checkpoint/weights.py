@@ -13,7 +13,7 @@ from headlong.core.errors import HeadlongError, brief
 
 # In order of preference.
 _READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_pickled}
-# A checkpoint that was saved without its head lacks these before its names.
+# A checkpoint that was saved without its LM head lacks these prefixes.
 _BODY_PREFIXES = ("model.", "transformer.")
 
 

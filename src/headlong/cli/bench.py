@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import islice
@@ -10,17 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from headlong.cli.flags import Encoding, ModelName, load_runner, split_flags, with_shared_flags
-from headlong.cli.inputs import (
-    FileFormat,
-    Inputs,
-    Overwrite,
-    PredictionTemplate,
-    PromptTemplate,
-    Source,
-    open_inputs,
-    warnings_about,
-)
+from headlong.cli import flags
+from headlong.cli.inputs import Inputs, open_inputs
 from headlong.cli.terminal import harmless, progress_bar, report
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
@@ -36,12 +28,12 @@ if TYPE_CHECKING:
 _PICTURES = [".png", ".svg", ".pdf"]
 
 
-@with_shared_flags(SEARCH)
+@flags.with_shared(SEARCH)
 def bench(
-    model: ModelName,
-    source: Source,
-    template: PromptTemplate = "{input}",
-    prediction: PredictionTemplate = None,
+    model: flags.ModelName,
+    source: flags.Source,
+    template: flags.PromptTemplate = "{input}",
+    prediction: flags.PredictionTemplate = None,
     draft: Annotated[
         list[str] | None,
         typer.Option(help="A drafter to measure. May be repeated. By default auto, iad and copy."),
@@ -57,10 +49,10 @@ def bench(
     ] = None,
     as_json: Annotated[Path | None, typer.Option("--json", help="Save the results here.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot them here: .png, .svg or .pdf.")] = None,
-    file_format: FileFormat = None,
-    encoding: Encoding = None,
-    overwrite: Overwrite = False,
-    **flags: Any,
+    file_format: flags.FileFormat = None,
+    encoding: flags.Encoding = None,
+    overwrite: flags.Overwrite = False,
+    **shared: Any,
 ) -> None:
     """Measure each method's speed-up on your model, data and machine."""
     from rich.console import Console
@@ -68,7 +60,7 @@ def bench(
     from headlong.bench import display, measuring
     from headlong.engine.registry import parse_drafter, parse_verifier
 
-    loading, options = split_flags(flags)
+    loading, options = flags.split(shared)
     options["num_beams"] = 1  # Whatever the checkpoint asks for.
     options.setdefault("seed", 0)  # Or sampled answers could not be compared.
     methods = draft or ["auto", "iad", "copy"]
@@ -81,7 +73,7 @@ def bench(
     batches = sorted({checks.integer("--concurrency", n, low=1) for n in concurrency or [8]} - {1})
     _check_outputs(as_json, plot, source, overwrite)
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
-        runner = load_runner(model, loading)
+        runner = flags.load_runner(model, loading)
         runner.builder.options(options)
         if runner.scheduler.backend.masking:
             if draft or verifier:
@@ -124,8 +116,10 @@ def _samples(
     for record in islice(inputs.records(), rows):
         try:
             prompt, given = inputs.request(record, options)
-            with warnings_about(record):
+            with warnings.catch_warnings(record=True, action="always") as caught:
                 runner.prepare(prompt, given)
+            for warning in caught:
+                report(f"Warning for line {record.line}: {warning.message}")
             columns = {column_key(name): value for name, value in record.columns.items()}
             category, references = columns.get("category"), columns.get("references") or []
             listed = [references] if isinstance(references, str) else references

@@ -9,15 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from headlong.cli.flags import (
-    Encoding,
-    ModelName,
-    Trace,
-    load_runner,
-    split_flags,
-    with_shared_flags,
-)
-from headlong.cli.inputs import BatchSize
+from headlong.cli import flags
 from headlong.cli.terminal import harmless, progress_bar, report
 from headlong.cli.word_diff import word_diff
 from headlong.core import checks
@@ -33,9 +25,9 @@ from headlong.files.outputs import trace_path
 _LINES = re.compile(r"([0-9]{1,9})(?:([-:,])([0-9]{1,9})?)?")
 
 
-@with_shared_flags(NO_EDIT)
+@flags.with_shared(NO_EDIT)
 def edit(
-    model: ModelName,
+    model: flags.ModelName,
     files: Annotated[
         list[str],
         typer.Argument(metavar="FILE...", help="Text, Markdown or code; - for standard input."),
@@ -59,16 +51,16 @@ def edit(
     min_similarity: Annotated[
         float | None, typer.Option(help="Reject a rewrite less like its original: 0 to 1.")
     ] = None,
-    batch_size: BatchSize = DEFAULT_BATCH_SIZE,
-    encoding: Encoding = None,
-    trace: Trace = None,
-    **flags: Any,
+    batch_size: flags.BatchSize = DEFAULT_BATCH_SIZE,
+    encoding: flags.Encoding = None,
+    trace: flags.Trace = None,
+    **shared: Any,
 ) -> None:
     """Proofread or rewrite files, and show what changes."""
     from headlong.api.editor import Assignment, Editor
     from headlong.api.traces import tracing
 
-    loading, options = split_flags(flags)
+    loading, options = flags.split(shared)
     checks.integer("--batch-size", batch_size, low=1)
     if STANDARD_INPUT in files and write and (diff or len(files) > 1):
         raise HeadlongError("--write prints the text of standard input, so nothing else can print.")
@@ -87,7 +79,10 @@ def edit(
             status = 2
 
     assignments, plans = [], []
-    for path in _each_once(files):
+    distinct: dict[str, str] = {}
+    for path in files:
+        distinct.setdefault(os.path.realpath(path), path)
+    for path in distinct.values():
         with reporting_errors():
             document = read_document(path, encoding)
             if write and path != STANDARD_INPUT:
@@ -96,7 +91,7 @@ def edit(
     if not assignments:
         raise typer.Exit(status)
 
-    with tracing(load_runner(model, loading), trace) as runner:
+    with tracing(flags.load_runner(model, loading), trace) as runner:
         editor = Editor(runner, task, options)
         for assignment in assignments:
             with reporting_errors():
@@ -112,14 +107,6 @@ def edit(
                 with reporting_errors():
                     _finish(document, done, write)
     raise typer.Exit(int(status))
-
-
-def _each_once(files: list[str]) -> Iterator[str]:
-    seen = set()
-    for path in files:
-        if (real := os.path.realpath(path)) not in seen:
-            seen.add(real)
-            yield path
 
 
 def _line_range(text: str | None) -> tuple[int, int] | None:

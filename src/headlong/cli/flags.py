@@ -1,4 +1,4 @@
-"""The flags that commands share: one for each option of `load` and of a request."""
+"""The flags that commands share, among them one for each option of `load` and of a request."""
 
 import inspect
 import json
@@ -12,6 +12,7 @@ import headlong
 from headlong.api.load_options import LOAD_FIELDS, LoadOptions
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.options import FIELDS, Options, tagged
+from headlong.files.formats import FORMATS
 
 if TYPE_CHECKING:
     from headlong.api.runner import RequestRunner
@@ -22,6 +23,27 @@ ModelName = Annotated[
 Encoding = Annotated[str | None, typer.Option(help="The input's encoding; by default, detected.")]
 Trace = Annotated[
     Path | None, typer.Option(help="Write an HTML page here that shows each decoding step.")
+]
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="INPUT",
+        help="Lines of text, JSON Lines, JSON, CSV, TSV or Parquet; - for standard input.",
+    ),
+]
+PromptTemplate = Annotated[
+    str, typer.Option(help="The prompt, with {column} for a row's value, or {input} for a line.")
+]
+PredictionTemplate = Annotated[
+    str | None, typer.Option(help="A template for text that the answer will probably resemble.")
+]
+FileFormat = Annotated[
+    str | None, typer.Option("--format", help=f"{', '.join(FORMATS)}; by default, detected.")
+]
+BatchSize = Annotated[int, typer.Option(help="Requests to run at once.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster; local starts one.")
 ]
 
 SHARED = FIELDS | LOAD_FIELDS
@@ -41,8 +63,8 @@ class GroupedCommand(typer.core.TyperCommand):
                 formatter.write_dl(groups[title])
 
 
-def with_shared_flags(*left_out: str) -> Callable[[Any], Any]:
-    """Gives a command's `**flags` all options but those with one of these groups or traits."""
+def with_shared(*left_out: str) -> Callable[[Any], Any]:
+    """Gives a command's `**shared` all options but those with one of these groups or traits."""
 
     def decorate(command: Any) -> Any:
         signature = inspect.signature(command)
@@ -58,7 +80,7 @@ def with_shared_flags(*left_out: str) -> Callable[[Any], Any]:
     return decorate
 
 
-def split_flags(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def split(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords for `load` and for a request. Bad options fail here, before any download."""
     from headlong.engine import registry
     from headlong.files.glossary import read_glossary

@@ -8,10 +8,9 @@ import typer
 
 import headlong
 from headlong.api.terms import with_terms_of
-from headlong.cli.flags import Encoding, ModelName, Trace, split_flags, with_shared_flags
+from headlong.cli import flags
 from headlong.cli.terminal import harmless, report, speed
 from headlong.core.errors import HeadlongError
-from headlong.core.result import Chunk
 from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.outputs import trace_path
 from headlong.files.results import json_line
@@ -19,9 +18,9 @@ from headlong.files.sources import read_text
 from headlong.files.template import Template
 
 
-@with_shared_flags()
+@flags.with_shared()
 def generate(
-    model: ModelName,
+    model: flags.ModelName,
     prompt: Annotated[
         str, typer.Argument(metavar="PROMPT", help="The prompt, or - for standard input.")
     ] = STANDARD_INPUT,
@@ -31,16 +30,16 @@ def generate(
     prediction_file: Annotated[
         str | None, typer.Option(help="Read --prediction from this file.")
     ] = None,
-    encoding: Encoding = None,
+    encoding: flags.Encoding = None,
     show_drafts: Annotated[
         bool, typer.Option("--show-drafts", help="Colour the accepted draft tokens.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
-    trace: Trace = None,
-    **flags: Any,
+    trace: flags.Trace = None,
+    **shared: Any,
 ) -> None:
     """Answer one prompt, and stream the text."""
-    loading, options = split_flags(flags)
+    loading, options = flags.split(shared)
     trace_path(trace)
     if as_json and show_drafts:
         raise HeadlongError("JSON has no colours: give --json or --show-drafts, not both.")
@@ -64,15 +63,11 @@ def generate(
 
     for chunk in headlong.load(model, **loading).stream(filled, trace=trace, **options):
         if not as_json:
-            _show(chunk, show_drafts)
+            text = harmless(chunk.text, sys.stdout)
+            coloured = show_drafts and chunk.from_draft and text
+            print(typer.style(text, fg="green") if coloured else text, end="", flush=True)
         if (result := chunk.result) is not None:
             print(json_line(asdict(result)) if as_json else "\n", end="", flush=True)
             report(speed(len(result.token_ids), result.stats.seconds, result.stats.passes))
             if result.finish_reason == "length":
                 report("The answer was cut off at its token limit: see --max-new-tokens.")
-
-
-def _show(chunk: Chunk, show_drafts: bool) -> None:
-    text = harmless(chunk.text, sys.stdout)
-    coloured = show_drafts and chunk.from_draft and text
-    print(typer.style(text, fg="green") if coloured else text, end="", flush=True)

@@ -1,40 +1,16 @@
-"""What several commands share: a file of rows, and the prompts made of them."""
+"""A file of rows, and the prompts made of them."""
 
 import hashlib
 import json
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated
-
-import typer
 
 from headlong.api.terms import with_terms_of
-from headlong.cli.terminal import report
 from headlong.core.errors import HeadlongError
 from headlong.files.encoding import display_name
-from headlong.files.formats import FORMATS, Reader, open_rows
+from headlong.files.formats import Reader, open_rows
 from headlong.files.records import Record
 from headlong.files.template import Template, braced_names
-
-Source = Annotated[
-    str,
-    typer.Argument(
-        metavar="INPUT",
-        help="Lines of text, JSON Lines, JSON, CSV, TSV or Parquet; - for standard input.",
-    ),
-]
-PromptTemplate = Annotated[
-    str, typer.Option(help="The prompt, with {column} for a row's value, or {input} for a line.")
-]
-PredictionTemplate = Annotated[
-    str | None, typer.Option(help="A template for text that the answer will probably resemble.")
-]
-FileFormat = Annotated[
-    str | None, typer.Option("--format", help=f"{', '.join(FORMATS)}; by default, detected.")
-]
-BatchSize = Annotated[int, typer.Option(help="Requests to run at once.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
 
 
 class Inputs:
@@ -85,11 +61,3 @@ def open_inputs(
 ) -> Iterator[Inputs]:
     with open_rows(source, file_format, encoding, braced_names(template)) as records:
         yield Inputs(source, records, template, prediction)
-
-
-@contextmanager
-def warnings_about(record: Record) -> Iterator[None]:
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        yield
-    for warning in caught:
-        report(f"Warning for line {record.line}: {warning.message}")

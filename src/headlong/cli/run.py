@@ -12,25 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TypeAlias
 
 import typer
 
-from headlong.cli.flags import (
-    SHARED,
-    Encoding,
-    ModelName,
-    Trace,
-    load_runner,
-    split_flags,
-    with_shared_flags,
-)
-from headlong.cli.inputs import (
-    BatchSize,
-    FileFormat,
-    Inputs,
-    Overwrite,
-    PredictionTemplate,
-    PromptTemplate,
-    Source,
-    open_inputs,
-)
+from headlong.cli import flags
+from headlong.cli.inputs import Inputs, open_inputs
 from headlong.cli.terminal import progress_bar, report, speed
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
@@ -50,29 +33,26 @@ if TYPE_CHECKING:
 Answerer: TypeAlias = "Callable[[Iterable[Asked], int], Iterator[Answered]]"
 
 
-@with_shared_flags()
+@flags.with_shared()
 def run(
-    model: ModelName,
-    source: Source,
+    model: flags.ModelName,
+    source: flags.Source,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="A .jsonl, .csv or .tsv file, or a .gz of one."),
     ] = None,
-    template: PromptTemplate = "{input}",
-    prediction: PredictionTemplate = None,
-    batch_size: BatchSize = DEFAULT_BATCH_SIZE,
-    file_format: FileFormat = None,
-    encoding: Encoding = None,
-    overwrite: Overwrite = False,
-    ray: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Run on this Ray cluster; local starts one."),
-    ] = None,
-    trace: Trace = None,
-    **flags: Any,
+    template: flags.PromptTemplate = "{input}",
+    prediction: flags.PredictionTemplate = None,
+    batch_size: flags.BatchSize = DEFAULT_BATCH_SIZE,
+    file_format: flags.FileFormat = None,
+    encoding: flags.Encoding = None,
+    overwrite: flags.Overwrite = False,
+    ray: flags.Ray = None,
+    trace: flags.Trace = None,
+    **shared: Any,
 ) -> None:
     """Answer each row of a file. With -o, repeat the command to resume it."""
-    loading, options = split_flags(flags)
+    loading, options = flags.split(shared)
     checks.integer("--batch-size", batch_size, low=1)
     output = None if output == Path("-") else output
     if trace_path(trace) and ray is not None:
@@ -86,11 +66,7 @@ def run(
         identity = _identity(given | {"prediction": prediction} | loading | options)
         if output is not None:
             read_bookmark(output, identity, overwrite)
-        answering = (
-            _locally(model, loading, options, batch_size, trace)
-            if ray is None
-            else _on_ray(ray, model, loading, options, batch_size)
-        )
+        answering = _answerer(model, loading, options, batch_size, ray, trace)
         with answering as answer, _open_sink(output, identity, overwrite, layout, inputs) as sink:
             if done := sink.tally.rows:
                 report(f"Resuming after {done} rows, of which {sink.tally.failed} failed.")
@@ -107,32 +83,29 @@ def run(
 
 
 @contextmanager
-def _locally(
+def _answerer(
     model: str,
     loading: dict[str, Any],
     options: dict[str, Any],
     batch_size: int,
+    ray: str | None,
     trace: Path | None,
 ) -> Iterator[Answerer]:
-    from headlong.api.rows import answer_rows
-    from headlong.api.traces import tracing
+    if ray is None:
+        from headlong.api.rows import answer_rows
+        from headlong.api.traces import tracing
 
-    with tracing(load_runner(model, loading), trace) as runner:
-        runner.builder.options(options)
-        yield lambda rows, _: answer_rows(runner, rows, batch_size)
+        with tracing(flags.load_runner(model, loading), trace) as runner:
+            runner.builder.options(options)
+            yield lambda rows, _: answer_rows(runner, rows, batch_size)
+    else:
+        from headlong.cluster.connection import connected, plan_workers
 
+        with connected(ray):
+            from headlong.cluster.rows import answer_on_ray
 
-@contextmanager
-def _on_ray(
-    address: str, model: str, loading: dict[str, Any], options: dict[str, Any], batch_size: int
-) -> Iterator[Answerer]:
-    from headlong.cluster.connection import connected, plan_workers
-
-    with connected(address):
-        from headlong.cluster.rows import answer_on_ray
-
-        workers = plan_workers(model, loading)
-        yield lambda rows, total: answer_on_ray(workers, options, rows, batch_size, total)
+            workers = plan_workers(model, loading)
+            yield lambda rows, total: answer_on_ray(workers, options, rows, batch_size, total)
 
 
 def _asked(inputs: Inputs, record: Record, options: dict[str, Any]) -> "Asked":
@@ -145,7 +118,7 @@ def _asked(inputs: Inputs, record: Record, options: dict[str, Any]) -> "Asked":
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that a resumed run must share: all but those that change only the speed."""
     exact = settings.get("verifier", "exact") == "exact"
-    ignored = set(tagged(SHARED, SPEED_ONLY)) if exact else {"threads"}
+    ignored = set(tagged(flags.SHARED, SPEED_ONLY)) if exact else {"threads"}
     if str(settings.get("search")).startswith("superposed"):
         ignored.discard("corpus")
     identity: dict[str, Any] = json.loads(json.dumps(settings))
@@ -206,7 +179,7 @@ def _open_sink(
 def _write_rows(
     rows: Iterable[tuple[Record, "Answered"]], total: int, sink: Output | _Stream
 ) -> str:
-    """Returns how fast they came."""
+    """Returns a summary of the speed."""
     started = time.perf_counter()
     tokens = passes = 0
     on_screen = isinstance(sink, _Stream) and sink.file.isatty()

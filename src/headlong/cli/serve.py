@@ -7,20 +7,17 @@ from typing import Annotated, Any
 import typer
 
 import headlong
-from headlong.cli.flags import ModelName, split_flags, with_shared_flags
-from headlong.cli.inputs import BatchSize
+from headlong.cli import flags
 from headlong.cli.terminal import report
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
 from headlong.core.options import NO_SERVE
 from headlong.server.settings import KEY_VARIABLE, Settings
 
-_NEEDED = ("fastapi", "prometheus_client", "uvicorn")
 
-
-@with_shared_flags(NO_SERVE)
+@flags.with_shared(NO_SERVE)
 def serve(
-    model: ModelName,
+    model: flags.ModelName,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port; 0 picks a free one.")] = 8000,
     api_key: Annotated[
@@ -30,7 +27,7 @@ def serve(
     name: Annotated[
         str | None, typer.Option(help="The model's name in the API; by default, MODEL.")
     ] = None,
-    batch_size: BatchSize = Settings.batch_size,
+    batch_size: flags.BatchSize = Settings.batch_size,
     queue_size: Annotated[
         int, typer.Option(help="Requests that may wait for the batch. More get HTTP 429.")
     ] = Settings.queue_size,
@@ -44,23 +41,20 @@ def serve(
     shutdown_timeout: Annotated[
         int, typer.Option(help="The seconds that requests get to finish after SIGTERM or Ctrl-C.")
     ] = Settings.shutdown_timeout,
-    ray: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Deploy on this Ray cluster; local starts one."),
-    ] = None,
+    ray: flags.Ray = None,
     replicas: Annotated[
         int | None, typer.Option(help="Replicas under --ray; by default, one for each machine.")
     ] = None,
-    **flags: Any,
+    **shared: Any,
 ) -> None:
     """Serve a model through OpenAI's API. Generation flags set the defaults for requests."""
-    if not all(map(find_spec, _NEEDED)):
+    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise missing_extra("serve", "The server")
     from headlong.server import process
     from headlong.server.app import build_app
     from headlong.server.guard import is_loopback
 
-    loading, options = split_flags(flags)
+    loading, options = flags.split(shared)
     if replicas is not None and ray is None:
         raise HeadlongError("--replicas needs --ray.")
     if replicas is not None:

@@ -1,4 +1,4 @@
-"""Writing text that came from a file or a model, and that must not command the terminal."""
+"""Terminal output. Control characters from a file or a model are escaped."""
 
 import re
 import sys

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from headlong.cli.flags import Encoding, ModelName, split_flags, with_shared_flags
-from headlong.cli.inputs import FileFormat, Inputs, PromptTemplate, Source, open_inputs
+from headlong.cli import flags
+from headlong.cli.inputs import Inputs, open_inputs
 from headlong.cli.terminal import report
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
@@ -21,10 +21,10 @@ _MAX_ROWS = 10**6
 _MAX_MINUTES = 10**6
 
 
-@with_shared_flags(NO_TRAIN, SEARCH)
+@flags.with_shared(NO_TRAIN, SEARCH)
 def train(
-    model: ModelName,
-    source: Source,
+    model: flags.ModelName,
+    source: flags.Source,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to save it in.")],
     kind: Annotated[
         str,
@@ -33,7 +33,7 @@ def train(
             "any options, as in block:span=6. Or diffusion (a model), or filter (for one)."
         ),
     ] = "block",
-    template: PromptTemplate = "{input}",
+    template: flags.PromptTemplate = "{input}",
     answer: Annotated[
         str | None, typer.Option(help="With --kind diffusion: the answer, such as {text}.")
     ] = None,
@@ -43,16 +43,16 @@ def train(
     keep_state: Annotated[
         bool, typer.Option("--keep-state", help="Keep the optimizer state, to train on later.")
     ] = False,
-    file_format: FileFormat = None,
-    encoding: Encoding = None,
+    file_format: flags.FileFormat = None,
+    encoding: flags.Encoding = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a finished drafter, or another run.")
     ] = False,
-    **flags: Any,
+    **shared: Any,
 ) -> None:
     """Train a drafter for a model on typical inputs. Repeat the command to resume it."""
     started = time.monotonic()
-    loading, options = split_flags(flags)
+    loading, options = flags.split(shared)
     checks.number("--minutes", minutes, low=0.01, high=_MAX_MINUTES)
     if steps is not None:
         checks.integer("--steps", steps, low=1)

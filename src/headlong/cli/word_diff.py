@@ -1,4 +1,4 @@
-"""Shows the changed lines of a text, with the words that went and those that came."""
+"""Shows the changed lines of a text, with the words that were deleted and inserted."""
 
 import re
 from collections.abc import Iterator
@@ -30,14 +30,13 @@ def word_diff(name: str, old: str, new: str, stream: TextIO, coloured: bool) -> 
         pairs = zip(was, now, strict=True) if len(was) == len(now) else [map("\n".join, (was, now))]
         yield show(f"{name}:{start + 1}", fg="cyan")
         for pair in pairs:
-            gone, come = map(_WORD_OR_SPACE.findall, pair)
+            before, after = map(_WORD_OR_SPACE.findall, pair)
             parts = []
-            for change, i, j, k, m in Matcher(gone, come).get_opcodes():
+            for change, i, j, k, m in Matcher(before, after).get_opcodes():
                 if change == "equal":
-                    parts.append(show("".join(gone[i:j])))
+                    parts.append(show("".join(before[i:j])))
                 else:
-                    parts.append(
-                        show("".join(gone[i:j]), ("[-", "-]"), fg="red", strikethrough=True)
-                    )
-                    parts.append(show("".join(come[k:m]), ("{+", "+}"), fg="green", underline=True))
+                    removed, inserted = "".join(before[i:j]), "".join(after[k:m])
+                    parts.append(show(removed, ("[-", "-]"), fg="red", strikethrough=True))
+                    parts.append(show(inserted, ("{+", "+}"), fg="green", underline=True))
             yield "".join(parts)

@@ -78,7 +78,7 @@ class WorkerResources:
     gpus: int
     model: str
     loading: dict[str, Any]
-    # Where the command was given, from which its paths start.
+    # The command's working directory, for relative paths.
     folder: Path
 
     def load(self) -> Model:
@@ -107,9 +107,9 @@ def plan_workers(model: str, loading: dict[str, Any], size: int | None = None) -
     sharing = -(-size // len(capacities)) if size else 1
     share = min(count // max(sharing, most * gpus) for count, most in capacities)
     cpus = loading.get("threads") or max(1, min(share, _MAX_THREADS))
-    room = sum(min(count // cpus, most) for count, most in capacities)
-    if room < (size or 1):
+    fitting = sum(min(count // cpus, most) for count, most in capacities)
+    if fitting < (size or 1):
         raise HeadlongError(
-            f"The Ray cluster has room for {room} workers with {cpus} threads, not {size or 1}."
+            f"The Ray cluster has room for {fitting} workers with {cpus} threads, not {size or 1}."
         )
-    return WorkerResources(size or room, cpus, gpus, model, loading, Path.cwd())
+    return WorkerResources(size or fitting, cpus, gpus, model, loading, Path.cwd())

@@ -10,7 +10,7 @@ TESTED_RAY = "2.61"
 
 
 def patchable(function: str, caller: str, purpose: str) -> Any:
-    """The function of this dotted name, if `caller` still calls it. Otherwise a patch is idle."""
+    """The function of this dotted name, if `caller` still calls it. Else a patch does nothing."""
     try:
         if function.rpartition(".")[2] in resolve_name(caller).__code__.co_names:
             return resolve_name(function)

@@ -15,7 +15,7 @@ from headlong.api.rows import Answered, Asked, answer_rows
 from headlong.cluster.connection import WorkerResources
 from headlong.core.errors import HeadlongError, HeadlongWarning, first_line
 
-# A worker gets this many batches at a time. Its batch runs empty at the end of each such chunk.
+# A worker gets this many batches at a time. Its batch drains at the end of each such chunk.
 _CHUNK_BATCHES = 4
 # The cluster holds at most this much of the input. Then the workers start anew.
 _WINDOW_CHUNKS_EACH, _WINDOW_BYTES = 512, 2**26
@@ -48,16 +48,19 @@ def answer_on_ray(
     batch_size: int,
     total: int,
 ) -> Iterator[Answered]:
-    _configure(ray.data.DataContext.get_current())
+    context: Any = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     size = max(1, min(_CHUNK_BATCHES * batch_size, -(-total // workers.size)))
     rows = iter(asked)
     chunks = map(pickle.dumps, iter(lambda: list(islice(rows, size)), []))
-    told: set[str] = set()
+    shown: set[str] = set()
     while window := _window(chunks, _WINDOW_CHUNKS_EACH * workers.size):
         for notices, answers in _run(window, workers, options, batch_size):
-            for notice in sorted(set(notices) - told):
+            for notice in sorted(set(notices) - shown):
                 warnings.warn(notice, HeadlongWarning, stacklevel=1)
-            told.update(notices)
+            shown.update(notices)
             if isinstance(answers, HeadlongError):
                 raise answers
             yield from answers
@@ -95,9 +98,3 @@ def _window(chunks: Iterator[bytes], most: int) -> list[bytes]:
         if (size := size + len(chunk)) >= _WINDOW_BYTES:
             break
     return window
-
-
-def _configure(context: Any) -> None:
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)

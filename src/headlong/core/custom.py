@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Context:
-    """A place in an answer. It may be one that is only being tried out."""
+    """A position in an answer. It may follow draft tokens that will be rejected."""
 
     prompt: str
     """The prompt's text; of a chat, the last message."""
@@ -29,8 +29,8 @@ class Context:
 class Guide(ABC):
     """Changes which token comes next.
 
-    It is also asked about guesses, and about one place more than once. So its result must depend
-    on its arguments alone, or drafting could change the answer.
+    It is also called for draft tokens, and for one position more than once. So its result must
+    depend on its arguments alone, or drafting could change the answer.
     """
 
     @abstractmethod
@@ -39,7 +39,7 @@ class Guide(ABC):
 
 
 class Drafter(ABC):
-    """Guesses how the answer goes on. Nothing that it returns can change the answer."""
+    """Proposes the answer's next tokens. Nothing that it returns can change the answer."""
 
     @abstractmethod
     def guess(self, context: Context) -> str | Sequence[int]:

@@ -13,11 +13,11 @@ class NotNativeError(HeadlongError):
 
 
 class NotFiniteError(HeadlongError):
-    """A row's logits are no numbers. Only a row that the answer needs makes a request fail."""
+    """A row's logits are NaN or infinite. A request fails only if its answer needs that row."""
 
 
 class TooLongError(HeadlongError):
-    """An input has more tokens than there is room for."""
+    """An input has more tokens than the context length allows."""
 
 
 class OutOfMemoryError(HeadlongError):

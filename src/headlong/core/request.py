@@ -35,7 +35,7 @@ class Constraint(Protocol):
     """The answers that a grammar permits. Each method is given the answer so far."""
 
     def fresh(self) -> "Constraint":
-        """Every user takes one of its own, so that a drafter's errors cannot reach the answer."""
+        """An independent copy, so that a drafter's errors cannot reach the answer's own."""
 
     def allowed(self, answer: Sequence[int]) -> npt.NDArray[np.bool_]:
         """For each token, whether it may come next."""
@@ -62,16 +62,16 @@ class Request:
     dropped: str = ""
     # The prediction, then the same with other line ends.
     predictions: Sequence[Sequence[int]] = ()
-    # What the decoder reads before its first token: the prompt, or the start token.
+    # The decoder's input before its first token: the prompt, or the start token.
     prompt: Sequence[int]
-    # Whether the answer goes on with the prompt's own text, rather than replying to it.
+    # Whether the answer continues the prompt's own text, rather than replying to it.
     continues_prompt: bool = False
     min_new_tokens: int = 0
     max_new_tokens: int
-    # The option, or else a random one. Drafters share it, to guess with the target's own noise.
+    # The option, or else a random one. Drafters share it, to sample with the target's own noise.
     seed: int = 0
     constraint: Constraint | None = None
-    # Whether an answer of the full length is whole, as a text is whose gaps have been filled.
+    # Whether reaching max_new_tokens completes the answer, as it does when gaps are filled.
     ends_at_limit: bool = False
     _indexes: dict[Hashable, Any] = field(
         default_factory=dict, init=False, repr=False, compare=False

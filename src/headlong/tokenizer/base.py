@@ -25,6 +25,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer(ABC):
     def __init__(self, exported: Mapping[str, Any]) -> None:
+        # transformers' clean_up_tokenization_spaces.
         self.tidies_spaces: bool = exported["tidies_spaces"]
         self.unknown_token: int | None = exported["unknown_token"]
         self.mask_token: int | None = exported["mask_token"]
@@ -57,11 +58,11 @@ class Tokenizer(ABC):
         return self.encode(rendered, special=False)
 
     def count(self, text: str) -> int:
-        """The tokens of any piece of a text."""
+        """How many tokens a piece of text has. It need not be a valid prompt."""
         return len(self.encode(text, special=False))
 
     def encode_answer(self, text: str) -> list[int]:
-        """As the model would write it, which for a translation model is not as it would read it."""
+        """As output tokens, which for a translation model differ from input tokens."""
         return self.encode(text, special=False)
 
     @abstractmethod
@@ -202,7 +203,7 @@ class PythonTokenizer(Tokenizer):
         return list(encoded["input_ids"])
 
     def encode_answer(self, text: str) -> list[int]:
-        # Marian's text_target= would switch the tokenizer's mode under other threads' feet.
+        # Marian's text_target= would switch the tokenizer's mode while other threads use it.
         if (target := getattr(self._tokenizer, "spm_target", None)) is None:
             return super().encode_answer(text)
         return list(self._tokenizer.convert_tokens_to_ids(target.encode(text, out_type=str)))

@@ -1,4 +1,4 @@
-"""An answer's text, grown token by token. Text is handed out only once nothing can change it."""
+"""An answer's text, grown token by token. Text is emitted only once nothing can change it."""
 
 import re
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ class Detokenizer:
         self._window = list(context[-_CONTEXT_TOKENS:])
         while self._decode(self._window).startswith(_UNFINISHED):
             del self._window[0]
-        self._read = len(self._window)
-        self._given = len(self._decode(self._window))
+        self._prefix_tokens = len(self._window)
+        self._emitted = len(self._decode(self._window))
 
     def push(self, token: int) -> str:
         if token in self._unprinted:
@@ -33,23 +33,23 @@ class Detokenizer:
         self._window.append(token)
         text = self._decode(self._window)
         whole = text.rstrip(_UNFINISHED)
-        new = whole[self._given :]
-        self._given += len(new)
+        new = whole[self._emitted :]
+        self._emitted += len(new)
         if new and whole == text:
-            self._window = self._window[self._read :]
-            self._read = len(self._window)
-            self._given = len(self._decode(self._window))
+            self._window = self._window[self._prefix_tokens :]
+            self._prefix_tokens = len(self._window)
+            self._emitted = len(self._decode(self._window))
         elif len(self._window) > _MAX_WINDOW:
             # Bytes that stay broken for so long will never make a character.
             del self._window[:-_CONTEXT_TOKENS]
             kept = self._decode(self._window)
             given_up = max(0, len(text) - len(whole) - len(kept))
             new += _UNFINISHED * given_up
-            self._read, self._given = 0, len(kept.rstrip(_UNFINISHED))
+            self._prefix_tokens, self._emitted = 0, len(kept.rstrip(_UNFINISHED))
         return new
 
     def finish(self) -> str:
-        return self._decode(self._window)[self._given :]
+        return self._decode(self._window)[self._emitted :]
 
 
 class TextStream:

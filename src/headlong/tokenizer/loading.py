@@ -10,14 +10,16 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files, missing, require_checked
+from headlong.checkpoint.files import Files, find_config, missing, require_checked
 from headlong.core.atomic import replace_file
 from headlong.core.errors import HeadlongError, first_line
 from headlong.tokenizer import export
@@ -53,26 +55,20 @@ _RARER_VOCABULARIES = [
 ]
 
 
-class _TokenizerSource(NamedTuple):
-    """The arguments of `export.open_tokenizer`."""
-
-    folder: str
-    # Empty for a local folder, whose name says nothing of its model.
-    hub_name: str
-
-
 def load_tokenizer(files: Files, trusted: bool = False) -> Tokenizer:
-    if trusted and _brings_code(files):
+    if trusted and _settings(files, "tokenizer_config.json").has("auto_map"):
         return _load_with_its_code(files)
     settings = _present(files, _SETTINGS)
     try:
         vocabulary = _find_vocabulary(files)
-        source = _TokenizerSource(str(settings[0].parent), files.name if files.revision else "")
-        cached = cache_folder() / f"{_fingerprint(vocabulary + settings, source.hub_name)}.json"
-        with suppress(Exception):  # Whatever is wrong with a cached copy, a new one mends it.
-            return _build(json.loads(cached.read_bytes()), source)
-        exported = _export(source)
-        tokenizer = _build(exported, source)
+        # A local folder's name says nothing of its model.
+        folder, hub_name = str(settings[0].parent), files.name if files.revision else ""
+        reopen = partial(export.open_tokenizer, folder, hub_name)
+        cached = cache_folder() / f"{_fingerprint(vocabulary + settings, hub_name)}.json"
+        with suppress(Exception):  # Whatever is wrong with a cached copy, a new one replaces it.
+            return _build(json.loads(cached.read_bytes()), reopen)
+        exported = _export(folder, hub_name)
+        tokenizer = _build(exported, reopen)
     except HeadlongError:
         raise
     except Exception as error:  # The tokenizers library raises the base class itself.
@@ -96,18 +92,12 @@ def adopt_tokenizer(tokenizer: Any) -> Tokenizer:
         )
     # Encoding resets the padding and the truncation that the object's last call left in it.
     tokenizer = copy.deepcopy(tokenizer)
-    exported = export.export(tokenizer)
-    if exported["tokenizer"] is None:
-        return PythonTokenizer(exported, tokenizer)
-    return CompiledTokenizer(exported)
+    return _build(export.export(tokenizer), lambda: tokenizer)
 
 
 def _find_vocabulary(files: Files) -> list[Path]:
-    path = files.find("tokenizer_config.json")
-    settings = json.loads(path.read_bytes()) if path else {}
-    versions = [
-        name for name in settings.get("fast_tokenizer_files", []) if Path(name).name == name
-    ]
+    settings = _settings(files, "tokenizer_config.json").values
+    versions = [one for one in settings.get("fast_tokenizer_files", []) if Path(one).name == one]
     # Where mistral-common is installed, transformers prefers its file.
     preferred = ["tokenizer.json", *versions, *["tekken.json"] * _has_mistral_common()]
     vocabulary = _present(files, preferred)
@@ -129,9 +119,8 @@ def _has_mistral_common() -> bool:
     return find_spec("mistral_common") is not None
 
 
-def _brings_code(files: Files) -> bool:
-    path = files.find("tokenizer_config.json")
-    return path is not None and Config.read(path).has("auto_map")
+def _settings(files: Files, filename: str) -> Config:
+    return find_config(files, filename) or Config({}, filename)
 
 
 def _load_with_its_code(files: Files) -> Tokenizer:
@@ -149,16 +138,16 @@ def _load_with_its_code(files: Files) -> Tokenizer:
         ) from error
 
 
-def _build(exported: dict[str, Any], source: _TokenizerSource) -> Tokenizer:
+def _build(exported: dict[str, Any], python_tokenizer: Callable[[], Any]) -> Tokenizer:
     if exported["tokenizer"] is None:
-        return PythonTokenizer(exported, export.open_tokenizer(*source))
+        return PythonTokenizer(exported, python_tokenizer())
     return CompiledTokenizer(exported)
 
 
 def _reads_bytes(files: Files) -> bool:
     """ByT5 has no vocabulary to store."""
-    paths = _present(files, ["tokenizer_config.json", "config.json"])
-    return any(Config.read(path).values.get("tokenizer_class") == "ByT5Tokenizer" for path in paths)
+    configs = (_settings(files, name) for name in ("tokenizer_config.json", "config.json"))
+    return any(config.values.get("tokenizer_class") == "ByT5Tokenizer" for config in configs)
 
 
 def _present(files: Files, names: list[str]) -> list[Path]:
@@ -178,7 +167,7 @@ def _fingerprint(paths: list[Path], hub_name: str) -> str:
     return digest.hexdigest()
 
 
-def _export(source: _TokenizerSource) -> dict[str, Any]:
+def _export(*source: str) -> dict[str, Any]:
     if "transformers" not in sys.modules and not getattr(sys, "frozen", False):
         command = [sys.executable, "-P", export.__file__, *source]
         with suppress(OSError, ValueError, subprocess.CalledProcessError):
@@ -187,5 +176,5 @@ def _export(source: _TokenizerSource) -> dict[str, Any]:
             )
             exported: dict[str, Any] = json.loads(done.stdout)
             return exported
-    # A failure comes this way too, to be raised with its cause.
+    # If the subprocess failed, this raises the same error with its cause.
     return export.export(export.open_tokenizer(*source))
