@@ -11,9 +11,8 @@ from headlong.core.method import Method
 from headlong.core.options import CAUSAL, FIELDS, Options, tagged
 from headlong.core.request import Request
 from headlong.diffusion.commits import Stepwise
-from headlong.diffusion.rules import CachePolicy, CommitRule, ScoreRule, StopRule
+from headlong.diffusion.rules import CachePolicy, CommitRule, ScoreRule, StopRule, UnmaskingRules
 from headlong.diffusion.self_speculation import SelfSpeculation
-from headlong.diffusion.state import UnmaskingRules
 from headlong.engine import registry
 from headlong.tokenizer.base import Tokenizer
 

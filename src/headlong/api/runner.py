@@ -14,8 +14,7 @@ from headlong.core.errors import HeadlongError
 from headlong.core.options import Options
 from headlong.core.request import Request
 from headlong.core.result import Chunk, Result
-from headlong.diffusion.rules import CommitRule
-from headlong.diffusion.state import UnmaskingRules
+from headlong.diffusion.rules import CommitRule, UnmaskingRules
 from headlong.engine import registry
 from headlong.engine.answer import Answer
 from headlong.engine.scheduler import Job, Scheduler, Tenant

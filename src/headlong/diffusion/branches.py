@@ -8,8 +8,8 @@ from statistics import fmean
 from headlong.core.batch import Steps
 from headlong.core.method import count_option, number_option
 from headlong.diffusion.commits import above_threshold
-from headlong.diffusion.rules import CommitRule, Filling, Proposal, Proposals
-from headlong.diffusion.state import DenoisingState
+from headlong.diffusion.rules import CommitRule, Filling
+from headlong.diffusion.state import DenoisingState, Proposal, Proposals
 from headlong.search.context import RequestContext
 
 # What a position further right counts for, in confidence, when one is chosen to explore.

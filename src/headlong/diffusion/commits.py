@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from headlong.core.method import Guarantee, count_option, number_option
-from headlong.diffusion.rules import OnePassCommitRule, Proposal
+from headlong.diffusion.rules import OnePassCommitRule
+from headlong.diffusion.state import Proposal
 
 FAST_DLLM = (
     "Wu et al. (2025), Fast-dLLM: Training-free Acceleration of Diffusion LLM by Enabling KV Cache "

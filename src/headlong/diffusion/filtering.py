@@ -8,8 +8,8 @@ import numpy as np
 from headlong.core.batch import Floats, Steps
 from headlong.core.errors import HeadlongError
 from headlong.core.method import model_option, number_option
-from headlong.diffusion.rules import CommitRule, Filling, Proposal
-from headlong.diffusion.state import DenoisingState
+from headlong.diffusion.rules import CommitRule, Filling
+from headlong.diffusion.state import DenoisingState, Proposal
 from headlong.diffusion.stops import LEARN2PD
 from headlong.search.context import RequestContext
 

@@ -11,8 +11,8 @@ from headlong.core.batch import Floats, Steps
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, number_option
 from headlong.diffusion.commits import above_threshold
-from headlong.diffusion.rules import CommitRule, Filling, Proposal, Proposals
-from headlong.diffusion.state import DenoisingState
+from headlong.diffusion.rules import CommitRule, Filling
+from headlong.diffusion.state import DenoisingState, Proposal, Proposals
 from headlong.kvcache.bidirectional import CacheView
 from headlong.search.context import RequestContext
 

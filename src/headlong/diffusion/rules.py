@@ -1,39 +1,17 @@
 """The four roles in diffusion decoding: commit rule, score, cache policy and stop rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, TypeAlias
 
-from headlong.core.batch import Floats, Steps
+from headlong.core.batch import Steps
 from headlong.core.method import Guarantee, Method, Role
-from headlong.core.result import Logprob
+from headlong.diffusion.state import DenoisingState, Proposal, Proposals, Weigh
 from headlong.kvcache.bidirectional import CacheView
 from headlong.search.context import RequestContext
 
-if TYPE_CHECKING:
-    from headlong.diffusion.state import DenoisingState
-
-
-class Proposal(NamedTuple):
-    """The model's prediction for one masked position."""
-
-    position: int
-    token: int
-    # The model's probability of that token, unless a score rule has changed it.
-    confidence: float
-    # By how much the best logit leads the next.
-    margin: float
-    logprob: Logprob | None = None
-    # After penalties and bans, for the rules that ask for them.
-    logits: Floats | None = None
-
-
-# By position.
-Proposals: TypeAlias = Mapping[int, Proposal]
-# A new confidence, from a position, its confidence and the number of masks that are left.
-Weigh: TypeAlias = Callable[[int, float, int], float]
-Filling: TypeAlias = Callable[["DenoisingState"], Steps[None]]
+Filling: TypeAlias = Callable[[DenoisingState], Steps[None]]
 
 
 @dataclass(frozen=True)
@@ -68,7 +46,7 @@ class OnePassCommitRule(CommitRule, ABC):
         """They come most confident first. If it chooses none, the first is committed."""
 
     def start(self, context: RequestContext) -> Filling:
-        def fill(canvas: "DenoisingState") -> Steps[None]:
+        def fill(canvas: DenoisingState) -> Steps[None]:
             while not canvas.done:
                 (predicted,) = yield from canvas.look()
                 proposals = canvas.ranked(predicted)
@@ -82,7 +60,7 @@ class ScoreRule(UnmaskingRule, ABC):
     role = Role.SCORE
 
     @abstractmethod
-    def start(self, context: RequestContext) -> Callable[["DenoisingState"], Weigh]:
+    def start(self, context: RequestContext) -> Callable[[DenoisingState], Weigh]:
         """The result is called once before the first pass, and may write tokens."""
 
 
@@ -93,7 +71,7 @@ class CachePolicy(UnmaskingRule, ABC):
     steady: ClassVar[bool] = True
 
     @abstractmethod
-    def start(self, canvas: "DenoisingState") -> Callable[[], CacheView]:
+    def start(self, canvas: DenoisingState) -> Callable[[], CacheView]:
         """The result is called once for each pass."""
 
 
@@ -104,5 +82,28 @@ class StopRule(UnmaskingRule, ABC):
     needs_all_masks: ClassVar[bool] = False
 
     @abstractmethod
-    def start(self, canvas: "DenoisingState") -> Callable[[Proposals], None]:
+    def start(self, canvas: DenoisingState) -> Callable[[Proposals], None]:
         """The result is called after each step with its proposals, and may fill or cut the text."""
+
+
+@dataclass(frozen=True)
+class UnmaskingRules:
+    commit: CommitRule
+    score: ScoreRule | None = None
+    cache: CachePolicy | None = None
+    stops: Sequence[StopRule] = ()
+
+    def start(self, context: RequestContext) -> Filling:
+        """Refuses at once what it cannot serve. The result sets the canvas's hooks and fills it."""
+        prepare, commit = self.score and self.score.start(context), self.commit.start(context)
+
+        def fill(canvas: DenoisingState) -> Steps[None]:
+            canvas.needs_logits = self.commit.needs_logits
+            canvas.needs_all_masks = any(stop.needs_all_masks for stop in self.stops)
+            canvas.cache_policy = self.cache.start(canvas) if self.cache else None
+            canvas.stops = [stop.start(canvas) for stop in self.stops]
+            canvas.weigh = prepare(canvas) if prepare else None
+            canvas.publish()
+            yield from commit(canvas)
+
+        return fill

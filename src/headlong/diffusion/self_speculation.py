@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from headlong.core.batch import Steps
 from headlong.core.method import Guarantee, count_option
-from headlong.diffusion.rules import CommitRule, Filling, Proposal, Proposals
-from headlong.diffusion.state import DenoisingState
+from headlong.diffusion.rules import CommitRule, Filling
+from headlong.diffusion.state import DenoisingState, Proposal, Proposals
 from headlong.kvcache.bidirectional import State
 from headlong.search.context import RequestContext
 
@@ -64,10 +64,10 @@ class SelfSpeculation(CommitRule):
         while not canvas.done:
             block = canvas.block
             if canvas.state in known:
-                canvas.output.note_guesses(0, 1)
+                canvas.output.count_drafts(0, 1)
             else:
                 states = [canvas.state, *self._draft_states(canvas, left, stats)]
-                canvas.output.note_guesses(len(states) - 1, 0)
+                canvas.output.count_drafts(len(states) - 1, 0)
                 known = dict(zip(states, (yield from canvas.look_lazily(states)), strict=True))
                 drafted = [one[:2] for one in left]
             predicted = known[canvas.state]()

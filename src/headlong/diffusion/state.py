@@ -1,25 +1,16 @@
 """The canvas: a prompt and an answer with masks in it, which the unmasking rules fill."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from headlong.core.batch import Scores, SequenceRows, Steps
+from headlong.core.batch import Floats, Scores, SequenceRows, Steps
 from headlong.core.errors import HeadlongError
-from headlong.diffusion.rules import (
-    CachePolicy,
-    CommitRule,
-    Proposal,
-    Proposals,
-    ScoreRule,
-    StopRule,
-    Weigh,
-)
+from headlong.core.result import Logprob
 from headlong.kvcache.bidirectional import BidirectionalCache, CacheView, State
 from headlong.sampling.sampler import likeliest
 from headlong.sampling.selector import TokenSelector
@@ -28,12 +19,24 @@ from headlong.search.context import RequestContext
 DEFAULT_BLOCK_LENGTH = 32
 
 
-@dataclass(frozen=True)
-class UnmaskingRules:
-    commit: CommitRule
-    score: ScoreRule | None = None
-    cache: CachePolicy | None = None
-    stops: Sequence[StopRule] = ()
+class Proposal(NamedTuple):
+    """The model's prediction for one masked position."""
+
+    position: int
+    token: int
+    # The model's probability of that token, unless a score rule has changed it.
+    confidence: float
+    # By how much the best logit leads the next.
+    margin: float
+    logprob: Logprob | None = None
+    # After penalties and bans, for the rules that ask for them.
+    logits: Floats | None = None
+
+
+# By position.
+Proposals: TypeAlias = Mapping[int, Proposal]
+# A new confidence, from a position, its confidence and the number of masks that are left.
+Weigh: TypeAlias = Callable[[int, float, int], float]
 
 
 class DenoisingOutput(Protocol):
@@ -51,14 +54,13 @@ class DenoisingOutput(Protocol):
 
     def note_filled(self, index: int, token: int) -> None: ...
 
-    def note_guesses(self, drafted: int, accepted: int) -> None: ...
+    def count_drafts(self, drafted: int, accepted: int) -> None: ...
 
 
 class DenoisingState:
     def __init__(
         self,
         context: RequestContext,
-        rules: UnmaskingRules,
         cache: BidirectionalCache,
         state: State,
         end: int,
@@ -66,7 +68,7 @@ class DenoisingState:
     ) -> None:
         """The answer is `state[cache.start : end]`."""
         assert cache.masking.token is not None
-        self.context, self.rules, self.cache, self.output = context, rules, cache, output
+        self.context, self.cache, self.output = context, cache, output
         self.request, self.selector = context.request, TokenSelector(context.request)
         self.mask, self.start, self.end, self.state = cache.masking.token, cache.start, end, state
         self.block_length = (
@@ -81,11 +83,12 @@ class DenoisingState:
         self.filled: dict[int, Proposal] = {}
         # Whether the tokens of an unfinished block may still change.
         self.revisable = False
+        # What UnmaskingRules.start sets for the rules.
+        self.needs_logits = self.needs_all_masks = False
         self.weigh: Weigh | None = None
+        self.cache_policy: Callable[[], CacheView] | None = None
+        self.stops: Sequence[Callable[[Proposals], None]] = ()
         self._written = self.start
-        self._view = rules.cache.start(self) if rules.cache else None
-        self._stops = [stop.start(self) for stop in rules.stops]
-        self._needs_all_masks = any(stop.needs_all_masks for stop in rules.stops)
 
     @property
     def done(self) -> bool:
@@ -116,7 +119,9 @@ class DenoisingState:
 
     def view(self, span: range | None = None) -> CacheView:
         """For the next pass."""
-        return self._view() if self._view else self.cache.exact_view(self.state, span or self.block)
+        if self.cache_policy:
+            return self.cache_policy()
+        return self.cache.exact_view(self.state, span or self.block)
 
     def look(
         self, states: Sequence[State] = (), span: range | None = None
@@ -130,7 +135,7 @@ class DenoisingState:
         """As `look`, but each state's proposals are computed on demand, before the next pass."""
         states, span = states or [self.state], span or self.block
         view, shift = self.view(span), self.cache.masking.shift
-        if self._needs_all_masks:
+        if self.needs_all_masks:
             span = range(span.start, self.end)
         computed, self.rows_per_state = set(view.computed), len(view.computed)
         scorable = {at for at in span if at < view.reach and {at, at - shift} <= computed}
@@ -169,7 +174,7 @@ class DenoisingState:
         """Ends a step."""
         self.put(proposals)
         self.steps += 1
-        for stop in self._stops:
+        for stop in self.stops:
             stop(predicted)
         self.publish()
 
@@ -196,7 +201,7 @@ class DenoisingState:
         before, selector, logits = range(position - self.start), self.selector, None
         top = scores.top(row, 2)
         processed = selector.sampler or selector.processes(before)
-        if not (processed or self.rules.commit.needs_logits or self.mask in dict(top)):
+        if not (processed or self.needs_logits or self.mask in dict(top)):
             (token, logit), (_, second) = top
             margin = logit - second
         else:
@@ -209,6 +214,6 @@ class DenoisingState:
             token = selector.sampler.sample(logits, len(before)) if selector.sampler else token
             logit = float(scores.logits(row)[token])
         confidence = math.exp(min(0.0, logit - scores.log_sum_exp(row)))
-        kept = logits if self.rules.commit.needs_logits else None
+        kept = logits if self.needs_logits else None
         proposal = Proposal(position, token, confidence, margin, logits=kept)
         return self.with_token(token, proposal, scores, row)

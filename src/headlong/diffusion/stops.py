@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from headlong.core.method import choice_option, number_option
-from headlong.diffusion.rules import Proposals, StopRule
-from headlong.diffusion.state import DenoisingState
+from headlong.diffusion.rules import StopRule
+from headlong.diffusion.state import DenoisingState, Proposals
 
 LEARN2PD = (
     "Bao et al. (2025), Learning to Parallel: Accelerating Diffusion Large Language Models via "

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, number_option, text_option
-from headlong.diffusion.rules import ScoreRule, Weigh
-from headlong.diffusion.state import DenoisingState
+from headlong.diffusion.rules import ScoreRule
+from headlong.diffusion.state import DenoisingState, Weigh
 from headlong.search.context import RequestContext
 
 

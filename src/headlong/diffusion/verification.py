@@ -13,8 +13,8 @@ from headlong.core.batch import Floats, Steps
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, model_option, number_option
 from headlong.diffusion.commits import above_threshold
-from headlong.diffusion.rules import CommitRule, Filling, Proposal, Proposals
-from headlong.diffusion.state import DenoisingState
+from headlong.diffusion.rules import CommitRule, Filling
+from headlong.diffusion.state import DenoisingState, Proposal, Proposals
 from headlong.kvcache.aux_scorer import AuxScorer
 from headlong.sampling.distributions import Rng, RngStream, distribution_from
 from headlong.sampling.sampler import log_softmax
@@ -81,7 +81,7 @@ class S2D2(CommitRule):
             kept.append(canvas.with_token(token, causal, scores, row))
             if not accepted:
                 break
-        canvas.output.note_guesses(len(run), len(kept) - (not accepted))
+        canvas.output.count_drafts(len(run), len(kept) - (not accepted))
         return kept
 
 
@@ -129,5 +129,5 @@ class AdaptiveParallel(CommitRule):
                 if drawn != one.token:
                     break
                 kept.append(one)
-            canvas.output.note_guesses(len(run), len(kept) - 1)
+            canvas.output.count_drafts(len(run), len(kept) - 1)
             canvas.fill(kept, predicted)

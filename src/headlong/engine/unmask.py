@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from headlong.core.batch import SequenceRows, Steps
 from headlong.core.draft import NO_DRAFT
 from headlong.core.result import Logprob
-from headlong.diffusion.rules import Proposal
-from headlong.diffusion.state import DenoisingState, UnmaskingRules
+from headlong.diffusion.rules import UnmaskingRules
+from headlong.diffusion.state import DenoisingState, Proposal
 from headlong.engine.answer import Answer
 from headlong.engine.scheduler import Scheduler
 from headlong.kvcache.bidirectional import BidirectionalCache
@@ -18,8 +18,7 @@ def unmask(
     scheduler: Scheduler, context: RequestContext, rules: UnmaskingRules, answer: Answer
 ) -> Steps[None]:
     """The rules refuse at once what they cannot serve; the passes wait for the scheduler."""
-    prepare = rules.score.start(context) if rules.score else None
-    fill = rules.commit.start(context)
+    fill = rules.start(context)
     request, backend, masking = context.request, scheduler.backend, scheduler.backend.masking
 
     def loop() -> Steps[None]:
@@ -33,10 +32,7 @@ def unmask(
         cache = BidirectionalCache(backend.decoder, masking, scheduler.slots, start)
         with closing(context), closing(cache):
             end, output = start + request.max_new_tokens, _DenoisedAnswer(answer, context)
-            denoising = DenoisingState(context, rules, cache, state, end, output)
-            denoising.weigh = prepare(denoising) if prepare else None
-            denoising.publish()
-            yield from fill(denoising)
+            yield from fill(DenoisingState(context, cache, state, end, output))
             answer.extend_pass()
 
     return loop()
@@ -71,6 +67,6 @@ class _DenoisedAnswer:
     def note_filled(self, index: int, token: int) -> None:
         self.answer.trace.note_filled(index, token)
 
-    def note_guesses(self, drafted: int, accepted: int) -> None:
+    def count_drafts(self, drafted: int, accepted: int) -> None:
         self.answer.stats.drafted += drafted
         self.answer.stats.accepted += accepted
