@@ -178,5 +178,6 @@ def test_methods():
 
 
 def test_help_imports_nothing_heavy():
-    program = "import sys, headlong.cli; print(*{'numpy', 'tokenizers', 'rich'} & set(sys.modules))"
+    heavy = {"numpy", "tokenizers", "rich", "rapidfuzz"}
+    program = f"import sys, headlong.cli; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b""

@@ -11,7 +11,6 @@ import typer
 
 from headlong.cli import flags
 from headlong.cli.terminal import harmless, progress_bar, report
-from headlong.cli.word_diff import word_diff
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.options import DEFAULT_BATCH_SIZE, NO_EDIT
@@ -119,6 +118,8 @@ def _line_range(text: str | None) -> tuple[int, int] | None:
 
 
 def _show(document: Document, done: Edit, diff: bool, write: bool) -> None:
+    from headlong.cli.word_diff import word_diff
+
     if diff or (write and document.path == STANDARD_INPUT):
         content = done.patch if diff else document.encoded(done.text)
         if sys.stdout.isatty():

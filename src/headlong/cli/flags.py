@@ -70,9 +70,7 @@ def with_shared(*left_out: str) -> Callable[[Any], Any]:
         signature = inspect.signature(command)
         *parameters, _ = signature.parameters.values()
         taken = {*signature.parameters, *tagged(SHARED, *left_out)}
-        groups = dict.fromkeys(get_args(one.type)[1] for one in SHARED.values())
-        names = (name for group in groups for name in tagged(SHARED, group))
-        parameters += [_flag(name) for name in names if name not in taken]
+        parameters += [flag for flag in _FLAGS if flag.name not in taken]
         command.__signature__ = signature.replace(parameters=parameters)
         command.__annotations__ = {one.name: one.annotation for one in parameters}
         return command
@@ -141,3 +139,7 @@ def _value(name: str, given: Any) -> Any:
         return {int(k): v for k, v in value.items()} if isinstance(value, dict) else value
     except (ValueError, RecursionError):
         raise HeadlongError(f"{name} must be JSON such as {example}, not {brief(given)}.") from None
+
+
+_GROUPS = dict.fromkeys(get_args(one.type)[1] for one in SHARED.values())
+_FLAGS = [_flag(name) for group in _GROUPS for name in tagged(SHARED, group)]
