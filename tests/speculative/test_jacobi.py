@@ -12,7 +12,7 @@ from tabular import DRAFTING_TABLE, PROMPT, TableDrafter, answering, table_logit
 import headlong
 from headlong.core.draft import DraftShape
 from headlong.speculative.baselines import lookahead
-from headlong.speculative.draft_models import fixed_shape
+from headlong.speculative.draft_models.paths import DraftPaths
 
 LIMIT = 40
 
@@ -100,13 +100,13 @@ def test_lookahead_refuses_a_model_without_trees(llama):
 @pytest.fixture
 def drafts(monkeypatch):
     """Each draft of `model`, with the answer before it."""
-    found, draft = [], fixed_shape._Paths.draft
+    found, draft = [], DraftPaths.draft
 
     def record(paths):
         found.append((tuple(paths._answer), draft(paths)))
         return found[-1][1]
 
-    monkeypatch.setattr(fixed_shape._Paths, "draft", record)
+    monkeypatch.setattr(DraftPaths, "draft", record)
     return found
 
 

@@ -17,7 +17,7 @@ from headlong.core.method import Guarantee
 from headlong.engine import registry
 from headlong.sampling.distributions import Rng, RngStream
 from headlong.speculative.baselines import jacobi
-from headlong.speculative.draft_models import fixed_shape
+from headlong.speculative.draft_models import paths as draft_paths
 from headlong.speculative.drafter import DrafterState, DraftMethod
 from headlong.speculative.verifiers import METHODS, block, rejection
 
@@ -143,7 +143,7 @@ def _forget_the_weight(length, chance, surplus, make=block._Exit):
     return make(length, 1.0, surplus)
 
 
-def _drop_end_tokens(paths, *rest, merge=fixed_shape.merged):
+def _drop_end_tokens(paths, *rest, merge=draft_paths.merged):
     return merge([[token for token in path if token != 1] for path in paths], *rest)
 
 
@@ -151,7 +151,7 @@ def _drop_end_tokens(paths, *rest, merge=fixed_shape.merged):
     ("verifier", "owner", "name", "wrong"),
     [
         ("rejection", rejection, "residual", lambda target, drafter: target),
-        ("rejection", fixed_shape, "merged", _drop_end_tokens),
+        ("rejection", draft_paths, "merged", _drop_end_tokens),
         ("recursive", rejection, "without", lambda token, drafter: drafter),
         ("block", block, "_Exit", _forget_the_weight),
         ("gbv", block._Contest, "winner", _forget_the_contest),

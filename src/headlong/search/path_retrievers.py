@@ -1,4 +1,4 @@
-"""The sources that need no model, for each of many paths."""
+"""Retrieval for each of the many paths of a search."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,7 +8,7 @@ from headlong.speculative.nodes import DraftNode, Retriever
 
 
 class PathRetrievers:
-    """One guesser follows what all paths share, and learns from it. The rest only imagine."""
+    """One retriever follows what all paths share, and learns from it. Its forks follow the rest."""
 
     def __init__(self, start: Callable[[], Retriever]) -> None:
         self._start = start
@@ -26,7 +26,7 @@ class PathRetrievers:
             self._shared = first[: shared_length(first, last)]
 
     def tidy(self, paths: Sequence[Path]) -> None:
-        """Drops the guessers that lie behind all of these."""
+        """Drops the retrievers that lie behind all of these."""
         shortest = min(map(len, paths))
         self._imagined = {p: one for p, one in self._imagined.items() if len(p) >= shortest}
 

@@ -1,4 +1,4 @@
-"""Fits another drafter's guesses to a grammar, and adds the tokens that the grammar forces."""
+"""Prunes another drafter's drafts by a grammar, and adds the tokens that the grammar forces."""
 
 import copy
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class ConstrainedState(DrafterState):
     def propose(self, context: DraftContext) -> Steps[Draft]:
         proposal = self._inner.propose(context)
         draft = proposal if isinstance(proposal, Draft) else (yield from proposal)
-        # Such a draft means something only as a whole.
+        # Pruning would bias a sampled draft, and orphan probes.
         if draft.distributions is not None or draft.probes is not None:
             return draft
         draft = draft.within(context.depth, context.vocabulary_size)

@@ -1,4 +1,4 @@
-"""What a drafter must do, and what it is told."""
+"""The interface of a drafter: a method's options, and its state for one request."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -32,11 +32,11 @@ class DraftContext:
     costs: CostCurve
     # The target's cache, for a cheaper form of the target to branch from.
     sequence: CachedSequence
-    # The certain tokens that the target has not read: the end of the prompt, or the last token.
+    # Not yet in the target's KV cache: the end of the prompt, or the answer's last token.
     unread: Sequence[int]
     # The requests that share the pass, this one included.
     requests: int = 1
-    # How the verifier would like the guesses to be chosen.
+    # How the verifier needs the draft tokens to be sampled.
     sampling: DraftSampling = DraftSampling.ANY
     # A tokenizer can have more tokens than its model, and no model may be given those.
     vocabulary_size: int = MAX_COUNT
@@ -112,7 +112,7 @@ class DraftMethod(Method, ABC):
 
 
 class RetrieverState(DrafterState):
-    """Drafts a fixed number of a guesser's likeliest guesses."""
+    """Drafts a fixed number of a retriever's likeliest nodes."""
 
     def __init__(self, retriever: Retriever, count: int) -> None:
         self._retriever = retriever

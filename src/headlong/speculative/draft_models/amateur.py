@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headlong.core.batch import Steps
-from headlong.core.draft import NO_DRAFT, Distribution, Draft, DraftSampling, Origin
+from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option
 from headlong.core.request import Request
 from headlong.kvcache.token_tree import Path
-from headlong.sampling.distributions import Rng, RngStream, distribution_of
-from headlong.sampling.selector import TokenSelector
+from headlong.speculative.draft_models.paths import DraftPaths
 from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
-from headlong.speculative.merging import merged
 from headlong.speculative.target import Target
 
 
@@ -38,41 +36,20 @@ class Amateur(DraftMethod):
 
 class _AmateurState(DrafterState):
     def __init__(self, request: Request, length: int) -> None:
-        self._selector, self._seed, self._length = TokenSelector(request), request.seed, length
+        self._request, self._length = request, length
         self._answer: Path = ()
 
     def propose(self, context: DraftContext) -> Steps[Draft]:
-        aux_scorer = next(
-            (
-                aux_scorer
-                for name, aux_scorer in context.aux_scorers.items()
-                if isinstance(name, str)
-            ),
-            None,
-        )
-        if aux_scorer is None:
+        models = [scorer for name, scorer in context.aux_scorers.items() if isinstance(name, str)]
+        if not models:
             return NO_DRAFT
-        selector, path, drawn_from = self._selector, self._answer, list[Distribution]()
-        rng = Rng(self._seed, RngStream.DRAFTER, len(path))
-        samples = context.sampling is not DraftSampling.ANY and selector.sampler is not None
-        aux_scorer.keep([path])
+        amateur, chain = models[0], DraftPaths(self._request, self._answer, context.sampling)
+        amateur.keep([self._answer])
         for _ in range(min(self._length, context.depth)):
-            yield from aux_scorer.score([path])
-            if not samples:
-                tokens = [
-                    token for token, _ in selector.favourites(*aux_scorer.scores(path), path, 1)
-                ]
-            elif (
-                distribution := distribution_of(selector, *aux_scorer.scores(path), path)
-            ) is None:
+            yield from amateur.score([path := (*self._answer, *chain.tokens[0])])
+            if not chain.extend(*amateur.scores(path)):
                 break
-            else:
-                drawn_from.append(distribution)
-                tokens = [rng.draw(distribution)]
-            path = (*path, *tokens)
-            if not tokens or tokens[0] in selector.end_tokens:
-                break
-        return merged([path[len(self._answer) :]], Origin.MODEL, [drawn_from] if samples else None)
+        return chain.draft()
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._answer = (*self._answer, *tokens)

@@ -68,7 +68,7 @@ class AssistantModel(DraftModel):
 
     @property
     def ready(self) -> bool:
-        """It catches up once waiting has cost as much, which never loses more than half."""
+        """As in ski rental: it prefills once doing without has cost as much as that would."""
         length = len(self.token_ids) + self._answered - self._taken
         unread = max(0, length - len(self._sequence.tokens))
         backlog = unread + (0 if self._started else len(self._source))
@@ -111,7 +111,7 @@ class AssistantModel(DraftModel):
         self._cached += shared_length(sequence.tokens[cached:], self.token_ids[cached:])
 
     def fork(self) -> Self:
-        """The fork reads the text anew if it is ever asked to draft."""
+        """The fork prefills again if it is ever asked to draft."""
         forked = type(self)(self._assistant, self._request, self._target, self._own_scores)
         forked._answered = self._answered
         return forked

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from headlong.core.batch import Scores, Steps
-from headlong.core.draft import NO_DRAFT, Distribution, Draft, DraftSampling, Origin
+from headlong.core.batch import Steps
+from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, model_option
 from headlong.core.request import Request
 from headlong.kvcache.bidirectional import BidirectionalCache
-from headlong.sampling.distributions import Rng, RngStream, distribution_of
-from headlong.sampling.selector import TokenSelector
 from headlong.speculative.draft_models.assistants import Assistant, Assistants, names_checkpoint
+from headlong.speculative.draft_models.paths import DraftPaths
 from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
-from headlong.speculative.merging import merged
 from headlong.speculative.target import Target
 
 
@@ -42,11 +40,8 @@ class SpecDiff(DraftMethod):
         return _SpecDiffState(self, self._assistant(target), request)
 
     def _assistant(self, target: Target) -> Assistant:
-        found = (
-            target.supplies.of(Assistants).find(self.model)
-            if names_checkpoint(self.model)
-            else None
-        )
+        assistants = target.supplies.of(Assistants)
+        found = assistants.find(self.model) if names_checkpoint(self.model) else None
         masking = found.backend.masking if isinstance(found, Assistant) else None
         if not isinstance(found, Assistant) or masking is None or masking.fills_gaps:
             raise HeadlongError("specdiff needs a diffusion model, as in specdiff:model=NAME.")
@@ -63,47 +58,25 @@ class _SpecDiffState(DrafterState):
         self._cache = BidirectionalCache(
             assistant.mapped, masking, assistant.slots, len(request.prompt)
         )
-        self._selector, self._answer = TokenSelector(request), list[int]()
+        self._answer: list[int] = []
 
     def propose(self, context: DraftContext) -> Steps[Draft]:
-        cache, options, answer = self._cache, self._options, self._answer.copy()
-        known, mask = [*self._request.prompt, *answer], cache.masking.token or 0
+        cache, options, assistant = self._cache, self._options, self._assistant
+        known, mask = [*self._request.prompt, *self._answer], cache.masking.token or 0
         end = len(known) + min(options.length, context.depth)
         size = cache.block_around(end - 1).stop
-        if (
-            size > self._assistant.longest_text
-            or max(known) >= self._assistant.backend.vocabulary_size
-        ):
+        if size > assistant.longest_text or max(known) >= assistant.backend.vocabulary_size:
             return NO_DRAFT
-        samples = context.sampling is not DraftSampling.ANY and self._selector.sampler is not None
-        rng = Rng(self._request.seed, RngStream.DRAFTER, len(answer)) if samples else None
-        drawn_from: list[Distribution] = []
+        chain = DraftPaths(self._request, self._answer, context.sampling)
         stretch, going = -(-options.length // options.steps), True
-        while going and (first := cache.start + len(answer)) < end:
-            state = (*self._request.prompt, *answer, *[mask] * (size - first))
+        while going and (first := len(known) + len(chain.tokens[0])) < end:
+            state = (*known, *chain.tokens[0], *[mask] * (size - first))
             span = range(first, min(first + stretch, end))
             view = cache.exact_view(state, span)
             cache.forget_from(len(known))
             scores = yield cache.rows([state], [span], view)
-            going = all(self._add(scores, row, answer, rng, drawn_from) for row in range(len(span)))
-        return merged([answer[len(self._answer) :]], Origin.MODEL, [drawn_from] if rng else None)
-
-    def _add(
-        self,
-        scores: Scores,
-        row: int,
-        answer: list[int],
-        rng: Rng | None,
-        drawn_from: list[Distribution],
-    ) -> bool:
-        """Returns whether the draft goes on."""
-        selector, before = self._selector, len(answer)
-        if rng is None:
-            answer += [token for token, _ in selector.favourites(scores, row, answer, 1)]
-        elif (distribution := distribution_of(selector, scores, row, answer)) is not None:
-            drawn_from.append(distribution)
-            answer.append(rng.draw(distribution))
-        return len(answer) > before and answer[-1] not in selector.end_tokens
+            going = all(chain.extend(scores, row) for row in range(len(span)))
+        return chain.draft()
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._answer += tokens

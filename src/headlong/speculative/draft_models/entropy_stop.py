@@ -1,4 +1,4 @@
-"""A chain that ends where the drafting model is in doubt."""
+"""A chain that ends where the draft model is in doubt."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from headlong.speculative.target import Target
 class Svip(DraftMethod):
     name = "svip"
     summary = (
-        "A drafting model writes a chain, and stops after the first token that came from a "
+        "A draft model writes a chain, and stops after the first token that came from a "
         "distribution of high entropy."
     )
     paper = (

@@ -1,4 +1,4 @@
-"""The target's own decoder in fewer bits, under a shortlist of its vocabulary."""
+"""A quantized copy of the target's decoder, whose head scores a shortlist of the vocabulary."""
 
 import time
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from headlong.speculative.target import Target
 
 # A row of the copy takes this share of the time of the target's, until it is timed.
 _ROW_SHARE = 0.65
-# Rounding a weight takes about as long as this many passes take to read it.
+# Quantizing a weight takes about as long as this many passes take to read it.
 _BUILDING_PASSES = 16
 # A stream stalls for no longer than this many passes at a time.
 _STALL_PASSES = 4
@@ -54,7 +54,7 @@ class QuantizedModel(SelfDraftModel):
         return self._copy.runner is not None
 
     def note_missed(self, seconds: float) -> None:
-        """Builds the copy once waiting has cost as much, which never loses more than half."""
+        """As in ski rental: it is built once doing without has cost as much as building."""
         one_pass = self._target_costs.seconds(1)
         self._learned.missed_passes += seconds / one_pass
         if self._learned.missed_passes < _BUILDING_PASSES:

@@ -1,4 +1,4 @@
-"""What the recipes on a drafting model share: its rounds, its beliefs, and a plain chain."""
+"""What the drafters that run a draft model share: its rounds, its distributions, and a chain."""
 
 import copy
 from abc import abstractmethod
@@ -19,7 +19,7 @@ GoesOn = Callable[[Floats], bool]
 
 
 class DraftSampler:
-    """Turns a drafting model's scores into guesses, under the request's options."""
+    """Turns a draft model's scores into tokens, under the request's options."""
 
     def __init__(self, request: Request) -> None:
         self._selector = TokenSelector(request)
@@ -30,7 +30,7 @@ class DraftSampler:
     def beliefs(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
         """The distribution that would be sampled; for a greedy request, that at temperature 1.
 
-        The row must have a favourite.
+        The row must allow some token.
         """
         logits = self._selector.processed(scores, row, answer)
         if sampler := self._selector.sampler:

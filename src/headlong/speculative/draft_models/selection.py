@@ -14,7 +14,7 @@ from headlong.speculative.draft_models.quantized import QuantizedModel
 from headlong.speculative.target import Target
 from headlong.speculative.trained.loaded import LoadedDrafter
 
-MODEL_HELP = "The drafting model: int4, int8, exit-N, skip-N+N, a folder or a hub name."
+MODEL_HELP = "The draft model: int4, int8, exit-N, skip-N+N, a folder or a hub name."
 
 _COPY_BITS = {"int4": 4, "int8": 8}
 _SHORTENED = re.compile(r"exit-[0-9]{1,6}|skip-[0-9]{1,6}(\+[0-9]{1,6})*")
@@ -26,7 +26,7 @@ def find_copy(name: str, target: Target) -> QuantizedCopy | None:
 
 
 def prepare_model(name: str, request: Request, target: Target) -> None:
-    """See Drafter.prepare."""
+    """See DraftMethod.prepare."""
     if name in _COPY_BITS:
         _check_copy(name, target)
     elif _SHORTENED.fullmatch(name):
@@ -36,7 +36,7 @@ def prepare_model(name: str, request: Request, target: Target) -> None:
             target.supplies.of(Assistants).get(name)
     else:
         forms = [*_COPY_BITS, "exit-N", "skip-N+N", "a folder", "a hub name with its owner"]
-        raise unknown_name("drafting model", name, forms)
+        raise unknown_name("draft model", name, forms)
 
 
 def open_model(name: str, request: Request, target: Target) -> DraftModel:

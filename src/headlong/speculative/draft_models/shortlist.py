@@ -1,4 +1,4 @@
-"""The tokens that a drafting head scores: those that the target has lately found plausible."""
+"""The tokens that a draft head scores: those that the target has lately found plausible."""
 
 from collections import deque
 from collections.abc import Sequence

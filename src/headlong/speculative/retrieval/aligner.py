@@ -13,21 +13,21 @@ from headlong.speculative.retrieval.source import CopySource, known_sources
 from headlong.speculative.target import Target
 from headlong.speculative.trees import Branch, likeliest_first
 
-# After this many tokens in a row from one place, looking for other places is wasted time.
+# After this many tokens in a row from one cursor, looking for others is wasted time.
 _SETTLED_RUN = 4
-# A match anywhere becomes the place that the model copies from once it is this long.
+# A match anywhere becomes the cursor that the model copies from once it is this long.
 _CONVINCING_RUN = 3
-_MAX_PLACES = 8
+_MAX_CURSORS = 8
 # An introduction such as "Here is the corrected text:" ends in one of these.
 _INTRODUCTION_ENDS = ("\n", ":", '"')
 
-# The places that agree on the next token, likeliest first, each with its offset after that token.
+# The cursors that agree on the next token, likeliest first, each with its offset after that token.
 Voters: TypeAlias = list[tuple[Cursor, int]]
 Votes: TypeAlias = dict[int, Voters]
 
 
 class Aligner(Retriever):
-    """Keeps a few places in the sources, of which each predicts the next token.
+    """Keeps a few cursors in the sources, of which each predicts the next token.
 
     Every token of the answer shows which were right, whether or not their guesses were sent to
     the model. So the rates keep up to date at no cost while drafting is off.
@@ -54,12 +54,14 @@ class Aligner(Retriever):
         forked = copy.copy(self)
         forked._answer = self._answer.fork()
 
-        def moved(place: Cursor) -> Cursor:
-            return place._replace(source=forked._answer) if place.source is self._answer else place
+        def moved(cursor: Cursor) -> Cursor:
+            return (
+                cursor._replace(source=forked._answer) if cursor.source is self._answer else cursor
+            )
 
         forked._left = moved(self._left)
         forked.votes = {
-            token: [(moved(place), after) for place, after in voters]
+            token: [(moved(cursor), after) for cursor, after in voters]
             for token, voters in self.votes.items()
         }
         return forked
@@ -71,26 +73,26 @@ class Aligner(Retriever):
 
     def advance(self, token: int) -> None:
         for guess, voters in self.votes.items() if self._learning else ():
-            # A guess counts only if all likelier ones were wrong, which is how guesses() uses it.
+            # A token counts only if all likelier ones were wrong, as `branches` assumes.
             self._acceptance.record(voters[0][0].kind, guess == token)
             if guess == token:
                 break
         self._answer.append(token)
         spelling = self._vocabulary.spell(token)
-        places = [
-            place.after_match(place.offset + len(spelling))
+        cursors = [
+            cursor.after_match(cursor.offset + len(spelling))
             for voters in self.votes.values()
-            for place, _ in voters
-            if place.source.text.startswith(spelling, place.offset)
+            for cursor, _ in voters
+            if cursor.source.text.startswith(spelling, cursor.offset)
         ]
-        followed = [p for p in places if p.clue is MatchKind.ALIGNED or p.run >= _CONVINCING_RUN]
+        followed = [p for p in cursors if p.match is MatchKind.ALIGNED or p.run >= _CONVINCING_RUN]
         if followed:
             self._left = max(followed, key=self._probability)
             self._left_at = len(self._answer.codes)
             self._copying_began |= self._left.run >= _SETTLED_RUN
         if not followed or self._left.run < _SETTLED_RUN:
-            places += self._new_places(spelling)
-        self.votes = self._vote(places)
+            cursors += self._new_cursors(spelling)
+        self.votes = self._vote(cursors)
 
     def guesses(self, depth: int) -> Iterator[DraftNode]:
         def branches(voters: Voters | None) -> Iterator[Branch[Voters]]:
@@ -113,13 +115,13 @@ class Aligner(Retriever):
         return 0.0
 
     def votes_after(self, voters: Voters) -> Votes:
-        """Were their token written."""
-        return self._vote([place.after_match(after) for place, after in voters])
+        """The votes after their token, if it is accepted."""
+        return self._vote([cursor.after_match(after) for cursor, after in voters])
 
-    def _probability(self, place: Cursor) -> float:
-        return self._acceptance.estimates[place.kind]
+    def _probability(self, cursor: Cursor) -> float:
+        return self._acceptance.estimates[cursor.kind]
 
-    def _new_places(self, spelling: str) -> Iterator[Cursor]:
+    def _new_cursors(self, spelling: str) -> Iterator[Cursor]:
         answer = self._answer
         if edit_tokens := len(answer.codes) - self._left_at:
             written = answer.text[answer.offsets[self._left_at] :]
@@ -127,17 +129,17 @@ class Aligner(Retriever):
         for source in (*self._known, answer):
             yield from matches(source, answer, self._left)
         if not self._copying_began and spelling.endswith(_INTRODUCTION_ENDS):
-            yield from (place._replace(grade=1) for place in self._starts)
+            yield from (cursor._replace(grade=1) for cursor in self._starts)
 
-    def _vote(self, places: list[Cursor]) -> Votes:
-        if len(places) > 1:
-            places = sorted(places, key=self._probability, reverse=True)
+    def _vote(self, cursors: list[Cursor]) -> Votes:
+        if len(cursors) > 1:
+            cursors = sorted(cursors, key=self._probability, reverse=True)
         votes: Votes = {}
         seen: set[tuple[CopySource, int]] = set()
-        for place in places:
-            spot = (place.source, place.offset)
-            if spot not in seen and len(seen) < _MAX_PLACES:
+        for cursor in cursors:
+            spot = (cursor.source, cursor.offset)
+            if spot not in seen and len(seen) < _MAX_CURSORS:
                 seen.add(spot)
-                if step := place.source.token_at(place.offset):
-                    votes.setdefault(step[0], []).append((place, step[1]))
+                if step := cursor.source.token_at(cursor.offset):
+                    votes.setdefault(step[0], []).append((cursor, step[1]))
         return votes

@@ -1,4 +1,4 @@
-"""Places from which the model may copy next, and the clues that lead to them."""
+"""Cursors: positions in a source from which the model may copy next, and how they are found."""
 
 import re
 from collections.abc import Iterator
@@ -22,28 +22,28 @@ _STARTS = {
 class Cursor(NamedTuple):
     source: CopySource
     offset: int
-    clue: MatchKind
+    match: MatchKind
     grade: int
-    # How many of the answer's last tokens stand just before the place.
+    # How many of the answer's last tokens stand just before the cursor.
     run: int = 0
 
     @property
     def kind(self) -> Kind:
-        return self.clue, self.source.origin, self.grade
+        return self.match, self.source.origin, self.grade
 
     def after_match(self, offset: int) -> "Cursor":
-        """The place one token on, once the model has written that token."""
-        clue = MatchKind.ELSEWHERE if self.clue is MatchKind.ELSEWHERE else MatchKind.ALIGNED
-        return Cursor(self.source, offset, clue, run_grade(self.run + 1), self.run + 1)
+        """The cursor one token on, once the model has written that token."""
+        match = MatchKind.ELSEWHERE if self.match is MatchKind.ELSEWHERE else MatchKind.ALIGNED
+        return Cursor(self.source, offset, match, run_grade(self.run + 1), self.run + 1)
 
 
 def starts(source: CopySource, focus: int, keep_space: bool) -> Iterator[Cursor]:
     """Where, from the offset `focus` on, a text to be rewritten may begin."""
     yield Cursor(source, focus, MatchKind.BEGINNING, 0)
-    for clue, pattern in _STARTS.items():
+    for match, pattern in _STARTS.items():
         if found := pattern.search(source.text, focus):
             back = keep_space and source.text[found.end() - 1] == " "
-            yield Cursor(source, found.end() - back, clue, 0)
+            yield Cursor(source, found.end() - back, match, 0)
 
 
 def after_edit(left: Cursor, written: str, tokens: int) -> Iterator[Cursor]:
@@ -107,5 +107,5 @@ def _run(source: CopySource, end: int, answer: CopySource) -> int:
     return run
 
 
-def _matched(source: CopySource, end: int, clue: MatchKind, run: int) -> Cursor:
-    return Cursor(source, source.offsets[end], clue, run_grade(run), run)
+def _matched(source: CopySource, end: int, match: MatchKind, run: int) -> Cursor:
+    return Cursor(source, source.offsets[end], match, run_grade(run), run)

@@ -17,7 +17,7 @@ Evidence: TypeAlias = tuple[int, int, float]
 # The grades of the aligner's probability, of a match's length, and of how often a context was seen.
 _PROBABILITIES = (0.3, 0.9)
 _LENGTHS = (3, 4, 5, 8, 16, 32, WHOLE)
-_SIGHTINGS = (2, 4, 10)
+_COUNTS = (2, 4, 10)
 
 # A source's kinds are its grades, twice: for a token that is new, and for one that an earlier
 # source has spoken for. The aligner's evidence is its own odds, graded by their size.
@@ -32,7 +32,7 @@ _PRIORS = (
 COPIED, EARLIER, IN_CORPUS, AFTER_PAIR, AFTER_TOKEN, TRIGRAM, _ = accumulate(
     map(len, _PRIORS), initial=0
 )
-SECONDED_MATCH, SECONDED_SHARE = len(_LENGTHS) + 1, len(_SIGHTINGS) + 1
+SECONDED_MATCH, SECONDED_SHARE = len(_LENGTHS) + 1, len(_COUNTS) + 1
 
 
 def probability_grade(probability: float) -> int:
@@ -43,8 +43,8 @@ def length_grade(length: int) -> int:
     return bisect_right(_LENGTHS, length)
 
 
-def sightings_grade(seen: int) -> int:
-    return bisect_right(_SIGHTINGS, seen)
+def count_grade(seen: int) -> int:
+    return bisect_right(_COUNTS, seen)
 
 
 def evidence_acceptance() -> AcceptanceModel[int]:

@@ -40,8 +40,8 @@ class EditKind(IntEnum):
     THREE_TOKENS = 5
 
 
-# A clue, the origin of its source, and a grade: of the run of matching tokens, or an Edit; for a
-# start, 0 at the answer's first token and 1 after an introduction.
+# A match, the origin of its source, and a grade: of the run of matching tokens, or an EditKind; for
+# a start, 0 at the answer's first token and 1 after an introduction.
 Kind: TypeAlias = tuple[MatchKind, Origin, int]
 
 _RUNS = (1, 2, 3, 4, 6, 10, 20, 50)
@@ -68,12 +68,12 @@ _PREDICTION_BEGINS = (0.9, 0.6)
 _PREDICTION_GOES_ON = 0.96
 
 
-def _prior(clue: MatchKind, origin: Origin, grade: int) -> float:
-    if origin is Origin.PREDICTION and clue is MatchKind.BEGINNING:
+def _prior(match: MatchKind, origin: Origin, grade: int) -> float:
+    if origin is Origin.PREDICTION and match is MatchKind.BEGINNING:
         return _PREDICTION_BEGINS[grade]
-    if origin is Origin.PREDICTION and clue is MatchKind.ALIGNED:
-        return max(_PREDICTION_GOES_ON, _PRIORS[clue][grade])
-    return _PRIORS[clue][grade]
+    if origin is Origin.PREDICTION and match is MatchKind.ALIGNED:
+        return max(_PREDICTION_GOES_ON, _PRIORS[match][grade])
+    return _PRIORS[match][grade]
 
 
 def match_acceptance() -> AcceptanceModel[Kind]:

@@ -1,4 +1,4 @@
-"""One tree from the aligner, the archives and the successors, with calibrated chances."""
+"""One draft tree from the aligner, the suffix indexes and the successor table."""
 
 import copy
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ from headlong.speculative.retrieval import evidence as kinds
 from headlong.speculative.retrieval.aligner import Aligner, Votes
 from headlong.speculative.retrieval.evidence import (
     Evidence,
+    count_grade,
     evidence_acceptance,
     length_grade,
     probability_grade,
-    sightings_grade,
 )
 from headlong.speculative.retrieval.recycler import Recycler
 from headlong.speculative.retrieval.stores import SuffixIndexes, kept
@@ -30,7 +30,7 @@ from headlong.speculative.retrieval.suffix_index import (
 from headlong.speculative.target import Target
 from headlong.speculative.trees import Branch, likeliest_first
 
-# Beside a guess that is this likely, others seldom earn a row, so nothing is looked up.
+# Beside a token that is this likely, others seldom earn a row, so nothing is looked up.
 _SURE = 0.8
 # A row's share counts as its odds, but a share of 1 is no certainty.
 _WHOLE_SHARE = 1.3
@@ -50,40 +50,40 @@ class _Candidates(NamedTuple):
     weights: dict[int, float]
 
 
-# A node is its parent's outlook and its own token.
+# A node is its parent's candidates and its own token.
 _Node: TypeAlias = tuple[_Candidates, int]
 
 
 class CombinedRetriever(Retriever):
-    """Every token of the answer shows what its evidence was worth, drafted or not."""
+    """Every token of the answer shows how reliable its evidence was, drafted or not."""
 
     def __init__(self, request: Request, target: Target) -> None:
         sampled = request.options.temperature > 0
         self._aligner = Aligner(request, target)
-        self._archives = SuffixIndexes(request, target)
+        self._indexes = SuffixIndexes(request, target)
         self._successors = kept(Successors, target)
         self._acceptance = target.tenant_state.of(evidence_acceptance, sampled)
-        self._learner = Recycler(request, target, self._successors)
+        self._recycler = Recycler(request, target, self._successors)
         self._end_tokens = request.options.eos_token_id
-        # None in a fork that only imagines.
+        # None in a fork that follows unverified tokens.
         self._answer: list[int] | None = []
-        context, match = self._archives.start()
-        self._now = self._outlook(context, self._aligner.votes, match)
+        context, match = self._indexes.start()
+        self._now = self._candidates(context, self._aligner.votes, match)
 
     def guesses(self, depth: int) -> Iterator[DraftNode]:
         return likeliest_first(self._branches, depth, self._end_tokens)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
-        self._learner.observe(draft, scores)
+        self._recycler.observe(draft, scores)
 
     def advance(self, token: int) -> None:
         now = self._now
         if self._answer is not None:
             self._answer.append(token)
             self._acceptance.record_choice(now.evidence, now.weights, token)
-            self._learner.advance(now.context, token, now.sure)
+            self._recycler.advance(now.context, token, now.sure)
         self._aligner.advance(token)
-        self._now = self._outlook(
+        self._now = self._candidates(
             extended(now.context, token), self._aligner.votes, followed(now.match, token)
         )
 
@@ -94,54 +94,54 @@ class CombinedRetriever(Retriever):
         return self._copy(self._aligner.imagine(), None)
 
     def close(self) -> None:
-        self._archives.file(self._answer or ())
+        self._indexes.file(self._answer or ())
         self._answer = None
 
     def _copy(self, aligner: Aligner, answer: list[int] | None) -> Self:
         forked = copy.copy(self)
         forked._aligner, forked._answer = aligner, answer
         if answer is not None:
-            forked._learner = copy.copy(self._learner)
+            forked._recycler = copy.copy(self._recycler)
         forked._now = self._now._replace(votes=aligner.votes)
         return forked
 
     def _branches(self, node: _Node | None) -> Iterator[Branch[_Node]]:
         if node is None:
-            outlook = self._now
+            candidates = self._now
         else:
             (context, votes, match, _, _, _), token = node
             votes = self._aligner.votes_after(votes[token]) if token in votes else {}
-            outlook = self._outlook(extended(context, token), votes, followed(match, token))
-        votes, weights = outlook.votes, outlook.weights
+            candidates = self._candidates(extended(context, token), votes, followed(match, token))
+        votes, weights = candidates.votes, candidates.weights
         if not weights:
             for token, probability, origin, _ in self._aligner.branches(votes):
-                yield token, probability, origin, (outlook, token)
+                yield token, probability, origin, (candidates, token)
             return
         total = 1 + sum(weights.values())
         for token, weight in weights.items():
             origin = votes[token][0][0].source.origin if token in votes else Origin.MEMORY
-            yield token, weight / total, origin, (outlook, token)
+            yield token, weight / total, origin, (candidates, token)
 
-    def _outlook(self, context: Suffix, votes: Votes, match: SuffixMatch | None) -> _Candidates:
+    def _candidates(self, context: Suffix, votes: Votes, match: SuffixMatch | None) -> _Candidates:
         sure = self._aligner.confidence(votes) >= _SURE
         if sure and match is None:
             return _Candidates(context, votes, None, True, [], {})
-        worth = self._acceptance.estimates
+        scale = self._acceptance.estimates
         evidence = self._copied(votes) if votes else []
         weights = {token: weight for _, token, weight in evidence}
         if not sure:
-            match = self._archives.longest(context, match)
+            match = self._indexes.longest(context, match)
         if match is not None and (token := match.archive.tokens[match.end]) != BREAK:
-            kind = kinds.EARLIER if match.archive is self._archives.history else kinds.IN_CORPUS
+            kind = kinds.EARLIER if match.archive is self._indexes.history else kinds.IN_CORPUS
             kind += length_grade(match.length) + kinds.SECONDED_MATCH * (token in weights)
-            weights[token] = weights.get(token, 0.0) + worth[kind]
-            evidence.append((kind, token, worth[kind]))
-            sure = sure or worth[kind] >= _SURE / (1 - _SURE)
+            weights[token] = weights.get(token, 0.0) + scale[kind]
+            evidence.append((kind, token, scale[kind]))
+            sure = sure or scale[kind] >= _SURE / (1 - _SURE)
         for source, (seen, shares) in () if sure else self._rows(context):
-            graded = source + sightings_grade(seen)
+            graded = source + count_grade(seen)
             for token, share in shares:
                 kind = graded + kinds.SECONDED_SHARE if token in weights else graded
-                weight = worth[kind] * share / (_WHOLE_SHARE - share)
+                weight = scale[kind] * share / (_WHOLE_SHARE - share)
                 weights[token] = weights.get(token, 0.0) + weight
                 evidence.append((kind, token, weight))
         return _Candidates(context, votes, match, sure, evidence, weights)
@@ -149,19 +149,17 @@ class CombinedRetriever(Retriever):
     def _copied(self, votes: Votes) -> list[Evidence]:
         branches = list(self._aligner.branches(votes))
         unclaimed = max(1 - sum([branch[1] for branch in branches]), _MIN_UNCLAIMED)
-        evidence = []
+        evidence, scale = [], self._acceptance.estimates
         for token, probability, _, _ in branches:
             kind = kinds.COPIED + probability_grade(probability)
-            evidence.append(
-                (kind, token, self._acceptance.estimates[kind] * probability / unclaimed)
-            )
+            evidence.append((kind, token, scale[kind] * probability / unclaimed))
         return evidence
 
     def _rows(self, context: Suffix) -> Iterator[tuple[int, tuple[int, Shares]]]:
         rows = self._successors.rows
         if row := rows.get(context[-2:]):
             yield kinds.AFTER_PAIR, row
-        if corpus := self._archives.corpus:
+        if corpus := self._indexes.corpus:
             yield kinds.TRIGRAM, corpus.trigrams.after(context, WIDTH)
         if row := rows.get(context[-1:]):
             yield kinds.AFTER_TOKEN, row

@@ -1,4 +1,4 @@
-"""What a model may keep of texts, and where. Every table that outlives a request is got here."""
+"""The tables of text that outlive a request. All are got here, so that `remember` governs them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class IndexedCorpus:
 
 @dataclass(frozen=True)
 class RetrievalSettings:
-    """The user's wishes, among a target's supplies."""
+    """The user's load options, among a target's supplies."""
 
     corpus: IndexedCorpus | None = None
     remember: bool = True
@@ -40,9 +40,8 @@ class RetrievalSettings:
 
 def kept(kind: Callable[[], Table], target: Target) -> Table:
     """The target's table of this kind or, if it must not remember, one for this request alone."""
-    return (
-        target.tenant_state.of(kind) if target.supplies.of(RetrievalSettings).remember else kind()
-    )
+    remember = target.supplies.of(RetrievalSettings).remember
+    return target.tenant_state.of(kind) if remember else kind()
 
 
 class _HistoryIndex(SuffixIndex):
@@ -54,11 +53,11 @@ class SuffixIndexes:
     """One request's view of the earlier requests and the corpus."""
 
     def __init__(self, request: Request, target: Target) -> None:
-        keeping = target.supplies.of(RetrievalSettings)
-        self.history = target.tenant_state.of(_HistoryIndex) if keeping.remember else None
-        self.corpus = keeping.corpus
+        settings = target.supplies.of(RetrievalSettings)
+        self.history = target.tenant_state.of(_HistoryIndex) if settings.remember else None
+        self.corpus = settings.corpus
         found = (self.history, self.corpus and self.corpus.archive)
-        self._archives = [archive for archive in found if archive]
+        self._indexes = [index for index in found if index]
         self._opening = (*request.input[request.focus :][-_INPUT_TOKENS:], BREAK)
         if request.continues_prompt:
             self._opening = self._opening[:-1]
@@ -70,8 +69,8 @@ class SuffixIndexes:
         return context, self.longest(context, repeated)
 
     def longest(self, context: Suffix, match: SuffixMatch | None) -> SuffixMatch | None:
-        for archive in self._archives:
-            match = archive.longer(context, match)
+        for index in self._indexes:
+            match = index.longer(context, match)
         return match
 
     def file(self, answer: Sequence[int]) -> None:

@@ -19,7 +19,7 @@ _MIN_SLOTS, _MAX_SLOTS = 2**18, 2**24
 
 
 class SuffixMatch(NamedTuple):
-    """The answer's last `length` tokens, or more, stand in the archive just before `end`."""
+    """The answer's last `length` tokens, or more, stand in the index just before `end`."""
 
     archive: "SuffixIndex"
     end: int
@@ -82,7 +82,7 @@ class SuffixIndex:
 
 
 def followed(match: SuffixMatch | None, token: int) -> SuffixMatch | None:
-    """The match one token on, if it foretold that token."""
+    """The match one token on, if it predicted that token."""
     if match is None:
         return None
     archive, end, length = match

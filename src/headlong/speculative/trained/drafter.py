@@ -42,7 +42,7 @@ class TrainedDrafter(DraftMethod):
     )
     threshold: float = number_option(0.0, 0.0, 1.0, "Of that rule; 0 is its usual one.")
     schedule: str = choice_option(
-        ["ppd", "pass"], "For the kind prompt: ppd drafts in the checking pass, pass before it."
+        ["ppd", "pass"], "For the kind prompt: ppd drafts during verification, pass before it."
     )
 
     def prepare(self, request: Request, target: Target) -> None:

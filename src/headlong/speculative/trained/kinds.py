@@ -1,4 +1,7 @@
-"""How each kind of trained drafter fills a round. Each returns its count of informed columns."""
+"""The passes that each kind of trained drafter runs for one draft.
+
+Each function returns how many columns were drafted knowing all tokens before them.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias

@@ -1,4 +1,4 @@
-"""A few options for each token ahead, and the paths through them."""
+"""A lattice: a column of candidate tokens for each position ahead, and the paths through them."""
 
 from bisect import bisect_right
 from collections.abc import Container, Iterator, Sequence

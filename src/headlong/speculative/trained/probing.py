@@ -1,4 +1,4 @@
-"""Parallel Prompt Decoding: the learned embeddings ride in the pass that checks the last draft."""
+"""Parallel Prompt Decoding: the learned embeddings ride in the verification of the last draft."""
 
 from collections.abc import Sequence
 from itertools import islice
