@@ -65,22 +65,22 @@ def test_a_new_load_option_is_one_line(checkpoint):
 
 def test_a_new_request_option_is_one_line(checkpoint):
     line = (
-        "favourites: Annotated[_Ids, SAMPLING, TOKEN_IDS, CAUSAL, NO_EDIT] = "
+        "choices: Annotated[_Ids, SAMPLING, TOKEN_IDS, CAUSAL, NO_EDIT] = "
         'option((), checks.token_ids, "Prefer this token.")'
     )
     program = """
         from headlong.api.diffusion import rules_for
         from headlong.core.options import Options
 
-        model, given = headlong.load(folder), {"favourites": [5]}
+        model, given = headlong.load(folder), {"choices": [5]}
         assert refusal(model.generate, "a", max_new_tokens=1, **given) is None
-        assert "favourites must be a list" in refusal(model.generate, "a", favourites="b")
-        assert "favourites holds token 99999" in refusal(model.generate, "a", favourites=99999)
-        assert "no use for favourites" in refusal(model.edit, "a", **given)
-        assert "cannot take favourites" in refusal(rules_for, Options().updated(given), given, None)
+        assert "choices must be a list" in refusal(model.generate, "a", choices="b")
+        assert "choices holds token 99999" in refusal(model.generate, "a", choices=99999)
+        assert "no use for choices" in refusal(model.edit, "a", **given)
+        assert "cannot take choices" in refusal(rules_for, Options().updated(given), given, None)
         assert "Prefer this token. May be repeated." in group("run", "Sampling")
-        assert "--favourites" not in group("edit", "Sampling")
-        flags = "--favourites", "99999", "--favourites", "5"
+        assert "--choices" not in group("edit", "Sampling")
+        flags = "--choices", "99999", "--choices", "5"
         assert "holds token 99999" in cli("generate", folder, "a", *flags)
     """
     run_with("headlong.core.options", line, checkpoint(), program)

@@ -64,7 +64,7 @@ def test_the_event_loop_neither_parses_nor_tokenises_nor_formats(llama, monkeypa
     app = build_app(llama, Settings(name="m"))
     places = [
         (exchange, "parse_body"),
-        (exchange, "read_order"),
+        (exchange, "parse_request"),
         (exchange, "encode" if stream else "encode_reply"),
         (tokenizing, "_encode"),
         (Reply, "usage"),

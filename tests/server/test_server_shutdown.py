@@ -44,7 +44,7 @@ def test_a_second_request_on_the_connection_does_not_hide_that_the_client_left(c
 
 
 def test_a_connection_that_is_not_read_is_dropped(monkeypatch):
-    monkeypatch.setattr(process, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(process, "CLIENT_TIMEOUT_SECONDS", 0.05)
 
     async def scene(listener, client):
         answered = asyncio.Event()

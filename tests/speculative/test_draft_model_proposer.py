@@ -11,7 +11,7 @@ from headlong.kvcache.slots import SlotAllocator
 from headlong.speculative.draft_models.base import DraftModel, RoundStart
 from headlong.speculative.draft_models.proposer import DraftModelProposer, margin_acceptance
 from headlong.speculative.proposer_stats import ProposerStats
-from headlong.speculative.retrieval.combined import RetrievalProposer
+from headlong.speculative.retrieval.proposer import RetrievalProposer
 
 TEXT = "The ferry leaves the harbour long before the bakery opens, and most passengers sleep."
 RUNNER_UP = 9

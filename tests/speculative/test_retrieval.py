@@ -37,8 +37,8 @@ from headlong.speculative.drafter import DraftContext
 from headlong.speculative.nodes import as_draft
 from headlong.speculative.retrieval import ngrams, successors
 from headlong.speculative.retrieval.aligner import Aligner
-from headlong.speculative.retrieval.combined import start_retrieval
 from headlong.speculative.retrieval.evidence import EARLIER, evidence_acceptance
+from headlong.speculative.retrieval.proposer import start_retrieval
 from headlong.speculative.retrieval.stores import IndexedCorpus, RetrievalSettings
 from headlong.speculative.retrieval.suffix_index import BREAK, SUFFIXES, SuffixIndex
 from headlong.speculative.target import TenantState
@@ -271,7 +271,7 @@ def test_what_is_imagined_leaves_no_trace():
     trees = []
     for imagined in (texts[0].tolist(), []):
         retriever = start_retrieval(request, with_corpus(texts[1].tolist()))
-        fork = retriever.imagine()
+        fork = retriever.fork_unverified()
         for token in imagined:
             fork.advance(token)
         retriever.advance(2)

@@ -31,7 +31,7 @@ from headlong.speculative.draft_models.proposer import DraftModelProposer
 from headlong.speculative.nodes import DraftNode, as_draft
 from headlong.speculative.proposer import Estimate
 from headlong.speculative.proposer_stats import ProposerStats
-from headlong.speculative.retrieval import combined
+from headlong.speculative.retrieval import proposer as retrieval
 from headlong.speculative.trained.lattice import (
     DraftLattice,
     LatticePosition,
@@ -232,10 +232,10 @@ def test_auto_runs_a_trained_drafter_where_it_pays(
 
 
 def test_retrieval_rests_behind_a_drafter_that_always_wins(checkpoint, drafter_for, monkeypatch):
-    model, started, start = load(checkpoint("t5")), [], combined.start_retrieval
+    model, started, start = load(checkpoint("t5")), [], retrieval.start_retrieval
     options = {"draft": drafter_for(checkpoint("t5")), "max_new_tokens": 6, "eos_token_id": []}
     monkeypatch.setattr(
-        combined, "start_retrieval", lambda *given: started.append(1) or start(*given)
+        retrieval, "start_retrieval", lambda *given: started.append(1) or start(*given)
     )
     monkeypatch.setattr(ProposerStats, "tpot", lambda *_: 1e-9)
 

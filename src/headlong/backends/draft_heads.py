@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from headlong.backends.packing import Packer
 from headlong.backends.runner import LMHead, PackedDecoder, ProgramRunner
-from headlong.core.batch import Scores, SequenceRows
+from headlong.core.batch import ForwardBatch, Scores
 from headlong.core.precision import Precision
 from headlong.models import operations as op
 from headlong.models.designs import DrafterDesign, shared_names
@@ -18,7 +18,7 @@ class DraftHead:
         self._runner, self._spread = runner, spread
         self.pass_bytes, self.row_products = runner.pass_bytes, runner.row_products
 
-    def run(self, batch: Sequence[SequenceRows]) -> Sequence[Scores]:
+    def run(self, batch: ForwardBatch) -> Sequence[Scores]:
         return self._runner.run(batch, self._spread)
 
 

@@ -12,7 +12,7 @@ from headlong.backends.executor import DeviceArray, LogitsKernel, PackedMatrix
 from headlong.backends.packing import PackedLayer
 from headlong.backends.runner import LMHead, PackedDecoder, ProgramScores
 from headlong.backends.smoothing import SAMPLE_ROWS, smoothing_factors
-from headlong.core.batch import Floats, Scores, SequenceRows
+from headlong.core.batch import Floats, ForwardBatch, Scores
 from headlong.core.precision import Precision
 
 # A group of 32 weights has a scale of 16 bits.
@@ -96,7 +96,7 @@ class QuantizedRunner:
         head = LMHead(self._executor, PackedLayer(matrix, projection), listed, whole.rows)
         self._runner = replace(self._runner, head=head)
 
-    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
+    def run(self, batch: ForwardBatch) -> list[Scores]:
         return [_RescoredScores(scores, self._original_head) for scores in self._runner.run(batch)]
 
 

@@ -14,7 +14,7 @@ from headlong.backends.executor import (
     Step,
 )
 from headlong.backends.packing import HIDDEN, PackedLayer, PackedProgram
-from headlong.core.batch import Floats, SequenceRows
+from headlong.core.batch import Floats, ForwardBatch
 from headlong.core.errors import NotFiniteError
 
 # Logits are computed when first asked for, this many rows at a time. That bounds their memory,
@@ -105,7 +105,7 @@ class ProgramRunner:
     def row_products(self) -> int:
         return self.layer_products + self.head.matrix.rows * self.head.matrix.inputs
 
-    def run(self, batch: Sequence[SequenceRows], spread: int = 1) -> list[ProgramScores]:
+    def run(self, batch: ForwardBatch, spread: int = 1) -> list[ProgramScores]:
         """Each output row gives `spread` hidden states, and each is a row of the scores."""
         given = [rows.vectors for rows in batch if rows.vectors is not None]
         parts = [part for rows in batch for part in rows.parts]

@@ -12,7 +12,7 @@ from headlong.backends.packing import ATTENTION
 from headlong.backends.quantized import QuantizedDecoder
 from headlong.backends.runner import PackedDecoder, ProgramRunner, ProgramScores
 from headlong.core.backend import Backend
-from headlong.core.batch import Floats, Scores, SequenceRows
+from headlong.core.batch import Floats, ForwardBatch, Scores
 from headlong.core.memo import Memo
 from headlong.core.precision import Precision
 from headlong.models import operations as op
@@ -28,7 +28,7 @@ class _LayerwiseRunner:
     runner: ProgramRunner
     layers: int
 
-    def run(self, batch: Sequence[SequenceRows]) -> list[ProgramScores]:
+    def run(self, batch: ForwardBatch) -> list[ProgramScores]:
         """Each sequence has a pass of its own, so that its hidden states lie together."""
         return [self.runner.run([rows], self.layers)[0] for rows in batch]
 

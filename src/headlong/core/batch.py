@@ -95,7 +95,7 @@ class SequenceRows:
     other new rows. A decoder's rows also see all of `source`, the slots that its encoder filled.
     The last `outputs` rows get scores.
 
-    On the native engine, a row whose token is GIVEN takes the next of `vectors` as its embedding.
+    On an `Executor`, a row whose token is GIVEN takes the next of `vectors` as its embedding.
     A trained drafter's runner may instead take a vector beside each token.
     """
 
@@ -113,7 +113,7 @@ class SequenceRows:
     # An entry of the table that is not new has its own number as its position, except that the
     # last of them may be the earlier nodes of a tree. These are their positions.
     side_positions: Sequence[int] = ()
-    # On the native engine: more rows of the same pass, each with a table of its own. Their scores
+    # On an `Executor`: more rows of the same pass, each with a table of its own. Their scores
     # follow.
     siblings: Sequence["SequenceRows"] = ()
 

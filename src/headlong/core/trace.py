@@ -10,10 +10,10 @@ from headlong.core.draft import NO_DRAFT, Draft
 
 
 class Phase(StrEnum):
-    READING = "prefill"
+    PREFILL = "prefill"
     DRAFTING = "drafting"
     MODEL = "model"
-    CHECKING = "verification"
+    VERIFICATION = "verification"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class KeptTrace(Trace):
         self.lap(Phase.MODEL)
         if prefill := prompt_share * (self._lapped - last):
             self._seconds[Phase.MODEL] -= prefill
-            self._seconds[Phase.READING] += prefill
+            self._seconds[Phase.PREFILL] += prefill
 
     def end_pass(self, draft: Draft, accepted: Sequence[int], length: int) -> None:
         start = self.passes[-1].end if self.passes else 0

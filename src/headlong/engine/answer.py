@@ -120,7 +120,7 @@ class Answer:
 
     def extend_pass(self) -> None:
         """The time and the tokens since the last pass still belong to it."""
-        self.trace.lap(Phase.CHECKING)
+        self.trace.lap(Phase.VERIFICATION)
         self.trace.extend_pass(len(self.tokens))
         self._publish()
 

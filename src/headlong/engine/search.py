@@ -35,7 +35,7 @@ def search(
             scheduler, request, sequence, answer.stats, answer.trace, all_but_one=True
         )
         sequence.offer_for_reuse()
-        answer.trace.lap(Phase.READING)
+        answer.trace.lap(Phase.PREFILL)
 
     tree = TokenTree(sequence, scheduler.backend.decoder, prefill_input(), request.prompt[-1])
     with (

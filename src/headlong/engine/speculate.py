@@ -35,7 +35,7 @@ def speculate(
         closing(guidance.context) if guidance else nullcontext(),
     ):
         certain = yield from prefill(scheduler, request, sequence, answer.stats, answer.trace)
-        lap(Phase.READING)
+        lap(Phase.PREFILL)
         while not answer.finished:
             length = len(answer.tokens)
             depth = request.max_new_tokens - length - 1
@@ -50,7 +50,7 @@ def speculate(
             # The prompt's last row is the one that gives the first token.
             answer.trace.lap_model((len(certain) - 1) / len(rows.tokens))
             accepted = verifier.verify(draft, scores, answer)
-            lap(Phase.CHECKING)
+            lap(Phase.VERIFICATION)
 
             sequence.accept(accepted)
             with suppress(NotFiniteError):
@@ -109,7 +109,7 @@ def prefill(
         while True:
             yield scheduler.prefill_rows[scheduler.requests > 1]
             stats.passes += 1
-            trace.lap(Phase.READING)
+            trace.lap(Phase.PREFILL)
             trace.end_pass(NO_DRAFT, (), 0)
 
     if encoder := scheduler.backend.encoder:

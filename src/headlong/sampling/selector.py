@@ -125,7 +125,7 @@ class TokenSelector:
             logits[~self._constraint.allowed(answer)] = -np.inf
         return self._guidance.apply(logits, tuple(answer)) if self._guidance else logits
 
-    def favourites(
+    def top_choices(
         self, scores: Scores, row: int, answer: Sequence[int], count: int
     ) -> list[tuple[int, float]]:
         """A draft model's candidates for what `choose` will give the target, best first.

@@ -15,7 +15,7 @@ from headlong.core.errors import HeadlongError, brief
 from headlong.core.request import Request
 from headlong.kvcache.aux_scorer import AuxScorer
 from headlong.kvcache.prefix_cache import PrefixCache
-from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
+from headlong.kvcache.sequence import CachedSequence
 from headlong.kvcache.token_tree import Path, TokenTree
 from headlong.sampling.sampler import Doubles
 from headlong.speculative.draft_models.assistants import Assistant, Assistants, names_checkpoint
@@ -165,9 +165,7 @@ def _tree(
             yield sequence.encoder_rows(encoder, request.input)
         else:
             sequence.reuse(before)
-        while rest := before[len(sequence.tokens) :]:
-            yield sequence.rows(rest[:PREFILL_ROWS], scored=False)
-            sequence.accept()
+        yield from sequence.prefill(before[len(sequence.tokens) :])
 
     return TokenTree(sequence, runner, prefill(), last)
 

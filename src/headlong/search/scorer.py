@@ -125,15 +125,15 @@ class PathScorer:
             self._output.settle(settled)
 
     def _open(self) -> Steps[None]:
-        self._lap(Phase.CHECKING)
+        self._lap(Phase.VERIFICATION)
         yield from self.tree.open()
-        self._lap(Phase.READING)
+        self._lap(Phase.PREFILL)
 
     def _pass(self, needed: Sequence[Path], rows: Sequence[Path]) -> Steps[None]:
         """`rows`, if given, has the needed paths among its drafts, in the order of their use."""
         if not needed:
             return
-        self._lap(Phase.DRAFTING if rows else Phase.CHECKING)
+        self._lap(Phase.DRAFTING if rows else Phase.VERIFICATION)
         rows = [path for path in dict.fromkeys(rows or needed) if not self.tree.knows(path)]
         yield from self._guidance.prepare(rows)
         yield from self.tree.score(rows)

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 
 from headlong.files.records import MAX_NESTING, nested_within
 from headlong.server.errors import ApiError
-from headlong.server.settings import MAX_BODY_BYTES, PATIENCE_SECONDS
+from headlong.server.settings import CLIENT_TIMEOUT_SECONDS, MAX_BODY_BYTES
 from headlong.server.workers import check_cancelled
 
 # The depth of one token's entry in a reply: choices[i].logprobs.content[j].
@@ -23,13 +23,15 @@ async def read_body(request: Request) -> bytearray:
         raise too_large
     content = bytearray()
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
             async for part in request.stream():
                 content += part
                 if len(content) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError:
-        raise ApiError(408, f"The body did not arrive in {PATIENCE_SECONDS} seconds.") from None
+        raise ApiError(
+            408, f"The body did not arrive in {CLIENT_TIMEOUT_SECONDS} seconds."
+        ) from None
     return content
 
 

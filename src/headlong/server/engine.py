@@ -13,7 +13,7 @@ from headlong.core.result import Chunk
 from headlong.engine.scheduler import Scheduler
 
 # A task's number in its request, and what one pass has added to it or why it failed.
-News: TypeAlias = tuple[int, list[Chunk] | BaseException]
+Update: TypeAlias = tuple[int, list[Chunk] | BaseException]
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Ticket:
     # The number of the first of them.
     first: int
     streams: bool
-    news: asyncio.Queue[News]
+    updates: asyncio.Queue[Update]
     loop: asyncio.AbstractEventLoop
 
     def __post_init__(self) -> None:
@@ -40,8 +40,8 @@ class Ticket:
         for task in self.tasks:
             task.job.cancelled = True
 
-    def take_news(self) -> Iterator[News]:
-        """An unstreamed answer has news only twice: at its first token, and at its end."""
+    def take_updates(self) -> Iterator[Update]:
+        """An unstreamed answer has updates only twice: at its first token, and at its end."""
         for number, task in enumerate(self.tasks, self.first):
             job, chunks = task.job, task.answer.chunks
             if chunks and (self.streams or job.done or number not in self._heard):
@@ -80,16 +80,16 @@ class EngineThread:
 
     def _report(self) -> None:
         """The event loop is woken once for a pass."""
-        news: list[tuple[Ticket, News]] = []
+        updates: list[tuple[Ticket, Update]] = []
         for ticket in self._tickets.copy():
             if all(task.job.done for task in ticket.tasks):
                 self._tickets.remove(ticket)
-            news += ((ticket, item) for item in ticket.take_news())
-        if news:
+            updates += ((ticket, item) for item in ticket.take_updates())
+        if updates:
             with suppress(RuntimeError):  # The loop has closed.
-                news[0][0].loop.call_soon_threadsafe(_deliver, news)
+                updates[0][0].loop.call_soon_threadsafe(_deliver, updates)
 
 
-def _deliver(news: list[tuple[Ticket, News]]) -> None:
-    for ticket, item in news:
-        ticket.news.put_nowait(item)
+def _deliver(updates: list[tuple[Ticket, Update]]) -> None:
+    for ticket, item in updates:
+        ticket.updates.put_nowait(item)

@@ -16,13 +16,13 @@ from starlette.types import Receive, Scope, Send
 from headlong.core.result import Chunk, Result
 from headlong.engine.scheduler import Tenant
 from headlong.server.bodies import encode, encode_reply, error_response, parse_body, read_body
-from headlong.server.engine import News, Ticket
+from headlong.server.engine import Ticket, Update
 from headlong.server.errors import ApiError, as_api_error
-from headlong.server.fields import read_order
+from headlong.server.fields import parse_request
 from headlong.server.guard import KEY
 from headlong.server.replies import Reply
 from headlong.server.service import Service, ServingPlan
-from headlong.server.settings import PATIENCE_SECONDS
+from headlong.server.settings import CLIENT_TIMEOUT_SECONDS
 
 # nginx's status for a client that disconnected.
 _CLIENT_CLOSED = 499
@@ -41,7 +41,7 @@ class Exchange(Response):
         self._service, self._chat = service, chat
         self._arrived = time.perf_counter()
         self._started = self._has_first_token = False
-        self._news = asyncio.Queue[News]()
+        self._updates = asyncio.Queue[Update]()
         # Of the prompts that are being answered, by their numbers.
         self._tickets: dict[int, Ticket] = {}
         self._results: dict[int, Result] = {}
@@ -72,7 +72,7 @@ class Exchange(Response):
         with service.place(1):
             async with service.turn(size):
                 plan = await run(self._plan, content)
-            request, tenant = plan.order, service.tenants.find(scope[KEY], plan.order.salt)
+            request, tenant = plan.request, service.tenants.find(scope[KEY], plan.request.salt)
             copies = request.n // plan.tasks
             reply = Reply(
                 request, service.settings.name, service.tokenizer, copies, service.end_tokens
@@ -94,21 +94,21 @@ class Exchange(Response):
         service = self._service
         has_template = service.tokenizer.chat_template is not None
         return service.plan(
-            read_order(parse_body(content), self._chat, has_template, service.settings)
+            parse_request(parse_body(content), self._chat, has_template, service.settings)
         )
 
     async def _generate(
         self, plan: ServingPlan, tenant: Tenant, reply: Reply, body_bytes: int, send: Send
     ) -> None:
         """A later prompt joins the engine's queue at its end, behind other clients' requests."""
-        service, prompts, submitted = self._service, len(plan.order.prompts), 0
+        service, prompts, submitted = self._service, len(plan.request.prompts), 0
 
         def prepare(numbers: range) -> dict[int, Ticket]:
             tickets = {}
             for number in numbers:
                 tasks, first = service.prepare(plan, tenant, number), number * plan.tasks
                 reply.expect(first, tasks)
-                tickets[number] = Ticket(tasks, first, plan.order.stream, self._news, loop)
+                tickets[number] = Ticket(tasks, first, plan.request.stream, self._updates, loop)
             return tickets
 
         loop = asyncio.get_running_loop()
@@ -120,22 +120,22 @@ class Exchange(Response):
                 self._tickets |= tickets
                 for ticket in tickets.values():
                     service.engine.submit(ticket)
-            news, failure = await self._next_news(plan)
-            if news and plan.order.stream:
-                await self._send_events(send, await service.workers.run(_events, reply, news))
+            updates, failure = await self._next_updates(plan)
+            if updates and plan.request.stream:
+                await self._send_events(send, await service.workers.run(_events, reply, updates))
             if failure:
                 raise as_api_error(failure)
 
-    async def _next_news(
+    async def _next_updates(
         self, plan: ServingPlan
     ) -> tuple[list[tuple[int, list[Chunk]]], BaseException | None]:
         """All chunks that the engine has sent, up to the first failure."""
-        metrics, news = self._service.metrics, list[tuple[int, list[Chunk]]]()
-        while not (news and self._news.empty()):
-            number, chunks = await self._news.get()
+        metrics, updates = self._service.metrics, list[tuple[int, list[Chunk]]]()
+        while not (updates and self._updates.empty()):
+            number, chunks = await self._updates.get()
             if isinstance(chunks, BaseException):
-                return news, chunks
-            news.append((number, chunks))
+                return updates, chunks
+            updates.append((number, chunks))
             if not self._has_first_token:
                 self._has_first_token = True
                 metrics.first_token.observe(time.perf_counter() - self._arrived)
@@ -145,28 +145,28 @@ class Exchange(Response):
                 first = self._tickets[prompt := number // plan.tasks].first
                 if all(first + at in self._results for at in range(plan.tasks)):
                     del self._tickets[prompt]
-        return news, None
+        return updates, None
 
     def _final_bytes(self, plan: ServingPlan, reply: Reply) -> bytes:
         """The whole reply, or the end of a stream."""
-        if plan.order.stream and not plan.order.include_usage:
+        if plan.request.stream and not plan.request.include_usage:
             return b""
         results = [self._results[number] for number in sorted(self._results)]
         usage = reply.usage(results, self._service.settings.token_limit)
-        if plan.order.stream:
+        if plan.request.stream:
             return _lines([reply.usage_event(usage)])
         return encode_reply(reply.whole(results, usage))
 
     async def _send_whole(self, send: Send, body: bytes) -> None:
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             self._started = True
             await send({"type": "http.response.body", "body": body})
 
     async def _send_events(self, send: Send, body: bytes, last: bool = False) -> None:
         """The stream starts with its first event, so that an early failure still has a status."""
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
             if not self._started:
                 self._started = True
                 await send(
@@ -180,8 +180,8 @@ def _lines(events: Iterable[dict[str, Any]]) -> bytes:
     return b"".join(b"data: %s\n\n" % encode(event) for event in events)
 
 
-def _events(reply: Reply, news: Sequence[tuple[int, list[Chunk]]]) -> bytes:
-    return _lines(event for number, chunks in news for event in reply.events(number, chunks))
+def _events(reply: Reply, updates: Sequence[tuple[int, list[Chunk]]]) -> bytes:
+    return _lines(event for number, chunks in updates for event in reply.events(number, chunks))
 
 
 async def _while_connected(receive: Receive, answering: asyncio.Task[None]) -> None:

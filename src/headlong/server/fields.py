@@ -174,7 +174,7 @@ class _TextBody(_Body):
     logprobs: _TopLogprobs | bool | None = None
 
 
-def read_order(
+def parse_request(
     fields: Mapping[str, Any], chat: bool, has_template: bool, settings: Settings
 ) -> CompletionRequest:
     check_model(_checked("model", fields.get("model"), checks.text), settings)

@@ -12,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from headlong.core.errors import HeadlongError
 from headlong.server import workers
-from headlong.server.settings import PATIENCE_SECONDS
+from headlong.server.settings import CLIENT_TIMEOUT_SECONDS
 
 # Longer than clients keep an idle connection, so that they never write to one as it closes.
 _KEEP_ALIVE_SECONDS = 75
@@ -75,7 +75,7 @@ class Connection(HttpToolsProtocol):
             else:
                 self.transport.abort()
 
-        self._stall = self.loop.call_later(PATIENCE_SECONDS, check)
+        self._stall = self.loop.call_later(CLIENT_TIMEOUT_SECONDS, check)
 
     def _stop_waiting(self) -> None:
         if self._stall:

@@ -38,7 +38,7 @@ _MAX_LARGE_BODIES = 4
 class ServingPlan:
     """How a request is served."""
 
-    order: CompletionRequest
+    request: CompletionRequest
     options: dict[str, Any]
     # For each prompt.
     tasks: int
@@ -111,26 +111,26 @@ class Service:
         self.metrics.latency.observe(seconds)
         self._usual_seconds += (seconds - self._usual_seconds) * _LATENCY_RATE
 
-    def plan(self, order: CompletionRequest) -> ServingPlan:
-        given = {"max_new_tokens": self._usual_limit, **order.options}
+    def plan(self, request: CompletionRequest) -> ServingPlan:
+        given = {"max_new_tokens": self._usual_limit, **request.options}
         options = self._builder.options(given)
         # Greedy choices are all alike, so only one is computed.
-        tasks = order.n if options.temperature else 1
+        tasks = request.n if options.temperature else 1
         if tasks > self._capacity:
             raise ApiError(400, f"This server has room for {self._capacity} choices in all.", "n")
         paths = tasks * (search.width(options) if (search := parse_search(options)) else 1)
         if paths > MAX_PATHS:
             message = f"The request would follow {paths} paths, and the limit is {MAX_PATHS}."
             raise ApiError(400, message, "search" if options.search else "num_beams")
-        window = min(len(order.prompts), MAX_PATHS // paths, self._capacity // tasks)
+        window = min(len(request.prompts), MAX_PATHS // paths, self._capacity // tasks)
         useful = options.prediction[: _PREDICTED_CHARACTERS * self.settings.token_limit]
         given = self._without_idle_reward(given | {"prediction": useful})
         # The later prompts are prepared when their turn comes, which is too late to refuse them.
         later = replace(options, prediction="", json_schema=None, regex=None, grammar=None)
-        for prompt in order.prompts[window:]:
-            with _blaming_the_prompt(order):
+        for prompt in request.prompts[window:]:
+            with _blaming_the_prompt(request):
                 self._builder.build(prompt, later)
-        return ServingPlan(order, given, tasks, window)
+        return ServingPlan(request, given, tasks, window)
 
     def prepare(self, plan: ServingPlan, tenant: Tenant, number: int) -> list[Task]:
         """The tasks of one prompt. Choice i is sampled with the seed plus i."""
@@ -139,8 +139,8 @@ class Service:
         for choice in range(plan.tasks):
             check_cancelled()
             seeded = {"seed": (seed + choice) % 2**64} if isinstance(seed, int) else {}
-            with _blaming_the_prompt(plan.order):
-                tasks.append(self._fit(runner, plan.order.prompts[number], plan.options | seeded))
+            with _blaming_the_prompt(plan.request):
+                tasks.append(self._fit(runner, plan.request.prompts[number], plan.options | seeded))
         return tasks
 
     def _fit(self, runner: RequestRunner, prompt: object, options: dict[str, Any]) -> Task:
@@ -160,8 +160,8 @@ class Service:
 
 
 @contextmanager
-def _blaming_the_prompt(order: CompletionRequest) -> Iterator[None]:
+def _blaming_the_prompt(request: CompletionRequest) -> Iterator[None]:
     try:
         yield
     except TooLongError as error:
-        raise as_api_error(error, "messages" if order.chat else "prompt") from None
+        raise as_api_error(error, "messages" if request.chat else "prompt") from None

@@ -18,7 +18,7 @@ MAX_TOP_LOGPROBS = 20
 # Of one request at a time: its choices times the beams or the samples of its search.
 MAX_PATHS = 16
 # A client that sends or reads nothing for so long is disconnected.
-PATIENCE_SECONDS = 60
+CLIENT_TIMEOUT_SECONDS = 60
 _MAX_KEYS = 64
 
 

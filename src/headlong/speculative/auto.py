@@ -14,7 +14,7 @@ from headlong.speculative.draft_models.proposer import draft_model_proposer
 from headlong.speculative.draft_models.selection import auto_model, prepare_model, sharing_cache
 from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod, SearchSources
 from headlong.speculative.proposer import Proposer, ProposerState
-from headlong.speculative.retrieval.combined import RetrievalProposer, start_retrieval
+from headlong.speculative.retrieval.proposer import RetrievalProposer, start_retrieval
 from headlong.speculative.retrieval.source import known_sources
 from headlong.speculative.target import Target
 from headlong.speculative.trained.drafter import trained_proposer

@@ -50,8 +50,8 @@ class ConstrainedState(DrafterState):
     def observe(self, draft: Draft, scores: Scores) -> None:
         self._inner.observe(draft, scores)
 
-    def overhear(self, draft: Draft, scores: Scores) -> None:
-        self._inner.overhear(draft, scores)
+    def observe_other(self, draft: Draft, scores: Scores) -> None:
+        self._inner.observe_other(draft, scores)
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._answer = [*self._answer, *tokens]

@@ -63,5 +63,5 @@ class _CustomRetriever(Retriever):
     def fork(self) -> Self:
         return copy.copy(self)
 
-    def imagine(self) -> Self:
+    def fork_unverified(self) -> Self:
         return self.fork()

@@ -58,7 +58,7 @@ class DrafterState(ABC):
     def observe(self, draft: Draft, scores: Scores) -> None:  # noqa: B027
         """The target's scores for what was sent: row 0 follows the root, row i + 1 node i."""
 
-    def overhear(self, draft: Draft, scores: Scores) -> None:  # noqa: B027
+    def observe_other(self, draft: Draft, scores: Scores) -> None:  # noqa: B027
         """The same, for a pass whose draft was another drafter's."""
 
     @abstractmethod

@@ -35,7 +35,7 @@ class Retriever(ABC):
     def fork(self) -> Self: ...
 
     @abstractmethod
-    def imagine(self) -> Self:
+    def fork_unverified(self) -> Self:
         """A fork to follow unverified tokens. It learns nothing, and needs no closing."""
 
     def close(self) -> None:  # noqa: B027

@@ -85,7 +85,7 @@ class ProposerState(DrafterState):
     def observe(self, draft: Draft, scores: Scores) -> None:
         self._verification = draft, scores
 
-    overhear = observe
+    observe_other = observe
 
     def advance(self, tokens: Sequence[int]) -> None:
         verification, self._verification = self._verification, None

@@ -1,10 +1,11 @@
 """Building trees: from a rule for a node's children, or node by node."""
 
 import heapq
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
-from headlong.core.draft import ROOT, Draft, Origin
+from headlong.core.draft import ROOT, Distribution, Draft, Origin
 from headlong.speculative.nodes import DraftNode
 
 State = TypeVar("State")
@@ -60,3 +61,21 @@ class DraftTrie:
         """With the nodes in the order of their arrival."""
         tokens = [token for _, token in self._nodes]
         return Draft(tokens, [parent for parent, _ in self._nodes], self._origins)
+
+
+def merged(
+    paths: Sequence[Sequence[int]],
+    origin: Origin,
+    distributions: Sequence[Sequence[Distribution]] | None = None,
+) -> Draft:
+    """Paths share their nodes for as long as they agree, and siblings keep their paths' order.
+
+    `distributions`, if given, has one for each token of each path.
+    """
+    trie, drawn_from = DraftTrie(), list[Distribution]()
+    for number, path in enumerate(paths):
+        node = ROOT
+        for depth, token in enumerate(path):
+            if (node := trie.add(node, token, origin)) == len(drawn_from) and distributions:
+                drawn_from.append(distributions[number][depth])
+    return replace(trie.draft(), distributions=None if distributions is None else drawn_from)

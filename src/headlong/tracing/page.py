@@ -18,10 +18,10 @@ from headlong.tracing.labels import answer_labels, token_label
 from headlong.tracing.trees import OWN, lay_out
 
 _PHASES = {
-    Phase.READING: "prefill",
+    Phase.PREFILL: "prefill",
     Phase.DRAFTING: "drafting",
     Phase.MODEL: "the model's layers",
-    Phase.CHECKING: "logits and verification",
+    Phase.VERIFICATION: "logits and verification",
 }
 _SOURCES = {
     "prediction": "the prediction",

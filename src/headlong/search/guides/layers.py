@@ -1,11 +1,10 @@
 """Decodes from the layer near the top whose prediction has the lowest entropy."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from headlong.core.batch import Floats, ModelRunner, Scores, SequenceRows
+from headlong.core.batch import Floats, ForwardBatch, ModelRunner, Scores, SequenceRows
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option
 from headlong.sampling.sampler import likeliest, log_softmax
@@ -45,7 +44,7 @@ class _LogitShiftRunner:
     layerwise: ModelRunner
     layers: range
 
-    def run(self, batch: Sequence[SequenceRows]) -> list[Scores]:
+    def run(self, batch: ForwardBatch) -> list[Scores]:
         return [self._scores(rows) for rows in batch]
 
     def _scores(self, rows: SequenceRows) -> Scores:

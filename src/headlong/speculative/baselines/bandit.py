@@ -172,7 +172,7 @@ class _BanditState(DrafterState):
         if played := self._round:
             for number, state in enumerate(self._states):
                 own = number == self._arms[played.arm][0]
-                (state.observe if own else state.overhear)(draft, scores)
+                (state.observe if own else state.observe_other)(draft, scores)
             played.seconds = time.perf_counter() - played.started
 
     def advance(self, tokens: Sequence[int]) -> None:

@@ -14,7 +14,7 @@ from headlong.core.batch import Floats, Scores, SequenceRows
 from headlong.core.draft import Draft, Origin
 from headlong.core.request import Request
 from headlong.kvcache.prefix_cache import PrefixCache
-from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
+from headlong.kvcache.sequence import CachedSequence
 from headlong.kvcache.slots import SlotAllocator
 from headlong.speculative.baselines.examples import DomainExample, DomainExamples
 
@@ -89,9 +89,8 @@ class _Trials:
         sequence = CachedSequence(self._backend.decoder, self._slots, PrefixCache(self._slots, 0))
         if encoder := self._backend.encoder:
             _run(sequence.encoder_rows(encoder, request.input))
-        while rest := request.prompt[len(sequence.tokens) : -1]:
-            _run(sequence.rows(rest[:PREFILL_ROWS], scored=False))
-            sequence.accept()
+        for rows in sequence.prefill(request.prompt[:-1]):
+            _run(rows)
         return sequence
 
     def _answer(self, sequence: CachedSequence, request: Request) -> _Answered:

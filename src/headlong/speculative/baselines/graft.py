@@ -114,11 +114,11 @@ class _GraftState(DraftModelState):
         children = []
         for (tokens, chance), node in zip(tips, nodes, strict=True):
             answer = [*self.answer, *tokens]
-            favourites = self.picker.favourites(scores, node + 1, answer, _TOP_TOKENS)
+            choices = self.sampler.top_choices(scores, node + 1, answer, _TOP_TOKENS)
             children += [
                 _DraftPath((*tokens, token), chance * share)
-                for token, share in shares_of(favourites)[: self._options.width]
-                if token not in self.picker.end_tokens
+                for token, share in shares_of(choices)[: self._options.width]
+                if token not in self.sampler.end_tokens
             ]
         return sorted(children, key=lambda path: -path.chance)
 

@@ -46,7 +46,7 @@ class _DySpecState(DraftModelState):
         self._nodes = nodes
 
     def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
-        return grow_tree(self.picker, start, self.answer, self._nodes, context.depth)
+        return grow_tree(self.sampler, start, self.answer, self._nodes, context.depth)
 
 
 @dataclass
@@ -64,7 +64,7 @@ class _Expansion:
 
 
 def grow_tree(
-    picker: DraftSampler, start: RoundStart, answer: Sequence[int], size: int, depth: int
+    sampler: DraftSampler, start: RoundStart, answer: Sequence[int], size: int, depth: int
 ) -> Steps[Draft]:
     """Afterwards the sequence holds the unread tokens, and no draft token."""
     nodes: list[DraftNode] = []
@@ -79,13 +79,13 @@ def grow_tree(
                 scores = yield parent.sequence.rows(parent.path[-1:] or start.unread)
                 parent.sequence.accept()
                 before = [*answer, *parent.path]
-                wanted = size - len(nodes) + len(picker.end_tokens)
-                if not (favourites := picker.favourites(scores, 0, before, wanted)):
+                wanted = size - len(nodes) + len(sampler.end_tokens)
+                if not (choices := sampler.top_choices(scores, 0, before, wanted)):
                     continue
-                probs = picker.beliefs(scores, 0, before)
-                parent.undrawn = [(token, float(probs[token])) for token, _ in favourites]
+                probs = sampler.beliefs(scores, 0, before)
+                parent.undrawn = [(token, float(probs[token])) for token, _ in choices]
             token, probability = parent.undrawn.pop(0)
-            if token not in picker.end_tokens:
+            if token not in sampler.end_tokens:
                 chance = parent.chance * probability
                 child = _Expansion(len(nodes), chance, [*parent.path, token], parent.sequence)
                 nodes.append(DraftNode(token, parent.node, Origin.MODEL, probability, chance))

@@ -106,9 +106,9 @@ class _JacobiState(DrafterState):
         self._iterate = []
         for row in range(len(draft) + 1):
             before = [*self._answer, *draft.tokens[:row]]
-            if not (favourites := self._selector.favourites(scores, row, before, 1)):
+            if not (choices := self._selector.top_choices(scores, row, before, 1)):
                 break
-            self._iterate.append(favourites[0][0])
+            self._iterate.append(choices[0][0])
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._answer = [*self._answer, *tokens]

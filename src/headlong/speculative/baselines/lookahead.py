@@ -17,8 +17,8 @@ from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option
 from headlong.core.request import Request
 from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
-from headlong.speculative.merging import merged
 from headlong.speculative.target import Target
+from headlong.speculative.trees import merged
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from headlong.speculative.draft_models.rounds import DraftModelState
 from headlong.speculative.draft_models.selection import MODEL_HELP, open_model, prepare_model
 from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.nodes import Retriever, as_draft
-from headlong.speculative.retrieval.combined import start_retrieval
+from headlong.speculative.retrieval.proposer import start_retrieval
 from headlong.speculative.retrieval.source import known_sources
 from headlong.speculative.target import Target
 
@@ -81,8 +81,10 @@ class _StagedState(DraftModelState):
             scores = yield sequence.rows(unread, staged)
             path = [ROOT]
             while True:
-                ranked = [t for t, _ in self.picker.favourites(scores, path[-1] + 1, trunk, width)]
-                children = [token for token in ranked if token not in self.picker.end_tokens]
+                ranked = [
+                    t for t, _ in self.sampler.top_choices(scores, path[-1] + 1, trunk, width)
+                ]
+                children = [token for token in ranked if token not in self.sampler.end_tokens]
                 parents += [tip] * len(children)
                 tip = len(tokens)
                 tokens += children
@@ -104,7 +106,7 @@ class _StagedRetrievalState(_StagedState):
         self._retriever = retriever
 
     def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
-        ahead = self._retriever.imagine()
+        ahead = self._retriever.fork_unverified()
 
         def stage(added: Sequence[int], depth: int) -> Steps[Draft]:
             yield from ()
@@ -149,7 +151,7 @@ class _StagedModelState(_StagedState):
             trunk.extend(added)
             here = RoundStart(small.sequence, added or small.unread)
             return (
-                yield from grow_tree(self.picker, here, trunk, self.options.inner_length, depth)
+                yield from grow_tree(self.sampler, here, trunk, self.options.inner_length, depth)
             )
 
         try:

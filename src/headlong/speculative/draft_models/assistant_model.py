@@ -8,7 +8,7 @@ from headlong.core.batch import ModelRunner, SequenceRows, Steps
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.request import Request, shared_length
 from headlong.kvcache.prefix_cache import PrefixCache
-from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
+from headlong.kvcache.sequence import CachedSequence
 from headlong.speculative.draft_models.assistants import Assistant
 from headlong.speculative.draft_models.base import DraftModel, RoundStart
 from headlong.speculative.draft_models.retokenize import LOOK_BEHIND, retokenize
@@ -99,11 +99,7 @@ class AssistantModel(DraftModel):
         cached = min(self._cached, len(sequence.tokens), len(token_ids) - 1)
         sequence.roll_back(cached + shared_length(sequence.tokens[cached:], token_ids[cached:-1]))
         unread = [~token for token in token_ids[len(sequence.tokens) :]]
-        while len(unread) > PREFILL_ROWS:
-            yield sequence.rows(unread[:PREFILL_ROWS], scored=False)
-            sequence.accept()
-            del unread[:PREFILL_ROWS]
-        return RoundStart(sequence, unread)
+        return RoundStart(sequence, (yield from sequence.prefill(unread, leave_last=True)))
 
     def pause(self) -> None:
         sequence, cached = self._sequence, self._cached

@@ -13,7 +13,7 @@ from headlong.core.draft import (
 from headlong.core.request import Request
 from headlong.sampling.distributions import Rng, RngStream, distribution_of
 from headlong.sampling.selector import TokenSelector
-from headlong.speculative.merging import merged
+from headlong.speculative.trees import merged
 
 
 class DraftPaths:
@@ -61,7 +61,7 @@ class DraftPaths:
     def _next(self, scores: Scores, row: int, paths: list[int], before: list[int]) -> list[int]:
         selector, rng = self._selector, self._rng
         if rng is None:
-            return [token for token, _ in selector.favourites(scores, row, before, len(paths))]
+            return [token for token, _ in selector.top_choices(scores, row, before, len(paths))]
         if (distribution := distribution_of(selector, scores, row, before)) is None:
             return []
         for path in paths:

@@ -132,7 +132,9 @@ class DraftModelProposer(Proposer):
             accepted: list[int] = []
             node: int | None = ROOT
             while node is not None:
-                if not (top := self._selector.favourites(scores, node + 1, trunk, len(_PRIORS[0]))):
+                if not (
+                    top := self._selector.top_choices(scores, node + 1, trunk, len(_PRIORS[0]))
+                ):
                     return nodes
                 self._unverified.append(top)
                 best, first = top[0][0], len(nodes)

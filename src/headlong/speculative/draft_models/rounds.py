@@ -23,7 +23,7 @@ class DraftSampler:
 
     def __init__(self, request: Request) -> None:
         self._selector = TokenSelector(request)
-        self.favourites = self._selector.favourites
+        self.top_choices = self._selector.top_choices
         # These need no row: the row before an end token yields it.
         self.end_tokens = self._selector.end_tokens
 
@@ -50,7 +50,7 @@ class DraftSampler:
         while len(trunk) < len(answer) + length:
             scores = yield sequence.rows(unread)
             sequence.accept()
-            unread = [token for token, _ in self.favourites(scores, 0, trunk, 1)]
+            unread = [token for token, _ in self.top_choices(scores, 0, trunk, 1)]
             if not unread or unread[0] in self.end_tokens:
                 break
             stops = goes_on is not None and not goes_on(self.beliefs(scores, 0, trunk))
@@ -64,7 +64,7 @@ class DraftModelState(DrafterState):
     """Runs a round of its model for each draft."""
 
     def __init__(self, request: Request, model: DraftModel) -> None:
-        self.picker = DraftSampler(request)
+        self.sampler = DraftSampler(request)
         self.model = model
         self.answer: list[int] = []
 
@@ -106,4 +106,4 @@ class ChainState(DraftModelState):
         self.length, self.goes_on = length, goes_on
 
     def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
-        return self.picker.chain(start, self.answer, min(self.length, context.depth), self.goes_on)
+        return self.sampler.chain(start, self.answer, min(self.length, context.depth), self.goes_on)

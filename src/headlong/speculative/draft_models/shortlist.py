@@ -43,7 +43,7 @@ class Shortlist:
             self._written_ranks.append(0 if given else int(self._ranks[token]))
 
     def refresh(self, miss_cost: float) -> None:
-        """`miss_cost` is what a missing token costs, in readings of the whole head."""
+        """`miss_cost` is what a missing token costs, in passes over the whole head."""
         if self._until_due > 0:
             return
         size = len(self._totals)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headlong.core.backend import Backend
-from headlong.core.batch import Floats, ModelRunner, Scores, SequenceRows, Tokens
+from headlong.core.batch import Floats, ForwardBatch, ModelRunner, Scores, Tokens
 from headlong.core.request import Vocabulary
 from headlong.sampling.sampler import likeliest
 
@@ -59,7 +59,7 @@ class MappedRunner:
         self._decoder: ModelRunner = backend.decoder
         self._unchanged = tokens.same_ids and len(tokens.to_own) == len(tokens.to_target)
 
-    def run(self, batch: Sequence[SequenceRows]) -> Sequence[Scores]:
+    def run(self, batch: ForwardBatch) -> Sequence[Scores]:
         scores = self._decoder.run(batch)
         return scores if self._unchanged else [_MappedScores(one, self.tokens) for one in scores]
 

@@ -66,7 +66,7 @@ class Aligner(Retriever):
         }
         return forked
 
-    def imagine(self) -> Self:
+    def fork_unverified(self) -> Self:
         imagined = self.fork()
         imagined._learning = False
         return imagined

@@ -90,8 +90,8 @@ class CombinedRetriever(Retriever):
     def fork(self) -> Self:
         return self._copy(self._aligner.fork(), copy.copy(self._answer))
 
-    def imagine(self) -> Self:
-        return self._copy(self._aligner.imagine(), None)
+    def fork_unverified(self) -> Self:
+        return self._copy(self._aligner.fork_unverified(), None)
 
     def close(self) -> None:
         self._indexes.file(self._answer or ())

@@ -88,14 +88,14 @@ class DraftRound:
         """Takes a column from each row. Returns False if the last best token ends the answer."""
         selector = self._selector
         for row in rows:
-            favourites = selector.favourites(scores, row, self._trunk, _OPTIONS)
-            if not favourites:
+            choices = selector.top_choices(scores, row, self._trunk, _OPTIONS)
+            if not choices:
                 return False
             if selector.sampler is None:
-                total = max(scores.log_sum_exp(row), favourites[0][1])
+                total = max(scores.log_sum_exp(row), choices[0][1])
             else:
-                total = float(np.logaddexp.reduce([score for _, score in favourites]))
-            best, *others = [(token, math.exp(score - total)) for token, score in favourites]
+                total = float(np.logaddexp.reduce([score for _, score in choices]))
+            best, *others = [(token, math.exp(score - total)) for token, score in choices]
             self.columns.append([best, *(one for one in others if one[1] >= _MIN_PROBABILITY)])
             self.tokens.append(best[0])
             self._trunk.append(best[0])

@@ -83,7 +83,7 @@ class RetrievalProposer(Proposer):
         return seconds if seconds >= _MIN_STAGED_SECONDS else math.inf
 
     def stage(self) -> Self:
-        retriever, stage = self._caught_up().imagine(), copy.copy(self)
+        retriever, stage = self._caught_up().fork_unverified(), copy.copy(self)
         stage._retriever, stage._is_stage = retriever, True
         return stage
 
