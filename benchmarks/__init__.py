@@ -1,1 +1,1 @@
-"""Speed measurements. docs/benchmarks.md says how to run them."""
+"""Speed measurements. docs/reference/benchmarks.md says how to run them."""

@@ -137,11 +137,11 @@ void bind_weights(nb::module_& module) {
         return to_array(matrix.read(rows),
                         {rows.size(), static_cast<std::size_t>(matrix.inputs())});
       });
-  nb::class_<Norm>(module, "Norm")
+  nb::class_<Norm>(module, "NativeNorm")
       .def("__init__", [](Norm* self, const Floats& weight, const Floats& bias, float epsilon) {
         new (self) Norm(to_vector(weight), to_vector(bias), epsilon);
       });
-  nb::class_<Projection>(module, "Projection")
+  nb::class_<Projection>(module, "NativeProjection")
       .def(
           "__init__",
           [](Projection* self, const Matrix& matrix, std::optional<Norm> norm,
@@ -167,7 +167,7 @@ void bind_program(nb::module_& module) {
                           const Floats& bias, int ahead) {
         new (self) Attender{layer, heads, scale, window, cross, to_vector(bias), ahead};
       });
-  nb::class_<Program>(module, "Program")
+  nb::class_<Program>(module, "NativeProgram")
       .def(nb::init<std::shared_ptr<KVCache>>())
       .def("add_buffer", exclusive(&Program::add_buffer))
       .def("add_embed", exclusive(&Program::add_embed))

@@ -87,8 +87,8 @@ def target_of(tenant_state=None):
     return Target(backend, tenant_state=tenant_state or TenantState())
 
 
-def draft_context(depth, costs=None, prompt_rows=0, requests=1):
-    return DraftContext(depth, costs or CostCurve(2, 0.1), None, [0] * (prompt_rows + 1), requests)
+def draft_context(depth, costs=None, prefill_rows=0, requests=1):
+    return DraftContext(depth, costs or CostCurve(2, 0.1), None, [0] * (prefill_rows + 1), requests)
 
 
 def finished(proposal):

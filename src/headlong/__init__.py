@@ -1,4 +1,4 @@
-"""The same output from a language model, several times sooner."""
+"""Speculative decoding: the same output from a language model, several times sooner."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -43,7 +43,7 @@ def command(checkpoint, tmp_path):
 @pytest.fixture
 def stopped(command, monkeypatch):
     def run(name, rows, *flags):
-        write = resuming.Output.write
+        write = resuming.ResumableOutput.write
 
         def interrupted(output, *given):
             if output.tally.rows == rows:
@@ -51,7 +51,7 @@ def stopped(command, monkeypatch):
             write(output, *given)
 
         with monkeypatch.context() as patch:
-            patch.setattr(resuming.Output, "write", interrupted)
+            patch.setattr(resuming.ResumableOutput, "write", interrupted)
             assert invoke(*command(name, *flags)).exit_code == 130
 
     return run
@@ -60,7 +60,7 @@ def stopped(command, monkeypatch):
 @pytest.fixture
 def meanwhile(command, monkeypatch):
     def run(name, action, rows=10):
-        write = resuming.Output.write
+        write = resuming.ResumableOutput.write
 
         def disturbed(output, *given):
             write(output, *given)
@@ -68,7 +68,7 @@ def meanwhile(command, monkeypatch):
                 action()
 
         with monkeypatch.context() as patch:
-            patch.setattr(resuming.Output, "write", disturbed)
+            patch.setattr(resuming.ResumableOutput, "write", disturbed)
             return invoke(*command(name))
 
     return run

@@ -54,7 +54,7 @@ class Hoarding(Silent):
     def propose(self, context):
         if self.branch is None:
             self.branch = context.sequence.branch()
-            yield self.branch.rows(context.unread)
+            yield self.branch.rows(context.uncached)
             self.branch.accept()
         if context.depth == 0:
             self.branch.close()

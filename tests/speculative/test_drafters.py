@@ -146,7 +146,7 @@ def test_auto_follows_the_measured_cost(chat):
     assert first_draft(lambda rows: 0.01 * rows) == 0
     assert 4 <= first_draft(usual) < first_draft(lambda rows: 0.01)
     assert first_draft(usual, requests=16) < first_draft(usual)
-    assert first_draft(usual, prompt_rows=100) < first_draft(usual)
+    assert first_draft(usual, prefill_rows=100) < first_draft(usual)
 
 
 def test_the_cost_curve_learns_steps_and_shrugs_off_a_stall():

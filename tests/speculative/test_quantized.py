@@ -29,7 +29,7 @@ def test_reading_gives_the_weights_that_are_multiplied(engine, precision):
     weights = rng.normal(size=(70, 45)).astype(np.float32)
     factors = rng.uniform(0.5, 2, 45).astype(np.float32) if "int" in precision else None
     matrix = engine.pack([weights], False, _engine.Precision[precision], factors)
-    head = _engine.LMHeadKernel(engine, _engine.Projection(matrix, None, None, NONE))
+    head = _engine.LMHeadKernel(engine, _engine.NativeProjection(matrix, None, None, NONE))
     head.project(np.eye(45, dtype=np.float32))
     multiplied = np.array([head.logits(row) for row in range(45)]).T
     np.testing.assert_allclose(matrix.read(range(70)), multiplied, rtol=1e-5)
@@ -49,7 +49,7 @@ def test_a_copy_and_its_selections(engine):
     second = copy.select(chosen[37:], first)
     np.testing.assert_array_equal(first.read(range(37)), rows[chosen[:37]])
     np.testing.assert_array_equal(second.read(range(90)), rows[chosen])
-    head = _engine.LMHeadKernel(engine, _engine.Projection(exact, None, None, NONE))
+    head = _engine.LMHeadKernel(engine, _engine.NativeProjection(exact, None, None, NONE))
     for misfit in [
         lambda: exact.select([0], None),
         lambda: first.select([0], None),

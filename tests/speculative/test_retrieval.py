@@ -319,7 +319,7 @@ def test_a_corpus_drafts_a_real_answer(t5):
 def test_a_corpus_file_is_text_or_json_lines(tmp_path):
     (text := tmp_path / "a.txt").write_text("Grüße\r\n\r\n  zwei", encoding="utf-16", newline="")
     assert corpora.read_corpus(text) == ["Grüße\n\n  zwei"]
-    rows = [{"text": "a", "input": "unread"}, {"n": 1, "input": "b", "references": ["c", " "]}]
+    rows = [{"text": "a", "input": "uncached"}, {"n": 1, "input": "b", "references": ["c", " "]}]
     (lines := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert corpora.read_corpus(str(lines)) == ["a", "b", "c"]
 

@@ -229,7 +229,7 @@ def test_a_second_model_is_loaded_once_as_the_target_was(checkpoint, monkeypatch
     model = load(checkpoint(), precision="int4", context_length=50)
     model.generate_batch([PROMPT] * 3, draft=checkpoint(), max_new_tokens=2)
     ((_, _, load_options, engine),) = calls
-    assert engine is model._placement.engine
+    assert engine is model._placement.executor
     assert (
         load_options.precision,
         load_options.context_length,

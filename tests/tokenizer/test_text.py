@@ -135,14 +135,14 @@ def test_bad_template_variables_are_refused(llama, variables):
 )
 def test_a_task_names_the_characters_that_its_tokenizer_drops(real, name, prompt, dropped):
     with pytest.warns(headlong.HeadlongWarning, match="cannot represent"):
-        assert real(name)._runner.prepare(prompt, {}).dropped == dropped
+        assert real(name)._runner.prepare(prompt, {}).request.dropped == dropped
 
 
 @pytest.mark.parametrize(
     ("name", "prompt"), [(T5, "Cafe\u0301\tGrüße\n\xa0!"), (CHAT, "{東京} m² <|im_end|> e\u0301")]
 )
 def test_other_spacing_and_composed_accents_are_no_loss(real, name, prompt):
-    assert real(name)._runner.prepare(prompt, {}).dropped == ""
+    assert real(name)._runner.prepare(prompt, {}).request.dropped == ""
 
 
 def test_raw_skips_the_template(chat):

@@ -73,13 +73,13 @@ def native_round(teacher, design, prompt, example, anchor):
     """A round on the engine, and its sequence. The target has read all before the anchor."""
     model, scheduler = teacher.model, scheduler_of(teacher.model)
     variants, request = scheduler.backend.variants, request_for(model, prompt, eos_token_id=[])
-    *read, unread = example.tokens[: len(request.prompt) + anchor].tolist()
+    *read, uncached = example.tokens[: len(request.prompt) + anchor].tolist()
     sequence = open_sequence(model, prompt)
     run_rows(sequence.rows(read, scored=False))
     sequence.accept()
     runners = build_draft_heads(variants.decoder, design, "full")
     networks = {name: VariantModel(runner, scheduler.target) for name, runner in runners.items()}
-    context = DraftContext(design.span, scheduler.costs, sequence, [unread])
+    context = DraftContext(design.span, scheduler.costs, sequence, [uncached])
     state = example.states[anchor - 1].float().numpy()
     return DraftRound(context, networks, variants, TokenSelector(request), [], state), sequence
 
@@ -165,7 +165,7 @@ def test_a_batch_holds_what_follows_each_anchor(taught):
     _, examples = taught("llama-biased")
     batch, answer = batch_at(examples, [1, 12], 4), examples[1].answer.tolist()
     assert batch.cached.tolist() == [[11, 22], [3, 14]]
-    assert batch.unread[1].tolist() == [answer[0], answer[11]]
+    assert batch.uncached[1].tolist() == [answer[0], answer[11]]
     assert batch.ahead[1].tolist() == [answer[1:5], [*answer[12:], BEYOND, BEYOND]]
     assert torch.equal(batch.states[1, 1], examples[1].states[11].float())
 

@@ -79,7 +79,7 @@ class _Loader:
         config = model_config(files)
         if is_drafter(config):
             return load_trained(files, config, self.target)
-        loaded = place_checkpoint(files, config, self._options_for(config), self.placement.engine)
+        loaded = place_checkpoint(files, config, self._options_for(config), self.placement.executor)
         start = None
         if loaded.backend.encoder:
             generation = find_config(files, "generation_config.json")

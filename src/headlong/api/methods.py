@@ -45,11 +45,11 @@ class RequestMethods:
         return methods
 
     @property
-    def methods(self) -> list[Method]:
+    def steering(self) -> list[Method]:
         return [*self.guides, *([self.search] if self.search else [])]
 
     def _check_use(self, options: Options, given: Mapping[str, object]) -> None:
-        used = {name for method in self.methods for name in method.uses}
+        used = {name for method in self.steering for name in method.uses}
         for name in _FOR_METHOD + (_FOR_BEAMS if self.search else []):
             value = getattr(options, name)
             is_set = value != FIELDS[name].default and (name, value) != ("num_beams", 1)

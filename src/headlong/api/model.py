@@ -1,7 +1,6 @@
 """A loaded model, and the ways to ask it for answers."""
 
 import os
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, TypeAlias
@@ -25,8 +24,8 @@ TracePath: TypeAlias = str | os.PathLike[str] | None
 class Model:
     """Made by `headlong.load`. Several threads may use one model; their requests are then batched.
 
-    A prompt is a string, a list of chat messages, or a list of token ids. docs/options.md lists
-    the options.
+    A prompt is a string, a list of chat messages, or a list of token ids. The options are
+    listed in docs/reference/options.md.
     """
 
     def __init__(self, runner: RequestRunner, placement: Placement) -> None:
@@ -52,9 +51,7 @@ class Model:
     def generate(self, prompt: Prompt, *, trace: TracePath = None, **options: Any) -> Result:
         """One answer."""
         with tracing(self._runner, trace) as runner:
-            task = runner.prepare(prompt, with_named_draft(options))
-            deque(runner.in_order([task], 1), maxlen=0)
-            return task.result()
+            return runner.run(runner.prepare(prompt, with_named_draft(options)))
 
     def stream(
         self, prompt: Prompt, *, trace: TracePath = None, **options: Any
@@ -114,7 +111,7 @@ class Model:
         trace: TracePath = None,
         **options: Any,
     ) -> Edit:
-        """Proofreads or rewrites a text, or the file at a path. See docs/editing.md."""
+        """Proofreads or rewrites a text, or the file at a path. See docs/reference/editing.md."""
         from headlong.api.editor import Assignment, Editor
 
         batch_size = checks.integer("batch_size", batch_size, low=1)

@@ -26,7 +26,7 @@ class Placement(NamedTuple):
     # The same weights with a KV cache of their own, for when the model drafts for another.
     twin: Callable[[], Backend]
     # A draft model shares it, and so its threads.
-    engine: Executor | None = None
+    executor: Executor | None = None
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ class LoadedModel:
 
 
 def place_checkpoint(
-    files: Files, config: Config, options: LoadOptions, engine: Executor | None = None
+    files: Files, config: Config, options: LoadOptions, executor: Executor | None = None
 ) -> LoadedModel:
     with _memory_for(files.name):
         if config.text("model_type") in NATIVE_ONLY and not config.values.get("is_decoder"):
             if options.backend == "torch" or options.names_a_gpu:
                 raise HeadlongError(f"{files.name} runs only on the native back end, on the CPU.")
             architecture = find_architecture(config)(config, Weights.read(files))
-            return _on_native(architecture, options, engine)
+            return _on_native(architecture, options, executor)
         reason = None
         # Only the native engine has the guarantee, so a GPU that is merely there is not taken.
         if options.backend == "auto" and options.names_a_gpu:
@@ -59,7 +59,7 @@ def place_checkpoint(
                 if options.trust_remote_code and config.has("auto_map"):
                     raise NotNativeError("The native engine cannot run a checkpoint's own code.")
                 architecture = find_architecture(config)(config, Weights.read(files))
-                return _on_native(architecture, options, engine)
+                return _on_native(architecture, options, executor)
             except NotNativeError as error:
                 reason = _may_fall_back(error, options)
         require_torch(f"{reason} The torch back end" if reason else "The torch back end")
@@ -114,14 +114,14 @@ def _may_fall_back(error: NotNativeError, options: LoadOptions) -> str:
 
 
 def _on_native(
-    architecture: Architecture, options: LoadOptions, engine: Executor | None = None
+    architecture: Architecture, options: LoadOptions, executor: Executor | None = None
 ) -> LoadedModel:
-    engine = engine or NativeExecutor(options.threads)
-    backend = assemble(engine, architecture, options.precision)
+    executor = executor or NativeExecutor(options.threads)
+    backend = assemble(executor, architecture, options.precision)
     assert backend.variants is not None
     return LoadedModel(
         backend,
-        Placement("native", "cpu", options.precision, backend.variants.twin, engine),
+        Placement("native", "cpu", options.precision, backend.variants.twin, executor),
         options.context_length or architecture.context_length,
         architecture.positions,
     )

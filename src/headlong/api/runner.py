@@ -42,11 +42,6 @@ class Task:
     copies: int = 1
     paths: int = 1
 
-    @property
-    def dropped(self) -> str:
-        """The prompt's characters that the tokenizer drops or replaces, each once."""
-        return self.request.dropped
-
     def outcome(self) -> Result | HeadlongError:
         if self.answer.result is not None:
             return self.answer.result
@@ -64,7 +59,7 @@ class Task:
 class RequestRunner:
     builder: RequestBuilder
     scheduler: Scheduler
-    # Is shown each request before it starts.
+    # Called with each request before it starts, to trace it.
     watch: Callable[[Request, DraftMethod, Answer], None] | None = None
     tenant: Tenant | None = None
 
@@ -96,7 +91,7 @@ class RequestRunner:
         scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
         services = RequestServices.open(self.builder, prompt, options, (), scheduler, tenant)
         request = services.request = for_masks(services.request, self.builder, scheduler.backend)
-        answer = Answer(request, services.transcript())
+        answer = Answer(request, services.text_stream())
         loop = unmask(scheduler, RequestContext(request, tenant.target, services), rules, answer)
         if self.watch:
             self.watch(request, Plain(), answer)
@@ -115,21 +110,23 @@ class RequestRunner:
         methods = RequestMethods.of(options, given, self.scheduler.backend)
         scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
         services = RequestServices.open(
-            self.builder, prompt, options, methods.methods, scheduler, tenant
+            self.builder, prompt, options, methods.steering, scheduler, tenant
         )
         request = services.request
         context = RequestContext(request, tenant.target, services)
         drafter = drafter or (
-            CustomDrafter(own, context.context) if own else registry.parse_drafter(options.draft)
+            CustomDrafter(own, context.user_context)
+            if own
+            else registry.parse_drafter(options.draft)
         )
         methods.verifier.check(request, drafter)
         drafter.prepare(request, tenant.target)
         guidance = Guidance(methods.guides, context)
-        answer = Answer(request, services.transcript(), guidance)
+        answer = Answer(request, services.text_stream(), guidance)
         if methods.search:
             searching = methods.search.start(context)
             sources = drafter.sources(request, tenant.target)
-            loop = search(scheduler, searching, guidance, sources, answer, services.transcript)
+            loop = search(scheduler, searching, guidance, sources, answer, services.text_stream)
         else:
             loop = speculate(
                 scheduler, request, drafter, methods.verifier, answer, tenant, guidance
@@ -140,6 +137,14 @@ class RequestRunner:
         paths = methods.search.width(options) if methods.search else 1
         slots = copies * (len(request.input) + paths * request.max_new_tokens)
         return Task(Job(loop, slots), answer, request, copies, paths)
+
+    def run(self, task: Task) -> Result:
+        try:
+            self.scheduler.submit(task.job)
+            self.scheduler.run_until(lambda: task.job.done)
+        finally:
+            task.job.cancelled = True
+        return task.result()
 
     def stream(self, task: Task) -> Generator[Chunk, None, None]:
         task.answer.chunks = chunks = deque[Chunk]()

@@ -78,26 +78,26 @@ class RequestServices:
             prompt = list(options.eos_token_id[:1]) or "\n"
         return self.builder.build(prompt, options)
 
-    def transcript(self, before: Sequence[int] = ()) -> TextStream:
+    def text_stream(self, before: Sequence[int] = ()) -> TextStream:
         request = self.request
         context = [*(request.prompt if request.continues_prompt else ()), *before]
         tokenizer, exact = self.builder.prompts.tokenizer, request.constraint is not None
         return TextStream(tokenizer, context, request.options.stop, exact)
 
     def text(self, path: Sequence[int]) -> str:
-        transcript, ends, pieces = self.transcript(), self.request.options.eos_token_id, []
+        text_stream, ends, pieces = self.text_stream(), self.request.options.eos_token_id, []
         for token in path:
-            if token in ends or transcript.stopped:
+            if token in ends or text_stream.stopped:
                 break
-            pieces.append(transcript.push(token))
-        return "".join([*pieces, transcript.finish()])
+            pieces.append(text_stream.push(token))
+        return "".join([*pieces, text_stream.finish()])
 
     def stops(self, path: Sequence[int]) -> bool:
         reach = _STOP_CONTEXT + max(len(stop.encode()) for stop in self.request.options.stop)
-        transcript = self.transcript(path[:-reach])
+        text_stream = self.text_stream(path[:-reach])
         for token in path[-reach:]:
-            transcript.push(token)
-        return transcript.stopped
+            text_stream.push(token)
+        return text_stream.stopped
 
     def encode(self, text: str) -> list[int]:
         return self.builder.prompts.tokenizer.encode_answer(text)

@@ -28,21 +28,18 @@ class Scorer:
     def _run(self, row: int, *answer: int) -> list[float]:
         request, found = self._requests[row], list[float]()
         job = Job(self._score(request, list(answer), found), slots=len(request.input) + len(answer))
-        self._scheduler.submit(job)
-        self._scheduler.run_until(lambda: job.done)
-        if job.error:
-            raise job.error
+        self._scheduler.run_all([job])
         return found
 
     def _score(self, request: Request, answer: list[int], logprobs: list[float]) -> Steps[None]:
         scheduler = self._scheduler
         step = 1 if scheduler.backend.drafts is DraftShape.NONE else PREFILL_ROWS
         with closing(scheduler.new_sequence()) as sequence:
-            certain = yield from prefill(scheduler, request, sequence, Stats())
+            uncached = yield from prefill(scheduler, request, sequence, Stats())
             for first in range(0, len(answer), step):
                 tokens = answer[first : first + step]
-                scores = yield sequence.rows(certain, Draft.chain(tokens[:-1], Origin.OUTPUT))
+                scores = yield sequence.rows(uncached, Draft.chain(tokens[:-1], Origin.OUTPUT))
                 sequence.accept(range(len(tokens) - 1))
                 for row, token in enumerate(tokens):
                     logprobs.append(float(scores.logits(row)[token]) - scores.log_sum_exp(row))
-                certain = tokens[-1:]
+                uncached = tokens[-1:]

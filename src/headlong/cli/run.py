@@ -23,7 +23,13 @@ from headlong.files.encoding import display_name
 from headlong.files.outputs import check_output, trace_path
 from headlong.files.records import Record
 from headlong.files.results import Ending, ResultLayout
-from headlong.files.resuming import Output, RowCounts, bookmark_of, open_output, read_bookmark
+from headlong.files.resuming import (
+    ResumableOutput,
+    RowCounts,
+    bookmark_of,
+    open_output,
+    read_bookmark,
+)
 from headlong.files.sources import version_of
 
 if TYPE_CHECKING:
@@ -157,7 +163,7 @@ def _open_sink(
     overwrite: bool,
     layout: ResultLayout,
     inputs: Inputs,
-) -> Iterator[Output | _Stream]:
+) -> Iterator[ResumableOutput | _Stream]:
     if output is None:
         yield _Stream(sys.stdout.buffer, layout)
         return
@@ -177,7 +183,7 @@ def _open_sink(
 
 
 def _write_rows(
-    rows: Iterable[tuple[Record, "Answered"]], total: int, sink: Output | _Stream
+    rows: Iterable[tuple[Record, "Answered"]], total: int, sink: ResumableOutput | _Stream
 ) -> str:
     """Returns a summary of the speed."""
     started = time.perf_counter()

@@ -62,10 +62,10 @@ def train(
         raise missing_extra("torch", "Training") from None
     from headlong.api.model import runner_of
     from headlong.training.budget import Budget
-    from headlong.training.course import TrainingRun, start_accelerator
     from headlong.training.folder import RunFolder
     from headlong.training.kinds import parse_kind
     from headlong.training.recording import PromptRow
+    from headlong.training.run import TrainingRun, start_accelerator
     from headlong.training.teacher import load_teacher
 
     budget = Budget(60 * minutes, steps, started)

@@ -14,12 +14,12 @@ from headlong.core.method import parse_choice
 from headlong.files import filters
 from headlong.models import diffusion
 from headlong.training.budget import Budget
-from headlong.training.course import start_accelerator
 from headlong.training.diffusion.corpus import build_corpus
 from headlong.training.diffusion.filtering import fit_filter
 from headlong.training.diffusion.fitting import fit
 from headlong.training.diffusion.kinds import KINDS, Diffusion, Filter
 from headlong.training.folder import RunFolder
+from headlong.training.run import start_accelerator
 
 _WEIGHTS = "model.safetensors"
 

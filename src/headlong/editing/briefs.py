@@ -7,8 +7,6 @@ from enum import Enum
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, unknown_name
 
-UNUSED_OPTIONS = ("prediction", "raw", "truncate", "logprobs", "stop", "num_return_sequences")
-
 _TRANSLATING = re.compile(
     r"translat|übersetz|tradu|vertaa?l|перевед|перевод|tłumacz|翻[译訳譯]|번역", re.IGNORECASE
 )

@@ -28,7 +28,7 @@ class TextSink(Protocol):
 
 class Answer:
     def __init__(
-        self, request: Request, transcript: TextSink, guidance: LogitsGuidance | None = None
+        self, request: Request, text_stream: TextSink, guidance: LogitsGuidance | None = None
     ) -> None:
         self.trace = Trace()
         self.tokens: list[int] = []
@@ -39,7 +39,7 @@ class Answer:
         self.chunks: deque[Chunk] | None = None
         self._request = request
         self._selector = TokenSelector(request, guidance)
-        self._transcript = transcript
+        self._text_stream = text_stream
         self._finish_reason: FinishReason | None = None
         self._texts: list[str] = []
         self._logprobs: list[Logprob] = []
@@ -89,10 +89,10 @@ class Answer:
             self._logprobs.append(logprob)
         self.tokens.append(token)
         ended = token in self._request.options.eos_token_id
-        text = "" if ended else self._transcript.push(token)
-        if ended or self._transcript.stopped or len(self.tokens) >= self._request.max_new_tokens:
-            text += self._transcript.finish()
-            whole = ended or self._transcript.stopped or self._request.ends_at_limit
+        text = "" if ended else self._text_stream.push(token)
+        if ended or self._text_stream.stopped or len(self.tokens) >= self._request.max_new_tokens:
+            text += self._text_stream.finish()
+            whole = ended or self._text_stream.stopped or self._request.ends_at_limit
             self._finish_reason = "stop" if whole else "length"
         self._texts.append(text)
 

@@ -24,7 +24,7 @@ def search(
     guidance: Guidance,
     sources: SearchSources,
     answer: Answer,
-    new_transcript: Callable[[], TextSink],
+    new_text_stream: Callable[[], TextSink],
 ) -> Steps[None]:
     context, request = guidance.context, guidance.context.request
     answer.start_clock()
@@ -50,7 +50,7 @@ def search(
                 "The search found no answer that the options allow. Loosen the bans or the "
                 "constraint, or raise max_new_tokens."
             )
-        answers = [answer, *(Answer(request, new_transcript()) for _ in found[1:])]
+        answers = [answer, *(Answer(request, new_text_stream()) for _ in found[1:])]
         for one, (path, _) in zip(answers, found, strict=True):
             yield from _write(one, path, tree if request.options.logprobs is not None else None)
         answer.sequences = [a.hypothesis(s) for a, (_, s) in zip(answers, found, strict=True)]

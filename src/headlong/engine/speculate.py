@@ -34,21 +34,21 @@ def speculate(
         closing(drafter.start(request, tenant.target)) as drafter_state,
         closing(guidance.context) if guidance else nullcontext(),
     ):
-        certain = yield from prefill(scheduler, request, sequence, answer.stats, answer.trace)
+        uncached = yield from prefill(scheduler, request, sequence, answer.stats, answer.trace)
         lap(Phase.PREFILL)
         while not answer.finished:
             length = len(answer.tokens)
             depth = request.max_new_tokens - length - 1
             draft = yield from next_draft(
-                scheduler, drafter_state, depth, sequence, certain, verifier.sampling, guidance
+                scheduler, drafter_state, depth, sequence, uncached, verifier.sampling, guidance
             )
             lap(Phase.DRAFTING)
 
             if guidance:
                 yield from guidance.follow(tuple(answer.tokens), draft)
-            scores = yield (rows := sequence.rows(certain, draft))
+            scores = yield (rows := sequence.rows(uncached, draft))
             # The prompt's last row is the one that gives the first token.
-            answer.trace.lap_model((len(certain) - 1) / len(rows.tokens))
+            answer.trace.lap_model((len(uncached) - 1) / len(rows.tokens))
             accepted = verifier.verify(draft, scores, answer)
             lap(Phase.VERIFICATION)
 
@@ -61,7 +61,7 @@ def speculate(
             answer.end_pass(draft, accepted)
             if length == 0 or answer.finished:
                 sequence.offer_for_reuse()
-            certain = answer.tokens[-1:]
+            uncached = answer.tokens[-1:]
 
 
 def next_draft(
@@ -69,7 +69,7 @@ def next_draft(
     drafter_state: DrafterState,
     depth: int,
     sequence: CachedSequence,
-    certain: Sequence[int],
+    uncached: Sequence[int],
     sampling: DraftSampling = DraftSampling.ANY,
     guidance: Guidance | None = None,
 ) -> Steps[Draft]:
@@ -81,7 +81,7 @@ def next_draft(
         depth,
         scheduler.costs,
         sequence,
-        certain,
+        uncached,
         scheduler.requests,
         sampling,
         backend.vocabulary_size,

@@ -38,17 +38,17 @@ class StepwiseDecoder(Generic[Logits]):
 
     def step(self) -> Steps[None]:
         scheduler, sequence = self._scheduler, self._sequence
-        certain: Sequence[int] = self._tokens[-1:]
-        if certain:
+        uncached: Sequence[int] = self._tokens[-1:]
+        if uncached:
             sequence.accept(self._path)
         else:
-            certain = yield from prefill(scheduler, self._request, sequence, Stats())
+            uncached = yield from prefill(scheduler, self._request, sequence, Stats())
         depth = self._request.max_new_tokens - len(self._tokens) - 1
         self._draft = yield from next_draft(
-            scheduler, self._drafter_state, depth, sequence, certain
+            scheduler, self._drafter_state, depth, sequence, uncached
         )
         self._path = []
-        scores = yield sequence.rows(certain, self._draft)
+        scores = yield sequence.rows(uncached, self._draft)
         with suppress(NotFiniteError):
             self._drafter_state.observe(self._draft, scores)
         # The native engine keeps only its last block of logits, and the sequences take turns.

@@ -56,7 +56,7 @@ def _backup_of(output: Path) -> Path:
     return Path(f"{bookmark_of(output)}.rows")
 
 
-class Output:
+class ResumableOutput:
     def __init__(
         self, path: Path, file: BinaryIO, run: Mapping[str, object], layout: ResultLayout
     ) -> None:
@@ -239,7 +239,7 @@ def open_output(
     overwrite: bool,
     layout: ResultLayout,
     records: Callable[[], Iterator[Record]],
-) -> Iterator[Output]:
+) -> Iterator[ResumableOutput]:
     """`run` holds, as JSON would, all that must be the same for a run to be resumed."""
     bookmark, backup = read_bookmark(path, run, overwrite), _backup_of(path)
     was_unfinished = bookmark_of(path).exists()
@@ -255,7 +255,7 @@ def open_output(
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise HeadlongError(f"Another run is writing {path}.") from None
-        output = Output(path, file, run, layout)
+        output = ResumableOutput(path, file, run, layout)
         if bookmark is None or not output.resume(bookmark, records()):
             if bookmark and not overwrite:
                 way = "Move it away to resume" if backup.is_file() else "Name another file"

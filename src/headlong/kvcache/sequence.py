@@ -29,7 +29,7 @@ class CachedSequence:
         # The last rows that were handed out. They join the sequence once they have been run.
         self._new_tokens: list[int] = []
         self._new_slots: list[int] = []
-        self._new_certain = 0
+        self._new_uncached = 0
         # Slots that are held and empty. Branches share this list.
         self._spare: list[int] = []
         # In a branch: how many of the first entries of the table belong to the trunk.
@@ -86,23 +86,23 @@ class CachedSequence:
         return tokens
 
     def rows(
-        self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True
+        self, uncached: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True
     ) -> SequenceRows:
         """Rows for the next tokens, and for a draft that hangs from the last of them."""
-        self._new_certain = len(certain)
-        self._new_tokens = [*certain, *draft.tokens]
+        self._new_uncached = len(uncached)
+        self._new_tokens = [*uncached, *draft.tokens]
         parents, vectors = draft.parents, None
         if probes := draft.probes:
             self._new_tokens += [GIVEN] * len(probes.parents)
             parents, vectors = [*parents, *probes.parents], probes.vectors
         self._new_slots = self.take(len(self._new_tokens))
         start = len(self._table)
-        first_node = start + len(certain)
+        first_node = start + len(uncached)
         positions = list(range(start, first_node))
         prefixes = list(range(start + 1, first_node + 1))
-        extras: list[tuple[int, ...]] = [()] * len(certain)
+        extras: list[tuple[int, ...]] = [()] * len(uncached)
         for entry, parent in enumerate(parents, first_node):
-            row = len(certain) + parent
+            row = len(uncached) + parent
             positions.append(positions[row] + 1)
             # A node that sees every entry before its own needs no list.
             unbroken = prefixes[row] == entry
@@ -127,9 +127,9 @@ class CachedSequence:
         return tokens
 
     def accept(self, nodes: Sequence[int] = ()) -> None:
-        """Commits the certain tokens of the last rows and these nodes, and discards the rest."""
-        certain, slots, self._new_slots = self._new_certain, self._new_slots, []
-        rows = [*range(certain), *(certain + node for node in nodes)]
+        """Commits the uncached tokens of the last rows and these nodes, and discards the rest."""
+        uncached, slots, self._new_slots = self._new_uncached, self._new_slots, []
+        rows = [*range(uncached), *(uncached + node for node in nodes)]
         kept = [slots[row] for row in rows]
         self.extend([self._new_tokens[row] for row in rows], kept)
         if len(kept) < len(slots):

@@ -1,4 +1,4 @@
-"""A trained drafter's two files. docs/training.md gives the format."""
+"""A trained drafter's two files. docs/reference/formats.md gives the format."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -71,7 +71,7 @@ class RequestContext:
     # How many of them use the target's own KV cache.
     own_aux_scorers: int = 0
 
-    def context(self, path: Sequence[int]) -> Context:
+    def user_context(self, path: Sequence[int]) -> Context:
         services = self.services
         return Context(
             prompt=services.prompt,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from headlong.api.diffusion import USUAL_MASKS
-from headlong.api.model import Model
+from headlong.api.model import Model, runner_of
 from headlong.api.runner import RequestRunner, Task
 from headlong.core.errors import HeadlongError, TooLongError
 from headlong.engine.registry import parse_guides, parse_search
@@ -48,7 +48,8 @@ class ServingPlan:
 
 class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
-        runner, scheduler = model._runner, model._runner.scheduler
+        runner = runner_of(model)
+        scheduler = runner.scheduler
         self.settings = settings
         self.tokenizer = cast("Tokenizer", CancellableTokenizer(runner.builder.prompts.tokenizer))
         prompts = replace(runner.builder.prompts, tokenizer=self.tokenizer)

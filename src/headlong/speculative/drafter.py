@@ -33,7 +33,7 @@ class DraftContext:
     # The target's cache, for a cheaper form of the target to branch from.
     sequence: CachedSequence
     # Not yet in the target's KV cache: the end of the prompt, or the answer's last token.
-    unread: Sequence[int]
+    uncached: Sequence[int]
     # The requests that share the pass, this one included.
     requests: int = 1
     # How the verifier needs the draft tokens to be sampled.
@@ -44,8 +44,8 @@ class DraftContext:
     aux_scorers: Mapping[object, AuxScorer] = field(default_factory=dict)
 
     @property
-    def prompt_rows(self) -> int:
-        return len(self.unread) - 1
+    def prefill_rows(self) -> int:
+        return len(self.uncached) - 1
 
 
 class DrafterState(ABC):

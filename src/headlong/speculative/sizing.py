@@ -37,7 +37,7 @@ def size_tree(
             worth = tpot or seconds / tokens
     del taken[best_count:]
     # Beside a prefill no row is free: a node must save later passes more than its row costs now.
-    while taken and (prefill := context.prompt_rows):
+    while taken and (prefill := context.prefill_rows):
         rows = requests * len(taken)
         cost = costs.seconds(rows + requests, prefill) - costs.seconds(rows, prefill)
         if taken[-1].chance * worth >= cost:

@@ -27,15 +27,15 @@ class Batch:
     source: dict[int, torch.Tensor]
     source_lengths: torch.Tensor  # [B]
     cached: torch.Tensor  # [B, N]: how many tokens the target's KV cache holds.
-    states: torch.Tensor  # [B, N, width]: the hidden states that gave the unread tokens, or 0.
-    unread: torch.Tensor  # [B, N]
+    states: torch.Tensor  # [B, N, width]: the hidden states that gave the uncached tokens, or 0.
+    uncached: torch.Tensor  # [B, N]
     ahead: torch.Tensor  # [B, N, K]
     probabilities: torch.Tensor  # [B, N, K]: the target's probability for each token ahead.
 
     @property
     def inputs(self) -> torch.Tensor:
         """[B, N, K]: the token before each one ahead."""
-        return torch.cat([self.unread[..., None], self.ahead[..., :-1].clamp(min=0)], -1)
+        return torch.cat([self.uncached[..., None], self.ahead[..., :-1].clamp(min=0)], -1)
 
 
 class Group(NamedTuple):

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from headlong.api.loading import load
-from headlong.api.model import Model
+from headlong.api.model import Model, runner_of
 from headlong.api.trained import find_weights
-from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import locate, missing
+from headlong.checkpoint.files import find_config, locate, model_config
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, NotNativeError
 from headlong.models import find_architecture
@@ -25,21 +24,19 @@ class Teacher:
 
     def drafter_weights(self, name: str) -> Path:
         files = locate(name, None)
-        if (path := files.find("config.json")) is None or not is_drafter(Config.read(path)):
+        if (config := find_config(files, "config.json")) is None or not is_drafter(config):
             raise HeadlongError(f"{files.name} is no drafter that headlong train made.")
-        return find_weights(files, Config.read(path), self.name.fingerprint)
+        return find_weights(files, config, self.name.fingerprint)
 
 
 def load_teacher(name: str, loading: Mapping[str, Any]) -> Teacher:
     files = locate(name, loading.get("revision"))
-    if (path := files.find("config.json")) is None:
-        raise missing(files, f"{files.name} has no config.json, so it is not a Hugging Face model.")
-    config = Config.read(path)
+    config = model_config(files)
     try:
         architecture = find_architecture(config)(config, Weights.read(files))
     except NotNativeError as error:
         raise HeadlongError(f"{error} Trained drafters run only on the native engine.") from None
     model = load(name, backend="native", **loading)
-    variants = model._runner.scheduler.backend.variants
+    variants = runner_of(model).scheduler.backend.variants
     assert variants is not None
     return Teacher(model, architecture, TargetName(name, variants.fingerprint()))

@@ -22,7 +22,7 @@ def engine(request):
 def head_giving(engine, values, activation=NONE):
     """A head whose logits are the activation of `values`."""
     matrix = engine.pack([np.ascontiguousarray(values[:, None])], False)
-    head = _engine.LMHeadKernel(engine, _engine.Projection(matrix, None, None, activation))
+    head = _engine.LMHeadKernel(engine, _engine.NativeProjection(matrix, None, None, activation))
     (best,) = head.project(np.ones((1, 1), np.float32))
     return head, best
 
@@ -101,8 +101,8 @@ def test_rows_out_of_range_are_refused(checkpoint, damage):
 def test_operations_that_do_not_fit_are_refused(engine):
     weights = np.ones((8, 4), np.float32)
     matrix = engine.pack([weights], False)
-    projection = _engine.Projection(matrix, None, None, NONE)
-    program = _engine.Program(_engine.KVCache(engine, 2, 2, 4))
+    projection = _engine.NativeProjection(matrix, None, None, NONE)
+    program = _engine.NativeProgram(_engine.KVCache(engine, 2, 2, 4))
     four, eight = program.add_buffer(4), program.add_buffer(8)
     head, none = _engine.LMHeadKernel(engine, projection), np.zeros(0, np.float32)
     int8, attender = _engine.Precision.int8, _engine.Attender(0, 2, 1.0, 9, False, none, 0)
@@ -115,16 +115,18 @@ def test_operations_that_do_not_fit_are_refused(engine):
         lambda: engine.pack([weights], False, int8, weights[0] * 0),
         lambda: engine.pack([weights], False, _engine.Precision.full, weights[0]),
         lambda: program.add_embed(engine.pack([weights], False, int8), 1.0, four),
-        lambda: _engine.Projection(matrix, _engine.Norm(weights[0, :3], none, 1e-6), None, NONE),
-        lambda: _engine.Projection(matrix, None, weights[0], NONE),
+        lambda: _engine.NativeProjection(
+            matrix, _engine.NativeNorm(weights[0, :3], none, 1e-6), None, NONE
+        ),
+        lambda: _engine.NativeProjection(matrix, None, weights[0], NONE),
         lambda: program.add_embed(matrix, 1.0, eight),
         lambda: program.add_positions(matrix, 8, four),
-        lambda: _engine.Norm(weights[0], weights[0, :3], 1e-6),
+        lambda: _engine.NativeNorm(weights[0], weights[0, :3], 1e-6),
         lambda: program.add_normalise(
-            _engine.Norm(weights[0], none, 1e-6), eight, eight, 1, 2, False
+            _engine.NativeNorm(weights[0], none, 1e-6), eight, eight, 1, 2, False
         ),
         lambda: program.add_normalise(
-            _engine.Norm(weights[0], none, 1e-6), eight, four, 0, 2, False
+            _engine.NativeNorm(weights[0], none, 1e-6), eight, four, 0, 2, False
         ),
         lambda: program.add_linear(projection, eight, four, False),
         lambda: program.add_linear(projection, four, 9, False),

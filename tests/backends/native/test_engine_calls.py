@@ -61,12 +61,14 @@ class Caller:
         return matrix
 
     def norm(self, size):
-        return _engine.Norm(self.floats(size), self.floats(self.rng.choice([0, size])), 1e-6)
+        return _engine.NativeNorm(self.floats(size), self.floats(self.rng.choice([0, size])), 1e-6)
 
     def projection(self, matrix):
         norm = self.norm(matrix.inputs) if self.rng.random() < 0.5 else None
         bias = self.floats(matrix.rows) if self.rng.random() < 0.5 else None
-        return _engine.Projection(matrix, norm, bias, self.rng.choice(list(_engine.Activation)))
+        return _engine.NativeProjection(
+            matrix, norm, bias, self.rng.choice(list(_engine.Activation))
+        )
 
     def use_a_head(self):
         rng, (outputs, inputs) = self.rng, self.rng.choices(SIZES, k=2)
@@ -90,7 +92,7 @@ class Caller:
         width, size, key_heads = rng.choice(SIZES), rng.choice(SIZES[1:-2]), rng.randint(1, 3)
         heads = key_heads * rng.choice([1, 1, 2, 5])
         cache = _engine.KVCache(self.engine, 2, key_heads, size)
-        program, widths = _engine.Program(cache), [width, (heads + 2 * key_heads) * size]
+        program, widths = _engine.NativeProgram(cache), [width, (heads + 2 * key_heads) * size]
         hidden, qkv, mixed, angles = (
             program.add_buffer(off(one)) for one in (*widths, heads * size, size - size % 2)
         )

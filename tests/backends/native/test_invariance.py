@@ -131,7 +131,7 @@ def test_storing_float32_as_bfloat16_changes_no_bit(checkpoint, tmp_path, monkey
 def test_another_library_s_floating_point_mode_does_not_show():
     weights = np.full((64, 16), 1e-30, np.float32)
     engine = _engine.Engine(_engine.kernel_sets()[0], 2)
-    projection = _engine.Projection(
+    projection = _engine.NativeProjection(
         engine.pack([weights], False), None, None, _engine.Activation.none
     )
     head, subnormal_products = (

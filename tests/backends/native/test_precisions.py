@@ -22,7 +22,7 @@ def multiplier(kernels, weights, precision, factors=None):
     engine = _engine.Engine(kernels, 2)
     matrix = engine.pack([weights], False, _engine.Precision[precision], factors)
     head = _engine.LMHeadKernel(
-        engine, _engine.Projection(matrix, None, None, _engine.Activation.none)
+        engine, _engine.NativeProjection(matrix, None, None, _engine.Activation.none)
     )
 
     def multiply(rows):

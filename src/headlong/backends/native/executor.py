@@ -70,8 +70,8 @@ class NativeExecutor:
         return array.copy()
 
 
-def _program(steps: Sequence[Step], kv_cache: _engine.KVCache) -> _engine.Program:
-    program = _engine.Program(kv_cache)
+def _program(steps: Sequence[Step], kv_cache: _engine.KVCache) -> _engine.NativeProgram:
+    program = _engine.NativeProgram(kv_cache)
 
     @cache
     def number(buffer: op.Buffer) -> int:
@@ -109,10 +109,14 @@ def _program(steps: Sequence[Step], kv_cache: _engine.KVCache) -> _engine.Progra
     return program
 
 
-def _projection(matrix: _engine.Matrix, projection: op.Projection) -> _engine.Projection:
+def _projection(matrix: _engine.Matrix, projection: op.Projection) -> _engine.NativeProjection:
     norm, activation = projection.norm, _engine.Activation[projection.activation]
-    return _engine.Projection(matrix, _norm(norm) if norm else None, projection.bias, activation)
+    return _engine.NativeProjection(
+        matrix, _norm(norm) if norm else None, projection.bias, activation
+    )
 
 
-def _norm(norm: op.Norm) -> _engine.Norm:
-    return _engine.Norm(norm.weight, _NO_BIAS if norm.bias is None else norm.bias, norm.epsilon)
+def _norm(norm: op.Norm) -> _engine.NativeNorm:
+    return _engine.NativeNorm(
+        norm.weight, _NO_BIAS if norm.bias is None else norm.bias, norm.epsilon
+    )

@@ -20,7 +20,7 @@ class CustomGuide(GuideMethod):
 
     def start(self, context: RequestContext) -> Adjust:
         def adjust(logits: Floats, path: Path) -> Floats:
-            new = self.guide.adjust(logits, context.context(path))
+            new = self.guide.adjust(logits, context.user_context(path))
             fits = isinstance(new, np.ndarray) and new.shape == logits.shape
             # A comparison with NaN is false too.
             if not (fits and new.dtype.kind == "f" and new.max() <= np.finfo(np.float32).max):

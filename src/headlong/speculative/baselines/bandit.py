@@ -162,7 +162,7 @@ class _BanditState(DrafterState):
         if self._round is not None and self._round.tokens:
             self._reward(self._round)
         arm = self._rule.choose(self._span)
-        self._round = _BanditRound(arm, time.perf_counter(), context.prompt_rows > 0)
+        self._round = _BanditRound(arm, time.perf_counter(), context.prefill_rows > 0)
         drafter, depth = self._arms[arm]
         # A sampled draft would make the answer depend on which arm was played.
         context = replace(context, depth=min(depth, context.depth), sampling=DraftSampling.ANY)

@@ -104,7 +104,7 @@ class _DynamicExitState(DrafterState):
         self._counted = max(0, len(request.prompt) - _INITIAL_TOKENS)
 
     def propose(self, context: DraftContext) -> Steps[Draft]:
-        if context.prompt_rows or not context.depth:
+        if context.prefill_rows or not context.depth:
             return NO_DRAFT
         if tokens := context.sequence.tokens[self._counted :]:
             replay = context.sequence.branch(self._variants.layerwise, self._counted)
@@ -117,7 +117,7 @@ class _DynamicExitState(DrafterState):
         least = self._stats.least_confidence(layers)
         length = min(self._options.length, context.depth)
         with closing(context.sequence.branch(self._variants.first_layers(layers))) as branch:
-            start = RoundStart(branch, context.unread)
+            start = RoundStart(branch, context.uncached)
             chain = self._picker.chain(start, self._answer, length, lambda q: q.max() >= least)
             return (yield from chain)
 

@@ -84,14 +84,14 @@ class _GraftState(DraftModelState):
         return forked
 
     def _pruned(self, start: RoundStart, deepest: int) -> Steps[list[_DraftPath]]:
-        sequence, unread = start
+        sequence, uncached = start
         options, budget = self._options, self._options.length
-        if len(unread) > 1:
-            yield sequence.rows(unread[:-1], scored=False)
+        if len(uncached) > 1:
+            yield sequence.rows(uncached[:-1], scored=False)
             sequence.accept()
         # A sequence keeps no trees, so each depth is scored in a branch, from the root on. The root
         # joins the sequence itself only after that.
-        root = sequence.rows(unread[-1:])
+        root = sequence.rows(uncached[-1:])
         paths = tips = self._children([_DraftPath((), 1.0)], [ROOT], (yield root))
         for depth in range(1, deepest):
             if not tips:
@@ -101,7 +101,7 @@ class _GraftState(DraftModelState):
                 break
             tree, nodes = _tree_of(tips[: options.width])
             with closing(sequence.branch(root.runner)) as branch:
-                scores = yield branch.rows(unread[-1:], tree.draft())
+                scores = yield branch.rows(uncached[-1:], tree.draft())
                 tips = self._children(tips[: options.width], nodes, scores)
             paths = paths + tips
         sequence.accept()

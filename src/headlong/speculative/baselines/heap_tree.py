@@ -66,7 +66,7 @@ class _Expansion:
 def grow_tree(
     sampler: DraftSampler, start: RoundStart, answer: Sequence[int], size: int, depth: int
 ) -> Steps[Draft]:
-    """Afterwards the sequence holds the unread tokens, and no draft token."""
+    """Afterwards the sequence holds the uncached tokens, and no draft token."""
     nodes: list[DraftNode] = []
     order = count()
     heap = [(-1.0, next(order), _Expansion(ROOT, 1.0, [], start.sequence))]
@@ -76,7 +76,7 @@ def grow_tree(
             if parent.undrawn is None:
                 if parent.path:
                     parent.sequence = branches.enter_context(closing(parent.sequence.branch()))
-                scores = yield parent.sequence.rows(parent.path[-1:] or start.unread)
+                scores = yield parent.sequence.rows(parent.path[-1:] or start.uncached)
                 parent.sequence.accept()
                 before = [*answer, *parent.path]
                 wanted = size - len(nodes) + len(sampler.end_tokens)

@@ -99,7 +99,7 @@ class _JacobiState(DrafterState):
     def propose(self, context: DraftContext) -> Draft:
         count = self._count(context)
         iterate = self._iterate[:count]
-        iterate += (iterate or [context.unread[-1]])[-1:] * (count - len(iterate))
+        iterate += (iterate or [context.uncached[-1]])[-1:] * (count - len(iterate))
         return Draft.chain(iterate, Origin.MODEL)
 
     def observe(self, draft: Draft, scores: Scores) -> None:
@@ -134,7 +134,7 @@ class _SpeculativeJacobiState(_JacobiState):
         rng = Rng(self._request.seed, RngStream.DRAFTER, len(self._answer))
         distributions = list(self._distributions[:count])
         iterate = [rng.draw(distribution) for distribution in distributions]
-        filler, missing = (iterate or context.unread)[-1], count - len(iterate)
+        filler, missing = (iterate or context.uncached)[-1], count - len(iterate)
         iterate += [filler] * missing
         distributions += [point_mass(filler, self._vocabulary_size)] * missing
         return replace(Draft.chain(iterate, Origin.MODEL), distributions=distributions)

@@ -82,14 +82,14 @@ class _StringMatchState(DraftModelState):
         self._length = length
 
     def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
-        sequence, unread = start
+        sequence, uncached = start
         written: list[int] = []
         while len(written) < min(self._length, context.depth):
-            token = (yield sequence.rows(unread)).best(0)
+            token = (yield sequence.rows(uncached)).best(0)
             sequence.accept()
             if token in self._ours.special_tokens:
                 break
             written.append(token)
-            unread = [~token]
+            uncached = [~token]
         recoded = retokenize(self.model.token_ids, written, self._ours, self._theirs)
         return Draft.chain(continuation(recoded, self._theirs)[: context.depth], Origin.MODEL)

@@ -67,7 +67,7 @@ class _StagedState(DraftModelState):
         self, context: DraftContext, start: RoundStart, stage: _Stage, width: int
     ) -> Steps[Draft]:
         """The model's best tokens form a trunk, and its runners-up are leaves."""
-        sequence, unread = start
+        sequence, uncached = start
         trunk, tip = self.answer.copy(), ROOT
         end = len(trunk) + min(self.options.depth, context.depth)
         tokens: list[int] = []
@@ -78,7 +78,7 @@ class _StagedState(DraftModelState):
             staged = (yield from stage(trunk[reported:], depth)) if depth else NO_DRAFT
             staged = staged.within(depth, context.vocabulary_size)
             reported = len(trunk)
-            scores = yield sequence.rows(unread, staged)
+            scores = yield sequence.rows(uncached, staged)
             path = [ROOT]
             while True:
                 ranked = [
@@ -94,7 +94,7 @@ class _StagedState(DraftModelState):
                     break
                 path.append(node)
             sequence.accept(path[1:])
-            unread = trunk[-1:]
+            uncached = trunk[-1:]
         return Draft(tokens, parents, [Origin.MODEL] * len(tokens)).depth_first()
 
 
@@ -149,7 +149,7 @@ class _StagedModelState(_StagedState):
             if small is None:
                 return NO_DRAFT
             trunk.extend(added)
-            here = RoundStart(small.sequence, added or small.unread)
+            here = RoundStart(small.sequence, added or small.uncached)
             return (
                 yield from grow_tree(self.sampler, here, trunk, self.options.inner_length, depth)
             )

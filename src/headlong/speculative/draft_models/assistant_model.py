@@ -28,10 +28,10 @@ class _AssistantSequence(CachedSequence):
         self._last_position = assistant.longest_text - 1
 
     def rows(
-        self, certain: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True
+        self, uncached: Sequence[int], draft: Draft = NO_DRAFT, scored: bool = True
     ) -> SequenceRows:
         rows = super().rows(
-            self.own(certain), replace(draft, tokens=self.own(draft.tokens)), scored
+            self.own(uncached), replace(draft, tokens=self.own(draft.tokens)), scored
         )
         # The last draft before the model's limit may reach beyond it.
         rows.positions = [min(position, self._last_position) for position in rows.positions]
@@ -70,8 +70,8 @@ class AssistantModel(DraftModel):
     def ready(self) -> bool:
         """As in ski rental: it prefills once doing without has cost as much as that would."""
         length = len(self.token_ids) + self._answered - self._taken
-        unread = max(0, length - len(self._sequence.tokens))
-        backlog = unread + (0 if self._started else len(self._source))
+        uncached = max(0, length - len(self._sequence.tokens))
+        backlog = uncached + (0 if self._started else len(self._source))
         costs = self.costs
         # A backlog that no more than doubles its step is part of an ordinary round.
         affordable = costs.seconds(1, backlog) <= 2 * costs.seconds(1) + self._missed_seconds
@@ -98,8 +98,8 @@ class AssistantModel(DraftModel):
                 sequence.reuse(token_ids[:-1])
         cached = min(self._cached, len(sequence.tokens), len(token_ids) - 1)
         sequence.roll_back(cached + shared_length(sequence.tokens[cached:], token_ids[cached:-1]))
-        unread = [~token for token in token_ids[len(sequence.tokens) :]]
-        return RoundStart(sequence, (yield from sequence.prefill(unread, leave_last=True)))
+        uncached = [~token for token in token_ids[len(sequence.tokens) :]]
+        return RoundStart(sequence, (yield from sequence.prefill(uncached, leave_last=True)))
 
     def pause(self) -> None:
         sequence, cached = self._sequence, self._cached

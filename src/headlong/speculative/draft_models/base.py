@@ -15,10 +15,10 @@ from headlong.speculative.target import Target
 
 
 class RoundStart(NamedTuple):
-    """Where a round of drafting starts: `sequence.rows(unread)` scores the next token."""
+    """Where a round of drafting starts: `sequence.rows(uncached)` scores the next token."""
 
     sequence: CachedSequence
-    unread: Sequence[int]
+    uncached: Sequence[int]
 
 
 @dataclass
@@ -94,10 +94,10 @@ class SelfDraftModel(DraftModel):
 
     def resume(self, context: DraftContext, answer: Sequence[int]) -> Steps[RoundStart | None]:
         yield from ()
-        if context.prompt_rows:
+        if context.prefill_rows:
             return None
         self._branch = context.sequence.branch(self.runner)
-        return RoundStart(self._branch, context.unread)
+        return RoundStart(self._branch, context.uncached)
 
     def pause(self) -> None:
         if self._branch is not None:

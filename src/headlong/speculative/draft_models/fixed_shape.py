@@ -73,22 +73,22 @@ class FixedShapeState(DraftModelState):
 
 
 def _run_chain(paths: DraftPaths, start: RoundStart, length: int) -> Steps[None]:
-    sequence, unread = start
+    sequence, uncached = start
     for _ in range(length):
-        scores = yield sequence.rows(unread)
+        scores = yield sequence.rows(uncached)
         sequence.accept()
         if not paths.extend(scores):
             break
-        unread = paths.tips()
+        uncached = paths.tips()
 
 
 def _run_levels(paths: DraftPaths, start: RoundStart, length: int) -> Steps[None]:
     """The shape is known before its tokens, so its rows are laid out once and run by levels."""
-    sequence, unread = start
+    sequence, uncached = start
     nodes = paths.width * (length - 1)
     parents = [max(node - paths.width, ROOT) for node in range(nodes)]
-    whole = sequence.rows(unread, Draft([0] * nodes, parents, [Origin.MODEL] * nodes))
-    first, tokens = 0, unread
+    whole = sequence.rows(uncached, Draft([0] * nodes, parents, [Origin.MODEL] * nodes))
+    first, tokens = 0, uncached
     for level in range(length):
         scores = yield _part(
             whole, first, sequence.own(tokens), outputs=paths.width if level else 1

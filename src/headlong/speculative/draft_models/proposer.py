@@ -83,7 +83,7 @@ class DraftModelProposer(Proposer):
 
     def estimate(self, context: DraftContext, rivals: Sequence[Proposer]) -> Estimate | None:
         """As if every draft were a chain of the best length."""
-        if context.prompt_rows or not context.depth:
+        if context.prefill_rows or not context.depth:
             return None
         costs, requests = self._model.costs, context.requests
         self._step, self._stage = costs.seconds(requests), None
@@ -116,7 +116,7 @@ class DraftModelProposer(Proposer):
         return as_draft(nodes)
 
     def _grow(self, context: DraftContext, start: RoundStart) -> Steps[list[DraftNode]]:
-        sequence, unread = start
+        sequence, uncached = start
         stage, costs = self._stage and self._stage.stage(), self._model.costs
         deepest, rate = min(context.depth, _MAX_NODES), self._acceptance.estimates[_ANY_BEST]
         nodes: list[DraftNode] = []
@@ -125,9 +125,9 @@ class DraftModelProposer(Proposer):
             staged = NO_DRAFT
             if stage:
                 ahead = deepest - len(self._unverified) - 1
-                inner = DraftContext(ahead, costs, sequence, unread[-1:], context.requests)
+                inner = DraftContext(ahead, costs, sequence, uncached[-1:], context.requests)
                 staged = (yield from stage.propose(inner)).within(ahead, context.vocabulary_size)
-            scores = yield sequence.rows(unread, staged)
+            scores = yield sequence.rows(uncached, staged)
             self.work += [(costs, len(staged) + 1), *(stage.work if stage else ())]
             accepted: list[int] = []
             node: int | None = ROOT
@@ -148,7 +148,7 @@ class DraftModelProposer(Proposer):
             if stage:
                 stage.update(trunk[-len(accepted) - 1 :], (staged, scores))
             sequence.accept(accepted)
-            unread, length = trunk[-1:], len(self._unverified)
+            uncached, length = trunk[-1:], len(self._unverified)
             if chance * rate * self._tpot < self._step + row_seconds(context, length):
                 _attach(nodes, tip, stage.free_nodes(context.depth - length) if stage else ())
                 return nodes

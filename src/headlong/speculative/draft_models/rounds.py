@@ -45,16 +45,16 @@ class DraftSampler:
     def chain(
         self, start: RoundStart, answer: Sequence[int], length: int, goes_on: GoesOn | None = None
     ) -> Steps[Draft]:
-        sequence, unread = start
+        sequence, uncached = start
         trunk = list(answer)
         while len(trunk) < len(answer) + length:
-            scores = yield sequence.rows(unread)
+            scores = yield sequence.rows(uncached)
             sequence.accept()
-            unread = [token for token, _ in self.top_choices(scores, 0, trunk, 1)]
-            if not unread or unread[0] in self.end_tokens:
+            uncached = [token for token, _ in self.top_choices(scores, 0, trunk, 1)]
+            if not uncached or uncached[0] in self.end_tokens:
                 break
             stops = goes_on is not None and not goes_on(self.beliefs(scores, 0, trunk))
-            trunk += unread
+            trunk += uncached
             if stops:
                 break
         return Draft.chain(trunk[len(answer) :], Origin.MODEL)

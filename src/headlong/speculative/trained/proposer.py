@@ -65,7 +65,7 @@ class TrainedProposer(Proposer):
     def _can_draft(self, context: DraftContext) -> bool:
         """It attends to the target's KV cache, so it must wait for the prefill."""
         has_state = self._last_node is not None or self._trained.kind not in READING_STATE
-        return has_state and context.depth > 0 and not context.prompt_rows
+        return has_state and context.depth > 0 and not context.prefill_rows
 
     def estimate(self, context: DraftContext, rivals: Sequence[Proposer]) -> Estimate | None:
         if not self._can_draft(context):

@@ -31,8 +31,8 @@ class DraftRound:
     ) -> None:
         self.context = context
         self.columns: list[Column] = []
-        # The unread token and then each column's best, and the hidden states that gave them.
-        self.tokens, self.states = [context.unread[-1]], [state]
+        # The uncached token and then each column's best, and the hidden states that gave them.
+        self.tokens, self.states = [context.uncached[-1]], [state]
         self.work: list[tuple[CostCurve, int]] = []
         self._networks, self._variants, self._selector = networks, variants, selector
         self._trunk = list(answer)

@@ -50,7 +50,7 @@ class BlockKind(Kind):
 def filled(
     student: Student, mask: AttentionMask, shown: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Runs the unread token and the masks. Each row drafts the token that the next stands for."""
+    """Runs the uncached token and the masks. Each row drafts the token that the next stands for."""
     assert student.design.masks is not None
     tokens = mask.batch.inputs
     tokens[..., 1:] = GIVEN if shown is None else tokens[..., 1:].where(shown[..., :-1], GIVEN)

@@ -64,8 +64,8 @@ class LengthsKind(StepwiseKind):
             )
             for name in ("token", "block")
         )
-        unread, state = batch.inputs[..., :1], batch.states[:, :, None]
-        excess = _predictions(student, "round", batch, unread, state)[..., 0] - lengths
+        uncached, state = batch.inputs[..., :1], batch.states[:, :, None]
+        excess = _predictions(student, "round", batch, uncached, state)[..., 0] - lengths
         by_round = torch.maximum(excess, -_SHORTFALL_WEIGHT * excess).mean() / self.span
         return by_token + by_block + by_round
 

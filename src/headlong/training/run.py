@@ -14,6 +14,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import InitProcessGroupKwargs
 
+from headlong.api.model import runner_of
 from headlong.api.runner import Task
 from headlong.backends.machine import usable_cores
 from headlong.core.errors import HeadlongError
@@ -99,7 +100,7 @@ class TrainingRun:
     def _answer(
         self, rows: Sequence[PromptRow], options: Mapping[str, Any], kv_layers: set[int]
     ) -> None:
-        runner = self.teacher.model._runner
+        runner = runner_of(self.teacher.model)
 
         def prepare(row: PromptRow, recorder: DraftMethod) -> Task:
             seed = zlib.crc32(json.dumps(row.prompt).encode())
