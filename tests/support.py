@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from headlong.core.backend import Backend
+from headlong.backends.base import Backend
 from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.engine.registry import parse_drafter
@@ -121,3 +121,19 @@ def replay(draft, request, answer, costs=None, tenant_state=None, **context):
         done += right + 1
     drafting.close()
     return passes
+
+
+class ListScores(list):
+    """Scores from a list of rows of logits."""
+
+    def best(self, row):
+        return int(self[row].argmax())
+
+    def top(self, row, count):
+        return sorted(enumerate(self[row].tolist()), key=lambda pair: -pair[1])[:count]
+
+    def logits(self, row):
+        return self[row].copy()
+
+    def log_sum_exp(self, row):
+        return float(np.logaddexp.reduce(self[row]))

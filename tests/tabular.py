@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import finished
+from support import ListScores, finished
 
-from headlong.core.backend import Backend
+from headlong.backends.base import Backend
 from headlong.core.costs import CostCurve
 from headlong.core.draft import DraftShape
 from headlong.core.options import Options
@@ -34,17 +34,6 @@ def table_logits(model, text):
     return np.random.default_rng([model, len(text), *text]).normal(0, 1, SIZE).astype(np.float32)
 
 
-class _Scores(list):
-    def best(self, row):
-        return int(self[row].argmax())
-
-    def top(self, row, count):
-        return sorted(enumerate(self[row].tolist()), key=lambda pair: -pair[1])[:count]
-
-    def logits(self, row):
-        return self[row].copy()
-
-
 class _Table:
     """Its logits are a random function of the tokens that a row sees. Its cache holds tokens."""
 
@@ -58,7 +47,7 @@ class _Table:
             tuple(self.cache[rows.table[entry]] for entry in (*range(prefix), *extras))
             for prefix, extras in zip(rows.prefixes, rows.extras, strict=True)
         ]
-        return [_Scores(table_logits(self.model, text) for text in texts[-rows.outputs :])]
+        return [ListScores(table_logits(self.model, text) for text in texts[-rows.outputs :])]
 
 
 class _OtherTable(SelfDraftModel):

@@ -25,7 +25,7 @@ GREEDY = {"min_new_tokens": 20, "max_new_tokens": 20, "logprobs": 1}
 def native_and_numpy(folder):
     with mock.patch.object(placement, "NativeExecutor", return_value=NumpyExecutor()):
         numpy = headlong.load(folder)
-    assert isinstance(numpy._placement.engine, NumpyExecutor)
+    assert isinstance(numpy._placement.executor, NumpyExecutor)
     return headlong.load(folder, threads=2), numpy
 
 

@@ -31,7 +31,8 @@ from contract.cases import (
 )
 from headlong import HeadlongError
 from headlong.core.method import Guarantee, Role
-from headlong.core.options import FIELDS, draft_text
+from headlong.core.option_checks import draft_text
+from headlong.core.options import FIELDS
 from headlong.engine import registry
 from headlong.engine.answer import Answer
 from headlong.kvcache.slots import SlotAllocator

@@ -16,7 +16,7 @@ from contract.cases import ANY_OPTIONS, ANY_PROMPT, LEFT_TO_RIGHT, Case, familie
 from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.method import Role
-from headlong.core.options import draft_text
+from headlong.core.option_checks import draft_text
 from headlong.engine import registry
 from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.plain import Plain

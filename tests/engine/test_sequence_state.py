@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import finished, scheduler_of
+from support import ListScores, finished, scheduler_of
 from tiny import VOCABULARY
 
 import headlong
 from headlong.api.runner import RequestRunner
-from headlong.core.backend import Backend
+from headlong.backends.base import Backend
 from headlong.core.batch import SequenceState
 from headlong.engine.scheduler import Scheduler
 from headlong.speculative.draft_models.base import SelfDraftModel
@@ -89,20 +89,6 @@ def expected(prompt):
     return text[len(prompt) :]
 
 
-class HashScores(list):
-    def best(self, row):
-        return int(self[row].argmax())
-
-    def top(self, row, count):
-        return sorted(enumerate(self[row].tolist()), key=lambda pair: -pair[1])[:count]
-
-    def logits(self, row):
-        return self[row].copy()
-
-    def log_sum_exp(self, row):
-        return float(np.logaddexp.reduce(self[row]))
-
-
 class HashRunner:
     def __init__(self, on_row=lambda token: None, noise=0):
         self.on_row, self.noise = on_row, noise
@@ -115,7 +101,7 @@ class HashRunner:
         for token, value in zip(rows.tokens, rows.states.of(HashChain).run(rows), strict=True):
             self.on_row(token)
             logits.append(logits_for(value) + self.noise * logits_for(value + 1))
-        return HashScores(logits[len(logits) - rows.outputs :])
+        return ListScores(logits[len(logits) - rows.outputs :])
 
 
 class NoisyModel(SelfDraftModel):

@@ -9,9 +9,9 @@ from headlong.api.load_options import LoadOptions
 from headlong.api.placement import LoadedModel, Placement, place_checkpoint
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
 from headlong.api.trained import load_trained
+from headlong.backends.base import Backend
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import find_config, locate, model_config
-from headlong.core.backend import Backend
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError
 from headlong.models import ARCHITECTURES

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from headlong.backends.base import Backend
 from headlong.checkpoint.config import Config
 from headlong.core import checks
-from headlong.core.backend import Backend
 from headlong.core.errors import HeadlongError, HeadlongWarning, brief
 from headlong.core.options import FIELDS, FOR_BEAMS, FOR_SAMPLING, IN_CONFIG, Options, tagged
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from headlong.api.requests import RequestBuilder
-from headlong.core.backend import Backend, Masking
+from headlong.backends.base import Backend
+from headlong.core.batch import Masking
 from headlong.core.errors import HeadlongError
 from headlong.core.method import Method
 from headlong.core.options import CAUSAL, FIELDS, Options, tagged

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from headlong.core.backend import Backend
+from headlong.backends.base import Backend
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError
 from headlong.core.method import Guarantee, Method

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from headlong.api.load_options import LoadOptions
 from headlong.backends.assembly import assemble
+from headlong.backends.base import Backend
 from headlong.backends.executor import Executor
 from headlong.backends.native.executor import NativeExecutor
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files
 from headlong.checkpoint.weights import Weights
-from headlong.core.backend import Backend
 from headlong.core.errors import HeadlongError, NotNativeError, missing_extra
 from headlong.models import NATIVE_ONLY, find_architecture
 from headlong.models.operations import Architecture
@@ -118,10 +118,10 @@ def _on_native(
 ) -> LoadedModel:
     executor = executor or NativeExecutor(options.threads)
     backend = assemble(executor, architecture, options.precision)
-    assert backend.variants is not None
+    assert backend.twin is not None
     return LoadedModel(
         backend,
-        Placement("native", "cpu", options.precision, backend.variants.twin, executor),
+        Placement("native", "cpu", options.precision, backend.twin, executor),
         options.context_length or architecture.context_length,
         architecture.positions,
     )

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from headlong.backends.base import Backend
 from headlong.backends.draft_heads import build_draft_heads
-from headlong.backends.variants import DecoderVariants
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, missing
 from headlong.checkpoint.tensors import Tensor
-from headlong.core.backend import Backend
 from headlong.core.errors import HeadlongError, brief
 from headlong.models import design_files
 from headlong.models import operations as op
@@ -33,7 +32,7 @@ def find_weights(files: Files, config: Config, target_fingerprint: str) -> Path:
 
 
 def load_trained(files: Files, config: Config, target: Backend) -> LoadedDrafter:
-    if not isinstance(variants := target.variants, DecoderVariants):
+    if (variants := target.variants) is None:
         raise HeadlongError(
             f"{files.name} is a trained drafter, and those run only on the native back end. Set "
             "backend to 'native'."

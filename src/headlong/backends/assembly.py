@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from headlong.backends.base import Backend
 from headlong.backends.executor import Executor
 from headlong.backends.packing import PackedLayer, PackedProgram, Packer
 from headlong.backends.runner import PackedDecoder
 from headlong.backends.variants import DecoderVariants
-from headlong.core.backend import Backend, Masking
+from headlong.core.batch import Masking
 from headlong.core.precision import Precision
 from headlong.models.operations import Architecture
 
@@ -49,6 +50,7 @@ class _PackedModel:
             pass_bytes=runner.pass_bytes,
             row_products=runner.row_products,
             head_share=(runner.row_products - runner.layer_products) / runner.row_products,
-            variants=DecoderVariants(decoder, self.precision, self.backend),
+            variants=DecoderVariants(decoder, self.precision),
+            twin=self.backend,
             masking=self.masking,
         )

@@ -53,6 +53,7 @@ class QuantizedDecoder:
         return missing <= _MAX_MEMORY_SHARE * self._original.executor.available_memory()
 
     def build_some(self) -> None:
+        """Quantizes one matrix. Once all are done, `runner` is set."""
         original, done = self._original, len(self._quantized)
         if done < len(self._layers):
             layer, quantize = self._layers[done], original.executor.quantize
@@ -86,6 +87,7 @@ class QuantizedRunner:
         return self._runner.row_products
 
     def restrict(self, tokens: Sequence[int]) -> None:
+        """Scores only these tokens. That is quick if they start with those that it had."""
         (whole, projection), before, listed = self._head, self._runner.head, list(tokens)
         if before.shortlist and listed[: len(before.shortlist)] == before.shortlist:
             matrix = whole.select(listed[len(before.shortlist) :], before.matrix)

@@ -1,7 +1,7 @@
 """The cheaper forms of a decoder, and those that output more, on any executor."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
@@ -11,7 +11,6 @@ import numpy as np
 from headlong.backends.packing import ATTENTION
 from headlong.backends.quantized import QuantizedDecoder
 from headlong.backends.runner import PackedDecoder, ProgramRunner, ProgramScores
-from headlong.core.backend import Backend
 from headlong.core.batch import Floats, ForwardBatch, Scores
 from headlong.core.memo import Memo
 from headlong.core.precision import Precision
@@ -34,10 +33,9 @@ class _LayerwiseRunner:
 
 
 class DecoderVariants:
-    def __init__(
-        self, decoder: PackedDecoder, precision: Precision, twin: Callable[[], Backend]
-    ) -> None:
-        self.decoder, self.twin, self.read_kv = decoder, twin, decoder.cache.read
+    def __init__(self, decoder: PackedDecoder, precision: Precision) -> None:
+        self.decoder, self.read_kv = decoder, decoder.cache.read
+        # For each attention or feed-forward block in turn, its layer. Both count from 0.
         self.block_layers = [block.layer for block in decoder.program.blocks]
         narrower = [bits for bits in _BITS.values() if bits < _BITS.get(precision, 16)]
         self._copies = {bits: QuantizedDecoder(decoder, bits) for bits in narrower}
@@ -45,14 +43,17 @@ class DecoderVariants:
 
     @cached_property
     def layerwise(self) -> _LayerwiseRunner:
+        """The LM head on every layer. Of n output rows, score l * n + i is row i's at layer l."""
         runner = self.decoder.runner(self.decoder.program.with_every_layer_output())
         return _LayerwiseRunner(runner, self.block_layers[-1] + 1)
 
     @cached_property
     def attending(self) -> ProgramRunner:
+        """The decoder, with scores that also tell `attention`."""
         return self.decoder.runner(self.decoder.program.with_attention_output())
 
     def attention(self, scores: Scores) -> Floats:
+        """The last layer's, from each output row to each entry of its table; zeros pad it."""
         own = cast("ProgramScores", scores)
         return self.decoder.executor.to_host(own.outputs[ATTENTION][own.rows.start : own.rows.stop])
 
@@ -65,13 +66,16 @@ class DecoderVariants:
         return self._shortened.get(count, lambda: whole.runner(whole.program.first_layers(count)))
 
     def hidden_state(self, scores: Scores, row: int) -> Floats:
+        """The LM head's input for a row of the decoder, a variant or a draft head."""
         return self.decoder.executor.to_host(cast("ProgramScores", scores).state(row))
 
     def embeddings(self, tokens: Sequence[int]) -> Floats:
+        """The vectors with which a GIVEN row stands for one of these tokens."""
         table, embed = self.decoder.program.embedding
         return table.read(tokens) * np.float32(embed.scale)
 
     def quantized(self, bits: int) -> QuantizedDecoder | None:
+        """The one copy with 4 or 8 bits, or None if the model's own weights have no more."""
         return self._copies.get(bits)
 
     def fingerprint(self) -> str:

@@ -127,3 +127,17 @@ ForwardBatch: TypeAlias = Sequence[SequenceRows]
 Value = TypeVar("Value")
 # Work that needs a model: it yields rows, is sent their scores, and returns a value.
 Steps: TypeAlias = Generator[SequenceRows, Scores, Value]
+
+
+@dataclass(frozen=True)
+class Masking:
+    """How a bidirectional model predicts a masked position."""
+
+    # The mask token. None until the tokenizer has named it.
+    token: int | None
+    # The row that predicts a position stands this many before it.
+    shift: int = 0
+    # If given, a row sees only the prompt, the earlier blocks of this size, and its own block.
+    block: int | None = None
+    # Whether it fills the gaps of a text, and does not answer it.
+    fills_gaps: bool = False

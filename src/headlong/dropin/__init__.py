@@ -9,7 +9,7 @@ from headlong.api.load_options import LoadOptions
 from headlong.api.model import Model, with_named_draft
 from headlong.api.placement import require_torch
 from headlong.core.errors import HeadlongError, HeadlongWarning
-from headlong.core.options import draft_text
+from headlong.core.option_checks import draft_text
 from headlong.engine.registry import parse_drafter
 
 

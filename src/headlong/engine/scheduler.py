@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias, cast
 from weakref import WeakSet
 
-from headlong.core.backend import Backend
+from headlong.backends.base import Backend
 from headlong.core.batch import Scores, SequenceRows, Steps
 from headlong.core.costs import CostCurve
 from headlong.core.errors import HeadlongError, OutOfMemoryError

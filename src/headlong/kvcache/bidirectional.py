@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from headlong.core.backend import Masking
-from headlong.core.batch import ModelRunner, SequenceRows
+from headlong.core.batch import Masking, ModelRunner, SequenceRows
 from headlong.core.checks import MAX_COUNT
 from headlong.kvcache.slots import SlotAllocator
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
-from headlong.core.backend import Masking
+from headlong.core.batch import Masking
 from headlong.core.errors import HeadlongError, brief, unknown_name
 from headlong.models.llama import Llama
 from headlong.models.operations import Architecture

@@ -7,8 +7,7 @@ import numpy as np
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
 from headlong.core import checks
-from headlong.core.backend import Masking
-from headlong.core.batch import Floats
+from headlong.core.batch import Floats, Masking
 from headlong.models import blocks
 from headlong.models.operations import Architecture, Norm, Projection
 from headlong.models.rotary import rope_of_layers, rotary_frequencies

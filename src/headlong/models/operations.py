@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from headlong.checkpoint.tensors import Tensor
-from headlong.core.backend import Masking
-from headlong.core.batch import Floats
+from headlong.core.batch import Floats, Masking
 
 Activation: TypeAlias = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 

@@ -5,7 +5,7 @@ from functools import partial
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
-from headlong.core.backend import Masking
+from headlong.core.batch import Masking
 from headlong.core.errors import NotNativeError
 from headlong.models import blocks
 from headlong.models.operations import Architecture, Projection

@@ -1,1 +1,1 @@
-"""Speculative decoding: drafters and verifiers. They are pure Python and import no back end."""
+"""Speculative decoding: drafters and verifiers. They run on any back end."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from headlong.core.backend import Backend
+from headlong.backends.base import Backend
 from headlong.core.batch import ModelRunner
 from headlong.core.costs import CostCurve
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from headlong.api.runner import RequestRunner, Task
-from headlong.core.backend import Variants
+from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Floats, Scores
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.errors import HeadlongError
@@ -75,7 +75,7 @@ class _Recorder(DraftMethod):
 class _Recording(DrafterState):
     """Drafts nothing, so each pass has one row, and the sequence's slots hold the answer's KV."""
 
-    def __init__(self, request: Request, variants: Variants, recorder: _Recorder) -> None:
+    def __init__(self, request: Request, variants: DecoderVariants, recorder: _Recorder) -> None:
         self._variants, self._recorder = variants, recorder
         self._tokens = list(request.prompt)
         self._sequence: CachedSequence | None = None

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from headlong.backends.base import Backend
 from headlong.backends.torch.devices import free_memory
 from headlong.backends.torch.encoder import Encoder
 from headlong.backends.torch.network import TorchModel
 from headlong.backends.torch.probe import choose_decoder
-from headlong.core.backend import Backend
 from headlong.core.draft import DraftShape
 
 __all__ = ["Built", "TorchModel", "build_backend"]

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from headlong.backends.base import Backend
 from headlong.backends.torch import limits
 from headlong.backends.torch.encoder import Encoder
 from headlong.backends.torch.flat import FlatDecoder
@@ -17,7 +18,6 @@ from headlong.backends.torch.layout import PositionScheme
 from headlong.backends.torch.network import TorchModel
 from headlong.backends.torch.rounding import agree, tolerance
 from headlong.backends.torch.serial import SerialDecoder
-from headlong.core.backend import Backend
 from headlong.core.batch import Floats, ModelRunner, SequenceRows
 from headlong.core.draft import Draft, DraftShape, Origin
 from headlong.core.errors import HeadlongError, first_line

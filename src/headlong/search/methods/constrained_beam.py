@@ -11,7 +11,8 @@ from typing import NamedTuple
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.method import number_option
-from headlong.core.options import MAX_PHRASES, Options
+from headlong.core.option_checks import MAX_PHRASES
+from headlong.core.options import Options
 from headlong.kvcache.token_tree import Path
 from headlong.sampling.selector import Top
 from headlong.search.context import RequestContext

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from headlong.core.backend import Backend
+from headlong.backends.base import Backend
 from headlong.core.batch import Floats, Scores, SequenceRows
 from headlong.core.draft import Draft, Origin
 from headlong.core.request import Request

@@ -52,12 +52,13 @@ class KnnSsd(DraftMethod):
     def _domain_index(self, target: Target) -> DomainIndex:
         variants, store = variants_of(target), target.supplies.of(DomainExamples)
         count = round(self.skip * len(variants.block_layers))
-        changed = None
+        twin, changed = target.backend.twin, None
+        assert twin is not None
         with suppress(OSError, ValueError):
             changed = self.examples and Path(os.path.expanduser(self.examples)).stat().st_mtime_ns  # noqa: PTH111
         return target.supplies.of(_DomainIndexes).get(
             (self.examples, changed, count),
-            lambda: build_index(variants.twin(), store.read(self.examples), count, store),
+            lambda: build_index(twin(), store.read(self.examples), count, store),
         )
 
 

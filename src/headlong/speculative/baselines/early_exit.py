@@ -60,7 +60,7 @@ class ExitStats:
         return ExitStats(0.0, *np.zeros((3, layers - 1)))
 
     def updated(self, scores: Scores, rows: int, decay: float) -> "ExitStats":
-        """`scores` are those of `Variants.layerwise`."""
+        """`scores` are those of `DecoderVariants.layerwise`."""
         shape = len(self.agreed) + 1, rows
         tokens, confidences = np.zeros(shape, np.intp), np.zeros(shape)
         for row in range(tokens.size):

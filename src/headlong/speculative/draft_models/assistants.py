@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from weakref import WeakValueDictionary
 
-from headlong.core.backend import Backend
+from headlong.backends.base import Backend
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.memo import Memo
 from headlong.kvcache.prefix_cache import PrefixCache

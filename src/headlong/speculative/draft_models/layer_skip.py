@@ -1,13 +1,14 @@
 """The target's own decoder without some of its layers or blocks."""
 
-from headlong.core.backend import DecoderVariant, Variants
+from headlong.backends.base import DecoderVariant
+from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import ModelRunner
 from headlong.core.errors import HeadlongError
 from headlong.speculative.draft_models.base import SelfDraftModel
 from headlong.speculative.target import Target
 
 
-def variants_of(target: Target) -> Variants:
+def variants_of(target: Target) -> DecoderVariants:
     if (variants := target.backend.variants) is None:
         raise HeadlongError(
             "Only a model on the native back end can leave out layers. Choose another draft."
@@ -15,7 +16,7 @@ def variants_of(target: Target) -> Variants:
     return variants
 
 
-def layer_count(variants: Variants) -> int:
+def layer_count(variants: DecoderVariants) -> int:
     return variants.block_layers[-1] + 1
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headlong.core.backend import QuantizedCopy, ShortlistedRunner
+from headlong.backends.quantized import QuantizedDecoder, QuantizedRunner
 from headlong.core.batch import ModelRunner, Scores, Steps
 from headlong.core.draft import Draft, DraftSampling
 from headlong.core.request import Request
@@ -29,7 +29,7 @@ _HEAD_BYTES_A_WEIGHT = 4.5 / 8
 @dataclass
 class _CopyStats:
     shortlist: Shortlist
-    shortlisted: ShortlistedRunner | None = None
+    shortlisted: QuantizedRunner | None = None
     # The tokens that `shortlisted` scores.
     listed: list[int] | None = None
     # What the copy would have saved so far, in passes: the first ones are slower than the rest.
@@ -37,10 +37,10 @@ class _CopyStats:
 
 
 class QuantizedModel(SelfDraftModel):
-    def __init__(self, copy: QuantizedCopy, request: Request, target: Target) -> None:
+    def __init__(self, copy: QuantizedDecoder, request: Request, target: Target) -> None:
         super().__init__(target, copy, copy.bytes / target.backend.pass_bytes, _ROW_SHARE)
         self._copy = copy
-        by_copy = target.tenant_state.of(dict[QuantizedCopy, _CopyStats])
+        by_copy = target.tenant_state.of(dict[QuantizedDecoder, _CopyStats])
         if copy not in by_copy:
             by_copy[copy] = _CopyStats(Shortlist(target.backend.vocabulary_size))
         self._learned = by_copy[copy]
@@ -82,7 +82,7 @@ class QuantizedModel(SelfDraftModel):
         self._drafted = True
         return self._time(runner)
 
-    def _shortlisted(self) -> ShortlistedRunner | None:
+    def _shortlisted(self) -> QuantizedRunner | None:
         learned, backend = self._learned, self._target.backend
         shortlist = learned.shortlist
         head_bytes = backend.row_products * backend.head_share * _HEAD_BYTES_A_WEIGHT

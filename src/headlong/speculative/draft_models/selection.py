@@ -2,8 +2,9 @@
 
 import re
 
+from headlong.backends.base import DecoderVariant
+from headlong.backends.quantized import QuantizedDecoder
 from headlong.core import checks
-from headlong.core.backend import DecoderVariant, QuantizedCopy
 from headlong.core.errors import HeadlongError, brief, unknown_name
 from headlong.core.request import Request
 from headlong.speculative.draft_models.assistant_model import AssistantModel
@@ -20,7 +21,7 @@ _COPY_BITS = {"int4": 4, "int8": 8}
 _SHORTENED = re.compile(r"exit-[0-9]{1,6}|skip-[0-9]{1,6}(\+[0-9]{1,6})*")
 
 
-def find_copy(name: str, target: Target) -> QuantizedCopy | None:
+def find_copy(name: str, target: Target) -> QuantizedDecoder | None:
     variants = target.backend.variants
     return variants.quantized(_COPY_BITS[name]) if variants else None
 

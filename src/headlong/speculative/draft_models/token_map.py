@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headlong.core.backend import Backend
+from headlong.backends.base import Backend
 from headlong.core.batch import Floats, ForwardBatch, ModelRunner, Scores, Tokens
 from headlong.core.request import Vocabulary
 from headlong.sampling.sampler import likeliest

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from headlong.core.backend import DecoderVariant
+from headlong.backends.base import DecoderVariant
 from headlong.core.batch import Floats
 from headlong.speculative.trained.rescoring import NgramRescorer
 

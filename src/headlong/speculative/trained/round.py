@@ -6,7 +6,7 @@ from contextlib import closing
 
 import numpy as np
 
-from headlong.core.backend import Variants
+from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Floats, Scores, Steps
 from headlong.core.costs import CostCurve
 from headlong.sampling.selector import TokenSelector
@@ -24,7 +24,7 @@ class DraftRound:
         self,
         context: DraftContext,
         networks: Mapping[str, VariantModel],
-        variants: Variants,
+        variants: DecoderVariants,
         selector: TokenSelector,
         answer: Sequence[int],
         state: Floats | None,

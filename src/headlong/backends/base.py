@@ -1,0 +1,47 @@
+"""A loaded model as the engine sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from headlong.backends.variants import DecoderVariants
+from headlong.core.batch import Masking, ModelRunner
+from headlong.core.draft import DraftShape
+
+
+class DecoderVariant(ModelRunner, Protocol):
+    @property
+    def pass_bytes(self) -> int:
+        """The bytes of weights that a pass reads."""
+
+    @property
+    def row_products(self) -> int:
+        """The multiply-adds of one row."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A loaded model, as the decoding loops see it."""
+
+    decoder: ModelRunner
+    encoder: ModelRunner | None
+    vocabulary_size: int
+    slot_bytes: int
+    # How many slots the machine's memory can comfortably hold.
+    slot_budget: int
+    # The bytes of weights that a decoder pass reads, and the multiply-adds of one of its rows.
+    pass_bytes: int
+    row_products: int
+    # The share of those multiply-adds that only rows with scores need.
+    head_share: float
+    # The widest draft that the decoder can verify and roll back.
+    drafts: DraftShape = DraftShape.TREE
+    # Whether one sequence's KV cache slots can serve another.
+    shares_slots: bool = True
+    # How many rows a pass carries for free, where the bytes of the weights do not tell.
+    free_rows: float | None = None
+    # Every back end that is an `Executor` has these two.
+    variants: DecoderVariants | None = None
+    # Makes the same model with a KV cache of its own, which another thread may use.
+    twin: "Callable[[], Backend] | None" = None
+    masking: Masking | None = None
