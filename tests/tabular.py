@@ -52,7 +52,7 @@ class _Table:
 
 class _OtherTable(SelfDraftModel):
     costs = CostCurve(1, 0.1)
-    runner = _timed = None
+    runner, _timed = None, ()
 
     def __init__(self, runner):
         self.runner = runner

@@ -68,9 +68,7 @@ def test_every_drafter_saves_passes_on_an_answer_that_any_could_guess(drafter, r
 @pytest.mark.parametrize(
     "drafter", [one for one in DRAFTERS if one is not Plain], ids=lambda method: method.name
 )
-def test_a_drafter_with_more_to_say_keeps_to_the_depth_and_so_does_its_fork(
-    drafter, repeater, models
-):
+def test_a_drafter_with_more_to_say_keeps_to_the_depth(drafter, repeater, models):
     model, spec = headlong.load(repeater, threads=1), spec_for(models, repeater, drafter)
     # Some draft only from an earlier answer, or once they have seen a pass.
     model.generate(" door" * 6, draft=spec, max_new_tokens=24)
@@ -86,12 +84,8 @@ def test_a_drafter_with_more_to_say_keeps_to_the_depth_and_so_does_its_fork(
         original.observe(NO_DRAFT, *rows.runner.run([rows]))
         sequence.accept()
         original.advance([token])
-        with closing(original.fork()) as fork:
-            for drafting in (fork, original):
-                draft = finished(
-                    drafting.propose(DraftContext(2, CostCurve(4, 0.1), sequence, [token]))
-                )
-                assert 1 <= max(draft.depths(), default=0) <= 2
+        draft = finished(original.propose(DraftContext(2, CostCurve(4, 0.1), sequence, [token])))
+        assert 1 <= max(draft.depths(), default=0) <= 2
 
 
 @pytest.mark.parametrize(
@@ -99,7 +93,7 @@ def test_a_drafter_with_more_to_say_keeps_to_the_depth_and_so_does_its_fork(
     [(drafter, family) for drafter in DRAFTERS for family in families_of(drafter)],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_every_drafter_keeps_to_the_depth_and_forks(drafter, family, models):
+def test_every_drafter_drafts_a_tree_within_the_depth(drafter, family, models):
     case = Case(drafter, models, family)
     model = case.model
     request = request_for(model, "one two three four five six one two seven")
@@ -129,14 +123,10 @@ def test_every_drafter_keeps_to_the_depth_and_forks(drafter, family, models):
 
     start = [99, 98, 97, 99]
     proposal(after(), [])
-    original = after(start)
-    opened.append(fork := original.fork())
-    fork.advance(text[:2])
-    expected = proposal(after(start, text[:2]), start + text[:2])
-    assert list(proposal(fork, start + text[:2]).tokens) == list(expected.tokens)
-    original.advance([98])
+    proposal(after(start, text[:2]), start + text[:2])
+    # However the tokens are divided among passes.
     expected = proposal(after([*start, 98]), [*start, 98])
-    assert set(proposal(original, [*start, 98]).tokens) == set(expected.tokens)
+    assert set(proposal(after(start, [98]), [*start, 98]).tokens) == set(expected.tokens)
     for drafting in opened:
         drafting.close()
     assert slots.in_use == held

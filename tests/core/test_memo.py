@@ -15,7 +15,7 @@ def test_what_was_used_least_recently_is_dropped():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_only_threads_that_want_the_same_thing_wait_for_its_maker():
+def test_a_thing_is_made_once_and_neither_a_finder_nor_a_child_waits_for_that():
     memo, making, finish = Memo(2), threading.Event(), threading.Event()
 
     def slowly():
@@ -23,11 +23,12 @@ def test_only_threads_that_want_the_same_thing_wait_for_its_maker():
         finish.wait()
         return object()
 
+    memo.get("b", lambda: "made")
     with ThreadPoolExecutor(2) as threads:
         first = threads.submit(memo.get, "a", slowly)
         making.wait()
         second = threads.submit(memo.get, "a", object)
-        other = memo.get("b", lambda: "made")
+        other = memo.get("b", object)
         child = multiprocessing.get_context("fork").Process(target=memo.get, args=("a", object))
         child.start()
         child.join(30)

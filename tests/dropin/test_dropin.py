@@ -15,7 +15,11 @@ from tiny import KINDS, VOCABULARY, build_model, build_tokenizer, model_class
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
+from headlong.backends.runner import LMHead
 from headlong.dropin import arguments, engines, speeding
+from headlong.engine.scheduler import Scheduler
+from headlong.speculative.draft_models.proposer import DraftModelProposer
+from headlong.speculative.proposer import Estimate
 
 PROMPTS = [list(range(40, 52)), [9, 8, 7], [*range(60, 66), 9, 8]]
 shared_model = functools.cache(build_model)
@@ -382,6 +386,31 @@ def test_the_engine_keeps_no_model_alive():
     models.clear()
     gc.collect()
     assert [reference() for reference in alive] == [None] * 4
+
+
+def test_logits_are_read_only_by_the_thread_that_runs_the_passes(monkeypatch):
+    model, in_pass, reads = shared_model("llama"), [], []
+    step, project = Scheduler._step, LMHead.project
+
+    def watched_step(scheduler):
+        in_pass.append(True)
+        step(scheduler)
+        in_pass.pop()
+
+    def watched_project(*given):
+        reads.append(bool(in_pass))
+        return project(*given)
+
+    call = inputs_for(model, PROMPTS[:1]) | {"output_logits": True, "return_dict_in_generate": True}
+    sped_up(model, **call, draft="model")  # Builds the quantized copy.
+    monkeypatch.setattr(Scheduler, "_step", watched_step)
+    monkeypatch.setattr(LMHead, "project", watched_project)
+    estimate = DraftModelProposer.estimate
+    monkeypatch.setattr(
+        DraftModelProposer, "estimate", lambda *given: estimate(*given) and Estimate(0.0)
+    )
+    sped_up(model, **call)
+    assert set(reads) == {True}
 
 
 def test_threads_share_an_engine(setting):

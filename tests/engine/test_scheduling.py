@@ -256,3 +256,12 @@ def test_only_so_many_small_requests_overtake_one_that_waits_for_slots(llama):
     scheduler.run_until(lambda: first.done)
     assert list(scheduler.waiting) == [large, *small[64:]]
     scheduler.run_until(lambda: large.done and small[-1].done)
+
+
+def test_a_request_that_waits_for_slots_keeps_its_place_in_the_batch(llama):
+    scheduler = scheduler_of(llama)
+    scheduler.slot_budget, scheduler.max_requests = 100, 2
+    first, large, *small = submitted(llama, 50, 90, *[1] * 5)
+    scheduler.run_until(lambda: first.done)
+    assert list(scheduler.waiting) == [large, *small]
+    scheduler.run_until(lambda: large.done and small[-1].done)

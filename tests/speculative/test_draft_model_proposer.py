@@ -45,9 +45,6 @@ class Reciting(DraftModel):
     def pause(self):
         self._sequence.close()
 
-    def fork(self):
-        raise NotImplementedError
-
 
 @pytest.fixture
 def grow(chat):

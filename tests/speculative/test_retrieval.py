@@ -271,7 +271,7 @@ def test_what_is_imagined_leaves_no_trace():
     trees = []
     for imagined in (texts[0].tolist(), []):
         retriever = start_retrieval(request, with_corpus(texts[1].tolist()))
-        fork = retriever.fork_unverified()
+        fork = retriever.fork()
         for token in imagined:
             fork.advance(token)
         retriever.advance(2)

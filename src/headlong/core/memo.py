@@ -1,30 +1,42 @@
 """A few things that are costly to make, kept for their next use."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from functools import cache
-from threading import Condition
+from threading import Lock
 from typing import Generic, TypeVar
 
-from cachetools import LRUCache, cached
+from cachetools import LRUCache
 
 Value = TypeVar("Value")
 
 
+class ProcessLock:
+    """A forked child gets a lock of its own, or it could wait for a thread that it lacks."""
+
+    def __init__(self) -> None:
+        self._locks = defaultdict[int, Lock](Lock)
+
+    def __call__(self) -> Lock:
+        return self._locks[os.getpid()]
+
+
 class Memo(Generic[Value]):
-    """An LRU cache. Threads that ask for the same key at once wait for one to make it."""
+    """An LRU cache. It makes one thing at a time, but finding one never waits for that."""
 
     def __init__(self, size: int) -> None:
-        entries = LRUCache[Hashable, Value](size)
-
-        # A forked child needs its own, or it would wait for a thread that it lacks.
-        @cache
-        def lookup_in(process: int) -> Callable[[Hashable, Callable[[], Value]], Value]:
-            return cached(entries, lambda key, _: key, condition=Condition())(
-                lambda _, make: make()
-            )
-
-        self._lookup_in = lookup_in
+        self._entries = LRUCache[Hashable, Value](size)
+        self._finding, self._making = ProcessLock(), ProcessLock()
 
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        return self._lookup_in(os.getpid())(key, make)
+        with self._finding():
+            if key in self._entries:
+                return self._entries[key]
+        with self._making():
+            with self._finding():
+                if key in self._entries:
+                    return self._entries[key]
+            value = make()
+            with self._finding():
+                self._entries[key] = value
+            return value

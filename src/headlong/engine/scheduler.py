@@ -36,8 +36,8 @@ class Job:
     loop: Steps[None]
     # The most slots that it will hold.
     slots: int
-    # If given, it waits in the queue until this is true, and holds up nobody meanwhile.
-    may_start: Callable[[], bool] | None = None
+    # It waits in the queue until this is true, and holds up nobody meanwhile.
+    may_start: Callable[[], bool] = lambda: True
     rows: SequenceRows | None = None
     done: bool = False
     error: BaseException | None = None
@@ -191,6 +191,7 @@ class Scheduler:
         finally:
             self._stepper = None
             self.running = [job for job in self.running if not job.done]
+            self._in_flight = [(job, rows) for job, rows in self._in_flight if not job.done]
 
     def _run_drafting_alone(self) -> None:
         """A draft model's passes are short, so a request that is alone takes them in a row."""
@@ -205,23 +206,24 @@ class Scheduler:
         if not self.waiting:
             return
         free = self.slot_budget - sum(job.slots for job in self.running)
-        blocked: Job | None = None
+        # These wait for slots, and each keeps its place in the batch meanwhile.
+        blocked: list[Job] = []
         for job in list(self.waiting):
             if job.cancelled:
                 self._end(job, HeadlongError(_CANCELLED))
                 self.waiting.remove(job)
-            elif self.requests >= self.max_requests or (job.may_start and not job.may_start()):
+            elif self.requests + len(blocked) >= self.max_requests or not job.may_start():
                 continue
             elif job.slots > free and self.running:
-                blocked = blocked or job
-            elif blocked is None or blocked.overtaken < _MAX_OVERTAKES:
+                blocked.append(job)
+            elif not blocked or blocked[0].overtaken < _MAX_OVERTAKES:
                 # It leaves the queue last, so that an interrupt can neither lose nor double it.
                 if job not in self.running:
                     self.running.append(job)
                 self.waiting.remove(job)
                 free -= job.slots
                 if blocked:
-                    blocked.overtaken += 1
+                    blocked[0].overtaken += 1
 
     def _next_batch(self) -> _Batch:
         """Encoders and draft models go first, so that all requests meet in the decoder."""

@@ -33,12 +33,14 @@ class StepwiseDecoder(Generic[Logits]):
         self._drafter_state = drafter.start(request, scheduler.target)
         self._sequence = scheduler.new_sequence()
         self._tokens: list[int] = []
+        self._followed = 0
         self._draft = NO_DRAFT
         self._path: list[int] = []
 
     def step(self) -> Steps[None]:
         scheduler, sequence = self._scheduler, self._sequence
         uncached: Sequence[int] = self._tokens[-1:]
+        self._update_drafter()
         if uncached:
             sequence.accept(self._path)
         else:
@@ -57,8 +59,6 @@ class StepwiseDecoder(Generic[Logits]):
 
     def advance(self, token: int) -> None:
         self._tokens.append(token)
-        with suppress(NotFiniteError):
-            self._drafter_state.advance([token])
         node = self._draft.child(self._path[-1] if self._path else ROOT, token)
         if node is None:
             self.needs_pass = True
@@ -68,6 +68,14 @@ class StepwiseDecoder(Generic[Logits]):
 
     def close(self) -> Steps[None]:
         """A job too: the slots belong to the thread that runs passes, which may be another."""
+        self._update_drafter()
         self._drafter_state.close()
         self._sequence.close()
         yield from ()
+
+    def _update_drafter(self) -> None:
+        """Only within a job: it may read the LM head, which another thread's pass would change."""
+        new, self._followed = self._tokens[self._followed :], len(self._tokens)
+        if new:
+            with suppress(NotFiniteError):
+                self._drafter_state.advance(new)

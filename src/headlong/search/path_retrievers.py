@@ -47,9 +47,7 @@ class PathRetrievers:
         leader, length = self._lead(), len(path)
         while length > self._led and path[:length] not in self._imagined:
             length -= 1
-        retriever = (
-            self._imagined[path[:length]] if length > self._led else leader
-        ).fork_unverified()
+        retriever = (self._imagined[path[:length]] if length > self._led else leader).fork()
         for token in path[length:]:
             retriever.advance(token)
         self._imagined[path] = retriever

@@ -1,8 +1,6 @@
 """Prunes another drafter's drafts by a grammar, and adds the tokens that the grammar forces."""
 
-import copy
 from collections.abc import Sequence
-from typing import Self
 
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import ROOT, Draft, Origin
@@ -56,11 +54,6 @@ class ConstrainedState(DrafterState):
     def advance(self, tokens: Sequence[int]) -> None:
         self._answer = [*self._answer, *tokens]
         self._inner.advance(tokens)
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._inner = self._inner.fork()
-        return forked
 
     def close(self) -> None:
         self._inner.close()

@@ -62,6 +62,3 @@ class _CustomRetriever(Retriever):
 
     def fork(self) -> Self:
         return copy.copy(self)
-
-    def fork_unverified(self) -> Self:
-        return self.fork()

@@ -1,11 +1,9 @@
 """The interface of a drafter: a method's options, and its state for one request."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Self
 
 from headlong.core.batch import Scores, Steps
 from headlong.core.checks import MAX_COUNT
@@ -63,11 +61,7 @@ class DrafterState(ABC):
 
     @abstractmethod
     def advance(self, tokens: Sequence[int]) -> None:
-        """These tokens were added to the answer. One pass's tokens may come in several calls."""
-
-    def fork(self) -> Self:
-        """A copy that can go on differently. State that changes in place must override this."""
-        return copy.copy(self)
+        """The last pass added these tokens to the answer."""
 
     def close(self) -> None:  # noqa: B027
         """The request has ended, in whatever way."""
@@ -127,11 +121,6 @@ class RetrieverState(DrafterState):
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:
             self._retriever.advance(token)
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._retriever = self._retriever.fork()
-        return forked
 
     def close(self) -> None:
         self._retriever.close()

@@ -32,10 +32,7 @@ class Retriever(ABC):
     def advance(self, token: int) -> None: ...
 
     @abstractmethod
-    def fork(self) -> Self: ...
-
-    @abstractmethod
-    def fork_unverified(self) -> Self:
+    def fork(self) -> Self:
         """A fork to follow unverified tokens. It learns nothing, and needs no closing."""
 
     def close(self) -> None:  # noqa: B027

@@ -45,14 +45,10 @@ class Proposer(ABC):
 
     @abstractmethod
     def update(self, tokens: Sequence[int], verification: Verification | None) -> None:
-        """The answer has grown. A pass's tokens may come in several calls; the first has it."""
+        """A pass added these tokens to the answer. It need not have verified this one's draft."""
 
     def note_missed(self, seconds: float) -> None:  # noqa: B027
         """It would have saved this much time in this round, had it been ready."""
-
-    def fork(self) -> Self:
-        """See DrafterState."""
-        return copy.copy(self)
 
     def close(self) -> None:  # noqa: B027
         """The request has ended, in whatever way."""
@@ -64,8 +60,8 @@ class Proposer(ABC):
         return math.inf
 
     def stage(self) -> Self:
-        """A fork to follow the draft model's tokens. It is never closed."""
-        return self.fork()
+        """A copy to follow the draft model's tokens, without changing this one. None closes it."""
+        return copy.copy(self)
 
     def free_nodes(self, depth: int) -> Iterable[DraftNode]:
         """Those that it can draft without a pass, likeliest first."""
@@ -91,11 +87,6 @@ class ProposerState(DrafterState):
         verification, self._verification = self._verification, None
         for proposer in self.proposers:
             proposer.update(tokens, verification)
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked.proposers = [proposer.fork() for proposer in self.proposers]
-        return forked
 
     def close(self) -> None:
         for proposer in self.proposers:

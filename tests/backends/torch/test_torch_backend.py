@@ -4,6 +4,8 @@ import contextlib
 import json
 import random
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -432,3 +434,23 @@ def test_a_serial_decoder_branches_rolls_back_and_lets_go(kind, tokenizer):
     check(sequence, [11])
     sequence.close()
     assert not sequence.states
+
+
+def test_threads_that_load_at_once_take_turns_in_transformers(checkpoint, monkeypatch):
+    folders, inside, crowded = [checkpoint(), checkpoint("qwen3")], [], threading.Event()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+
+    def watched(*given, **options):
+        inside.append(True)
+        if len(inside) > 1:
+            crowded.set()
+        # A second thread is refused before it can do its harm.
+        assert not crowded.wait(0.3)
+        model = load(*given, **options)
+        inside.pop()
+        return model
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", watched)
+    with ThreadPoolExecutor(2) as threads:
+        models = list(threads.map(lambda folder: headlong.load(folder, backend="torch"), folders))
+    assert [model.backend for model in models] == ["torch", "torch"]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from headlong.backends.torch.pretrained import LOADING
 from headlong.checkpoint.files import locate
 from headlong.checkpoint.weights import fetch_folder
 from headlong.core.batch import Floats
@@ -82,9 +83,10 @@ def _load(name: str, kind: Any) -> tuple[Any, Any]:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # A config may name kernels on the hub, and those are remote code.
         config._attn_implementation = config._experts_implementation = None
-        model, report = kind.from_pretrained(
-            folder, config=config, dtype=torch.float32, output_loading_info=True
-        )
+        with LOADING():
+            model, report = kind.from_pretrained(
+                folder, config=config, dtype=torch.float32, output_loading_info=True
+            )
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             files.name, trust_remote_code=False, truncation_side="left"
         )

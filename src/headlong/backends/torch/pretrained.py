@@ -11,9 +11,12 @@ from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files
 from headlong.checkpoint.weights import fetch_folder
 from headlong.core.errors import HeadlongError, brief, first_line
+from headlong.core.memo import ProcessLock
 from headlong.core.precision import Precision
 
 DTYPES: dict[Precision, torch.dtype] = {"full": torch.float32, "bfloat16": torch.bfloat16}
+# from_pretrained patches globals while it runs, and two at once leave them patched for good.
+LOADING = ProcessLock()
 
 
 def load_pretrained(
@@ -60,6 +63,7 @@ def _from_pretrained(files: Files, folder: Path, dtype: torch.dtype, trusted: bo
     kind: Any = transformers.AutoModelForCausalLM
     if config.is_encoder_decoder:
         kind = transformers.AutoModelForSeq2SeqLM
-    return kind.from_pretrained(
-        where, config=config, dtype=dtype, output_loading_info=True, **settings
-    )
+    with LOADING():
+        return kind.from_pretrained(
+            where, config=config, dtype=dtype, output_loading_info=True, **settings
+        )

@@ -1,6 +1,5 @@
 """Chooses a drafter and a draft length for each round, as a multi-armed bandit."""
 
-import copy
 import math
 import random
 import re
@@ -9,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Self
 
 from headlong.core import checks
 from headlong.core.batch import Scores, Steps
@@ -180,12 +178,6 @@ class _BanditState(DrafterState):
             self._round.tokens += len(tokens)
         for state in self._states:
             state.advance(tokens)
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._states = [state.fork() for state in self._states]
-        forked._rule, forked._round = copy.deepcopy(self._rule), copy.copy(self._round)
-        return forked
 
     def close(self) -> None:
         for state in self._states:

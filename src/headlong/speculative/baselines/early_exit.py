@@ -1,11 +1,9 @@
 """Drafts from the target's first layers: as many as have lately given the most for their cost."""
 
-import copy
 import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -123,8 +121,3 @@ class _DynamicExitState(DrafterState):
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._answer += tokens
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._answer = self._answer.copy()
-        return forked

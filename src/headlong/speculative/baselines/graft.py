@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import ROOT, Draft, Origin
@@ -77,11 +77,6 @@ class _GraftState(DraftModelState):
     def advance(self, tokens: Sequence[int]) -> None:
         super().advance(tokens)
         self._recycling.advance(tokens)
-
-    def fork(self) -> Self:
-        forked = super().fork()
-        forked._recycling = self._recycling.fork()
-        return forked
 
     def _pruned(self, start: RoundStart, deepest: int) -> Steps[list[_DraftPath]]:
         sequence, uncached = start

@@ -85,8 +85,6 @@ def _rest_of_block(done: int, block: int) -> int:
 
 
 class _JacobiState(DrafterState):
-    """Its lists are replaced and never changed, so a shallow copy is a fork."""
-
     def __init__(self, request: Request, target: Target, size: Callable[[int], int]) -> None:
         """`size` gives the draft length from the length of the answer."""
         self._request = request

@@ -1,10 +1,8 @@
 """Drafts what followed the same tokens in an earlier request or in the corpus."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Self
 
 from headlong.core.draft import NO_DRAFT, Draft, Origin
 from headlong.core.method import count_option
@@ -50,11 +48,6 @@ class _LongestSuffixState(DrafterState):
         for token in tokens:
             self._context = extended(self._context, token)
             self._match = self._indexes.longest(self._context, followed(self._match, token))
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._answer = self._answer.copy()
-        return forked
 
     def close(self) -> None:
         self._indexes.file(self._answer)

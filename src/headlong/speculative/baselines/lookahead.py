@@ -5,11 +5,9 @@ accepted one. Level 0 is the oldest and forms a chain, which starts with that to
 hangs from its token of that chain, and with the target's next token it is an n-gram.
 """
 
-import copy
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from headlong.core.batch import Scores
 from headlong.core.draft import ROOT, Draft, DraftShape, Origin
@@ -59,11 +57,6 @@ class _LookaheadState(DrafterState):
         self._levels = [random.Random(0).choices(request.input, k=columns)]
         # By first token, the rest of its latest n-grams, newest first.
         self._pool: dict[int, tuple[tuple[int, ...], ...]] = {}
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._pool = self._pool.copy()
-        return forked
 
     def propose(self, context: DraftContext) -> Draft:
         paths = [*self._pool.get(self._last, ()), *self._paths_to_columns()]

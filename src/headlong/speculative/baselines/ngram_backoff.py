@@ -1,9 +1,7 @@
 """Drafts the most frequent next token after the longest n-gram that the request has seen."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from headlong.core.draft import Draft, Origin
 from headlong.core.method import count_option
@@ -68,11 +66,6 @@ class _NgramBackoffState(DrafterState):
             for skip in range(len(self._context)):
                 self._ngrams.count(self._context[skip:], token)
             self._context = self._after(self._context, token)
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._ngrams = self._ngrams.fork()
-        return forked
 
     def _after(self, ngram: Suffix, token: int) -> Suffix:
         return (*ngram, token)[1 - self._options.order :]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Self
 
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
@@ -106,7 +105,7 @@ class _StagedRetrievalState(_StagedState):
         self._retriever = retriever
 
     def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
-        ahead = self._retriever.fork_unverified()
+        ahead = self._retriever.fork()
 
         def stage(added: Sequence[int], depth: int) -> Steps[Draft]:
             yield from ()
@@ -124,11 +123,6 @@ class _StagedRetrievalState(_StagedState):
         super().advance(tokens)
         for token in tokens:
             self._retriever.advance(token)
-
-    def fork(self) -> Self:
-        forked = super().fork()
-        forked._retriever = self._retriever.fork()
-        return forked
 
     def close(self) -> None:
         super().close()
@@ -167,11 +161,6 @@ class _StagedModelState(_StagedState):
     def advance(self, tokens: Sequence[int]) -> None:
         super().advance(tokens)
         self._small.advance(tokens)
-
-    def fork(self) -> Self:
-        forked = super().fork()
-        forked._small = self._small.fork()
-        return forked
 
     def close(self) -> None:
         super().close()

@@ -1,10 +1,8 @@
 """Monte Carlo tree search through a table of trigrams."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.method import count_option, number_option
@@ -87,11 +85,6 @@ class _TrigramSearchState(DrafterState):
         for token in tokens:
             self._written.count(self._context, token)
             self._context = (self._context[-1], token)
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._written = self._written.fork()
-        return forked
 
     def close(self) -> None:
         self._earlier.absorb(self._written)

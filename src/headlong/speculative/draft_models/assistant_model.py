@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
 
 from headlong.core.batch import ModelRunner, SequenceRows, Steps
 from headlong.core.draft import NO_DRAFT, Draft
@@ -105,12 +104,6 @@ class AssistantModel(DraftModel):
         sequence, cached = self._sequence, self._cached
         sequence.roll_back(len(sequence.tokens))
         self._cached += shared_length(sequence.tokens[cached:], self.token_ids[cached:])
-
-    def fork(self) -> Self:
-        """The fork prefills again if it is ever asked to draft."""
-        forked = type(self)(self._assistant, self._request, self._target, self._own_scores)
-        forked._answered = self._answered
-        return forked
 
     def close(self) -> None:
         super().close()

@@ -1,10 +1,9 @@
 """What the drafters that run a model need of it."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from headlong.core.batch import ModelRunner, Scores, Steps
 from headlong.core.costs import CostCurve
@@ -34,7 +33,7 @@ class DraftModel(ABC):
         self._target, self._shares = target, (bytes_share, row_share)
         self._target_costs = target.curves[target.backend.decoder]
         self._measured = target.tenant_state.about(model).of(_Measured)
-        self._timed: ModelRunner | None = None
+        self._timed: set[ModelRunner] = set()
 
     @property
     def costs(self) -> CostCurve:
@@ -44,7 +43,7 @@ class DraftModel(ABC):
     def _time(self, runner: ModelRunner) -> ModelRunner:
         """Has the scheduler time this runner's passes."""
         self._target.curves[runner] = self._measured.costs = self.costs
-        self._timed = runner
+        self._timed.add(runner)
         return runner
 
     @property
@@ -72,15 +71,11 @@ class DraftModel(ABC):
     def pause(self) -> None:
         """Ends a round, if one is open."""
 
-    @abstractmethod
-    def fork(self) -> Self:
-        """Between rounds."""
-
     def close(self) -> None:
         self.pause()
-        # Its curve would keep the runner in memory after all others have let go of it.
-        if self._timed is not None:
-            self._target.curves.pop(self._timed, None)
+        # A curve would keep its runner in memory after all others have let go of it.
+        for runner in self._timed:
+            self._target.curves.pop(runner, None)
 
 
 class SelfDraftModel(DraftModel):
@@ -103,6 +98,3 @@ class SelfDraftModel(DraftModel):
         if self._branch is not None:
             self._branch.close()
             self._branch = None
-
-    def fork(self) -> Self:
-        return copy.copy(self)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from headlong.core.batch import Steps
 from headlong.core.draft import NO_DRAFT, Draft
@@ -80,11 +79,6 @@ class _SpecDiffState(DrafterState):
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._answer += tokens
-
-    def fork(self) -> Self:
-        forked = type(self)(self._options, self._assistant, self._request)
-        forked.advance(self._answer)
-        return forked
 
     def close(self) -> None:
         self._cache.close()

@@ -4,13 +4,12 @@ The model's best tokens form the trunk, and its runners-up are leaves. An earlie
 draft for the model in turn, and go on from the trunk's tip.
 """
 
-import copy
 import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 from headlong.core.batch import Steps
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
@@ -179,12 +178,6 @@ class DraftModelProposer(Proposer):
 
     def note_missed(self, seconds: float) -> None:
         self._model.note_missed(seconds)
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._model = self._model.fork()
-        forked._answer, forked._unverified = self._answer.copy(), self._unverified.copy()
-        return forked
 
     def close(self) -> None:
         self._model.close()

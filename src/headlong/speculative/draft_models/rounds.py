@@ -1,9 +1,7 @@
 """What the drafters that run a draft model share: its rounds, its distributions, and a chain."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Self
 
 import numpy as np
 
@@ -88,11 +86,6 @@ class DraftModelState(DrafterState):
     def advance(self, tokens: Sequence[int]) -> None:
         self.answer += tokens
         self.model.advance(tokens)
-
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked.model, forked.answer = self.model.fork(), self.answer.copy()
-        return forked
 
     def close(self) -> None:
         self.model.close()

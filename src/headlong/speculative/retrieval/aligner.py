@@ -52,12 +52,11 @@ class Aligner(Retriever):
 
     def fork(self) -> Self:
         forked = copy.copy(self)
-        forked._answer = self._answer.fork()
+        forked._answer, forked._learning = self._answer.fork(), False
 
         def moved(cursor: Cursor) -> Cursor:
-            return (
-                cursor._replace(source=forked._answer) if cursor.source is self._answer else cursor
-            )
+            in_answer = cursor.source is self._answer
+            return cursor._replace(source=forked._answer) if in_answer else cursor
 
         forked._left = moved(self._left)
         forked.votes = {
@@ -65,11 +64,6 @@ class Aligner(Retriever):
             for token, voters in self.votes.items()
         }
         return forked
-
-    def fork_unverified(self) -> Self:
-        imagined = self.fork()
-        imagined._learning = False
-        return imagined
 
     def advance(self, token: int) -> None:
         for guess, voters in self.votes.items() if self._learning else ():

@@ -68,11 +68,6 @@ class RetrievalProposer(Proposer):
         for token in tokens:
             self._retriever.advance(token)
 
-    def fork(self) -> Self:
-        forked = copy.copy(self)
-        forked._retriever = self._retriever and self._retriever.fork()
-        return forked
-
     def close(self) -> None:
         if self._retriever:
             self._retriever.close()
@@ -83,7 +78,7 @@ class RetrievalProposer(Proposer):
         return seconds if seconds >= _MIN_STAGED_SECONDS else math.inf
 
     def stage(self) -> Self:
-        retriever, stage = self._caught_up().fork_unverified(), copy.copy(self)
+        retriever, stage = self._caught_up().fork(), copy.copy(self)
         stage._retriever, stage._is_stage = retriever, True
         return stage
 

@@ -88,22 +88,14 @@ class CombinedRetriever(Retriever):
         )
 
     def fork(self) -> Self:
-        return self._copy(self._aligner.fork(), copy.copy(self._answer))
-
-    def fork_unverified(self) -> Self:
-        return self._copy(self._aligner.fork_unverified(), None)
+        forked = copy.copy(self)
+        forked._aligner, forked._answer = self._aligner.fork(), None
+        forked._now = self._now._replace(votes=forked._aligner.votes)
+        return forked
 
     def close(self) -> None:
         self._indexes.file(self._answer or ())
         self._answer = None
-
-    def _copy(self, aligner: Aligner, answer: list[int] | None) -> Self:
-        forked = copy.copy(self)
-        forked._aligner, forked._answer = aligner, answer
-        if answer is not None:
-            forked._recycler = copy.copy(self._recycler)
-        forked._now = self._now._replace(votes=aligner.votes)
-        return forked
 
     def _branches(self, node: _Node | None) -> Iterator[Branch[_Node]]:
         if node is None:

@@ -128,7 +128,7 @@ class TrainedProposer(Proposer):
                 following = lattice.check(position, token)
                 self._unverified = following and (lattice, following)
 
-    def fork(self) -> Self:
+    def stage(self) -> Self:
         forked = copy.copy(self)
         forked._answer, forked._unverified = self._answer.copy(), None
         return forked
