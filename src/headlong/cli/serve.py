@@ -32,7 +32,7 @@ def serve(
         int, typer.Option(help="Requests that may wait for the batch. More get HTTP 429.")
     ] = Settings.queue_size,
     token_limit: Annotated[
-        int, typer.Option(help="The most tokens that a client may ask for.")
+        int, typer.Option(help="The longest answer, and a chat's default length.")
     ] = Settings.token_limit,
     cache_tokens: Annotated[
         int | None,

@@ -96,7 +96,7 @@ class _Relaxed(TokenByToken, ABC):
         if not drafter.gives_distributions:
             raise HeadlongError(
                 f"The verifier {self.name} needs the drafter's distribution, and {drafter.name} "
-                "gives none. Set draft to model or sjd, or choose another verifier."
+                "gives none. Set draft to model, sjd, scd or specdiff, or choose another verifier."
             )
 
 
