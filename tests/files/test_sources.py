@@ -37,6 +37,9 @@ ENGLISH = "The door is green and the house is old."
         ("Zażółć gęślą jaźń", "cp1250"),
         ("It is 20 °C.", "cp1252"),
         ("Grüße", "cp1252"),
+        ("El niño", "cp1252"),
+        ("Il file è vuoto", "cp1252"),
+        ("La modalità non è attiva", "cp1252"),
         ("It is 20 °C.\nGrüße", "cp1252"),
     ],
 )
@@ -44,6 +47,11 @@ def test_older_encodings_are_read_and_named(tmp_path, text, encoding, lines_befo
     lines = [ENGLISH] * lines_before + text.split("\n")
     with pytest.warns(HeadlongWarning, match="is read as"):
         assert inputs(rows_of(tmp_path, "\n".join(lines).encode(encoding))) == lines
+
+
+def test_a_file_that_is_nearly_as_likely_western_is_refused_and_not_garbled(tmp_path):
+    with pytest.raises(HeadlongError, match=r"Windows-1257 or in Windows-1252.*--encoding"):
+        rows_of(tmp_path, "A naïve plan.".encode("cp1252"))
 
 
 @pytest.mark.parametrize("start", range(4))

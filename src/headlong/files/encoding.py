@@ -22,6 +22,8 @@ _ASCII_SAMPLE_BYTES = 64
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff]|\x1b\$")
 _PRINTABLE = re.compile(rb"[\t\r\n -~]*")
 _MIN_CP949_BYTES = 8
+# Windows-1252 is by far the commonest, so another encoding must lead it by this much confidence.
+_MIN_LEAD = 0.02
 
 
 def display_name(path: str) -> str:
@@ -37,18 +39,15 @@ def as_text(
     what to tell a user whose encoding is not recognised.
     """
     sample = b"" if encoding else _sample(binary)
-    chosen = encoding or _detect(sample)
-    if chosen is None:
-        raise HeadlongError(f"{name} is not a text file. If it is one, {remedy}.")
+    chosen = encoding or _detect(sample, name, remedy)
     binary.seek(0)
     try:
         text = io.TextIOWrapper(binary, chosen, "surrogateescape")
     except (LookupError, ValueError):
         raise HeadlongError(f"There is no text encoding named {chosen!r}.") from None
-    shown = re.sub("^cp(?=125)", "Windows-", chosen)
+    shown = _shown(chosen)
     _check(text, name, shown, remedy)
     if encoding is None and not chosen.startswith("utf"):
-        _refuse_mixture(sample, name, remedy)
         warnings.warn(
             f"{name} is not Unicode, and is read as {shown}. If that is wrong, {remedy}.",
             HeadlongWarning,
@@ -58,21 +57,41 @@ def as_text(
     return text
 
 
-def _detect(sample: bytes) -> str | None:
+def _shown(encoding: str) -> str:
+    return re.sub("^cp(?=125)", "Windows-", encoding)
+
+
+def _detect(sample: bytes, name: str, remedy: str) -> str:
     import chardet
 
     # Python's codec for this one turns a backslash into a yen sign. cp932 reads the same files.
     excluded = ["shift_jis_2004"]
     # Its rare syllables fit a stray "°C". A few words of Korean are valid EUC-KR too.
     excluded += ["cp949"] * (len(_BEYOND_ASCII.findall(sample)) < _MIN_CP949_BYTES)
-    return chardet.detect(
+    # Italian's "è" is Russian's "и", but Russian also has words of several letters.
+    excluded += ["cp1251"] * (not re.search(rb"[\x80-\xff]{2}", sample))
+    best, *others = chardet.detect_all(
         sample,
+        ignore_threshold=True,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=len(sample) + 1,
         exclude_encodings=excluded,
         prefer_superset=True,
         compat_names=False,
-    )["encoding"]
+    )
+    if (chosen := best["encoding"]) is None:
+        raise HeadlongError(f"{name} is not a text file. If it is one, {remedy}.")
+    if chosen.startswith("utf"):
+        return chosen
+    _refuse_mixture(sample, name, remedy)
+    floor = best["confidence"] - _MIN_LEAD
+    close = any(one["encoding"] == "cp1252" and one["confidence"] > floor for one in others)
+    if close and sample.decode("cp1252", "replace") != sample.decode(chosen, "replace"):
+        raise HeadlongError(
+            f"{name} could be in {_shown(chosen)} or in Windows-1252, which give different "
+            f"letters. Save it as UTF-8, or {remedy}."
+        )
+    return chosen
 
 
 def _sample(file: BinaryIO) -> bytes:

@@ -12,6 +12,7 @@ from backends.torch.test_torch_backend import (
     PROMPTS,
     TREES,
     on_torch,
+    shape_of,
     with_half_wrong_drafts,
 )
 from dropin.test_dropin import half_right, inputs_for, sped_up, usual
@@ -37,14 +38,7 @@ def test_every_way_of_running_gives_the_ids_of_transformers(kind, tokenizer):
     reference = build_model(kind).cuda()
     expected = [ids_of(reference, prompt, 20) for prompt in PROMPTS]
     model = on_torch(reference, tokenizer)
-    shape = (
-        DraftShape.TREE
-        if kind in TREES
-        else DraftShape.CHAIN
-        if kind in CHAINS
-        else DraftShape.NONE
-    )
-    assert scheduler_of(model).backend.drafts is shape
+    assert scheduler_of(model).backend.drafts is shape_of(kind)
     assert [r.token_ids for r in with_half_wrong_drafts(model, expected, 20)] == expected
 
 

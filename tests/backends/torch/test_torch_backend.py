@@ -80,6 +80,12 @@ class _HalfWrong(DrafterState):
         self.rest = self.rest[len(tokens) :]
 
 
+def shape_of(kind):
+    if kind in TREES:
+        return DraftShape.TREE
+    return DraftShape.CHAIN if kind in CHAINS else DraftShape.NONE
+
+
 def on_torch(model, tokenizer, **options):
     return headlong.load(model, tokenizer, backend="torch", **options)
 
@@ -101,14 +107,7 @@ def test_batches_with_half_wrong_drafts_give_the_ids_of_transformers(kind, token
     says_why = pytest.warns(HeadlongWarning, match=PLAIN.get(kind))
     with says_why if kind in PLAIN else contextlib.nullcontext():
         model = on_torch(reference, tokenizer)
-    shape = (
-        DraftShape.TREE
-        if kind in TREES
-        else DraftShape.CHAIN
-        if kind in CHAINS
-        else DraftShape.NONE
-    )
-    assert scheduler_of(model).backend.drafts is shape
+    assert scheduler_of(model).backend.drafts is shape_of(kind)
 
     results = with_half_wrong_drafts(model, expected, 20)
     assert [result.token_ids for result in results] == expected
