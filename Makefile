@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/*)
+CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*)
 SANITIZE ?= address,undefined
 SANITIZED := build/$(if $(filter thread,$(SANITIZE)),tsan,asan)
 SANITIZED_TESTS ?= tests/backends/native/test_engine_calls.py tests/backends/native/test_engine.py tests/engine/test_any_setting.py
@@ -54,7 +54,7 @@ lint: .venv/.built .venv/.dev
 	$(BIN)/python tools/methods_table.py --check
 	$(BIN)/python tools/surface.py --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP) benchmarks/*.cpp tests/backends/native/*.cpp
-	ls csrc/kernels/*.cpp csrc/*.cpp | xargs -n 1 -P 4 $(BIN)/clang-tidy --quiet -p build
+	ls csrc/*/*.cpp csrc/*.cpp | xargs -n 1 -P 4 $(BIN)/clang-tidy --quiet -p build
 
 format: .venv/.built .venv/.dev
 	$(BIN)/python tools/methods_table.py

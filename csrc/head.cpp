@@ -19,7 +19,7 @@ std::vector<int> LMHeadKernel::project(const float* hidden, int rows, int width)
   rows_ = rows;
   std::vector<int> best(rows);
   engine_->pool.run(rows, [&](int row, int /*thread*/) {
-    best[row] = engine_->kernels.argmax(logits.data + row * stride, vocabulary());
+    best[row] = engine_->kernels.logits.argmax(logits.data + row * stride, vocabulary());
   });
   return best;
 }
@@ -43,7 +43,7 @@ std::vector<std::pair<int, float>> LMHeadKernel::top(int row, int count) const {
   for (int token = 0; wanted > 0 && token < vocabulary(); ++token) {
     if (std::isnan(logits[token])) continue;
     if (heap.size() == wanted) {
-      token = engine_->kernels.next_above(logits, token, vocabulary(), heap.front().second);
+      token = engine_->kernels.logits.next_above(logits, token, vocabulary(), heap.front().second);
       if (token == vocabulary()) break;
       std::pop_heap(heap.begin(), heap.end(), better);
       heap.pop_back();
@@ -68,7 +68,7 @@ std::vector<float> LMHeadKernel::logits_of(const float* hidden, int width,
 
 float LMHeadKernel::log_sum_exp(int row) const {
   const FloatMode mode;
-  return engine_->kernels.log_sum_exp(row_of(row), vocabulary());
+  return engine_->kernels.logits.log_sum_exp(row_of(row), vocabulary());
 }
 
 }  // namespace headlong

@@ -71,11 +71,12 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
     kernels_->pack(&sources[panel * width], inputs_, storage, unquantized);
     Panels exact = kernels_->empty_panels(storage, inputs_);
     exact.data = unquantized;
-    kernels_->quantize_panel(exact, factors.data(), panels_.storage, packed);
+    kernels_->quantize_panel(exact, nullptr, factors.data(), panels_.storage, packed);
   });
 }
 
-Matrix::Matrix(Engine& engine, const Matrix& source, const Quantization& quantization)
+Matrix::Matrix(Engine& engine, const Matrix& source, const Quantization& quantization,
+               const float* centre)
     : kernels_(&engine.kernels),
       inputs_(source.inputs_),
       outputs_(source.outputs_),
@@ -89,7 +90,7 @@ Matrix::Matrix(Engine& engine, const Matrix& source, const Quantization& quantiz
   engine.pool.run(panel_count(), [&](int panel, int /*thread*/) {
     Panels one = source.panels_;
     one.data += panel * one.panel_bytes;
-    kernels_->quantize_panel(one, factors.data(), panels_.storage,
+    kernels_->quantize_panel(one, centre, factors.data(), panels_.storage,
                              memory_.get() + panel * panels_.panel_bytes);
   });
 }

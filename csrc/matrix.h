@@ -29,8 +29,9 @@ class Matrix {
   // the values, and as many outputs as one of them.
   Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
          const Quantization& quantization = {});
-  // A copy in integers.
-  Matrix(Engine& engine, const Matrix& source, const Quantization& quantization);
+  // A copy in integers. `centre`, of whole groups of inputs, is subtracted from every row.
+  Matrix(Engine& engine, const Matrix& source, const Quantization& quantization,
+         const float* centre = nullptr);
 
   // Some of the rows of a matrix in 4 bits. Given the last selection from it, they follow that
   // one's rows in the same memory, which the earlier one does not notice.

@@ -5,15 +5,15 @@ import os
 import sys
 from pathlib import Path
 
-NAME = "headlong.backends.native._engine"
+NAME = "headlong.core._native"
 
-(_library,) = Path(os.environ["HEADLONG_SANITIZED"]).glob("_engine.*.so")
+(_library,) = Path(os.environ["HEADLONG_SANITIZED"]).glob("_native.*.so")
 _spec = importlib.util.spec_from_file_location(NAME, _library)
 sys.modules[NAME] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules[NAME])
 
 
 def pytest_sessionstart():
-    from headlong.backends.native import _engine
+    from headlong.core import _native
 
-    assert Path(_engine.__file__).samefile(_library)
+    assert Path(_native.__file__).samefile(_library)

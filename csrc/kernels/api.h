@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/logits_api.h"
+
 namespace headlong {
 
 // Inner dimensions are padded with zeros to whole cache lines of floats.
@@ -88,9 +90,10 @@ struct Kernels {
   Panels (*empty_panels)(Storage storage, int inputs);
   // `sources` has one row of weights for each of the panel's outputs; a null row is zeros.
   void (*pack)(const std::byte* const* sources, int inputs, Storage storage, std::byte* panel);
-  // Quantizes one panel, times a factor for each input, to bfloat16 or to integers.
-  void (*quantize_panel)(const Panels& source, const float* factors, Storage storage,
-                         std::byte* panel);
+  // Quantizes one panel to bfloat16 or to integers. Each input's weights first have its `centre`
+  // subtracted, if there is one, and are multiplied by its factor.
+  void (*quantize_panel)(const Panels& source, const float* centre, const float* factors,
+                         Storage storage, std::byte* panel);
   void (*unpack)(const Panels& weights, int output, int inputs, float* out);
   // Of 4-bit weights: copies an output to a place that is still empty, in panels of the same shape.
   void (*copy_output)(const Panels& weights, int output, std::byte* panels, int place);
@@ -105,11 +108,7 @@ struct Kernels {
   void (*normalise)(const float* in, int count, NormView norm, float* out, bool accumulate);
   void (*rotate)(float* row, int heads, int head_size, const float* cosines_then_sines);
 
-  // The lowest index of the maximum, or -1 if any value is not finite.
-  int (*argmax)(const float* values, int count);
-  // The first index from `from` on whose value is above the threshold, or else `count`.
-  int (*next_above)(const float* values, int from, int count, float threshold);
-  float (*log_sum_exp)(const float* values, int count);
+  LogitKernels logits;
 };
 
 namespace portable {

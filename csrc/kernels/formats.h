@@ -82,13 +82,16 @@ inline void copy_output(const Panels& weights, int output, std::byte* panels, in
   }
 }
 
-inline void quantize_panel(const Panels& source, const float* factors, Storage storage,
-                           std::byte* panel) {
+inline void quantize_panel(const Panels& source, const float* centre, const float* factors,
+                           Storage storage, std::byte* panel) {
   for (int first = 0; first < source.padded_inputs; first += kGroup) {
     WeightGroup group;
     read_group(source, first, group);
     for (auto& half : group) {
-      for (int input = 0; input < kGroup; ++input) half[input] *= factors[first + input];
+      for (int input = 0; input < kGroup; ++input) {
+        if (centre != nullptr) half[input] -= centre[first + input];
+        half[input] *= factors[first + input];
+      }
     }
     with_format(storage, [&]<class Format>(Format) {
       if constexpr (Format::kStepInputs == kGroup) {

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with HEADLONG_TARGET naming its namespace.
 #include "kernels/attention.h"
 #include "kernels/linear.h"
+#include "kernels/logits.h"
 #include "kernels/rowwise.h"
 
 namespace headlong::HEADLONG_TARGET {
@@ -22,9 +23,7 @@ constinit const Kernels kKernels = {
     .add_attention_weights = add_attention_weights,
     .normalise = normalise,
     .rotate = rotate,
-    .argmax = argmax,
-    .next_above = next_above,
-    .log_sum_exp = log_sum_exp,
+    .logits = kLogitKernels,
 };
 
 }  // namespace headlong::HEADLONG_TARGET

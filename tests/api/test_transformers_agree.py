@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from support import CHAT, FLAN, GPT2, T5, chain_logits, request_for
 
 import headlong
-from headlong.backends.native import _engine
+from headlong.core import _native
 from headlong.models.t5 import distance_buckets
 
 REAL_PROMPTS = {
@@ -54,7 +54,7 @@ def reference_ids(path, prompt, **options):
     return out[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
 
 
-@pytest.mark.parametrize("kernels", _engine.kernel_sets())
+@pytest.mark.parametrize("kernels", _native.kernel_sets())
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [

@@ -14,8 +14,7 @@ from seeds import over_seeds
 from support import answer_of
 
 import headlong
-from headlong import HeadlongError
-from headlong.backends.native import _engine
+from headlong import HeadlongError, _native
 from headlong.core.method import Role
 from headlong.engine import registry
 from headlong.models import ARCHITECTURES
@@ -193,7 +192,7 @@ def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for
     rng = random.Random(f"{family} {seed}")
     dtype, precision = rng.choice(["float32", "bfloat16", "float16"]), rng.choice(PRECISIONS)
     folder = folder_of(family, dtype)
-    monkeypatch.setenv("HEADLONG_KERNELS", rng.choice(_engine.kernel_sets()))
+    monkeypatch.setenv("HEADLONG_KERNELS", rng.choice(_native.kernel_sets()))
     alone = headlong.load(folder, precision=precision, threads=1, remember=False)
     # It serves all cases of the seed, so it has prefixes to reuse and texts to recall.
     model = headlong.load(folder, precision=precision, threads=rng.randint(1, 4))

@@ -9,18 +9,18 @@ from support import T5, answer_of, chain_logits, open_sequence, run_rows, schedu
 from tiny import VOCABULARY
 
 import headlong
-from headlong.backends.native import _engine
 from headlong.backends.native.executor import NativeExecutor
+from headlong.core import _native
 from headlong.core.costs import CostCurve
 from headlong.core.draft import Draft, Origin
 from headlong.speculative.draft_models.shortlist import Shortlist
 
-INT4, NONE = _engine.Precision.int4, _engine.Activation.none
+INT4, NONE = _native.Precision.int4, _native.Activation.none
 
 
-@pytest.fixture(params=_engine.kernel_sets())
+@pytest.fixture(params=_native.kernel_sets())
 def engine(request):
-    return _engine.Engine(request.param, 2)
+    return _native.Engine(request.param, 2)
 
 
 @pytest.mark.parametrize("precision", ["full", "bfloat16", "int8", "int4"])
@@ -28,8 +28,8 @@ def test_reading_gives_the_weights_that_are_multiplied(engine, precision):
     rng = np.random.default_rng(0)
     weights = rng.normal(size=(70, 45)).astype(np.float32)
     factors = rng.uniform(0.5, 2, 45).astype(np.float32) if "int" in precision else None
-    matrix = engine.pack([weights], False, _engine.Precision[precision], factors)
-    head = _engine.LMHeadKernel(engine, _engine.NativeProjection(matrix, None, None, NONE))
+    matrix = engine.pack([weights], False, _native.Precision[precision], factors)
+    head = _native.LMHeadKernel(engine, _native.NativeProjection(matrix, None, None, NONE))
     head.project(np.eye(45, dtype=np.float32))
     multiplied = np.array([head.logits(row) for row in range(45)]).T
     np.testing.assert_allclose(matrix.read(range(70)), multiplied, rtol=1e-5)
@@ -49,7 +49,7 @@ def test_a_copy_and_its_selections(engine):
     second = copy.select(chosen[37:], first)
     np.testing.assert_array_equal(first.read(range(37)), rows[chosen[:37]])
     np.testing.assert_array_equal(second.read(range(90)), rows[chosen])
-    head = _engine.LMHeadKernel(engine, _engine.NativeProjection(exact, None, None, NONE))
+    head = _native.LMHeadKernel(engine, _native.NativeProjection(exact, None, None, NONE))
     for misfit in [
         lambda: exact.select([0], None),
         lambda: first.select([0], None),
@@ -58,7 +58,7 @@ def test_a_copy_and_its_selections(engine):
         lambda: copy.select(range(111), second),
         lambda: copy.select([0], copy),
         lambda: engine.quantize(exact, INT4, factors).select([0], first),
-        lambda: engine.quantize(exact, _engine.Precision.full, factors),
+        lambda: engine.quantize(exact, _native.Precision.full, factors),
         lambda: first.read([37]),
         lambda: head.logits_of(rows, 0, [200]),
         lambda: head.logits_of(rows, 200, [0]),

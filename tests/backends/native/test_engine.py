@@ -9,20 +9,20 @@ from support import open_sequence, run_rows
 from tiny import VOCABULARY
 
 import headlong
-from headlong.backends.native import _engine
+from headlong.core import _native
 
-NONE = _engine.Activation.none
+NONE = _native.Activation.none
 
 
-@pytest.fixture(params=_engine.kernel_sets())
+@pytest.fixture(params=_native.kernel_sets())
 def engine(request):
-    return _engine.Engine(request.param, 2)
+    return _native.Engine(request.param, 2)
 
 
 def head_giving(engine, values, activation=NONE):
     """A head whose logits are the activation of `values`."""
     matrix = engine.pack([np.ascontiguousarray(values[:, None])], False)
-    head = _engine.LMHeadKernel(engine, _engine.NativeProjection(matrix, None, None, activation))
+    head = _native.LMHeadKernel(engine, _native.NativeProjection(matrix, None, None, activation))
     (best,) = head.project(np.ones((1, 1), np.float32))
     return head, best
 
@@ -39,7 +39,7 @@ def test_activations(engine, name):
     function = getattr(torch.nn.functional, name.removesuffix("_tanh"))
     options = {"approximate": "tanh"} if name == "gelu_tanh" else {}
     expected = function(torch.tensor(values).double(), **options).numpy()
-    head, _ = head_giving(engine, values, _engine.Activation[name])
+    head, _ = head_giving(engine, values, _native.Activation[name])
     np.testing.assert_allclose(head.logits(0), expected, rtol=1e-6, atol=1e-6)
 
 
@@ -101,11 +101,11 @@ def test_rows_out_of_range_are_refused(checkpoint, damage):
 def test_operations_that_do_not_fit_are_refused(engine):
     weights = np.ones((8, 4), np.float32)
     matrix = engine.pack([weights], False)
-    projection = _engine.NativeProjection(matrix, None, None, NONE)
-    program = _engine.NativeProgram(_engine.KVCache(engine, 2, 2, 4))
+    projection = _native.NativeProjection(matrix, None, None, NONE)
+    program = _native.NativeProgram(_native.KVCache(engine, 2, 2, 4))
     four, eight = program.add_buffer(4), program.add_buffer(8)
-    head, none = _engine.LMHeadKernel(engine, projection), np.zeros(0, np.float32)
-    int8, attender = _engine.Precision.int8, _engine.Attender(0, 2, 1.0, 9, False, none, 0)
+    head, none = _native.LMHeadKernel(engine, projection), np.zeros(0, np.float32)
+    int8, attender = _native.Precision.int8, _native.Attender(0, 2, 1.0, 9, False, none, 0)
     misfits = [
         lambda: engine.pack([], False),
         lambda: engine.pack([weights, weights[:, :2].copy()], False),
@@ -113,27 +113,27 @@ def test_operations_that_do_not_fit_are_refused(engine):
         lambda: engine.pack([weights.astype(np.int8)], False),
         lambda: engine.pack([weights], False, int8, weights[0, :3]),
         lambda: engine.pack([weights], False, int8, weights[0] * 0),
-        lambda: engine.pack([weights], False, _engine.Precision.full, weights[0]),
+        lambda: engine.pack([weights], False, _native.Precision.full, weights[0]),
         lambda: program.add_embed(engine.pack([weights], False, int8), 1.0, four),
-        lambda: _engine.NativeProjection(
-            matrix, _engine.NativeNorm(weights[0, :3], none, 1e-6), None, NONE
+        lambda: _native.NativeProjection(
+            matrix, _native.NativeNorm(weights[0, :3], none, 1e-6), None, NONE
         ),
-        lambda: _engine.NativeProjection(matrix, None, weights[0], NONE),
+        lambda: _native.NativeProjection(matrix, None, weights[0], NONE),
         lambda: program.add_embed(matrix, 1.0, eight),
         lambda: program.add_positions(matrix, 8, four),
-        lambda: _engine.NativeNorm(weights[0], weights[0, :3], 1e-6),
+        lambda: _native.NativeNorm(weights[0], weights[0, :3], 1e-6),
         lambda: program.add_normalise(
-            _engine.NativeNorm(weights[0], none, 1e-6), eight, eight, 1, 2, False
+            _native.NativeNorm(weights[0], none, 1e-6), eight, eight, 1, 2, False
         ),
         lambda: program.add_normalise(
-            _engine.NativeNorm(weights[0], none, 1e-6), eight, four, 0, 2, False
+            _native.NativeNorm(weights[0], none, 1e-6), eight, four, 0, 2, False
         ),
         lambda: program.add_linear(projection, eight, four, False),
         lambda: program.add_linear(projection, four, 9, False),
         lambda: program.add_rope_table([1.0], four),
         lambda: program.add_rope(eight, 3, four),
         lambda: program.add_store(eight, 0, 0),
-        lambda: program.add_attend(_engine.Attender(2, 2, 1.0, 9, False, none, 0), eight, four),
+        lambda: program.add_attend(_native.Attender(2, 2, 1.0, 9, False, none, 0), eight, four),
         lambda: program.add_attend(attender, four, eight),
         lambda: program.add_keep_outputs([5]),
         lambda: program.add_output("out", 5),
@@ -141,11 +141,11 @@ def test_operations_that_do_not_fit_are_refused(engine):
         lambda: program.add_attend(attender, eight, program.add_buffer(8), "out"),
         lambda: program.run([], weights[0]),
         lambda: program.add_load(5),
-        lambda: _engine.KVCache(engine, 2, 2, 4).read(0, [0]),
-        lambda: _engine.KVCache(engine, 2, 2, 4).read(2, []),
+        lambda: _native.KVCache(engine, 2, 2, 4).read(0, [0]),
+        lambda: _native.KVCache(engine, 2, 2, 4).read(2, []),
         lambda: head.project(np.ones((1, 5), np.float32)),
         lambda: head.logits(0),
-        lambda: _engine.Engine("no such set", 1),
+        lambda: _native.Engine("no such set", 1),
     ]
     for misfit in misfits:
         with pytest.raises(ValueError, match=r"\w"):

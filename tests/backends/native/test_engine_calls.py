@@ -6,11 +6,11 @@ from contextlib import suppress
 import numpy as np
 from seeds import over_seeds
 
-from headlong.backends.native import _engine
+from headlong.core import _native
 
 SIZES = [1, 2, 3, 7, 16, 17, 31, 32, 33, 64, 65, 100, 129, 260]
 # None is large and yet allowed, which would only take memory.
-WILD = [-(2**31), -2, -1, 0, 1, 2, 63, 64, 500, _engine.MAX_SIZE + 1, 2**31 - 1, 2**40]
+WILD = [-(2**31), -2, -1, 0, 1, 2, 63, 64, 500, _native.MAX_SIZE + 1, 2**31 - 1, 2**40]
 REFUSALS = ValueError, TypeError
 
 
@@ -19,7 +19,7 @@ class Caller:
 
     def __init__(self, seed, threads):
         self.rng, self.noise = random.Random(seed), np.random.default_rng(seed)
-        self.engine = _engine.Engine(self.rng.choice(_engine.kernel_sets()), threads)
+        self.engine = _native.Engine(self.rng.choice(_native.kernel_sets()), threads)
         self.outputs = []
 
     def off(self, right):
@@ -52,7 +52,7 @@ class Caller:
                 (part.view(np.uint32) >> 16 if kind is np.uint16 else part).astype(kind)
                 for part in parts
             ]
-        precisions = list(_engine.Precision)
+        precisions = list(_native.Precision)
         precision = precisions[0] if exact and rng.random() < 0.95 else rng.choice(precisions)
         matrix = self.engine.pack(parts, gated, precision)
         if not exact and rng.random() < 0.3:
@@ -61,13 +61,13 @@ class Caller:
         return matrix
 
     def norm(self, size):
-        return _engine.NativeNorm(self.floats(size), self.floats(self.rng.choice([0, size])), 1e-6)
+        return _native.NativeNorm(self.floats(size), self.floats(self.rng.choice([0, size])), 1e-6)
 
     def projection(self, matrix):
         norm = self.norm(matrix.inputs) if self.rng.random() < 0.5 else None
         bias = self.floats(matrix.rows) if self.rng.random() < 0.5 else None
-        return _engine.NativeProjection(
-            matrix, norm, bias, self.rng.choice(list(_engine.Activation))
+        return _native.NativeProjection(
+            matrix, norm, bias, self.rng.choice(list(_native.Activation))
         )
 
     def use_a_head(self):
@@ -78,7 +78,7 @@ class Caller:
             for _ in range(rng.randint(0, 4)):
                 matrix = whole.select(self.ids(rng.randint(0, outputs // 2), outputs), earlier)
                 earlier = rng.choice([matrix, matrix, earlier, whole])
-        head = _engine.LMHeadKernel(self.engine, self.projection(matrix))
+        head = _native.LMHeadKernel(self.engine, self.projection(matrix))
         for rows in rng.choices([0, 1, 2, 5, 13, 40, 200], k=2):
             self.keep(head.project, hidden := self.floats(rows, inputs))
             for row in self.ids(2, rows):
@@ -91,12 +91,12 @@ class Caller:
         rng, off = self.rng, self.off
         width, size, key_heads = rng.choice(SIZES), rng.choice(SIZES[1:-2]), rng.randint(1, 3)
         heads = key_heads * rng.choice([1, 1, 2, 5])
-        cache = _engine.KVCache(self.engine, 2, key_heads, size)
-        program, widths = _engine.NativeProgram(cache), [width, (heads + 2 * key_heads) * size]
+        cache = _native.KVCache(self.engine, 2, key_heads, size)
+        program, widths = _native.NativeProgram(cache), [width, (heads + 2 * key_heads) * size]
         hidden, qkv, mixed, angles = (
             program.add_buffer(off(one)) for one in (*widths, heads * size, size - size % 2)
         )
-        window, kv_layer = rng.choice([1, 5, 40, _engine.MAX_SIZE]), rng.randint(0, 1)
+        window, kv_layer = rng.choice([1, 5, 40, _native.MAX_SIZE]), rng.randint(0, 1)
         bias = self.floats(heads * rng.choice([0, 0, 1, 7, 201]))
         cross, ahead = rng.random() < 0.2, min(rng.choice([0, 0, 0, 3, 99]), window - 1)
         mask = off(kv_layer), off(heads), 0.3, off(window), cross, bias, off(ahead * (not cross))
@@ -114,7 +114,7 @@ class Caller:
             (program.add_store, qkv, heads * size, kv_layer),
             (program.add_output, name, rng.choice([hidden, qkv])),
             (program.add_keep_outputs, lambda: [off(hidden), off(qkv)]),
-            (program.add_attend, lambda: _engine.Attender(*mask), qkv, mixed, name),
+            (program.add_attend, lambda: _native.Attender(*mask), qkv, mixed, name),
             (program.add_linear, lambda: self.linear(width, heads * size), mixed, hidden, True),
             (program.add_output, "hidden", hidden),
         ]

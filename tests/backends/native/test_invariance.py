@@ -21,7 +21,7 @@ from tiny import VOCABULARY
 
 import headlong
 from headlong.backends import packing
-from headlong.backends.native import _engine
+from headlong.core import _native
 from headlong.core.draft import ROOT
 
 # The architecture, its weights' type, and the precision.
@@ -39,7 +39,7 @@ MODELS = [
 ]
 
 
-@pytest.fixture(params=_engine.kernel_sets(), autouse=True)
+@pytest.fixture(params=_native.kernel_sets(), autouse=True)
 def _kernels(request, monkeypatch):
     monkeypatch.setenv("HEADLONG_KERNELS", request.param)
 
@@ -130,12 +130,12 @@ def test_storing_float32_as_bfloat16_changes_no_bit(checkpoint, tmp_path, monkey
 
 def test_another_library_s_floating_point_mode_does_not_show():
     weights = np.full((64, 16), 1e-30, np.float32)
-    engine = _engine.Engine(_engine.kernel_sets()[0], 2)
-    projection = _engine.NativeProjection(
-        engine.pack([weights], False), None, None, _engine.Activation.none
+    engine = _native.Engine(_native.kernel_sets()[0], 2)
+    projection = _native.NativeProjection(
+        engine.pack([weights], False), None, None, _native.Activation.none
     )
     head, subnormal_products = (
-        _engine.LMHeadKernel(engine, projection),
+        _native.LMHeadKernel(engine, projection),
         np.full((1, 16), 1e-10, np.float32),
     )
     head.project(subnormal_products)

@@ -7,22 +7,22 @@ from safetensors.numpy import load_file, save_file
 from support import CHAT, FLAN, T5, answer_of, chain_logits, request_for, scheduler_of
 
 import headlong
-from headlong.backends.native import _engine
 from headlong.backends.smoothing import smoothing_factors
+from headlong.core import _native
 
 GROUP = 32
 
 
-@pytest.fixture(params=_engine.kernel_sets())
+@pytest.fixture(params=_native.kernel_sets())
 def kernels(request):
     return request.param
 
 
 def multiplier(kernels, weights, precision, factors=None):
-    engine = _engine.Engine(kernels, 2)
-    matrix = engine.pack([weights], False, _engine.Precision[precision], factors)
-    head = _engine.LMHeadKernel(
-        engine, _engine.NativeProjection(matrix, None, None, _engine.Activation.none)
+    engine = _native.Engine(kernels, 2)
+    matrix = engine.pack([weights], False, _native.Precision[precision], factors)
+    head = _native.LMHeadKernel(
+        engine, _native.NativeProjection(matrix, None, None, _native.Activation.none)
     )
 
     def multiply(rows):

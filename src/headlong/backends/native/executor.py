@@ -10,8 +10,7 @@ import numpy.typing as npt
 
 from headlong.backends import machine
 from headlong.backends.executor import CompiledProgram, Output, Step
-from headlong.backends.native import _engine
-from headlong.core import checks
+from headlong.core import _native, checks
 from headlong.core.batch import Floats, SequenceRows
 from headlong.core.errors import unknown_name
 from headlong.core.precision import Precision
@@ -26,13 +25,13 @@ class NativeExecutor:
     available_memory = staticmethod(machine.available_memory)
 
     def __init__(self, threads: int | None) -> None:
-        runnable = _engine.kernel_sets()
+        runnable = _native.kernel_sets()
         kernels = os.environ.get(KERNELS_VARIABLE) or runnable[0]
         if kernels not in runnable:
             raise unknown_name(f"{KERNELS_VARIABLE} for this processor:", kernels, runnable)
         count = machine.usable_cores() if threads is None else threads
-        count = checks.integer("threads", count, 1, _engine.MAX_THREADS)
-        self._engine = _engine.Engine(kernels, count)
+        count = checks.integer("threads", count, 1, _native.MAX_THREADS)
+        self._engine = _native.Engine(kernels, count)
 
     def pack(
         self,
@@ -40,18 +39,18 @@ class NativeExecutor:
         gated: bool,
         precision: Precision,
         smoothing: Floats | None,
-    ) -> _engine.Matrix:
-        return self._engine.pack(parts, gated, _engine.Precision[precision], smoothing)
+    ) -> _native.Matrix:
+        return self._engine.pack(parts, gated, _native.Precision[precision], smoothing)
 
     def quantize(
-        self, matrix: _engine.Matrix, precision: Precision, smoothing: Floats
-    ) -> _engine.Matrix:
-        return self._engine.quantize(matrix, _engine.Precision[precision], smoothing)
+        self, matrix: _native.Matrix, precision: Precision, smoothing: Floats
+    ) -> _native.Matrix:
+        return self._engine.quantize(matrix, _native.Precision[precision], smoothing)
 
-    def kv_cache(self, layers: int, heads: int, head_size: int) -> _engine.KVCache:
-        return _engine.KVCache(self._engine, layers, heads, head_size)
+    def kv_cache(self, layers: int, heads: int, head_size: int) -> _native.KVCache:
+        return _native.KVCache(self._engine, layers, heads, head_size)
 
-    def compile(self, steps: Sequence[Step], cache: _engine.KVCache) -> CompiledProgram:
+    def compile(self, steps: Sequence[Step], cache: _native.KVCache) -> CompiledProgram:
         program = _program(steps, cache)
 
         def run(batch: Sequence[SequenceRows], vectors: Floats | None) -> dict[str, Floats]:
@@ -63,15 +62,15 @@ class NativeExecutor:
 
         return run
 
-    def lm_head(self, matrix: _engine.Matrix, projection: op.Projection) -> _engine.LMHeadKernel:
-        return _engine.LMHeadKernel(self._engine, _projection(matrix, projection))
+    def lm_head(self, matrix: _native.Matrix, projection: op.Projection) -> _native.LMHeadKernel:
+        return _native.LMHeadKernel(self._engine, _projection(matrix, projection))
 
     def to_host(self, array: Floats) -> Floats:
         return array.copy()
 
 
-def _program(steps: Sequence[Step], kv_cache: _engine.KVCache) -> _engine.NativeProgram:
-    program = _engine.NativeProgram(kv_cache)
+def _program(steps: Sequence[Step], kv_cache: _native.KVCache) -> _native.NativeProgram:
+    program = _native.NativeProgram(kv_cache)
 
     @cache
     def number(buffer: op.Buffer) -> int:
@@ -97,8 +96,8 @@ def _program(steps: Sequence[Step], kv_cache: _engine.KVCache) -> _engine.Native
                 program.add_store(number(buffer), offset, kv_layer)
             case op.Attend(queries, out, layer, heads, scale, cross, bias, window, radius):
                 bias = _NO_BIAS if bias is None else bias
-                reach = 2 * radius + 1 if radius is not None else window or _engine.MAX_SIZE
-                attender = _engine.Attender(layer, heads, scale, reach, cross, bias, radius or 0)
+                reach = 2 * radius + 1 if radius is not None else window or _native.MAX_SIZE
+                attender = _native.Attender(layer, heads, scale, reach, cross, bias, radius or 0)
                 program.add_attend(attender, number(queries), number(out), attention_output)
             case op.KeepOutputs(kept):
                 program.add_keep_outputs([number(buffer) for buffer in kept])
@@ -109,14 +108,14 @@ def _program(steps: Sequence[Step], kv_cache: _engine.KVCache) -> _engine.Native
     return program
 
 
-def _projection(matrix: _engine.Matrix, projection: op.Projection) -> _engine.NativeProjection:
-    norm, activation = projection.norm, _engine.Activation[projection.activation]
-    return _engine.NativeProjection(
+def _projection(matrix: _native.Matrix, projection: op.Projection) -> _native.NativeProjection:
+    norm, activation = projection.norm, _native.Activation[projection.activation]
+    return _native.NativeProjection(
         matrix, _norm(norm) if norm else None, projection.bias, activation
     )
 
 
-def _norm(norm: op.Norm) -> _engine.NativeNorm:
-    return _engine.NativeNorm(
+def _norm(norm: op.Norm) -> _native.NativeNorm:
+    return _native.NativeNorm(
         norm.weight, _NO_BIAS if norm.bias is None else norm.bias, norm.epsilon
     )

@@ -1,4 +1,4 @@
-// The Python face of the engine. headlong/backends/native/_engine.pyi states its types.
+// The Python face of the engine. headlong/core/_native.pyi states its types.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -243,4 +243,4 @@ void bind(nb::module_& module) {
 }  // namespace
 }  // namespace headlong
 
-NB_MODULE(_engine, module) { headlong::bind(module); }
+NB_MODULE(_native, module) { headlong::bind(module); }
