@@ -7,7 +7,7 @@ from typing import Any
 import headlong
 from benchmarks.contenders import Contender, hugging_face, ours
 from benchmarks.race import Lap, race
-from benchmarks.workloads import WORKLOADS, add_row_arguments
+from benchmarks.workloads import WORKLOADS, add_row_arguments, count_changed
 from headlong.backends.machine import usable_cores
 
 PLAIN = "none"
@@ -79,16 +79,11 @@ def main() -> None:
         del contenders
         print(f"\n{name}: {model}, {len(rows)} rows, {arguments.threads} threads")
         if workload.edits:
-            pairs = zip(rows, laps[PLAIN].outputs, strict=True)
-            changed = sum(row["input"].strip() != _unfenced(output.text) for row, output in pairs)
+            changed = count_changed(rows, [output.text for output in laps[PLAIN].outputs])
             print(f"The model changed {changed} of them.")
         report(laps)
         if arguments.batch_size == 1 and "category" in rows[0] and "auto" in laps:
             report_categories([row["category"] for row in rows], laps)
-
-
-def _unfenced(text: str) -> str:
-    return text.strip().removeprefix("```python").partition("```")[0].strip()
 
 
 if __name__ == "__main__":

@@ -26,6 +26,15 @@ class Workload:
         return [self.template.format(**row) for row in rows]
 
 
+def count_changed(rows: list[dict[str, str]], answers: list[str]) -> int:
+    pairs = zip(rows, answers, strict=True)
+    return sum(row["input"].strip() != _unfenced(answer) for row, answer in pairs)
+
+
+def _unfenced(text: str) -> str:
+    return text.strip().removeprefix("```python").partition("```")[0].strip()
+
+
 def add_row_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, help="the folder with the workloads' JSON Lines files")
     parser.add_argument("--first", type=int, default=0, help="the first row to use")
