@@ -1,6 +1,7 @@
-"""CTranslate2 and llama.cpp as contenders. Converted models are kept in a folder for later runs."""
+"""Other programs as contenders. Converted models are kept in a folder for later runs."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -12,11 +13,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub import hf_hub_download
 
 from benchmarks.contenders import Contender, Output, from_clients, prompt_ids
 from headlong.core.options import DEFAULT_BATCH_SIZE
 
+OPENVINO_NGRAM = 3
 _START_SECONDS = 120
 
 
@@ -48,6 +51,39 @@ def ctranslate2(
         )
         answers = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
         return [Output(tokenizer.decode(ids), ids, len(ids)) for ids in answers]
+
+    return generate
+
+
+def openvino(name: str, threads: int, draft_tokens: int, exported: Path) -> Contender:
+    """OpenVINO GenAI with prompt lookup. `exported` is the model as optimum-intel exports it."""
+    import transformers
+
+    # Importing OpenVINO sends a usage report. Either variable stops its reports, and NNCF's.
+    os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", CI="true")
+    runtime, library = import_module("openvino"), import_module("openvino_genai")
+    pipeline = library.LLMPipeline(
+        exported,
+        "CPU",
+        prompt_lookup=True,
+        INFERENCE_NUM_THREADS=threads,
+        ENABLE_CPU_PINNING=False,
+    )
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+
+    def generate(prompts: Sequence[str], limit: int) -> list[Output]:
+        (prompt,) = prompts
+        result = pipeline.generate(
+            runtime.Tensor(np.array([prompt_ids(tokenizer, prompt)], dtype=np.int64)),
+            max_new_tokens=limit,
+            do_sample=False,
+            num_beams=1,
+            num_assistant_tokens=draft_tokens,
+            max_ngram_size=OPENVINO_NGRAM,
+        )
+        (ids,) = result.tokens
+        passes = len(result.perf_metrics.raw_metrics.m_batch_sizes)
+        return [Output(tokenizer.decode(ids, skip_special_tokens=True), ids, passes)]
 
     return generate
 

@@ -2,6 +2,7 @@
 
 import argparse
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import headlong
 from benchmarks.contenders import Contender, hugging_face, ours, prompt_ids
-from benchmarks.peer_programs import ctranslate2, llama_cpp
+from benchmarks.peer_programs import OPENVINO_NGRAM, ctranslate2, llama_cpp, openvino
 from benchmarks.race import race
 from benchmarks.workloads import SMALL_CHAT, WORKLOADS, Workload, add_row_arguments
 from headlong.backends.machine import usable_cores
@@ -24,6 +25,8 @@ LLAMA_SETTINGS: dict[str, dict[str, list[str]]] = {
     "chat": {"plain": [], "n-grams 2, 4": [*_SHORT_NGRAMS, "4"]},
     "prefill": {"plain": []},
 }
+# The best draft lengths found, on a processor with AMX.
+_OPENVINO_DRAFT_TOKENS = {"chat": 5, "proofread": 10, "code-edit": 32}
 _PREFILL = Workload(SMALL_CHAT, "news-articles", "{input}", 1, rows=3)
 _PREFILL_TOKENS = 1024
 # Given several batches at once, CTranslate2 sorts them by length and Headlong keeps its batch full.
@@ -69,6 +72,12 @@ MATCHES = [
         for workload in ("chat", "proofread", "code-edit", "prefill")
         for theirs, precision in (("bf16", "bfloat16"), ("q8_0", "int8"))
     ),
+    # OpenVINO computes in bfloat16 or float32, as suits the processor. In 8 bits it was slower.
+    *(
+        Match(workload, "OpenVINO", "fp16", precision)
+        for workload in _OPENVINO_DRAFT_TOKENS
+        for precision in ("full", "bfloat16")
+    ),
 ]
 
 
@@ -90,6 +99,10 @@ def peer_settings(
         return {"plain": hugging_face(model, threads)}
     if match.peer == "CTranslate2":
         return {"plain": ctranslate2(model, threads, kind, converted)}
+    if match.peer == "OpenVINO":
+        tokens = _OPENVINO_DRAFT_TOKENS[match.workload]
+        setting = f"n-grams {OPENVINO_NGRAM}, {tokens}"
+        return {setting: openvino(model, threads, tokens, arguments.openvino)}
     return {
         name: stack.enter_context(
             llama_cpp(model, threads, kind, flags, arguments.llama_cpp, converted)
@@ -122,14 +135,43 @@ def play(match: Match, arguments: argparse.Namespace) -> str:
     return f"| {' | '.join(map(str, cells))} | {laps[setting].equal_to(lap)} |"
 
 
-def main() -> None:
+def parse(flags: Sequence[str] | None = None) -> tuple[list[Match], argparse.Namespace]:
+    """The matches that the command line asks for, and its arguments."""
+    peers = list(dict.fromkeys(match.peer for match in MATCHES))
+    precisions = list(dict.fromkeys(match.precision for match in MATCHES))
     parser = argparse.ArgumentParser(description=__doc__)
     add_row_arguments(parser)
     parser.add_argument("--llama-cpp", type=Path, help="its folder; without it, it is left out")
+    parser.add_argument(
+        "--openvino", type=Path, help=f"its export of {SMALL_CHAT}; without it, it is left out"
+    )
     parser.add_argument("--converted", type=Path, default=Path("build/peers"))
+    parser.add_argument("--peers", nargs="+", choices=peers, help="only these")
+    parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
     parser.add_argument("--only", nargs="+", default=[""], help="tasks whose title starts so")
     parser.add_argument("--threads", type=int, default=usable_cores())
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(flags)
+
+    for peer, flag, folder in (
+        ("llama.cpp", "--llama-cpp", arguments.llama_cpp),
+        ("OpenVINO", "--openvino", arguments.openvino),
+    ):
+        if folder is None:
+            if peer in (arguments.peers or ()):
+                parser.error(f"{peer} needs {flag}")
+            peers.remove(peer)
+    matches = [
+        match
+        for match in MATCHES
+        if match.peer in (arguments.peers or peers)
+        and match.precision in arguments.precisions
+        and match.title.startswith(tuple(arguments.only))
+    ]
+    return matches, arguments
+
+
+def main() -> None:
+    matches, arguments = parse()
     warnings.simplefilter("ignore", headlong.HeadlongWarning)
     arguments.converted.mkdir(parents=True, exist_ok=True)
 
@@ -137,10 +179,8 @@ def main() -> None:
         "| task | rows | precision | Headlong | tokens a pass | peer | its speed | ratio |", end=""
     )
     print(" same output |\n" + "|---" * 9 + "|")
-    for match in MATCHES:
-        runnable = arguments.llama_cpp or match.peer != "llama.cpp"
-        if runnable and match.title.startswith(tuple(arguments.only)):
-            print(play(match, arguments), flush=True)
+    for match in matches:
+        print(play(match, arguments), flush=True)
 
 
 if __name__ == "__main__":

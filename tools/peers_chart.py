@@ -6,7 +6,12 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
 TIMES = "\N{MULTIPLICATION SIGN}"
-COLOURS = {"CTranslate2": "#3b6fb6", "llama.cpp": "#d1772b", "transformers": "#6b9a47"}
+COLOURS = {
+    "CTranslate2": "#3b6fb6",
+    "llama.cpp": "#d1772b",
+    "OpenVINO": "#8a5fb0",
+    "transformers": "#6b9a47",
+}
 
 
 def table() -> list[dict[str, str]]:
@@ -23,6 +28,8 @@ def main() -> None:
     figure, axes = plt.subplots(figsize=(8, 0.3 * len(rows) + 0.9), layout="constrained")
     for peer, colour in COLOURS.items():
         places = [place for place, row in enumerate(rows) if row["peer"].startswith(peer)]
+        if not places:
+            continue
         labels = [rows[place]["ratio"] for place in places]
         ratios = [float(label.removesuffix(TIMES)) for label in labels]
         bars = axes.barh(places, ratios, color=colour, label=f"over {peer}")
