@@ -4,8 +4,11 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace headlong {
+
+using Indices = std::vector<std::int32_t>;
 
 // Bounds every size and position, so that sums and small multiples of them fit an int.
 constexpr int kMaxSize = 1 << 24;

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <memory>
-#include <utility>
+#include <optional>
 #include <vector>
 
-#include "projection.h"
+#include "sampler.h"
+#include "screening.h"
 
 namespace headlong {
 
@@ -14,26 +15,55 @@ class LMHeadKernel {
   LMHeadKernel(std::shared_ptr<Engine> engine, Projection projection);
 
   [[nodiscard]] Engine& engine() const { return *engine_; }
+  [[nodiscard]] int vocabulary() const { return projection_.matrix().outputs(); }
 
-  // Returns each row's best token: the lowest id among equals, or -1 if a logit is not finite.
+  // Lets it compute only the logits that a question needs. These are the projection's own.
+  void allow_screening(std::optional<Norm> norm, std::optional<std::vector<float>> bias);
+
+  // Takes the rows that later questions are about, and returns whether each has finite logits.
+  std::vector<bool> prepare(const float* hidden, int rows, int width);
   std::vector<int> project(const float* hidden, int rows, int width);
 
-  [[nodiscard]] std::vector<float> logits(int row) const;
-  // The `count` best tokens with their logits, best first and the lowest id among equals.
-  [[nodiscard]] std::vector<std::pair<int, float>> top(int row, int count) const;
-  [[nodiscard]] float log_sum_exp(int row) const;
-  // A few tokens' logits for one hidden state. The latest projection stays as it is.
-  std::vector<float> logits_of(const float* hidden, int width, const std::vector<int>& tokens);
+  // The lowest id among equals.
+  int best(int row);
+  Top top(int row, int count);
+  // See Sampler::sample.
+  int sample(int row, const Sampler& sampler, const Processors& processors, const Indices& answer);
+  const float* all_logits(int row);
+  std::vector<float> logits(int row);
+  float log_sum_exp(int row);
+  // The logits as far as they are known without more work: good enough to draft from.
+  std::vector<float> rough_logits(int row) const;
+  Top rough_top(int row, int count);
+  // Of a screened row, or else the logits themselves.
+  std::vector<float> upper_bounds(int row);
+  // A few tokens' logits for one hidden state. The prepared rows stay as they are.
+  std::vector<float> logits_of(const float* hidden, int width, const Indices& tokens);
 
  private:
-  [[nodiscard]] int vocabulary() const { return projection_.matrix().outputs(); }
-  [[nodiscard]] const float* row_of(int row) const;
+  class Rescorer;
+
+  [[nodiscard]] std::ptrdiff_t stride() const { return padded_stride(vocabulary()); }
+  [[nodiscard]] float* row_of(int row) const;
+  [[nodiscard]] float shift_of(int row) const;
+  bool screen_rows();
+  void project_all();
+  template <class Use>
+  auto with_row(int row, const Use& use);
 
   std::shared_ptr<Engine> engine_;
   Projection projection_;
-  Scratch logits_;
-  Scratch sparse_logits_;
+  std::optional<Screening> screening_;
   int rows_ = 0;
+  std::vector<float> hidden_;
+  // While there is a screen, `logits_` has its estimates, and each row a margin but no best token.
+  const Screen* screen_ = nullptr;
+  std::vector<Screen::Margin> margins_;
+  std::vector<int> best_;
+  Scratch normalised_;
+  Scratch logits_;
+  Scratch bounds_;
+  Scratch sparse_logits_;
 };
 
 }  // namespace headlong

@@ -6,11 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "checks.h"
 #include "kernels/api.h"
 
 namespace headlong {
-
-using Indices = std::vector<std::int32_t>;
 
 // One sequence's rows: see headlong.core.batch.SequenceRows.
 struct Segment {

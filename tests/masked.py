@@ -8,9 +8,8 @@ import numpy as np
 import tiny
 import torch
 import transformers
+from gumbel import gumbel_noise
 from safetensors.torch import save_file
-
-from headlong.sampling.sampler import gumbel_noise
 
 MASK = tiny.VOCABULARY - 1
 BLOCK = 4

@@ -6,8 +6,8 @@ import numpy as np
 import tiny
 import torch
 import transformers
+from gumbel import gumbel_noise
 
-from headlong.sampling.sampler import gumbel_noise
 from headlong.search.rollouts import SEED_STRIDE
 
 PROMPT = "the cat sat on the mat"

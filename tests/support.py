@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from headlong.backends.base import Backend
+from headlong.core.batch import Scores
 from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.engine.registry import parse_drafter
@@ -123,7 +124,7 @@ def replay(draft, request, answer, costs=None, tenant_state=None, **context):
     return passes
 
 
-class ListScores(list):
+class ListScores(list, Scores):
     """Scores from a list of rows of logits."""
 
     def best(self, row):

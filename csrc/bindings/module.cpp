@@ -1,27 +1,10 @@
 // The Python face of the engine. headlong/core/_native.pyi states its types.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-#include "head.h"
+#include "bindings/bindings.h"
 #include "program.h"
 
-namespace nb = nanobind;
-
 namespace headlong {
-namespace {
-
-using Weights = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-using NewFloats = nb::ndarray<nb::numpy, float>;
-using SegmentFields =
-    std::tuple<Indices, Indices, Indices, Indices, Indices, std::vector<Indices>, Indices, int>;
 
 // Once the interpreter is exiting, Python ends a daemon thread that asks for its lock by unwinding
 // the stack. That would abort the process in the frames above, so such a thread sleeps here.
@@ -34,37 +17,9 @@ using SegmentFields =
   [[maybe_unused]] const PyThreadState* retaken = if_unwound.release();
 }
 
-// Runs `call` with the engine to itself, while other Python threads go on.
-template <class Call>
-auto exclusively(Engine& engine, const Call& call) {
-  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(PyEval_SaveThread(),
-                                                                          retake_interpreter);
-  const std::scoped_lock lock(engine.mutex);
-  return call();
-}
+namespace {
 
-template <class Owner, class Result, class... Arguments>
-auto exclusive(Result (Owner::*method)(Arguments...)) {
-  return [method](Owner& owner, Arguments... arguments) {
-    return exclusively(owner.engine(), [&] { return (owner.*method)(arguments...); });
-  };
-}
-
-template <class Array>
-int extent(const Array& array, std::size_t axis) {
-  return within(static_cast<std::int64_t>(array.shape(axis)), 0, kMaxSize, "an array's extent");
-}
-
-std::vector<float> to_vector(const Floats& array) {
-  return {array.data(), array.data() + array.size()};
-}
-
-NewFloats to_array(std::vector<float> values, std::initializer_list<std::size_t> shape) {
-  auto kept = std::make_unique<std::vector<float>>(std::move(values));
-  const nb::capsule owner(
-      kept.get(), [](void* vector) noexcept { delete static_cast<std::vector<float>*>(vector); });
-  return {kept.release()->data(), shape, owner};
-}
+using Weights = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 // numpy has no bfloat16, so its bits arrive as uint16.
 Storage storage_of(const Weights& weights) {
@@ -102,10 +57,7 @@ nb::dict run(Program& program, std::vector<SegmentFields> fields,
       given ? Vectors{given->data(), extent(*given, 0), extent(*given, 1)} : Vectors{};
   std::vector<Segment> segments;
   segments.reserve(fields.size());
-  for (SegmentFields& one : fields) {
-    segments.push_back(
-        std::apply([](auto&... field) { return Segment{std::move(field)...}; }, one));
-  }
+  for (SegmentFields& one : fields) segments.push_back(segment_of(one));
   Outputs outputs = exclusively(program.engine(), [&] { return program.run(segments, vectors); });
   nb::dict arrays;
   for (auto& [name, output] : outputs) {
@@ -185,41 +137,6 @@ void bind_program(nb::module_& module) {
       .def("run", run, nb::arg(), nb::arg("vectors") = nb::none());
 }
 
-void bind_head(nb::module_& module) {
-  nb::class_<LMHeadKernel>(module, "LMHeadKernel")
-      .def(nb::init<std::shared_ptr<Engine>, Projection>())
-      .def("project",
-           [](LMHeadKernel& head, const Floats& hidden) {
-             require(hidden.ndim() == 2, "hidden states must be a matrix");
-             return exclusively(head.engine(), [&] {
-               return head.project(hidden.data(), extent(hidden, 0), extent(hidden, 1));
-             });
-           })
-      .def("logits",
-           [](const LMHeadKernel& head, int row) {
-             std::vector<float> logits =
-                 exclusively(head.engine(), [&] { return head.logits(row); });
-             const std::size_t count = logits.size();
-             return to_array(std::move(logits), {count});
-           })
-      .def("logits_of",
-           [](LMHeadKernel& head, const Floats& hidden, int row, const std::vector<int>& tokens) {
-             require(hidden.ndim() == 2, "hidden states must be a matrix");
-             const int width = extent(hidden, 1);
-             const std::ptrdiff_t index = within(row, 0, extent(hidden, 0) - 1, "the row");
-             return exclusively(head.engine(), [&] {
-               return head.logits_of(hidden.data() + index * width, width, tokens);
-             });
-           })
-      .def("top",
-           [](const LMHeadKernel& head, int row, int count) {
-             return exclusively(head.engine(), [&] { return head.top(row, count); });
-           })
-      .def("log_sum_exp", [](const LMHeadKernel& head, int row) {
-        return exclusively(head.engine(), [&] { return head.log_sum_exp(row); });
-      });
-}
-
 void bind(nb::module_& module) {
   // A model that lives until the interpreter exits is not a leak worth a warning.
   nb::set_leak_warnings(false);
@@ -237,7 +154,9 @@ void bind(nb::module_& module) {
            nb::arg("smoothing") = nb::none())
       .def("quantize", quantize);
   bind_program(module);
+  bind_sampling(module);
   bind_head(module);
+  bind_drafting(module);
 }
 
 }  // namespace

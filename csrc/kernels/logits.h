@@ -54,10 +54,57 @@ inline float log_sum_exp(const float* values, int count) {
   return peak + static_cast<float>(__builtin_log(total));
 }
 
+inline void measure_panel(const Panels& head, const Panels& screen, int panel, const float* centre,
+                          const float* factors, float* errors, float* norms) {
+  Panels exact = head;
+  Panels rough = screen;
+  exact.data += panel * exact.panel_bytes;
+  rough.data += panel * rough.panel_bytes;
+  Vec error_squares[2] = {};
+  Vec exact_squares[2] = {};
+  Vec rough_squares[2] = {};
+  for (int first = 0; first < head.padded_inputs; first += kGroup) {
+    WeightGroup weights;
+    WeightGroup rounded;
+    read_group(exact, first, weights);
+    read_group(rough, first, rounded);
+    for (int input = 0; input < kGroup; ++input) {
+      const float factor = factors[first + input];
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        const Vec weight = weights[half][input] * factor;
+        const Vec code = rounded[half][input] * factor;
+        const Vec error = weight - centre[first + input] * factor - code;
+        error_squares[half] = multiply_add(error, error, error_squares[half]);
+        exact_squares[half] = multiply_add(weight, weight, exact_squares[half]);
+        rough_squares[half] = multiply_add(code, code, rough_squares[half]);
+      }
+    }
+  }
+  for (int half = 0; half < 2; ++half) {
+    const std::ptrdiff_t first =
+        std::ptrdiff_t{panel} * kPanelOutputs + std::ptrdiff_t{half} * kLanes;
+    store(errors + first, error_squares[half]);
+    store(norms + first, most(exact_squares[half], rough_squares[half]));
+  }
+}
+
+inline void add_margins(const float* estimates, int count, float constant, const float* errors,
+                        float per_error, const float* norms, float per_norm, float* out) {
+  for (int at = 0; at < count; at += kLanes) {
+    const Vec margin =
+        multiply_add(load(errors + at), splat(per_error),
+                     multiply_add(load(norms + at), splat(per_norm), splat(constant)));
+    store(out + at, load(estimates + at) + margin);
+  }
+}
+
 constexpr LogitKernels kLogitKernels = {
     .argmax = argmax,
     .next_above = next_above,
     .log_sum_exp = log_sum_exp,
+    .measure_panel = measure_panel,
+    .add_margins = add_margins,
 };
 
 }  // namespace headlong::HEADLONG_TARGET

@@ -61,12 +61,18 @@ class Cache:
 
 
 class Head:
-    def __init__(self, matrix, projection):
+    def __init__(self, matrix, projection, screened=False):
         self.apply = lambda hidden: linear(matrix, projection, hidden.values)
 
-    def project(self, hidden):
+    def prepare(self, hidden):
         self.kept = self.apply(hidden)
-        return np.where(np.isfinite(self.kept).all(1), self.kept.argmax(1), -1).tolist()
+        return np.isfinite(self.kept).all(1).tolist()
+
+    def best(self, row):
+        return int(self.kept[row].argmax())
+
+    def sample(self, *_):
+        return -1
 
     def logits(self, row):
         return self.kept[row].copy()
@@ -81,9 +87,14 @@ class Head:
     def logits_of(self, hidden, row, tokens):
         return self.apply(hidden[row])[tokens].tolist()
 
+    rough_top, rough_logits = top, logits
+
 
 class NumpyExecutor:
     kv_cache, lm_head = Cache, Head
+
+    def draft_loop(self, *_):
+        return None
 
     def pack(self, parts, gated, precision, smoothing):
         matrix = Matrix(widen(np.concatenate(parts)), 32)

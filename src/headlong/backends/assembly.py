@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from headlong.backends.base import Backend
 from headlong.backends.executor import Executor
 from headlong.backends.packing import PackedLayer, PackedProgram, Packer
-from headlong.backends.runner import PackedDecoder
+from headlong.backends.runner import LMHead, PackedDecoder
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking
 from headlong.core.precision import Precision
 from headlong.models.operations import Architecture
+
+# The LM head's screen takes up to a byte for each weight, and no more than this of spare memory.
+_MAX_SCREEN_SHARE = 0.25
 
 
 def assemble(executor: Executor, architecture: Architecture, precision: Precision) -> Backend:
@@ -40,7 +43,9 @@ class _PackedModel:
     def backend(self) -> Backend:
         cache = self.executor.kv_cache(*self.cache_shape)
         decoder = PackedDecoder(self.executor, cache, self.decoder, self.head)
-        runner = decoder.runner(self.decoder)
+        weights = self.head.matrix.rows * self.head.matrix.inputs
+        screened = weights <= _MAX_SCREEN_SHARE * self.spare_bytes
+        runner = decoder.runner(self.decoder, LMHead(self.executor, self.head, screened=screened))
         return Backend(
             decoder=runner,
             encoder=decoder.runner(self.encoder, runner.head) if self.encoder else None,

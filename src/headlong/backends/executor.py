@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy.typing as npt
 
+from headlong.core import _native
 from headlong.core.batch import Floats, SequenceRows
 from headlong.core.precision import Precision
 from headlong.models import operations as op
@@ -20,6 +21,8 @@ DeviceArray: TypeAlias = Any
 CompiledProgram: TypeAlias = Callable[
     [Sequence[SequenceRows], Floats | None], Mapping[str, DeviceArray]
 ]
+# Does what the `growth` of each of these rows asks for.
+TreeGrower: TypeAlias = Callable[[Sequence[SequenceRows]], None]
 
 
 class PackedMatrix(Protocol):
@@ -70,16 +73,27 @@ class KVStorage(Protocol):
 
 
 class LogitsKernel(Protocol):
-    """An LM head. It keeps the logits that it last projected, and answers as `Scores` does."""
+    """An LM head. It answers as `Scores` does, about the rows that it last prepared."""
 
-    def project(self, hidden: DeviceArray, /) -> list[int]:
-        """Returns each row's best token, or -1 if one of its logits is not finite."""
+    def prepare(self, hidden: DeviceArray, /) -> list[bool]:
+        """Returns whether each row's logits are all finite."""
 
-    def logits(self, row: int, /) -> Floats: ...
+    def best(self, row: int, /) -> int: ...
     def top(self, row: int, count: int, /) -> list[tuple[int, float]]: ...
+    def logits(self, row: int, /) -> Floats: ...
     def log_sum_exp(self, row: int, /) -> float: ...
+    def sample(
+        self,
+        row: int,
+        sampler: _native.NativeSampler,
+        processors: _native.LogitsProcessors,
+        answer: Sequence[int],
+        /,
+    ) -> int: ...
+    def rough_top(self, row: int, count: int, /) -> list[tuple[int, float]]: ...
+    def rough_logits(self, row: int, /) -> Floats: ...
     def logits_of(self, hidden: DeviceArray, row: int, tokens: Sequence[int], /) -> list[float]:
-        """A few logits for one row of `hidden`. Those that it keeps stay as they are."""
+        """A few logits for one row of `hidden`. The prepared rows stay as they are."""
 
 
 class Executor(Protocol):
@@ -101,7 +115,19 @@ class Executor(Protocol):
     def compile(self, steps: Sequence[Step], cache: Any) -> CompiledProgram:
         """Many programs are kept for long, so none should hold activations between passes."""
 
-    def lm_head(self, matrix: Any, projection: op.Projection) -> LogitsKernel: ...
+    def lm_head(
+        self, matrix: Any, projection: op.Projection, screened: bool = False
+    ) -> LogitsKernel:
+        """A `screened` one may keep a copy in few bits, to find the logits that it can skip."""
+
+    def draft_loop(
+        self, program: Any, head: Any, shortlist: Sequence[int], original_head: Any
+    ) -> TreeGrower | None:
+        """`head` scores the shortlist, or all tokens if it is empty, and the original its best.
+
+        Without such a loop, the drafter sends the rows of each step itself.
+        """
+
     def to_host(self, array: DeviceArray) -> Floats:
         """A copy."""
 

@@ -2,15 +2,17 @@
 
 import copy
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
+from typing import cast
 
 import numpy as np
 
 from headlong.backends.executor import DeviceArray, LogitsKernel, PackedMatrix
 from headlong.backends.packing import PackedLayer
-from headlong.backends.runner import LMHead, PackedDecoder, ProgramScores
+from headlong.backends.runner import LMHead, PackedDecoder, ProgramRunner, ProgramScores
 from headlong.backends.smoothing import SAMPLE_ROWS, smoothing_factors
 from headlong.core.batch import Floats, ForwardBatch, Scores
 from headlong.core.precision import Precision
@@ -23,6 +25,7 @@ _MAX_MEMORY_SHARE = 0.5
 _EXTRA_CANDIDATES = 2
 # Of a whole row of logits, this many of the best are the original head's.
 _RESCORED_LOGITS = 8
+_NO_SCORES = cast("Scores", None)
 
 
 def _smoothing_of(layer: PackedLayer) -> Floats:
@@ -76,7 +79,11 @@ class QuantizedRunner:
         self._executor, self._head = original.executor, original.head._replace(matrix=head)
         self._original_head = self._executor.lm_head(*original.head)
         program = original.program.with_linear_layers(layers)
-        self._runner = original.runner(program, LMHead(self._executor, self._head))
+        self._use(original.runner(program, LMHead(self._executor, self._head)))
+
+    @property
+    def grows_trees(self) -> bool:
+        return self._grow is not None
 
     @property
     def pass_bytes(self) -> int:
@@ -88,7 +95,7 @@ class QuantizedRunner:
 
     def restrict(self, tokens: Sequence[int]) -> None:
         """Scores only these tokens. That is quick if they start with those that it had."""
-        (whole, projection), before, listed = self._head, self._runner.head, list(tokens)
+        (whole, projection), before, listed = self._head, self._runner.head, array("i", tokens)
         if before.shortlist and listed[: len(before.shortlist)] == before.shortlist:
             matrix = whole.select(listed[len(before.shortlist) :], before.matrix)
         else:
@@ -96,14 +103,26 @@ class QuantizedRunner:
         if projection.bias is not None:
             projection = replace(projection, bias=projection.bias[listed])
         head = LMHead(self._executor, PackedLayer(matrix, projection), listed, whole.rows)
-        self._runner = replace(self._runner, head=head)
+        self._use(replace(self._runner, head=head))
+
+    def _use(self, runner: ProgramRunner) -> None:
+        head = runner.head
+        parts = runner.program, head.kernel, head.shortlist or (), self._original_head
+        self._runner, self._grow = runner, self._executor.draft_loop(*parts)
 
     def run(self, batch: ForwardBatch) -> list[Scores]:
-        return [_RescoredScores(scores, self._original_head) for scores in self._runner.run(batch)]
+        stepping = [rows for rows in batch if rows.growth is None]
+        if self._grow and len(stepping) < len(batch):
+            self._grow(batch)
+        stepped = iter(self._runner.run(stepping) if stepping else ())
+        return [
+            _NO_SCORES if rows.growth else _RescoredScores(next(stepped), self._original_head)
+            for rows in batch
+        ]
 
 
 @dataclass(slots=True)
-class _RescoredScores:
+class _RescoredScores(Scores):
     quantized: ProgramScores
     original_head: LogitsKernel
     # The row that was last rescored, with those tokens' quantized and original logits.

@@ -14,7 +14,8 @@ from headlong.backends.executor import (
     Step,
 )
 from headlong.backends.packing import HIDDEN, PackedLayer, PackedProgram
-from headlong.core.batch import Floats, ForwardBatch
+from headlong.core import _native
+from headlong.core.batch import Floats, ForwardBatch, Scores
 from headlong.core.errors import NotFiniteError
 
 # Logits are computed when first asked for, this many rows at a time. That bounds their memory,
@@ -23,7 +24,7 @@ _BLOCK_ROWS = 84
 
 
 class LMHead:
-    """An LM head, with the logits of the block of rows that it last projected."""
+    """An LM head, with the block of rows that it last projected."""
 
     def __init__(
         self,
@@ -31,21 +32,22 @@ class LMHead:
         layer: PackedLayer,
         shortlist: Sequence[int] | None = None,
         vocabulary_size: int = 0,
+        screened: bool = False,
     ) -> None:
         """A head for only a part of the vocabulary has a `shortlist`: the token of each row."""
-        self.kernel, self.matrix = executor.lm_head(*layer), layer.matrix
+        self.kernel, self.matrix = executor.lm_head(*layer, screened), layer.matrix
         self.shortlist, self.vocabulary_size = shortlist, vocabulary_size
-        self.best: list[int] = []
+        self._finite: list[bool] = []
         self._hidden: DeviceArray = None
         self._first = 0
 
     def project(self, hidden: DeviceArray, row: int) -> int:
         """Returns the row's number in the block."""
-        if hidden is not self._hidden or not 0 <= row - self._first < len(self.best):
+        if hidden is not self._hidden or not 0 <= row - self._first < len(self._finite):
             self._hidden = None
-            self.best = self.kernel.project(hidden[row : row + _BLOCK_ROWS])
+            self._finite = self.kernel.prepare(hidden[row : row + _BLOCK_ROWS])
             self._hidden, self._first = hidden, row
-        if self.best[row - self._first] < 0:
+        if not self._finite[row - self._first]:
             raise NotFiniteError(
                 "The model's logits are not finite numbers. Its weights are probably damaged: "
                 "download the checkpoint again."
@@ -54,7 +56,7 @@ class LMHead:
 
 
 @dataclass(slots=True)
-class ProgramScores:
+class ProgramScores(Scores):
     """Tokens that a head's shortlist lacks have the logit minus infinity."""
 
     head: LMHead
@@ -64,8 +66,8 @@ class ProgramScores:
     rows: range
 
     def best(self, row: int) -> int:
-        place, head = self._place(row), self.head
-        return head.best[place] if head.shortlist is None else head.shortlist[head.best[place]]
+        best, tokens = self.head.kernel.best(self._place(row)), self.head.shortlist
+        return best if tokens is None else tokens[best]
 
     def top(self, row: int, count: int) -> list[tuple[int, float]]:
         top, tokens = self.head.kernel.top(self._place(row), count), self.head.shortlist
@@ -81,6 +83,27 @@ class ProgramScores:
 
     def log_sum_exp(self, row: int) -> float:
         return self.head.kernel.log_sum_exp(self._place(row))
+
+    def sample(
+        self,
+        row: int,
+        sampler: _native.NativeSampler,
+        processors: _native.LogitsProcessors,
+        answer: Sequence[int],
+    ) -> int:
+        if self.head.shortlist is not None:
+            return -1
+        return self.head.kernel.sample(self._place(row), sampler, processors, answer)
+
+    def rough_top(self, row: int, count: int) -> list[tuple[int, float]]:
+        if self.head.shortlist is not None:
+            return self.top(row, count)
+        return self.head.kernel.rough_top(self._place(row), count)
+
+    def rough_logits(self, row: int) -> Floats:
+        if self.head.shortlist is not None:
+            return self.logits(row)
+        return self.head.kernel.rough_logits(self._place(row))
 
     def state(self, row: int) -> DeviceArray:
         return self.hidden[self.rows[row]]

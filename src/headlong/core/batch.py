@@ -8,6 +8,8 @@ from typing import Protocol, Self, TypeAlias, TypeVar, cast
 import numpy as np
 import numpy.typing as npt
 
+from headlong.core import _native
+
 Floats: TypeAlias = npt.NDArray[np.float32]
 Tokens: TypeAlias = npt.NDArray[np.intp]
 
@@ -29,6 +31,25 @@ class Scores(Protocol):
 
     def log_sum_exp(self, row: int) -> float:
         """What to subtract from a logit to get a log-probability."""
+
+    # The rest is for an LM head that need not compute every logit.
+
+    def sample(
+        self,
+        row: int,
+        sampler: _native.NativeSampler,
+        processors: _native.LogitsProcessors,
+        answer: Sequence[int],
+    ) -> int:
+        """The sampler's token after the processors, or -1 to leave that to the caller."""
+        return -1
+
+    def rough_top(self, row: int, count: int) -> list[tuple[int, float]]:
+        """Good enough to draft from, and never to be used for the answer."""
+        return self.top(row, count)
+
+    def rough_logits(self, row: int) -> Floats:
+        return self.logits(row)
 
 
 class ModelRunner(Protocol):
@@ -86,6 +107,20 @@ class SequenceStates(dict[type[SequenceState], SequenceState]):
 
 
 @dataclass(slots=True)
+class TreeGrowth:
+    """Asks a draft model to go on from one row by itself, for as many passes as the tree repays."""
+
+    tree: _native.DraftTree
+    # Empty slots, one for each further row that it may run.
+    slots: Sequence[int]
+    answer: Sequence[int]
+    sampler: _native.NativeSampler
+    processors: _native.LogitsProcessors
+    # Afterwards: the rows that it had in each pass.
+    rows: Sequence[int] = ()
+
+
+@dataclass(slots=True)
 class SequenceRows:
     """One sequence's share of a pass.
 
@@ -116,6 +151,8 @@ class SequenceRows:
     # On an `Executor`: more rows of the same pass, each with a table of its own. Their scores
     # follow.
     siblings: Sequence["SequenceRows"] = ()
+    # Only for a runner that `grows_trees`. The rows then get no scores.
+    growth: TreeGrowth | None = None
 
     @property
     def parts(self) -> Sequence["SequenceRows"]:

@@ -57,13 +57,18 @@ class CostCurve:
         computing = self._per_row * (scored_rows + context_rows * self._context_row)
         return math.hypot(self._streaming, computing)
 
+    def terms(self, requests: int) -> tuple[float, float]:
+        """`smooth_seconds` for n rows of each request is hypot(first, n * second)."""
+        return self._streaming, self._per_row * requests
+
     def start_timing(self) -> float:
         self._excluded = 0.0
         return time.perf_counter()
 
-    def observe(self, scored_rows: int, context_rows: int, seconds: float) -> None:
+    def observe(self, scored_rows: int, context_rows: int, seconds: float, passes: int = 1) -> None:
+        """So many passes, each of about these rows, took this long together."""
         expected = self.seconds(scored_rows, context_rows)
-        ratio = max(seconds - self._excluded, 1e-9) / expected
+        ratio = max(seconds - self._excluded, 1e-9) / passes / expected
         if not self._passes:
             self._streaming *= ratio
             self._per_row *= ratio

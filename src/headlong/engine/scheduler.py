@@ -263,10 +263,15 @@ class Scheduler:
             self._resume(job, scores)
         self._in_flight = []
         if curve:
-            parts = [part for _, rows in batch for part in rows.parts]
-            scored = sum(part.outputs for part in parts)
-            unscored = sum(len(part.tokens) for part in parts) - scored
-            curve.observe(scored, unscored, time.perf_counter() - started)
+            passes, scored, unscored = 1, 0, 0
+            for _, rows in batch:
+                for part in rows.parts:
+                    scored += part.outputs
+                    unscored += len(part.tokens) - part.outputs
+                if rows.growth:
+                    passes = max(passes, len(rows.growth.rows))
+                    scored += sum(rows.growth.rows[1:])
+            curve.observe(round(scored / passes), unscored, time.perf_counter() - started, passes)
 
     def _forward(self, batch: _Batch) -> Sequence[Scores]:
         """Rows of a pass that failed or was interrupted are discarded before any other is run."""

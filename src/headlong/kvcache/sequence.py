@@ -122,6 +122,12 @@ class CachedSequence:
             vectors=vectors,
         )
 
+    def take_pending(self, count: int) -> list[int]:
+        """Slots for rows that a back end adds to the last ones. They are discarded with those."""
+        slots = self.take(count)
+        self._new_slots = self._new_slots + slots
+        return slots
+
     def own(self, tokens: Sequence[int]) -> Sequence[int]:
         """The ids that `rows` would put in the rows for these tokens."""
         return tokens

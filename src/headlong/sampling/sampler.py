@@ -1,39 +1,17 @@
-"""Seeded sampling that drafts cannot change.
-
-The token is the argmax of the logits plus Gumbel noise, and the noise is a function of the seed,
-the position in the answer and the token's id. No generator state is used up, so it does not matter
-how many rows were scored, or in which order.
-"""
+"""Seeded sampling that drafts cannot change. `csrc/sampler.h` explains it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
 
+from headlong.core import _native
 from headlong.core.batch import Floats, Tokens
 
 Doubles = npt.NDArray[np.float64]
 
-_GOLDEN = 0x9E3779B97F4A7C15
-_WORD = 2**64
-# A nucleus is usually this small, which saves sorting the whole vocabulary.
-_LIKELY_NUCLEUS = 512
-
-
-def _scramble(words: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
-    """SplitMix64's output function."""
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
-
-
-def gumbel_noise(seed: int, position: int, tokens: Tokens) -> Doubles:
-    key = _scramble(np.array([(seed + _GOLDEN) % _WORD], np.uint64))
-    key = _scramble(key + np.uint64((position + 1) * _GOLDEN % _WORD))
-    words = _scramble(key + (tokens.astype(np.uint64) + np.uint64(1)) * np.uint64(_GOLDEN))
-    uniform = ((words >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52
-    noise: Doubles = -np.log(-np.log(uniform))
-    return noise
+GREEDY = _native.NativeSampler(0.0, 0, 1.0, 0.0, 0)
 
 
 def likeliest(values: Doubles | Floats, count: int) -> Tokens:
@@ -64,32 +42,14 @@ class Sampler:
     min_p: float
     seed: int
 
+    @cached_property
+    def native(self) -> _native.NativeSampler:
+        filters = self.top_k, self.top_p, self.min_p
+        return _native.NativeSampler(self.temperature, *filters, self.seed % 2**64)
+
     def sample(self, logits: Floats, position: int) -> int:
-        tokens, scaled = self.candidates(logits)
-        return int(tokens[np.argmax(scaled + gumbel_noise(self.seed, position, tokens))])
+        return self.native.sample(logits, position)
 
     def candidates(self, logits: Floats) -> tuple[Tokens, Doubles]:
         """The tokens that pass the filters, with their log-probabilities up to a constant."""
-        with np.errstate(over="ignore"):
-            scaled = (logits.astype(np.float64) - logits.max()) / self.temperature
-        tokens = np.arange(len(scaled))
-        if self.top_k:
-            tokens = likeliest(scaled, self.top_k)
-            scaled = scaled[tokens]
-        if self.top_p < 1:
-            kept = self._nucleus(scaled)
-            tokens, scaled = tokens[kept], scaled[kept]
-        if self.min_p:
-            kept = np.flatnonzero(scaled >= np.log(self.min_p))
-            tokens, scaled = tokens[kept], scaled[kept]
-        return tokens, scaled
-
-    def _nucleus(self, scaled: Doubles) -> Tokens:
-        weights = np.exp(scaled)
-        wanted = self.top_p * weights.sum()
-        for count in (_LIKELY_NUCLEUS, len(scaled)):
-            indices = likeliest(scaled, count)
-            mass = np.cumsum(weights[indices])
-            if mass[-1] >= wanted:
-                break
-        return indices[: np.searchsorted(mass, wanted) + 1]
+        return self.native.candidates(logits)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Protocol, TypeAlias, cast
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -10,11 +10,9 @@ from headlong.core.batch import Floats, Scores
 from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.core.result import Logprob
-from headlong.sampling.processors import LogitsProcessor, processors_for
-from headlong.sampling.sampler import Sampler, gumbel_noise, likeliest, log_softmax
+from headlong.sampling.processors import processors_for
+from headlong.sampling.sampler import GREEDY, Sampler, likeliest, log_softmax
 
-# A sampled draft token comes from this many top tokens. The rest seldom hold 5% of the mass.
-_SAMPLED_CANDIDATES = 48
 _FEW_BANS = 32
 
 # Tokens with their log-probabilities.
@@ -25,13 +23,6 @@ class LogitsGuidance(Protocol):
     def apply(self, logits: Floats, path: tuple[int, ...]) -> Floats: ...
 
 
-class _Bans(set[int]):
-    """Stands in for the logits, and notes which of them a processor bans."""
-
-    def __setitem__(self, tokens: int | Sequence[int], value: float) -> None:
-        self.update(np.ravel(tokens).tolist())
-
-
 class TokenSelector:
     """Keeps no state: `answer` is always the tokens before the one that is asked about."""
 
@@ -39,7 +30,7 @@ class TokenSelector:
         """Drafters give no `guidance`: it knows only the paths that the target has scored."""
         self._request = request
         self._guidance = guidance or None
-        self._processors = processors_for(request)
+        self.processors = request.index(processors_for)
         self._constraint = request.constraint and request.constraint.fresh()
         self.end_tokens = request.options.eos_token_id
         self.sampler = None
@@ -47,10 +38,16 @@ class TokenSelector:
             self.sampler = Sampler(
                 options.temperature, options.top_k, options.top_p, options.min_p, request.seed
             )
+        self.native_sampler = self.sampler.native if self.sampler else GREEDY
+        # Whether `processors` and `native_sampler` are all that there is to it.
+        self.is_native = not (self._constraint or self._guidance)
 
     def choose(self, scores: Scores, row: int, answer: Sequence[int]) -> int:
-        if self.sampler is None and not self.processes(answer):
-            return scores.best(row)
+        if self.is_native:
+            if self.sampler is None and not self.processors.act(len(answer)):
+                return scores.best(row)
+            if (token := scores.sample(row, self.native_sampler, self.processors, answer)) >= 0:
+                return token
         logits = self.usable(scores, row, answer)
         return self.sampler.sample(logits, len(answer)) if self.sampler else int(logits.argmax())
 
@@ -87,7 +84,7 @@ class TokenSelector:
     ) -> Top:
         """The best `logprobs`, then any of `also` that are not among them; none that is banned."""
         if not also and (banned := self._only_bans(answer)) is not None:
-            best, total = scores.top(row, count + len(banned)), scores.log_sum_exp(row)
+            total, best = scores.log_sum_exp(row), scores.top(row, count + len(banned))
             allowed = [one for one in best if one[0] not in banned][:count] if banned else best
             return [(token, logit - total if logit < total else 0.0) for token, logit in allowed]
         logprobs = self.logprobs(scores, row, answer)
@@ -105,22 +102,17 @@ class TokenSelector:
 
     def _only_bans(self, answer: Sequence[int]) -> Collection[int] | None:
         """The banned tokens, if they are few and nothing else changes the log-probabilities."""
-        if self._constraint or self._guidance:
+        if not self.is_native:
             return None
-        if not (acting := self._acting(answer)):
+        if not self.processors.act(len(answer)):
             return ()
-        if self._request.options.renormalize_logits or not all(one.only_bans for one in acting):
+        if self._request.options.renormalize_logits:
             return None
-        bans, history = _Bans(), np.array([*self._request.prompt, *answer])
-        for processor in acting:
-            processor.apply(cast("Floats", bans), history)
-        return bans if len(bans) <= _FEW_BANS else None
+        bans = self.processors.only_bans(answer)
+        return bans if bans is not None and len(bans) <= _FEW_BANS else None
 
     def _process(self, logits: Floats, answer: Sequence[int]) -> Floats:
-        if acting := self._acting(answer):
-            history = np.array([*self._request.prompt, *answer])
-            for processor in acting:
-                processor.apply(logits, history)
+        self.processors.apply(logits, answer)
         if self._constraint:
             logits[~self._constraint.allowed(answer)] = -np.inf
         return self._guidance.apply(logits, tuple(answer)) if self._guidance else logits
@@ -133,20 +125,13 @@ class TokenSelector:
         Sampling uses the target's own Gumbel noise. Each comes with its score, on the scale of the
         logits. There may be none.
         """
-        sampler = self.sampler
-        wanted = count if sampler is None else max(count, _SAMPLED_CANDIDATES)
+        wanted = self.native_sampler.drafted_from(count)
         if self.processes(answer):
             logits = self.processed(scores, row, answer)
             top = [(int(token), float(logits[token])) for token in likeliest(logits, wanted)]
-            top = [(token, logit) for token, logit in top if logit > -np.inf]
         else:
             top = scores.top(row, wanted)
-        if sampler is None or not top:
-            return top
-        indices, scaled = sampler.candidates(np.array([logit for _, logit in top], np.float32))
-        tokens = np.array([token for token, _ in top])[indices]
-        noisy = (scaled + gumbel_noise(sampler.seed, len(answer), tokens)) * sampler.temperature
-        return [(int(tokens[at]), float(noisy[at])) for at in likeliest(noisy, count)]
+        return self.native_sampler.with_noise(top, len(answer), count)
 
     def logprob(self, scores: Scores, row: int, token: int, alternatives: int) -> Logprob:
         total = scores.log_sum_exp(row)
@@ -160,7 +145,4 @@ class TokenSelector:
 
     def processes(self, answer: Sequence[int]) -> bool:
         """Whether anything changes the logits after so many tokens."""
-        return bool(self._constraint or self._guidance or self._acting(answer))
-
-    def _acting(self, answer: Sequence[int]) -> list[LogitsProcessor]:
-        return [processor for processor in self._processors if len(answer) in processor.during]
+        return not self.is_native or self.processors.act(len(answer))

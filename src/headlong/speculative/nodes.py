@@ -39,12 +39,6 @@ class Retriever(ABC):
         pass
 
 
-def by_chance(nodes: Sequence[DraftNode]) -> list[DraftNode]:
-    """Likeliest first. None is likelier than its parent, so a stable sort keeps parents ahead."""
-    order = sorted(range(len(nodes)), key=lambda node: -nodes[node].chance)
-    return reordered(nodes, order)
-
-
 def reordered(nodes: Sequence[DraftNode], order: Sequence[int]) -> list[DraftNode]:
     renumbered = {ROOT: ROOT} | {node: index for index, node in enumerate(order)}
     return [nodes[node]._replace(parent=renumbered[nodes[node].parent]) for node in order]

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from headlong.core.costs import CostCurve
-from headlong.speculative.nodes import DraftNode
 
 # A round's drafting passes: for each, its model's cost curve and one request's rows.
 Work: TypeAlias = Sequence[tuple[CostCurve, int]]
@@ -44,11 +43,12 @@ class ProposerStats:
             seconds += passes * curve.seconds(round(requests * rows / passes))
         return seconds / self.tokens
 
-    def record(self, work: Work, nodes: Sequence[DraftNode]) -> None:
+    def record(self, work: Work, chances: Sequence[float]) -> None:
+        """`chances` are those of the rows that it sent."""
         self.rounds += 1
         rate = max(_RATE, 1 / self.rounds)
-        self.rows += (1 + len(nodes) - self.rows) * rate
-        self.tokens += (1 + sum(node.chance for node in nodes) - self.tokens) * rate
+        self.rows += (1 + len(chances) - self.rows) * rate
+        self.tokens += (1 + sum(chances) - self.tokens) * rate
         means = {
             curve: (passes * (1 - rate), rows * (1 - rate))
             for curve, (passes, rows) in self._passes_and_rows.items()

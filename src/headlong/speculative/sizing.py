@@ -1,6 +1,6 @@
 """How many of a draft's nodes pay for their rows in the target's pass."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from headlong.speculative.drafter import DraftContext
 from headlong.speculative.nodes import DraftNode
@@ -14,36 +14,49 @@ _NEARLY_PAYS = 0.6
 def size_tree(
     nodes: Iterable[DraftNode], context: DraftContext, spent: float = 0.0, tpot: float = 0.0
 ) -> list[DraftNode]:
-    """The first nodes, as far as they save time if the batch's other requests draft alike.
+    """The first nodes, as many as `paying_count` says."""
+    seen: list[DraftNode] = []
 
-    `nodes` come likeliest first. An accepted token saves `tpot` seconds. By default that is the
+    def chances() -> Iterator[float]:
+        for node in nodes:
+            seen.append(node)
+            yield node.chance
+
+    return seen[: paying_count(chances(), context, spent, tpot)]
+
+
+def paying_count(
+    chances: Iterable[float], context: DraftContext, spent: float = 0.0, tpot: float = 0.0
+) -> int:
+    """How many nodes save time, if the batch's other requests draft alike.
+
+    They come likeliest first. An accepted token saves `tpot` seconds. By default that is the
     time per output token of this very round, whose drafting has taken `spent` seconds.
     """
     costs, requests = context.costs, context.requests
-    taken: list[DraftNode] = []
+    taken: list[float] = []
     tokens, smooth = 1.0, costs.smooth_seconds(requests)
-    best_count, best_tokens, best_seconds = 0, 1.0, spent + costs.seconds(requests)
+    count, best_tokens, best_seconds = 0, 1.0, spent + costs.seconds(requests)
     worth = tpot or best_seconds
-    for node in nodes:
+    for chance in chances:
         rows = requests * (len(taken) + 2)
         longer = costs.smooth_seconds(rows)
         # Chances fall and rows get dearer, so after a node that is far from paying, none will.
-        if node.chance < MIN_CHANCE or node.chance * worth < (longer - smooth) * _NEARLY_PAYS:
+        if chance < MIN_CHANCE or chance * worth < (longer - smooth) * _NEARLY_PAYS:
             break
-        taken.append(node)
-        tokens, smooth, seconds = tokens + node.chance, longer, spent + costs.seconds(rows)
+        taken.append(chance)
+        tokens, smooth, seconds = tokens + chance, longer, spent + costs.seconds(rows)
         if (tokens - best_tokens) * worth >= seconds - best_seconds:
-            best_count, best_tokens, best_seconds = len(taken), tokens, seconds
+            count, best_tokens, best_seconds = len(taken), tokens, seconds
             worth = tpot or seconds / tokens
-    del taken[best_count:]
     # Beside a prefill no row is free: a node must save later passes more than its row costs now.
-    while taken and (prefill := context.prefill_rows):
-        rows = requests * len(taken)
+    while count and (prefill := context.prefill_rows):
+        rows = requests * count
         cost = costs.seconds(rows + requests, prefill) - costs.seconds(rows, prefill)
-        if taken[-1].chance * worth >= cost:
+        if taken[count - 1] * worth >= cost:
             break
-        taken.pop()
-    return taken
+        count -= 1
+    return count
 
 
 def row_seconds(context: DraftContext, nodes: int) -> float:

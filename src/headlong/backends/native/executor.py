@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any, assert_never
 
 import numpy as np
 import numpy.typing as npt
 
 from headlong.backends import machine
-from headlong.backends.executor import CompiledProgram, Output, Step
+from headlong.backends.executor import CompiledProgram, Output, Step, TreeGrower
 from headlong.core import _native, checks
 from headlong.core.batch import Floats, SequenceRows
 from headlong.core.errors import unknown_name
@@ -18,6 +20,9 @@ from headlong.models import operations as op
 
 KERNELS_VARIABLE = "HEADLONG_KERNELS"
 _NO_BIAS = np.zeros(0, np.float32)
+_segment = attrgetter(
+    "tokens", "positions", "slots", "table", "prefixes", "extras", "source", "outputs"
+)
 
 
 class NativeExecutor:
@@ -51,22 +56,48 @@ class NativeExecutor:
         return _native.KVCache(self._engine, layers, heads, head_size)
 
     def compile(self, steps: Sequence[Step], cache: _native.KVCache) -> CompiledProgram:
-        program = _program(steps, cache)
+        return _Compiled(_program(steps, cache))
 
-        def run(batch: Sequence[SequenceRows], vectors: Floats | None) -> dict[str, Floats]:
-            segments = [
-                (r.tokens, r.positions, r.slots, r.table, r.prefixes, r.extras, r.source, r.outputs)
-                for r in batch
+    def lm_head(
+        self, matrix: _native.Matrix, projection: op.Projection, screened: bool = False
+    ) -> _native.LMHeadKernel:
+        head = _native.LMHeadKernel(self._engine, _projection(matrix, projection))
+        if screened and projection.activation == "none" and not projection.gated:
+            head.allow_screening(
+                _norm(projection.norm) if projection.norm else None, projection.bias
+            )
+        return head
+
+    def draft_loop(
+        self,
+        program: "_Compiled",
+        head: _native.LMHeadKernel,
+        shortlist: Sequence[int],
+        original_head: _native.LMHeadKernel,
+    ) -> TreeGrower:
+        listed = np.asarray(shortlist, np.int32)
+        loop = _native.DraftLoop(program.native, head, listed, original_head)
+
+        def grow(batch: Sequence[SequenceRows]) -> None:
+            asked = [(rows, rows.growth) for rows in batch if rows.growth]
+            fields = [
+                (_segment(r), g.slots, g.answer, g.sampler, g.processors, g.tree) for r, g in asked
             ]
-            return program.run(segments, vectors)
+            for (_, growth), rows in zip(asked, loop.grow(fields), strict=True):
+                growth.rows = rows
 
-        return run
-
-    def lm_head(self, matrix: _native.Matrix, projection: op.Projection) -> _native.LMHeadKernel:
-        return _native.LMHeadKernel(self._engine, _projection(matrix, projection))
+        return grow
 
     def to_host(self, array: Floats) -> Floats:
         return array.copy()
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    native: _native.NativeProgram
+
+    def __call__(self, batch: Sequence[SequenceRows], vectors: Floats | None) -> dict[str, Floats]:
+        return self.native.run([*map(_segment, batch)], vectors)
 
 
 def _program(steps: Sequence[Step], kv_cache: _native.KVCache) -> _native.NativeProgram:

@@ -13,7 +13,7 @@ from headlong.core.errors import NotFiniteError
 _BLOCK_ROWS = 32
 
 
-class TorchScores:
+class TorchScores(Scores):
     def __init__(self, logits: torch.Tensor, best: list[int]) -> None:
         self.on_device = logits
         self._best = best

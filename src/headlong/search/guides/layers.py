@@ -66,7 +66,7 @@ class _LogitShiftRunner:
 
 
 @dataclass(frozen=True)
-class _ArrayScores:
+class _ArrayScores(Scores):
     rows: list[Floats]
 
     def best(self, row: int) -> int:

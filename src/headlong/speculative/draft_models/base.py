@@ -51,6 +51,11 @@ class DraftModel(ABC):
         """False while a round would first have to pay for something, such as building the model."""
         return True
 
+    @property
+    def grows_trees(self) -> bool:
+        """During a round: whether its rows may have a `growth`."""
+        return False
+
     def note_missed(self, seconds: float) -> None:  # noqa: B027
         """It would have saved this much time in this round, had it been ready."""
 

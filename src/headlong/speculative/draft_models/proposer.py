@@ -1,17 +1,16 @@
 """A draft model as a proposer of `auto`: it grows a tree for as long as that pays.
 
-The model's best tokens form the trunk, and its runners-up are leaves. An earlier proposer may
-draft for the model in turn, and go on from the trunk's tip.
+The back end grows the tree in one call where it can, and expands several nodes in a pass where
+rows are cheap. Otherwise the model's best tokens form a trunk, and its runners-up are leaves. An
+earlier proposer may then draft for the model in turn, and go on from the trunk's tip.
 """
 
 import math
-from bisect import bisect_right
-from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import TypeAlias
 
-from headlong.core.batch import Steps
+from headlong.core import _native
+from headlong.core.batch import Steps, TreeGrowth
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.request import Request
 from headlong.sampling.selector import TokenSelector
@@ -19,16 +18,13 @@ from headlong.speculative.acceptance import AcceptanceModel
 from headlong.speculative.draft_models.base import DraftModel, RoundStart
 from headlong.speculative.draft_models.selection import auto_model, open_model
 from headlong.speculative.drafter import DraftContext
-from headlong.speculative.nodes import DraftNode, as_draft, by_chance
+from headlong.speculative.nodes import DraftNode
 from headlong.speculative.proposer import Estimate, Proposer, Verification
 from headlong.speculative.proposer_stats import ProposerStats
-from headlong.speculative.sizing import MIN_CHANCE, row_seconds, size_tree
+from headlong.speculative.sizing import MIN_CHANCE, paying_count
 from headlong.speculative.target import Target
 
-# The model's best tokens at one position, with their logits.
-_Top: TypeAlias = Sequence[tuple[int, float]]
-
-# The longest trunk, and the most nodes behind its tip.
+# The most nodes that are expanded, and the most behind a trunk's tip.
 _MAX_NODES = 48
 # Buckets of the margin between the two best logits, and in each the acceptance rate of each rank.
 _MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
@@ -58,10 +54,6 @@ def margin_acceptance() -> AcceptanceModel[tuple[int, int]]:
     return AcceptanceModel(priors | {_ANY_BEST: 0.88}, confidence=8, memory=300)
 
 
-def _bucket(top: _Top) -> int:
-    return bisect_right(_MARGINS, top[0][1] - top[1][1] if len(top) > 1 else math.inf)
-
-
 class DraftModelProposer(Proposer):
     def __init__(
         self,
@@ -73,8 +65,8 @@ class DraftModelProposer(Proposer):
         self._model, self._acceptance, self.stats = model, acceptance, stats
         self._selector = TokenSelector(request)
         self._answer: list[int] = []
-        # Along the last trunk, until the answer shows which were right.
-        self._unverified: deque[_Top] = deque()
+        # The last tree, until the answer shows which of its nodes were right.
+        self._unverified: _native.DraftTree | None = None
         # Of the last estimate: who drafts for the model, and the seconds for one of its tokens
         # and for one of the target's.
         self._stage: Proposer | None = None
@@ -103,27 +95,68 @@ class DraftModelProposer(Proposer):
         return Estimate(tpot, tokens, self._model.ready)
 
     def propose(self, context: DraftContext) -> Steps[Draft]:
-        self._unverified.clear()
+        self._unverified = None
+        # Of the nodes that are not the model's own.
+        origins: dict[int, Origin] = {}
         try:
             if (start := (yield from self._model.resume(context, self._answer))) is None:
                 return NO_DRAFT
-            nodes = yield from self._grow(context, start)
+            tree = self._new_tree(context)
+            if self._model.grows_trees and self._selector.is_native and not self._stage:
+                yield from self._grow_in_back_end(tree, start)
+            else:
+                yield from self._grow_trunk(tree, context, start, origins)
         finally:
             self._model.pause()
-        nodes = size_tree(by_chance(nodes), context, tpot=self._tpot)
-        self.stats.record(self.work, nodes)
-        return as_draft(nodes)
+        self._unverified, chances = tree, tree.chances()
+        count = paying_count(chances, context, tpot=self._tpot)
+        self.stats.record(self.work, chances[:count])
+        nodes, tokens, parents, probabilities = tree.likeliest(count)
+        sources = (
+            [origins.get(n, Origin.MODEL) for n in nodes] if origins else [Origin.MODEL] * count
+        )
+        return Draft(tokens, parents, sources, probabilities) if count else NO_DRAFT
 
-    def _grow(self, context: DraftContext, start: RoundStart) -> Steps[list[DraftNode]]:
+    def _new_tree(self, context: DraftContext) -> _native.DraftTree:
+        *rates, best_rate = self._acceptance.estimates.values()
+        streaming, per_row = self._model.costs.terms(context.requests)
+        # The curve is bent through the estimate of one step, which knows of a stage.
+        scale = self._step / math.hypot(streaming, per_row)
+        return _native.DraftTree(
+            _MARGINS,
+            rates,
+            self._selector.end_tokens,
+            min(context.depth, _MAX_NODES),
+            best_rate * self._tpot,
+            (streaming * scale, per_row * scale),
+            context.costs.terms(context.requests),
+        )
+
+    def _grow_in_back_end(self, tree: _native.DraftTree, start: RoundStart) -> Steps[None]:
+        sequence, selector = start.sequence, self._selector
+        rows = sequence.rows(start.uncached)
+        slots = sequence.take_pending(_MAX_NODES - 1)
+        rows.growth = TreeGrowth(
+            tree, slots, self._answer, selector.native_sampler, selector.processors
+        )
+        yield rows
+        costs = self._model.costs
+        self.work = [(costs, count) for count in rows.growth.rows]
+
+    def _grow_trunk(
+        self,
+        tree: _native.DraftTree,
+        context: DraftContext,
+        start: RoundStart,
+        origins: dict[int, Origin],
+    ) -> Steps[None]:
         sequence, uncached = start
         stage, costs = self._stage and self._stage.stage(), self._model.costs
-        deepest, rate = min(context.depth, _MAX_NODES), self._acceptance.estimates[_ANY_BEST]
-        nodes: list[DraftNode] = []
-        trunk, tip, chance, self.work = self._answer.copy(), ROOT, 1.0, []
+        trunk, tip, length, self.work = self._answer.copy(), ROOT, 0, []
         while True:
             staged = NO_DRAFT
             if stage:
-                ahead = deepest - len(self._unverified) - 1
+                ahead = min(context.depth, _MAX_NODES) - length - 1
                 inner = DraftContext(ahead, costs, sequence, uncached[-1:], context.requests)
                 staged = (yield from stage.propose(inner)).within(ahead, context.vocabulary_size)
             scores = yield sequence.rows(uncached, staged)
@@ -131,46 +164,27 @@ class DraftModelProposer(Proposer):
             accepted: list[int] = []
             node: int | None = ROOT
             while node is not None:
-                if not (
-                    top := self._selector.top_choices(scores, node + 1, trunk, len(_PRIORS[0]))
-                ):
-                    return nodes
-                self._unverified.append(top)
-                best, first = top[0][0], len(nodes)
-                nodes += self._children(top, tip, chance)
-                if best in self._selector.end_tokens or len(self._unverified) == deepest:
-                    return nodes
-                tip, chance = first, nodes[first].chance
-                trunk.append(best)
-                if (node := staged.child(node, best)) is not None:
+                top = self._selector.top_choices(scores, node + 1, trunk, len(_PRIORS[0]))
+                if (tip := tree.expand(tip, top)) < 0:
+                    return
+                trunk.append(top[0][0])
+                if (node := staged.child(node, trunk[-1])) is not None:
                     accepted.append(node)
             if stage:
                 stage.update(trunk[-len(accepted) - 1 :], (staged, scores))
             sequence.accept(accepted)
-            uncached, length = trunk[-1:], len(self._unverified)
-            if chance * rate * self._tpot < self._step + row_seconds(context, length):
-                _attach(nodes, tip, stage.free_nodes(context.depth - length) if stage else ())
-                return nodes
-
-    def _children(self, top: _Top, parent: int, chance: float) -> Iterable[DraftNode]:
-        bucket = _bucket(top)
-        for rank, (token, _) in enumerate(top):
-            # An end token needs no row: the row before it yields it.
-            if token not in self._selector.end_tokens:
-                rate = self._acceptance.estimates[bucket, rank]
-                yield DraftNode(token, parent, Origin.MODEL, rate, chance * rate)
+            uncached, length = trunk[-1:], len(trunk) - len(self._answer)
+            if not tree.pays_to_expand(tip):
+                if stage:
+                    origins |= _attach(tree, tip, stage.free_nodes(context.depth - length))
+                return
 
     def update(self, tokens: Sequence[int], verification: Verification | None) -> None:
-        for token in tokens:
-            if not self._unverified:
-                break
-            top = self._unverified.popleft()
-            bucket = _bucket(top)
-            for rank, (drafted, _) in enumerate(top):
-                self._acceptance.record((bucket, rank), drafted == token)
-            self._acceptance.record(_ANY_BEST, top[0][0] == token)
-            if top[0][0] != token:
-                self._unverified.clear()
+        record = self._acceptance.record
+        for bucket, children, right in self._unverified.follow(tokens) if self._unverified else ():
+            for rank in range(children):
+                record((bucket, rank), rank == right)
+            record(_ANY_BEST, right == 0)
         self._answer += tokens
         if verification:
             self._model.observe(*verification)
@@ -183,10 +197,11 @@ class DraftModelProposer(Proposer):
         self._model.close()
 
 
-def _attach(nodes: list[DraftNode], tip: int, subtree: Iterable[DraftNode]) -> None:
-    first, chance = len(nodes), nodes[tip].chance
+def _attach(tree: _native.DraftTree, tip: int, subtree: Iterable[DraftNode]) -> dict[int, Origin]:
+    first, chance, origins = len(tree), tree.chance(tip), {}
     for node in islice(subtree, _MAX_NODES):
         if chance * node.chance < MIN_CHANCE:
             break
         parent = tip if node.parent == ROOT else first + node.parent
-        nodes.append(node._replace(parent=parent, chance=chance * node.chance))
+        origins[tree.add(node.token, parent, node.probability)] = node.origin
+    return origins

@@ -31,7 +31,7 @@ class _CopyStats:
     shortlist: Shortlist
     shortlisted: QuantizedRunner | None = None
     # The tokens that `shortlisted` scores.
-    listed: list[int] | None = None
+    listed: Sequence[int] | None = None
     # What the copy would have saved so far, in passes: the first ones are slower than the rest.
     missed_passes: float = 0.0
 
@@ -45,13 +45,17 @@ class QuantizedModel(SelfDraftModel):
             by_copy[copy] = _CopyStats(Shortlist(target.backend.vocabulary_size))
         self._learned = by_copy[copy]
         self._drafted = self._learning = self._sampled = False
-        self._included_in: list[int] | None = None
+        self._included_in: Sequence[int] | None = None
         texts = [request.input, *request.predictions, request.options.eos_token_id]
         self._given = within_vocabulary(texts, target.backend.vocabulary_size)
 
     @property
     def ready(self) -> bool:
         return self._copy.runner is not None
+
+    @property
+    def grows_trees(self) -> bool:
+        return self._copy.runner is not None and self._copy.runner.grows_trees
 
     def note_missed(self, seconds: float) -> None:
         """As in ski rental: it is built once doing without has cost as much as building."""
@@ -103,7 +107,7 @@ class QuantizedModel(SelfDraftModel):
         # While the copy is idle, its shortlist is not worth the time.
         self._learning, self._drafted = self._drafted, False
         if self._learning and len(draft) < _MAX_LEARNED_DRAFT_LENGTH:
-            self._learned.shortlist.learn(scores.logits(0))
+            self._learned.shortlist.learn(scores.rough_logits(0))
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens if self._learning else ():

@@ -1,5 +1,6 @@
 """The tokens that a draft head scores: those that the target has lately found plausible."""
 
+from array import array
 from collections import deque
 from collections.abc import Sequence
 
@@ -30,7 +31,7 @@ class Shortlist:
         self._interval = self._until_due = _FIRST_INTERVAL
         self._listed = np.zeros(vocabulary_size, np.bool_)
         # Empty while the whole head is the better choice. It is replaced, never changed.
-        self.tokens: list[int] = []
+        self.tokens = array("i")
 
     def learn(self, logits: Floats) -> None:
         self._totals += logits
@@ -61,12 +62,12 @@ class Shortlist:
             misses = np.count_nonzero(written >= int(size * share)) + _CAUTION / share
             costs[int(size * share)] = share + miss_cost * misses / len(written)
         self._listed = self._ranks < min(costs, key=costs.__getitem__)
-        self.tokens = np.flatnonzero(self._listed).tolist()
+        self.tokens = array("i", np.flatnonzero(self._listed).astype(np.intc).tobytes())
 
     def include(self, given: set[int]) -> None:
         if self.tokens and (missing := [token for token in given if not self._listed[token]]):
             self._listed[missing] = True
-            self.tokens = self.tokens + missing
+            self.tokens = self.tokens + array("i", missing)
 
 
 def within_vocabulary(texts: Sequence[Sequence[int]], size: int) -> set[int]:

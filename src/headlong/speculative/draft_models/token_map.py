@@ -65,7 +65,7 @@ class MappedRunner:
 
 
 @dataclass(slots=True)
-class _MappedScores:
+class _MappedScores(Scores):
     own: Scores
     tokens: TokenMap
 

@@ -71,7 +71,7 @@ class Recycler:
             if node != failed:
                 before = contexts.get(draft.parents[node], ())
                 contexts[node] = (*before[-1:], draft.tokens[node])
-            shares = shares_of(scores.top(node + 1, WIDTH), self._temperature)
+            shares = shares_of(scores.rough_top(node + 1, WIDTH), self._temperature)
             self._successors.learn(contexts[node], shares)
         paid = max((time.perf_counter() - started) / rows, _MIN_PRICE)
         price.seconds += (paid - price.seconds) * _PRICE_RATE

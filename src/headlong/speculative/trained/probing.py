@@ -35,7 +35,7 @@ class PromptTokenProposer(TrainedProposer):
         count = len(size_tree((offered[row] for row in order), context))
         rows = reordered(offered, sorted(order[:count]))
         count = sum(row.token != GIVEN for row in rows)
-        self.stats.record([], [*rows[:count], *(row._replace(chance=0) for row in rows[count:])])
+        self.stats.record([], [row.chance if at < count else 0 for at, row in enumerate(rows)])
         # A probe takes the mask after that of its parent.
         places: list[int] = []
         for row in rows[count:]:

@@ -106,7 +106,7 @@ class TrainedProposer(Proposer):
         context = current.context
         spent = sum(curve.seconds(context.requests * rows) for curve, rows in current.work)
         nodes = size_tree(lattice.tree(context.depth), context, spent)
-        self.stats.record(current.work, nodes)
+        self.stats.record(current.work, [node.chance for node in nodes])
         return as_draft(nodes)
 
     def _state(self) -> Floats | None:

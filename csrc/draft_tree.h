@@ -1,0 +1,102 @@
+// A draft model's tree: each node's chance of being accepted, and which nodes are worth expanding.
+#pragma once
+
+#include <cmath>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "logit_row.h"
+
+namespace headlong {
+
+// The seconds of a pass by its rows: see headlong.core.costs.CostCurve.
+struct PassCost {
+  double streaming;
+  double per_row;
+
+  double operator()(int rows) const { return std::hypot(streaming, per_row * rows); }
+};
+
+class DraftTree {
+ public:
+  static constexpr int kRoot = -1;
+  // A node's children are the draft model's best tokens after it, so many at most.
+  static constexpr int kRanks = 3;
+
+  struct Settings {
+    // The upper ends of the buckets of the margin between the two best scores, but for the last.
+    std::vector<double> margins;
+    // The acceptance rate of each rank, bucket after bucket.
+    std::vector<double> rates;
+    Indices end_tokens;
+    int max_depth;
+    // The seconds that expanding a node saves, if that node is certain to be accepted.
+    double saving;
+    PassCost drafting;
+    PassCost verifying;
+  };
+
+  // The nodes of a draft, each branch in one piece.
+  struct Selection {
+    Indices nodes;
+    Indices tokens;
+    Indices parents;
+    std::vector<double> probabilities;
+  };
+
+  explicit DraftTree(Settings settings);
+
+  void clear();
+  // Gives a node its children, and returns the best one, or -1 if none can follow that.
+  int expand(int node, const Top& top);
+  // Adds another proposer's node.
+  int add(int token, int parent, double probability);
+
+  [[nodiscard]] int size() const { return size_of(nodes_) - 1; }
+  [[nodiscard]] int token(int node) const { return at(node).token; }
+  [[nodiscard]] int parent(int node) const { return at(node).parent; }
+  [[nodiscard]] double chance(int node) const { return at(node).chance; }
+
+  // Whether a pass of the draft model for this node alone would save time.
+  [[nodiscard]] bool pays_to_expand(int node) const;
+  // The nodes whose expansion in one pass would save the most time, if any would.
+  [[nodiscard]] Indices next_to_expand(int most) const;
+
+  // Of the nodes that could be sent, likeliest first.
+  [[nodiscard]] std::vector<double> chances() const;
+  [[nodiscard]] Selection likeliest(int count) const;
+
+  // Follows the answer down the tree, from where the last call left off. For each expanded node on
+  // the way, gives its bucket, its count of children, and the rank of the right one or else -1.
+  std::vector<std::tuple<int, int, int>> follow(const Indices& tokens);
+
+ private:
+  struct Node {
+    int token;
+    int parent;
+    int depth;
+    double probability;
+    double chance;
+    // An end token needs no row: the row before it yields it.
+    bool ends = false;
+    int bucket = -1;
+    int first_child = 0;
+    int children = 0;
+  };
+
+  [[nodiscard]] const Node& at(int node) const {
+    return nodes_[within(node, kRoot, size() - 1, "the node") + 1];
+  }
+  [[nodiscard]] bool can_expand(int node) const;
+  [[nodiscard]] double gain(int node, int others) const;
+  [[nodiscard]] Indices by_chance() const;
+
+  Settings settings_;
+  // The root comes first.
+  std::vector<Node> nodes_;
+  int expanded_ = 0;
+  std::optional<int> reached_;
+};
+
+}  // namespace headlong
