@@ -52,6 +52,7 @@ LMHeadKernel::LMHeadKernel(std::shared_ptr<Engine> engine, Projection projection
 void LMHeadKernel::allow_screening(std::optional<Norm> norm,
                                    std::optional<std::vector<float>> bias) {
   rows_ = 0;
+  screen_ = nullptr;
   screening_.emplace(projection_.matrix(), std::move(norm), std::move(bias));
 }
 

@@ -18,7 +18,11 @@ constexpr int kRestingPasses = 1024;
 
 Screening::Screening(const Matrix& head, std::optional<Norm> norm,
                      std::optional<std::vector<float>> bias)
-    : head_(head), norm_(std::move(norm)), bias_(std::move(bias)), squares_(head.inputs()) {}
+    : head_(head), norm_(std::move(norm)), bias_(std::move(bias)), squares_(head.inputs()) {
+  require(!head.gated() && (!norm_ || norm_->size() == head.inputs()) &&
+              (!bias_ || size_of(*bias_) == head.outputs()),
+          "the norm and the bias do not fit the head");
+}
 
 const Screen* Screening::choose(Engine& engine, Strided hidden, int rows, Strided normalised) {
   if (std::exchange(whole_needed_, false)) return nullptr;

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from gumbel import gumbel_noise
+from seeds import over_seeds
 from transformers.generation import logits_process
 
 from headlong.sampling.sampler import Sampler
@@ -51,6 +53,19 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
     scores = logits_process.MinPLogitsWarper(min_p)(None, scores)
     tokens, _ = Sampler(1.3, top_k, top_p, min_p, 0).candidates(logits)
     assert sorted(tokens) == scores[0].isfinite().nonzero().flatten().tolist()
+
+
+@over_seeds(5)
+def test_the_token_is_the_best_after_the_noise(seed):
+    rng = np.random.default_rng(seed)
+    for position in range(200):
+        logits = rng.normal(rng.choice([0, -300]), rng.choice([0.01, 1, 8]), 700).astype(np.float32)
+        logits[rng.integers(700, size=50)] = -np.inf
+        filters = rng.choice([0, 0, 9]), rng.choice([1, 1, 0.7]), rng.choice([0, 0, 0.01])
+        sampler = Sampler(rng.choice([1e-4, 0.3, 1, 50]), *filters, int(rng.integers(-9, 2**62)))
+        tokens, scaled = sampler.candidates(logits)
+        noisy = scaled + gumbel_noise(sampler.seed, position, tokens)
+        assert sampler.sample(logits, position) == tokens[noisy.argmax()]
 
 
 def test_ties_go_to_the_lowest_id():

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from support import T5, answer_of, chain_logits, open_sequence, run_rows, scheduler_of
+from support import T5, ListScores, answer_of, chain_logits, open_sequence, run_rows, scheduler_of
 from tiny import VOCABULARY
 
 import headlong
@@ -110,8 +110,8 @@ def test_the_copy_scores_like_the_target_and_leaves_its_cache_alone(checkpoint, 
 
 def listed_after(shortlist, tokens, logits, miss_cost=5):
     for token in tokens:
-        shortlist.learn(logits)
-        shortlist.note_written(token, given=False)
+        shortlist.learn(ListScores([logits]))
+        shortlist.note_written([token], set())
         shortlist.refresh(miss_cost)
     return set(shortlist.tokens)
 
@@ -126,7 +126,7 @@ def test_the_shortlist_follows_the_text():
     before = shortlist.tokens
     rare = min(set(range(8000)) - listed)
     shortlist.include({5000, rare})
-    assert shortlist.tokens == [*before, rare]
+    assert list(shortlist.tokens) == [*before, rare]
     assert not listed_after(shortlist, rng.choices(range(8000), k=400), logits)
 
 

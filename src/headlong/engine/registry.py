@@ -1,7 +1,7 @@
 """Every method, by name. A new one is a file of its own and a line in its package's list."""
 
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from headlong import diffusion
 from headlong.core.method import Method, parse_choice
@@ -30,12 +30,16 @@ MethodT = TypeVar("MethodT", bound=Method)
 
 
 def parse(spec: str, kind: type[MethodT]) -> MethodT:
-    methods = {method.name: method for method in METHODS if issubclass(method, kind)}
-    return parse_choice(spec, methods, kind.role)
+    return parse_choice(spec, {method.name: method for method in _of_kind(kind)}, kind.role)
+
+
+def _of_kind(kind: type[MethodT]) -> list[type[MethodT]]:
+    """It runs for every request, and issubclass is slow for abstract classes."""
+    return cast("list[type[MethodT]]", [one for one in METHODS if one.role is kind.role])
 
 
 def parse_drafter(spec: str) -> DraftMethod:
-    return choose_drafter(spec, [method for method in METHODS if issubclass(method, DraftMethod)])
+    return choose_drafter(spec, _of_kind(DraftMethod))  # type: ignore[type-abstract]
 
 
 def parse_verifier(spec: str) -> Verifier:

@@ -1,6 +1,5 @@
 """One sequence's place in the KV cache. Each change is passed on to the back end's states."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Self
@@ -45,7 +44,8 @@ class CachedSequence:
 
         It must be closed before this one changes.
         """
-        branch = copy.copy(self)
+        branch = object.__new__(type(self))  # copy.copy is slow enough to show in a profile.
+        branch.__dict__ = self.__dict__.copy()
         branch.tokens, branch._table = self.tokens[:length], self._table[:length]
         branch._decoder, branch._new_slots = decoder or self._decoder, []
         branch._borrowed, branch.states = len(branch._table), self.states.branch(len(branch._table))

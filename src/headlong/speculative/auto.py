@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from headlong.core.batch import Steps
+from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.method import text_option
 from headlong.core.request import Request
@@ -57,31 +58,29 @@ class Auto(DraftMethod):
 
     def start(self, request: Request, target: Target) -> DrafterState:
         proposers = [one for start in PROPOSERS if (one := start(request, target, self.model))]
-        state = _AutoState(proposers, bool(request.predictions))
+        state = _AutoState(proposers, target.curves.get(target.backend.decoder))
         return ConstrainedState(state, request.constraint) if request.constraint else state
 
 
 class _AutoState(ProposerState):
-    def __init__(self, proposers: Sequence[Proposer], has_prediction: bool) -> None:
+    def __init__(self, proposers: Sequence[Proposer], costs: CostCurve | None) -> None:
         super().__init__(proposers)
-        # The places of those whose rivals can rest: merely following the answer, retrieval takes
-        # a twentieth of a trained drafter's time.
-        self._unchallenged = [
-            place
-            for place, one in enumerate(proposers)
-            if one.independent and not has_prediction and one.stats.goes_unchallenged()
-        ]
+        # The one whose rivals rest: on a small model, merely following the answer takes retrieval
+        # a twentieth of the time.
+        self._winner: Proposer | None = None
+        if costs and not any(one.knows_answer for one in proposers):
+            steady = [one for one in proposers if one.stats.goes_unchallenged(costs)]
+            self._winner = steady[0] if steady else None
 
     def propose(self, context: DraftContext) -> Draft | Steps[Draft]:
         costs, requests = context.costs, context.requests
         busy = costs.smooth_seconds
         if requests > 1 and busy(2 * requests) > (1 + _COMPUTE_BOUND) * busy(requests):
             return NO_DRAFT
-        if self._unchallenged:
-            winner = self.proposers[self._unchallenged[-1]]
-            if winner.stats.tpot(costs, requests) < costs.seconds(requests):
+        if winner := self._winner:
+            estimate = winner.estimate(context, ())
+            if estimate and estimate.ready and estimate.tpot < costs.seconds(requests):
                 return winner.propose(context)
-            self._unchallenged = []
         leaders = self._leaders(context)
         return leaders[-1].propose(context) if leaders else NO_DRAFT
 
@@ -95,6 +94,7 @@ class _AutoState(ProposerState):
             stats = proposer.stats
             hoped = estimate.tpot / stats.optimism()
             stats.count(hoped < best_tpot and estimate.ready)
+            stats.note_beaten_by(max(0.0, estimate.tpot - best_tpot) * tokens)
             if hoped < best_tpot and estimate.ready:
                 leaders.append(proposer)
                 best_tpot, tokens = min(best_tpot, estimate.tpot), estimate.tokens

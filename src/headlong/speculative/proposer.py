@@ -32,8 +32,11 @@ class Proposer(ABC):
     stats: ProposerStats
     # The passes of its last round.
     work: Work = ()
-    # Whether `propose` needs no `estimate` before it, so that a steady winner can run alone.
-    independent = False
+
+    @property
+    def knows_answer(self) -> bool:
+        """Whether it has a likely whole answer, and so must be asked however it has fared."""
+        return False
 
     @abstractmethod
     def estimate(self, context: DraftContext, rivals: "Sequence[Proposer]") -> Estimate | None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 from seeds import over_seeds
+from selection import processors_with
 
 from headlong.core import _native
 
@@ -70,6 +71,37 @@ class Caller:
             matrix, norm, bias, self.rng.choice(list(_native.Activation))
         )
 
+    def selection(self, size):
+        rng = self.rng
+        filters = self.off(rng.choice([0, 3])), rng.choice([1, 0.5, 0]), rng.choice([0, 0.1, 1])
+        processors = processors_with(
+            prompt=self.ids(9, size),
+            repetition_penalty=rng.choice([1, 1.2, 1e-60, 1e60]),
+            no_repeat_ngram_size=self.off(rng.randrange(3)),
+            bad_words_ids=[self.ids(rng.randrange(3), size)],
+            suppress_tokens=self.ids(rng.randrange(3), size),
+        )
+        return _native.NativeSampler(rng.choice([0, 1e-320, 1]), *filters, 7), processors
+
+    def use_a_draft_loop(self, program, width):
+        rng = self.rng
+        heads = (self.linear(size, width) for size in (20, 50))
+        head, original = (_native.LMHeadKernel(self.engine, one) for one in heads)
+        loop = _native.DraftLoop(
+            program, head, np.array(self.ids(self.off(20) % 99, 50)).astype(np.int32), original
+        )
+        free, batch = rng.sample(range(400), 400), []
+        for _ in range(rng.randint(0, 3)):
+            slot, slots = free.pop(), [free.pop() for _ in range(rng.choice([0, 3, 12]))]
+            root = self.ids(1, 50), self.ids(1, 300), [slot], [slot], [1], [()], [slot], self.off(1)
+            costs = (rng.choice([0, 0.1]), rng.choice([0, 0.05])), (1, 0.1)
+            tree = _native.DraftTree([1], [0.5, 0.3, 0.1] * 2, [3], self.off(6), 9, *costs)
+            batch.append((root, slots, self.ids(3, 50), *self.selection(50), tree))
+        self.outputs.append(loop.grow(batch))
+        for *_, tree in batch:
+            self.outputs += [tree.follow(self.ids(3, 50)), tree.likeliest(len(tree.chances()))]
+            self.keep(tree.expand, self.off(len(tree) - 1), [(1, 0.5)])
+
     def use_a_head(self):
         rng, (outputs, inputs) = self.rng, self.rng.choices(SIZES, k=2)
         matrix = whole = self.matrix(outputs, inputs)
@@ -79,9 +111,14 @@ class Caller:
                 matrix = whole.select(self.ids(rng.randint(0, outputs // 2), outputs), earlier)
                 earlier = rng.choice([matrix, matrix, earlier, whole])
         head = _native.LMHeadKernel(self.engine, self.projection(matrix))
+        if rng.random() < 0.5:
+            head.allow_screening(self.norm(inputs), rng.choice([None, self.floats(outputs)]))
         for rows in rng.choices([0, 1, 2, 5, 13, 40, 200], k=2):
-            self.keep(head.project, hidden := self.floats(rows, inputs))
+            self.keep(head.prepare, hidden := self.floats(rows, inputs))
             for row in self.ids(2, rows):
+                self.keep(head.best, row)
+                self.keep(head.rough_top, row, self.off(5))
+                self.keep(head.sample, row, *self.selection(outputs), self.ids(5, outputs))
                 self.keep(head.logits, row)
                 self.keep(head.log_sum_exp, row)
                 self.keep(head.top, row, self.off(5))
@@ -128,6 +165,7 @@ class Caller:
                 outputs = program.run(segments, self.floats(rng.choice([0, 9]), width))
                 self.outputs += [(key, rows.shape, rows.tobytes()) for key, rows in outputs.items()]
             self.keep(cache.read, off(kv_layer), self.ids(3, 64))
+        self.use_a_draft_loop(program, width)
 
     def linear(self, outputs, inputs):
         return self.projection(self.matrix(outputs, inputs))

@@ -107,8 +107,8 @@ class QuantizedModel(SelfDraftModel):
         # While the copy is idle, its shortlist is not worth the time.
         self._learning, self._drafted = self._drafted, False
         if self._learning and len(draft) < _MAX_LEARNED_DRAFT_LENGTH:
-            self._learned.shortlist.learn(scores.rough_logits(0))
+            self._learned.shortlist.learn(scores)
 
     def advance(self, tokens: Sequence[int]) -> None:
-        for token in tokens if self._learning else ():
-            self._learned.shortlist.note_written(token, token in self._given)
+        if self._learning:
+            self._learned.shortlist.note_written(tokens, self._given)

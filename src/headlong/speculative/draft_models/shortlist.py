@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from headlong.core.batch import Floats, Tokens
+from headlong.core.batch import Scores, Tokens
 
 # The list is the whole vocabulary, or one of these shares of it.
 _SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 # It is drawn up anew after this many tokens, then twice as many, and so on up to the last figure.
 _FIRST_INTERVAL, _MAX_INTERVAL = 24, 1024
+# It learns from every pass as long as the interval is no longer than this.
+_FULL_INTERVAL = 192
 # The share of the old evidence that outlasts a new list.
 _KEPT = 0.7
 _REMEMBERED_TOKENS = 1024
@@ -28,25 +30,33 @@ class Shortlist:
         # Each token's place when the list was last drawn up, and those of the tokens since written.
         self._ranks: Tokens | None = None
         self._written_ranks: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)
-        self._interval = self._until_due = _FIRST_INTERVAL
+        self._interval = _FIRST_INTERVAL
+        self._skipped = 0
+        # The tokens since then, and whether each stood in its request.
+        self._news: list[tuple[int, bool]] = []
         self._listed = np.zeros(vocabulary_size, np.bool_)
         # Empty while the whole head is the better choice. It is replaced, never changed.
         self.tokens = array("i")
 
-    def learn(self, logits: Floats) -> None:
-        self._totals += logits
+    def learn(self, scores: Scores) -> None:
+        """From the first row. The longer it has learned, the fewer passes it looks at."""
+        self._skipped += 1
+        if self._skipped * _FULL_INTERVAL >= self._interval:
+            self._totals += scores.rough_logits(0)
+            self._skipped = 0
 
-    def note_written(self, token: int, given: bool) -> None:
+    def note_written(self, tokens: Sequence[int], given: set[int]) -> None:
         """`given` tokens stand in the request, and are listed whatever their rank."""
-        self._until_due -= 1
-        self._written[token] = True
-        if self._ranks is not None:
-            self._written_ranks.append(0 if given else int(self._ranks[token]))
+        self._news += [(token, token in given) for token in tokens]
 
     def refresh(self, miss_cost: float) -> None:
         """`miss_cost` is what a missing token costs, in passes over the whole head."""
-        if self._until_due > 0:
+        if len(self._news) < self._interval:
             return
+        (tokens, given), self._news = np.array(self._news).T, []
+        self._written[tokens] = True
+        if self._ranks is not None:
+            self._written_ranks += np.where(given, 0, self._ranks[tokens]).tolist()
         size = len(self._totals)
         order = np.argsort(np.where(self._written, -np.inf, -self._totals))
         self._ranks = np.empty_like(order)
@@ -54,7 +64,7 @@ class Shortlist:
         self._totals *= _KEPT
         if self._interval == _MAX_INTERVAL:
             self._written[:] = False
-        self._interval = self._until_due = min(2 * self._interval, _MAX_INTERVAL)
+        self._interval = min(2 * self._interval, _MAX_INTERVAL)
 
         written = np.array(self._written_ranks)
         costs = {0: 1.0}

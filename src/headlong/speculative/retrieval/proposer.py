@@ -15,6 +15,7 @@ from headlong.speculative.nodes import DraftNode, Retriever, as_draft
 from headlong.speculative.proposer import Estimate, Proposer, Verification
 from headlong.speculative.proposer_stats import ProposerStats
 from headlong.speculative.retrieval.retriever import CombinedRetriever
+from headlong.speculative.retrieval.stores import SuffixIndexes
 from headlong.speculative.sizing import size_tree
 from headlong.speculative.target import Target
 
@@ -36,6 +37,13 @@ class RetrievalProposer(Proposer):
         # The draft of its last estimate.
         self._nodes: list[DraftNode] | None = None
         self._is_stage = False
+        self._answer: list[int] = []
+
+    @property
+    def knows_answer(self) -> bool:
+        return bool(
+            self._request.predictions or SuffixIndexes(self._request, self._target).repeated()
+        )
 
     def _caught_up(self) -> Retriever:
         self._retriever = self._retriever or start_retrieval(self._request, self._target)
@@ -56,6 +64,8 @@ class RetrievalProposer(Proposer):
         return as_draft(self._nodes or ())
 
     def update(self, tokens: Sequence[int], verification: Verification | None) -> None:
+        if not self._is_stage:
+            self._answer += tokens
         if verification and self._nodes is None:
             self._backlog = self._backlog or ()
         self._nodes = None
@@ -69,8 +79,10 @@ class RetrievalProposer(Proposer):
             self._retriever.advance(token)
 
     def close(self) -> None:
-        if self._retriever:
+        if self._retriever and not self._backlog:
             self._retriever.close()
+        elif not self._is_stage:
+            SuffixIndexes(self._request, self._target).file(self._answer)
 
     def staged_tpot(self, costs: CostCurve, requests: int) -> float:
         """It promises no gain, and sizes its drafts so as to cost nothing."""

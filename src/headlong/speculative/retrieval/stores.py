@@ -65,8 +65,11 @@ class SuffixIndexes:
     def start(self) -> tuple[Suffix, SuffixMatch | None]:
         """Before the answer's first token."""
         context = self._opening[-SUFFIXES[-1] :]
-        repeated = self.history.after_opening(self._opening) if self.history else None
-        return context, self.longest(context, repeated)
+        return context, self.longest(context, self.repeated())
+
+    def repeated(self) -> SuffixMatch | None:
+        """Where the answer to the same input starts, if there was one."""
+        return self.history.after_opening(self._opening) if self.history else None
 
     def longest(self, context: Suffix, match: SuffixMatch | None) -> SuffixMatch | None:
         for index in self._indexes:

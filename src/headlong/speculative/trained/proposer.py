@@ -41,8 +41,6 @@ class TrainedOptions:
 
 
 class TrainedProposer(Proposer):
-    independent = True
-
     def __init__(
         self, trained: LoadedDrafter, request: Request, target: Target, options: TrainedOptions
     ) -> None:
