@@ -1,4 +1,5 @@
-// The LM head, the logits processors, the sampler and the draft loop, for Python.
+// The LM head, the logits processors, the sampler, the beam step and the draft loop, for Python.
+#include "beam.h"
 #include "bindings/bindings.h"
 #include "draft_loop.h"
 
@@ -70,6 +71,7 @@ void bind_sampling(nb::module_& module) {
             processors.edits(answer).apply(logits.data(), extent(logits, 0));
           },
           nb::arg().noconvert(), nb::arg());
+  module.def("beam_step", beam_step);
   nb::class_<Sampler>(module, "NativeSampler")
       .def("__init__",
            [](Sampler* self, double temperature, int top_k, double top_p, double min_p,

@@ -14,7 +14,8 @@ from seeds import over_seeds
 from support import answer_of
 
 import headlong
-from headlong import HeadlongError, _native
+from headlong import HeadlongError
+from headlong.core import _native
 from headlong.core.method import Role
 from headlong.engine import registry
 from headlong.models import ARCHITECTURES

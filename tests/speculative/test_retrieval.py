@@ -87,9 +87,11 @@ class Counting:
     def __init__(self, root, draft):
         self.tokens, self.asked = [root, *draft.tokens], []
 
-    def rough_top(self, row, count):
+    def top(self, row, count):
         self.asked.append(row)
         return [(self.tokens[row] + 1 + rank, -3.0 * rank) for rank in range(count)]
+
+    rough_top = top
 
 
 @given(TEXTS, TEXTS)

@@ -25,10 +25,9 @@ from headlong import HeadlongError
 from headlong.backends.draft_heads import DraftHead
 from headlong.backends.quantized import QuantizedRunner
 from headlong.core.costs import CostCurve
-from headlong.core.draft import ROOT, Origin
 from headlong.models import design_files
 from headlong.speculative.draft_models.proposer import DraftModelProposer
-from headlong.speculative.nodes import DraftNode, as_draft
+from headlong.speculative.nodes import as_draft
 from headlong.speculative.proposer import Estimate
 from headlong.speculative.proposer_stats import ProposerStats
 from headlong.speculative.retrieval import proposer as retrieval
@@ -239,22 +238,30 @@ def test_retrieval_rests_behind_a_drafter_that_always_wins(checkpoint, drafter_f
     )
     monkeypatch.setattr(ProposerStats, "tpot", lambda *_: 1e-9)
 
-    def challenges(requests, **more):
+    prompts = list(dict.fromkeys(sentences(99)))
+
+    def challenges(requests, prompt=None, **more):
         started.clear()
-        for prompt in sentences(requests):
-            model.generate(prompt, **options, **more)
+        for _ in range(requests):
+            model.generate(prompt or prompts.pop(), **options, **more)
         return len(started)
 
     challenges(48)
     assert challenges(16) == 2
     assert challenges(3, prediction="the") == 3
+    # An answer is kept although retrieval rests, and the same input wakes it.
+    assert challenges(4, prompts.pop()) >= 3
+    # Beside a slow model, retrieval costs too little to do without it.
+    monkeypatch.setattr(ProposerStats, "tpot", lambda *_: 0.01)
+    monkeypatch.setattr(CostCurve, "seconds", lambda *_: 1.0)
+    assert challenges(3) == 3
     monkeypatch.setattr(ProposerStats, "tpot", lambda *_: 1e9)
     assert challenges(3) == 3
 
 
 def test_a_rounds_work_is_priced_at_the_latest_timings():
     target, drafter, form = CostCurve(2, 0.1), CostCurve(2, 0.1), ProposerStats()
-    form.record([(drafter, 8)], [DraftNode(5, ROOT, Origin.MODEL, 1.0, 1.0)])
+    form.record([(drafter, 8)], [1.0])
     target.observe(2, 0, 0.004)
     drafter.observe(8, 0, 0.001)
     assert form.tpot(target, 1) == pytest.approx(0.0025)

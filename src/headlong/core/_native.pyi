@@ -15,6 +15,9 @@ MAX_SIZE: int
 MAX_THREADS: int
 
 def kernel_sets() -> list[str]: ...
+def beam_step(
+    costs: Sequence[float], tops: Sequence[_Top], count: int, /
+) -> list[tuple[float, int, int]]: ...
 
 class Activation(Enum):
     none = ...

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
+from headlong.core import _native
 from headlong.core.batch import Steps
 from headlong.core.method import number_option
 from headlong.core.options import Options
@@ -54,12 +55,11 @@ class BeamRule:
 
     def candidates(self, beams: Sequence[Beam], tops: Sequence[Top]) -> list[Beam]:
         """All children that may matter, sorted."""
-        pairs = list(zip(beams, tops, strict=True))
         if self.by_cost_alone and not self.options.stop:
             # Building a path costs more than ruling it out by its cost.
-            costs = sorted([beam.cost - logprob for beam, top in pairs for _, logprob in top])
-            most = costs[: self.count][-1] if costs else 0.0
-            pairs = [(b, [one for one in top if b.cost - one[1] <= most]) for b, top in pairs]
+            cheapest = _native.beam_step([beam.cost for beam in beams], tops, self.count)
+            return sorted([Beam(cost, (*beams[at].path, token)) for cost, at, token in cheapest])
+        pairs = zip(beams, tops, strict=True)
         return sorted([child for beam, top in pairs for child in self.children(beam, top)])
 
     def select(self, candidates: Iterable[Beam]) -> list[Beam]:
