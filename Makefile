@@ -7,13 +7,20 @@ SANITIZED_TESTS ?= tests/backends/native/test_engine_calls.py tests/backends/nat
 # Python is built without the sanitizer, whose library must then be loaded first.
 RUNTIME = $(shell $(CXX) -print-file-name=lib$(notdir $(SANITIZED)).so)
 
-.PHONY: demo test test-arm test-gpu test-lowest test-sanitized lint format
+.PHONY: demo test test-amx test-arm test-gpu test-lowest test-sanitized lint format
 
 demo: .venv/.built
 	$(BIN)/python examples/proofread.py
 
-test: lint
+test: lint test-amx
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Runs the AMX kernels on their model, and on the unit where there is one.
+test-amx: .venv/.built
+ifeq ($(shell uname -m),x86_64)
+	$(BIN)/cmake --build build --target amx_check
+	build/amx_check
+endif
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/.tools
@@ -21,7 +28,7 @@ test-arm: .venv/.tools
 		-DHEADLONG_KERNEL_CHECK=ON -DCMAKE_BUILD_TYPE=Release \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
-	$(BIN)/cmake --build build/arm
+	$(BIN)/cmake --build build/arm --target kernel_check
 	qemu-aarch64 build/arm/kernel_check neon portable
 
 # Needs a PyTorch that is built for CUDA.

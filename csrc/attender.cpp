@@ -128,7 +128,8 @@ void Attender::apply(Engine& engine, const KVCache& cache, const Pass& pass, Str
         .ahead = ahead,
         .distance_bias = bias_width > 0 ? &distance_bias[first_head * bias_width] : nullptr,
         .bias_reach = bias_width / 2,
-        .scratch = workspace.floats.data()};
+        .scratch = workspace.floats.data(),
+        .bfloat16 = bfloat16};
     engine.kernels.attend(task);
     if (weights == nullptr) return;
     engine.kernels.add_attention_weights(

@@ -17,6 +17,8 @@ struct Attender {
   std::vector<float> distance_bias;  // [heads][2 * reach + 1], or empty.
   // If not 0, the window ends so many keys after the row's own position.
   int ahead = 0;
+  // Lets kernels that gain by it round queries, keys, weights and values to bfloat16.
+  bool bfloat16 = false;
 
   void check(const KVCache& cache) const;
   // `weights`, unless null, gets for each output row the heads' mean attention to each entry of its

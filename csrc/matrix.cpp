@@ -44,22 +44,23 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
   }
   outputs_ = within(size_of(rows) / (gated ? 2 : 1), 1, kMaxSize, "a matrix's output count");
 
-  const std::ptrdiff_t width = std::ptrdiff_t{2} * kernels_->lanes;
+  panels_ =
+      kernels_->empty_panels(storage_for(quantization.precision, storage, *kernels_), inputs_);
+  const std::ptrdiff_t width = panels_.outputs;
   std::vector<const std::byte*> sources(panel_count() * width);
   for (std::size_t lane = 0; lane < sources.size(); ++lane) {
     const int row = source_row(static_cast<int>(lane));
     sources[lane] = row < 0 ? nullptr : rows[row];
   }
 
-  panels_ =
-      kernels_->empty_panels(storage_for(quantization.precision, storage, *kernels_), inputs_);
   require(quantization.smoothing.empty() || quantization.precision >= Precision::kInt8,
           "only integer weights can be smoothed");
   const std::vector<float> factors = scale_inputs(quantization.smoothing);
   memory_ = engine.arena.take(bytes());
   panels_.data = memory_.get();
+  const Panels exact = kernels_->empty_panels(storage, inputs_);
   for (Workspace& workspace : engine.workspaces) {
-    workspace.floats.reserve(width * panels_.padded_inputs);
+    workspace.floats.reserve<std::byte>(exact.panel_bytes);
   }
   engine.pool.run(panel_count(), [&](int panel, int thread) {
     std::byte* packed = memory_.get() + panel * panels_.panel_bytes;
@@ -69,9 +70,9 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
     }
     auto* unquantized = engine.workspaces[thread].floats.data<std::byte>();
     kernels_->pack(&sources[panel * width], inputs_, storage, unquantized);
-    Panels exact = kernels_->empty_panels(storage, inputs_);
-    exact.data = unquantized;
-    kernels_->quantize_panel(exact, nullptr, factors.data(), panels_.storage, packed);
+    Panels source = exact;
+    source.data = unquantized;
+    kernels_->quantize_panel(source, nullptr, factors.data(), panels_.storage, packed);
   });
 }
 
@@ -139,19 +140,19 @@ std::vector<float> Matrix::scale_inputs(const std::vector<float>& smoothing) {
   return factors;
 }
 
-int Matrix::panel_count() const { return divide_up(outputs_, kernels_->lanes * (gated_ ? 1 : 2)); }
+int Matrix::panel_count() const { return divide_up(rows(), panels_.outputs); }
 
 int Matrix::source_row(int lane) const {
   if (!gated_) return lane < outputs_ ? lane : -1;
-  const int lanes = kernels_->lanes;
-  const int output = lane / (2 * lanes) * lanes + lane % lanes;
-  const int part = lane / lanes % 2;
+  const int gates = panels_.outputs / 2;
+  const int output = lane / panels_.outputs * gates + lane % gates;
+  const int part = lane / gates % 2;
   return output < outputs_ ? part * outputs_ + output : -1;
 }
 
 std::vector<float> Matrix::in_panel_order(const std::vector<float>& values) const {
   require(size_of(values) == outputs_ * (gated_ ? 2 : 1), "a bias needs one value for each row");
-  std::vector<float> ordered(std::size_t{2} * kernels_->lanes * panel_count());
+  std::vector<float> ordered(std::size_t{1} * panels_.outputs * panel_count());
   for (std::size_t lane = 0; lane < ordered.size(); ++lane) {
     const int row = source_row(static_cast<int>(lane));
     ordered[lane] = row < 0 ? 0.0F : values[row];

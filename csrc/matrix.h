@@ -46,6 +46,10 @@ class Matrix {
   [[nodiscard]] bool gated() const { return gated_; }
   [[nodiscard]] bool exact() const { return panels_.storage <= Storage::kFloat16; }
   [[nodiscard]] int panel_count() const;
+  // The rows of the parts that one panel holds.
+  [[nodiscard]] int panel_outputs() const { return panels_.outputs; }
+  // A product of so many rows takes little longer than one of a single row.
+  [[nodiscard]] int free_rows() const { return kernels_->blocking(panels_).free_rows; }
   [[nodiscard]] std::size_t bytes() const { return panel_count() * panels_.panel_bytes; }
   [[nodiscard]] const Panels& panels() const { return panels_; }
 

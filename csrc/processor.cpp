@@ -2,10 +2,16 @@
 
 #include <stdexcept>
 
+#include "agreement.h"
+
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
-#elif defined(__linux__)
+#endif
+#ifdef __linux__
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace headlong {
@@ -27,17 +33,46 @@ void write_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode))
 #error "Headlong's kernels need an x86-64 or a 64-bit Arm processor"
 #endif
 
+#ifdef __x86_64__
+// Linux saves the tiles only for a process that has asked. Its threads and forks inherit that.
+bool amx_permitted() {
+#ifdef __linux__
+  constexpr unsigned kBFloat16AndTiles = 1U << 22 | 1U << 24;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
+  constexpr int kTileData = 18;
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kBFloat16AndTiles) == kBFloat16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+// A row's bits are the same on tiles and on vectors only if the unit sums as its model does.
+bool amx_usable() {
+  static const bool kUsable = amx_permitted() && kernels_agree(amx::kKernels, amx_model::kKernels);
+  return kUsable;
+}
+#endif
+
 }  // namespace
 
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> runnable;
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       if (__builtin_cpu_supports("avx512vnni")) {
-        if (__builtin_cpu_supports("avx512bf16")) runnable.push_back(&avx512_bf16::kKernels);
+        if (__builtin_cpu_supports("avx512bf16")) {
+          if (amx_usable()) runnable.push_back(&amx::kKernels);
+          // Intel's vectors multiply bfloat16 pairs at half their rate in float32.
+          if (!__builtin_cpu_is("intel")) runnable.push_back(&avx512_bf16::kKernels);
+        }
         runnable.push_back(&avx512_vnni::kKernels);
       }
       runnable.push_back(&avx512::kKernels);
@@ -51,6 +86,9 @@ std::vector<const Kernels*> runnable_kernels() {
   runnable.push_back(&neon::kKernels);
 #endif
   runnable.push_back(&portable::kKernels);
+#ifdef __x86_64__
+  if (has_avx2) runnable.push_back(&amx_model::kKernels);
+#endif
   return runnable;
 }
 

@@ -9,7 +9,8 @@
 
 namespace headlong {
 
-// The kernel sets that this processor can run, fastest first.
+// The kernel sets that this processor can run, fastest first. The model of AMX, which is there
+// to be tested, comes last.
 std::vector<const Kernels*> runnable_kernels();
 const Kernels& kernels_named(const std::string& name);
 

@@ -6,10 +6,6 @@
 namespace headlong {
 namespace {
 
-// A block of staged rows stays in a core's L2 cache while the weights stream past it.
-constexpr int kBlockBytes = 384 * 1024;
-// With fewer tiles than this in a block, streaming the weights again would cost more than it saves.
-constexpr int kMinBlockTiles = 3;
 // A few microseconds of streaming: claiming a chunk is negligible, and the last one ends soon.
 constexpr std::ptrdiff_t kChunkBytes = std::ptrdiff_t{64} * 1024;
 
@@ -32,10 +28,13 @@ void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool a
   if (rows == 0) return;
   const Kernels& kernels = engine.kernels;
   const Panels& weights = matrix_.panels();
-  const int fitting_tiles = kBlockBytes / 4 / weights.padded_inputs / kernels.tile_rows;
-  const int blocks = divide_up(rows, std::max(fitting_tiles, kMinBlockTiles) * kernels.tile_rows);
-  // A pass of few rows reads two panels at once.
-  const int step = rows < kernels.tile_rows / 2 ? 2 : 1;
+  const Blocking blocking = kernels.blocking(weights);
+  const int blocks = divide_up(rows, blocking.block_rows);
+  const int row_steps = divide_up(rows, blocking.row_step);
+  const auto first_row = [&](std::ptrdiff_t block) {
+    return std::min(rows, static_cast<int>(row_steps * block / blocks) * blocking.row_step);
+  };
+  const int step = rows <= blocking.twin_rows ? 2 : 1;
   const int panels = matrix_.panel_count();
   const int steps = divide_up(panels, step);
   // A small matrix has few chunks, so each thread must get the same number, of the same size.
@@ -46,15 +45,17 @@ void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool a
   };
   const int chunks = within(std::int64_t{blocks} * block_chunks, 1, 1 << 30, "the chunk count");
 
+  const std::size_t staged_floats =
+      kernels.staged_floats(weights, divide_up(row_steps, blocks) * blocking.row_step);
   for (Workspace& workspace : engine.workspaces) {
-    workspace.floats.reserve(std::size_t{1} * divide_up(rows, blocks) * weights.padded_inputs);
+    workspace.floats.reserve(staged_floats);
     workspace.staged_block = -1;
   }
   const NormView norm = norm_view();
   engine.pool.run(chunks, [&](int chunk, int thread) {
     const int block = chunk / block_chunks;
-    const std::ptrdiff_t first = std::ptrdiff_t{rows} * block / blocks;
-    const auto count = static_cast<int>(std::ptrdiff_t{rows} * (block + 1) / blocks - first);
+    const std::ptrdiff_t first = first_row(block);
+    const int count = first_row(block + 1) - first_row(block);
     // Each thread stages the rows for itself: it must bring them to its cache anyway, and the
     // norm then needs no operation of its own.
     Workspace& workspace = engine.workspaces[thread];
@@ -72,11 +73,12 @@ void Projection::apply_to_panels_of(Engine& engine, float* in, const std::vector
                                     float* out) const {
   const Kernels& kernels = engine.kernels;
   require(!matrix_.gated(), "a gated matrix has no single outputs");
-  float* staged = engine.workspaces[0].floats.reserve(matrix_.panels().padded_inputs);
+  float* staged = engine.workspaces[0].floats.reserve(kernels.staged_floats(matrix_.panels(), 1));
   const FloatMode mode;
   kernels.stage({in, 0}, 1, matrix_.inputs(), norm_view(), matrix_.panels(), staged);
   for (const int output : outputs) {
-    const int panel = within(output, 0, matrix_.outputs() - 1, "the output") / (2 * kernels.lanes);
+    const int panel =
+        within(output, 0, matrix_.outputs() - 1, "the output") / matrix_.panel_outputs();
     kernels.multiply(product(staged, 1, {out, 0}, false), panel, panel + 1);
   }
 }

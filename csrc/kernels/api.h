@@ -16,7 +16,7 @@ constexpr int kLineBytes = 64;
 // others, and enough to repay a scale.
 constexpr int kGroup = 32;
 
-// The first three are exact, and are multiplied in float32.
+// The first three are exact, and are multiplied with every bit of a float32 input.
 enum class Storage : std::uint8_t { kFloat32, kBFloat16, kFloat16, kBFloat16Pairs, kInt8, kInt4 };
 enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh };
 
@@ -26,13 +26,22 @@ struct Strided {
   std::ptrdiff_t stride;
 };
 
-// Weights in panels. A panel holds two vectors of outputs for each input, in input order.
+// Weights in panels. A panel holds all the weights of a few outputs, laid out by their format.
 struct Panels {
   const std::byte* data;
   std::ptrdiff_t panel_bytes;
   int padded_inputs;
   Storage storage;
   const float* input_scales;  // Of integer weights: what each input is multiplied by.
+  int outputs;                // Of one panel.
+};
+
+// How a format's products are best cut into calls. No bit depends on it.
+struct Blocking {
+  int block_rows;  // So many staged rows stay in a core's L2 cache while the weights stream past.
+  int row_step;    // A block wastes no work if its rows are a multiple of this.
+  int twin_rows;   // Up to so many rows, panels are read two at a time.
+  int free_rows;   // So many rows take about a quarter longer than one, with weights in memory.
 };
 
 // Root-mean-square normalisation, or none when `weight` is null. With a bias it is layer
@@ -49,7 +58,7 @@ struct Product {
   int rows;
   const float* bias;  // In panel order, or null.
   Activation activation;
-  bool gated;       // A panel is one vector of gates and one of values, and gives one of outputs.
+  bool gated;       // Half of a panel is gates and half is values, so it gives half the outputs.
   bool accumulate;  // Add to the output: the residual connection.
   Strided out;
 };
@@ -79,15 +88,16 @@ struct AttentionTask {
   const float* distance_bias;  // [heads][2 * bias_reach + 1], or null.
   int bias_reach;
   float* scratch;
+  bool bfloat16;  // Whether the operands of the two products may be rounded to bfloat16.
 };
 
 struct Kernels {
   const char* name;
   int lanes;
-  int tile_rows;
   bool multiplies_pairs;  // Whether Storage::kBFloat16Pairs may be used.
 
   Panels (*empty_panels)(Storage storage, int inputs);
+  Blocking (*blocking)(const Panels& weights);
   // `sources` has one row of weights for each of the panel's outputs; a null row is zeros.
   void (*pack)(const std::byte* const* sources, int inputs, Storage storage, std::byte* panel);
   // Quantizes one panel to bfloat16 or to integers. Each input's weights first have its `centre`
@@ -97,6 +107,8 @@ struct Kernels {
   void (*unpack)(const Panels& weights, int output, int inputs, float* out);
   // Of 4-bit weights: copies an output to a place that is still empty, in panels of the same shape.
   void (*copy_output)(const Panels& weights, int output, std::byte* panels, int place);
+  // The room that `stage` needs for up to so many rows. It should start on a cache line.
+  std::size_t (*staged_floats)(const Panels& weights, int rows);
   void (*stage)(Strided in, int rows, int inputs, NormView norm, const Panels& weights,
                 float* staged);
   void (*multiply)(const Product& product, int first_panel, int last_panel);
@@ -127,6 +139,12 @@ namespace avx512_vnni {
 extern const Kernels kKernels;
 }
 namespace avx512_bf16 {
+extern const Kernels kKernels;
+}
+namespace amx {
+extern const Kernels kKernels;
+}
+namespace amx_model {
 extern const Kernels kKernels;
 }
 

@@ -5,7 +5,7 @@
 // whatever else the table holds, and mixes the values in one chain in the same order.
 #pragma once
 
-#include "kernels/rowwise.h"
+#include "kernels/softmax.h"
 #include "kernels/tile.h"
 
 namespace headlong::HEADLONG_TARGET {
@@ -14,32 +14,23 @@ namespace headlong::HEADLONG_TARGET {
 constexpr int kMixQueries = 6;
 constexpr int kMixVectors = kRegisters / 8;
 
-// An odd number of lines, so that the rows of a tile fall in different cache sets.
-constexpr int score_stride(int keys) { return round_up(keys, 2 * kLineFloats) + kLineFloats; }
-
-inline std::size_t attention_scratch(int queries, int keys, int head_size) {
-  const std::size_t padded = round_up(head_size, kLineFloats);
-  return padded * kPanelOutputs + (2 * padded + score_stride(keys) + 1) * queries;
-}
-
-class Attention {
+class Attention : Softmax {
  public:
+  static std::size_t scratch(int queries, int keys, int head_size) {
+    const std::size_t padded = round_up(head_size, kLineFloats);
+    return Softmax::scratch(queries, keys) + padded * (kPanelOutputs + 2 * queries);
+  }
+
   explicit Attention(const AttentionTask& task)
-      : task_(task),
-        queries_(task.rows * task.heads),
-        padded_(round_up(task.head_size, kLineFloats)),
-        stride_(score_stride(task.key_count)),
-        panel_(task.scratch),
+      : Softmax(task),
+        panel_(task.scratch + Softmax::scratch(queries_, task.key_count)),
         staged_(panel_ + padded_ * kPanelOutputs),
-        mixed_(staged_ + padded_ * queries_),
-        scores_(mixed_ + padded_ * queries_),
-        totals_(scores_ + stride_ * queries_) {}
+        mixed_(staged_ + padded_ * queries_) {}
 
   void run() {
     stage_queries();
-    int oldest = task_.key_count;
-    for (int row = 0; row < task_.rows; ++row) oldest = least(oldest, begin(task_.masks[row]));
-    for (int key = oldest - oldest % kPanelOutputs; key < task_.key_count; key += kPanelOutputs) {
+    for (int key = oldest() / kPanelOutputs * kPanelOutputs; key < task_.key_count;
+         key += kPanelOutputs) {
       score_panel(key);
     }
     for (int query = 0; query < queries_; ++query) soften(query);
@@ -47,40 +38,16 @@ class Attention {
     for (int tile = 0; tile < tiling.count(); ++tile) mix(tiling.first(tile), tiling.height(tile));
   }
 
-  // Reads what `run` left in the scratch memory.
-  void add_weights(Strided out) const {
-    for (int query = 0; query < queries_; ++query) {
-      const AttentionMask& seen = mask(query);
-      float* row = out.data + query / task_.heads * out.stride;
-      for (int key = begin(seen); key < end(seen); ++key) {
-        const int entry = key < seen.prefix ? key : seen.extras[key - seen.prefix];
-        row[entry] += scores_[query * stride_ + key] / totals_[query];
-      }
-    }
-  }
-
  private:
   using Keys = Widened<Storage::kFloat32>;
 
   [[nodiscard]] Panels key_panel() const {
-    return {reinterpret_cast<std::byte*>(panel_), 0, static_cast<int>(padded_), Storage::kFloat32,
-            nullptr};
-  }
-
-  [[nodiscard]] const AttentionMask& mask(int query) const {
-    return task_.masks[query / task_.heads];
-  }
-
-  // Of the keys that a row sees, in their logical order, it attends to those from begin to end.
-  static int end(const AttentionMask& seen) { return seen.prefix + seen.extra_count; }
-  [[nodiscard]] int begin(const AttentionMask& seen) const {
-    const int window_end = task_.ahead > 0 ? seen.position + task_.ahead + 1 : end(seen);
-    return most(0, least(window_end - task_.window, end(seen) - 1));
-  }
-
-  [[nodiscard]] float* head_of(Strided rows, int query) const {
-    const std::ptrdiff_t head = query % task_.heads;
-    return rows.data + query / task_.heads * rows.stride + head * task_.head_size;
+    return {reinterpret_cast<std::byte*>(panel_),
+            0,
+            static_cast<int>(padded_),
+            Storage::kFloat32,
+            nullptr,
+            kPanelOutputs};
   }
 
   void stage_queries() {
@@ -95,10 +62,6 @@ class Attention {
         });
       }
     }
-  }
-
-  [[nodiscard]] const float* key_at(int key) const {
-    return task_.keys[least(key, task_.key_count - 1)];
   }
 
   // Packs one vector of keys, and meanwhile asks for the keys a panel on.
@@ -143,46 +106,6 @@ class Attention {
       multiply_rows<Keys, 1>({staged_ + first * padded_, key_panel(), values, ahead_step, out},
                              tiling.height(tile));
     }
-  }
-
-  // The keys that a row sees stand at positions 0, 1, 2, ...
-  void add_distance_bias(int query, float* scores, int count) const {
-    const int reach = task_.bias_reach;
-    const std::ptrdiff_t head = query % task_.heads;
-    const float* bias = task_.distance_bias + head * (2 * reach + 1) + reach;
-    const int position = mask(query).position;
-    int key = 0;
-    for (const int last = least(position - reach, count); key < last; ++key) {
-      scores[key] += bias[-reach];
-    }
-    for (const int last = least(position + reach, count); key < last; ++key) {
-      scores[key] += bias[key - position];
-    }
-    for (; key < count; ++key) scores[key] += bias[reach];
-  }
-
-  // Turns a query's scores into weights that are not yet divided by their total.
-  void soften(int query) {
-    const AttentionMask& seen = mask(query);
-    float* scores = scores_ + query * stride_;
-    const int count = end(seen);
-    for (int extra = 0; extra < seen.extra_count; ++extra) {
-      scores[seen.prefix + extra] = scores[seen.extras[extra]];
-    }
-    if (task_.distance_bias != nullptr) add_distance_bias(query, scores, count);
-    // Vectors are counted from position 0, also where a window starts inside one.
-    const int first = begin(seen) - begin(seen) % kLanes;
-    for (int key = first; key < begin(seen); ++key) scores[key] = -kInfinity;
-    store(scores + count, splat(-kInfinity));
-    const int padded_count = round_up(count, kLanes);
-    const float peak = maximum(scores + first, padded_count - first);
-    Vec total{};
-    for (int at = first; at < padded_count; at += kLanes) {
-      const Vec weight = exponential(load(scores + at) - peak);
-      store(scores + at, weight);
-      total += weight;
-    }
-    totals_[query] = sum_lanes(total);
   }
 
   // Continues the queries' sums over keys [from, to), whose table entries entry(key) gives.
@@ -266,21 +189,9 @@ class Attention {
     }
   }
 
-  AttentionTask task_;
-  int queries_;
-  std::ptrdiff_t padded_;
-  std::ptrdiff_t stride_;
   float* panel_;
   float* staged_;
   float* mixed_;
-  float* scores_;
-  float* totals_;
 };
-
-inline void attend(const AttentionTask& task) { Attention(task).run(); }
-
-inline void add_attention_weights(const AttentionTask& task, Strided out) {
-  Attention(task).add_weights(out);
-}
 
 }  // namespace headlong::HEADLONG_TARGET

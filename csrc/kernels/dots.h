@@ -69,21 +69,29 @@ inline Ints quad_totals(Ints sums) { return sums; }
 
 #else
 
-template <int Width>
-inline Ints dot_fields(Ints sums, Ints a, Ints b) {
-  for (int above = 0; above < 32; above += Width) {
-    sums += (a << above >> (32 - Width)) * (b << above >> (32 - Width));
-  }
+inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
+#ifdef HEADLONG_AMX_MODEL
+  const auto products = [](auto... half) {
+    return bit_cast<__m256>(_mm256_madd_epi16(bit_cast<__m256i>(half)...));
+  };
+  return sums + by_halves<Ints>(products, a, b);
+#elif defined(__x86_64__)
+  asm("pmaddwd %2, %1; paddd %1, %0" : "+x"(sums), "+x"(a) : "x"(b));
   return sums;
+#else
+  sums = vmlal_s16(sums, vmovn_s32(a), vmovn_s32(b));
+  return vmlal_s16(sums, vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
+#endif
 }
 
-inline Ints dot_pairs(Ints sums, Ints a, Ints b) { return dot_fields<16>(sums, a, b); }
-
+// Each half of a lane keeps a sum of its own: sixteen products of 15 and 127 fit 16 bits.
 inline Ints dot_quads(Ints sums, Ints weights, Ints values) {
-  return dot_fields<8>(sums, weights, values);
+  const auto a = bit_cast<Shorts>(weights);
+  const auto b = bit_cast<Shorts>(values);
+  return bit_cast<Ints>(bit_cast<Shorts>(sums) + (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
 }
 
-inline Ints quad_totals(Ints sums) { return sums; }
+inline Ints quad_totals(Ints sums) { return (sums << 16 >> 16) + (sums >> 16); }
 
 #endif
 

@@ -2,23 +2,41 @@
 //
 // A format takes kStepInputs inputs in a step, for which a panel holds kStepBytes. It lays out a
 // row of inputs (stage_row), and multiplies a tile of such rows with one or two panels (multiply).
-// It reads a group of weights as floats, and if it quantizes them it writes one.
+// It reads one weight or a group of them as floats. It packs a checkpoint's weights if it holds
+// them exactly, and writes a group if it quantizes them.
 #pragma once
 
+#include "kernels/amx_formats.h"
 #include "kernels/paired.h"
 #include "kernels/quantized.h"
 
 namespace headlong::HEADLONG_TARGET {
+
+#if defined(HEADLONG_TILES) || defined(HEADLONG_AVX512_BF16)
+constexpr bool kMultipliesPairs = true;
+#else
+constexpr bool kMultipliesPairs = false;
+#endif
 
 template <class Use>
 inline void with_format(Storage storage, const Use& use) {
   switch (storage) {
     case Storage::kFloat32:
       return use(Widened<Storage::kFloat32>{});
-    case Storage::kBFloat16:
-      return use(Widened<Storage::kBFloat16>{});
     case Storage::kFloat16:
       return use(Widened<Storage::kFloat16>{});
+#ifdef HEADLONG_TILES
+    case Storage::kBFloat16:
+      return use(AmxPaired<3>{});
+    case Storage::kBFloat16Pairs:
+      return use(AmxPaired<1>{});
+    case Storage::kInt8:
+      return use(AmxQuantized<Int8Codes>{});
+    case Storage::kInt4:
+      return use(AmxQuantized<Int4Codes>{});
+#else
+    case Storage::kBFloat16:
+      return use(Widened<Storage::kBFloat16>{});
     case Storage::kInt8:
       return use(Quantized<Int8Codes>{});
     case Storage::kInt4:
@@ -29,18 +47,43 @@ inline void with_format(Storage storage, const Use& use) {
 #else
       break;
 #endif
+#endif
   }
   __builtin_trap();
 }
 
 inline Panels empty_panels(Storage storage, int inputs) {
-  Panels panels{nullptr, 0, 0, storage, nullptr};
+  Panels panels{nullptr, 0, 0, storage, nullptr, kPanelOutputs};
   with_format(storage, [&]<class Format>(Format) {
     panels.padded_inputs = round_up(inputs, most(kLineFloats, Format::kStepInputs));
     panels.panel_bytes =
         std::ptrdiff_t{Format::kStepBytes} * (panels.padded_inputs / Format::kStepInputs);
   });
   return panels;
+}
+
+inline Blocking blocking(const Panels& weights) {
+  Blocking found{};
+  with_format(weights.storage,
+              [&](auto format) { found = format.blocking(weights.padded_inputs); });
+  return found;
+}
+
+inline std::size_t staged_floats(const Panels& weights, int rows) {
+  std::size_t floats = 0;
+  with_format(weights.storage,
+              [&](auto format) { floats = format.staged_floats(weights.padded_inputs, rows); });
+  return floats;
+}
+
+inline void pack(const std::byte* const* sources, int inputs, Storage storage, std::byte* panel) {
+  with_format(storage, [&]<class Format>(Format) {
+    if constexpr (requires { Format::pack(sources, inputs, panel); }) {
+      Format::pack(sources, inputs, panel);
+    } else {
+      __builtin_trap();
+    }
+  });
 }
 
 // The weights of inputs [first, first + kGroup) in a panel, as floats.
@@ -55,13 +98,10 @@ inline void read_group(const Panels& panel, int first, WeightGroup& group) {
 inline void unpack(const Panels& weights, int output, int inputs, float* out) {
   Panels panel = weights;
   panel.data += output / kPanelOutputs * weights.panel_bytes;
-  for (int first = 0; first < inputs; first += kGroup) {
-    WeightGroup group;
-    read_group(panel, first, group);
-    for (int input = 0; input < least(kGroup, inputs - first); ++input) {
-      out[first + input] = group[output % kPanelOutputs / kLanes][input][output % kLanes];
-    }
-  }
+  with_format(panel.storage, [&]<class Format>(Format) {
+    const int place = output % kPanelOutputs;
+    for (int input = 0; input < inputs; ++input) out[input] = Format::weight(panel, place, input);
+  });
 }
 
 inline void copy_output(const Panels& weights, int output, std::byte* panels, int place) {

@@ -44,6 +44,21 @@ inline Bits nearest_bfloat16(Vec value) {
   return (bits & 0x7fffffffU) > 0x7f800000U ? Bits{} + 0x7fc0U : rounded;
 }
 
+// The nearest bfloat16s of two vectors, in the low and the high half of each lane.
+inline Bits bfloat16_pairs(Vec low, Vec high) {
+#ifdef HEADLONG_AMX
+  const Bits order =
+      Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001U + 0x100000U;
+  const auto halves = bit_cast<__m512i>(_mm512_cvtne2ps_pbh(high, low));
+  return bit_cast<Bits>(_mm512_permutexvar_epi16(bit_cast<__m512i>(order), halves));
+#else
+  return nearest_bfloat16(low) | nearest_bfloat16(high) << 16;
+#endif
+}
+
+inline Vec low_of(Bits pairs) { return bit_cast<Vec>(pairs << 16); }
+inline Vec high_of(Bits pairs) { return bit_cast<Vec>(pairs & 0xffff0000U); }
+
 // Multiplies `Rows` rows with the outputs of `Width` panels, a word at a time.
 template <class V, int Rows, int Width>
 struct WordSums {

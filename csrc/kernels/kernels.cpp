@@ -1,4 +1,6 @@
 // Compiled once for each instruction set, with HEADLONG_TARGET naming its namespace.
+#include "kernels/amx_attention.h"
+#include "kernels/amx_linear.h"
 #include "kernels/attention.h"
 #include "kernels/linear.h"
 #include "kernels/logits.h"
@@ -6,16 +8,64 @@
 
 namespace headlong::HEADLONG_TARGET {
 
+namespace {
+
+// AMX takes the work that it is faster at, and leaves the rest to the vector kernels.
+
+void stage(Strided in, int rows, int inputs, NormView norm, const Panels& weights, float* staged) {
+  with_format(weights.storage, [&]<class Format>(Format format) {
+    if constexpr (Format::kVectorRows != kAnyRows) {
+      if (rows > Format::kVectorRows) {
+        return stage_for_amx(format, in, rows, inputs, norm, weights, staged);
+      }
+    }
+    stage_for_vectors<Format>(in, rows, inputs, norm, weights, staged);
+  });
+}
+
+void multiply(const Product& product, int first_panel, int last_panel) {
+  with_format(product.weights.storage, [&]<class Format>(Format format) {
+    if constexpr (Format::kVectorRows != kAnyRows) {
+      if (product.rows > Format::kVectorRows) {
+        return multiply_on_amx(format, product, first_panel, last_panel);
+      }
+    }
+    multiply_on_vectors<Format>(product, first_panel, last_panel);
+  });
+}
+
+std::size_t attention_scratch(int queries, int keys, int head_size) {
+  std::size_t floats = Attention::scratch(queries, keys, head_size);
+#ifdef HEADLONG_TILES
+  floats = most(floats, AmxAttention::scratch(queries, keys, head_size));
+#endif
+  return floats;
+}
+
+void attend(const AttentionTask& task) {
+#ifdef HEADLONG_TILES
+  if (task.bfloat16) return AmxAttention(task).run();
+#endif
+  Attention(task).run();
+}
+
+void add_attention_weights(const AttentionTask& task, Strided out) {
+  Softmax(task).add_weights(out);
+}
+
+}  // namespace
+
 constinit const Kernels kKernels = {
     .name = HEADLONG_TARGET_NAME,
     .lanes = kLanes,
-    .tile_rows = kTileRows,
     .multiplies_pairs = kMultipliesPairs,
     .empty_panels = empty_panels,
+    .blocking = blocking,
     .pack = pack,
     .quantize_panel = quantize_panel,
     .unpack = unpack,
     .copy_output = copy_output,
+    .staged_floats = staged_floats,
     .stage = stage,
     .multiply = multiply,
     .attention_scratch = attention_scratch,

@@ -9,19 +9,18 @@ namespace headlong::HEADLONG_TARGET {
 // Covers memory's latency at one core's bandwidth several times over, and fits any L1 cache.
 constexpr int kPrefetchBytes = 4096;
 
-inline void stage(Strided in, int rows, int inputs, NormView norm, const Panels& weights,
-                  float* staged) {
-  with_format(weights.storage, [&]<class Format>(Format) {
-    const Tiling tiling(rows, kTileRows);
-    for (int tile = 0; tile < tiling.count(); ++tile) {
-      const std::ptrdiff_t first = tiling.first(tile);
-      const int height = tiling.height(tile);
-      for (int row = 0; row < height; ++row) {
-        const Normalised values(in.data + (first + row) * in.stride, inputs, norm);
-        Format::stage_row(staged + first * weights.padded_inputs, row, height, weights, values);
-      }
+template <class Format>
+void stage_for_vectors(Strided in, int rows, int inputs, NormView norm, const Panels& weights,
+                       float* staged) {
+  const Tiling tiling(rows, kTileRows);
+  for (int tile = 0; tile < tiling.count(); ++tile) {
+    const std::ptrdiff_t first = tiling.first(tile);
+    const int height = tiling.height(tile);
+    for (int row = 0; row < height; ++row) {
+      const Normalised values(in.data + (first + row) * in.stride, inputs, norm);
+      Format::stage_row(staged + first * weights.padded_inputs, row, height, weights, values);
     }
-  });
+  }
 }
 
 inline void finish_panel(const Product& product, Strided sums, std::ptrdiff_t panel, int first_row,
@@ -83,13 +82,12 @@ void multiply_panels(const Product& product, std::ptrdiff_t panel) {
   }
 }
 
-inline void multiply(const Product& product, int panel, int last_panel) {
-  with_format(product.weights.storage, [&]<class Format>(Format) {
-    if (product.rows <= kTwinTileRows) {
-      for (; panel + 2 <= last_panel; panel += 2) multiply_panels<Format, 2>(product, panel);
-    }
-    for (; panel < last_panel; ++panel) multiply_panels<Format, 1>(product, panel);
-  });
+template <class Format>
+void multiply_on_vectors(const Product& product, int panel, int last_panel) {
+  if (product.rows <= kTwinTileRows) {
+    for (; panel + 2 <= last_panel; panel += 2) multiply_panels<Format, 2>(product, panel);
+  }
+  for (; panel < last_panel; ++panel) multiply_panels<Format, 1>(product, panel);
 }
 
 }  // namespace headlong::HEADLONG_TARGET

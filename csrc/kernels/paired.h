@@ -5,11 +5,8 @@
 
 namespace headlong::HEADLONG_TARGET {
 
-#ifdef HEADLONG_AVX512_BF16
-
-constexpr bool kMultipliesPairs = true;
-
-struct Paired {
+// A word holds inputs i and i + kWords of a group, and the panel's two vectors take turns.
+struct PairedPanels : VectorFormat {
   static constexpr int kStepInputs = kGroup;
   static constexpr int kStepBytes = kPanelOutputs * kGroup * 2;
   static constexpr std::ptrdiff_t kWords = kGroup / 2;
@@ -36,12 +33,21 @@ struct Paired {
     }
   }
 
+  static float weight(const Panels& panel, std::ptrdiff_t output, std::ptrdiff_t input) {
+    const std::ptrdiff_t word = input / kGroup * kWords + input % kWords;
+    return load_bfloat16(panel.data + (word * kPanelOutputs + output) * 4 + input / kWords % 2 * 2);
+  }
+};
+
+#ifdef HEADLONG_AVX512_BF16
+
+struct Paired : PairedPanels {
   template <class Value>
   static void stage_row(float* staged, int row, int height, const Panels& weights,
                         const Value& value) {
     staged += row * kWords;
     for (int input = 0; input < weights.padded_inputs; input += kGroup, staged += height * kWords) {
-      store(staged, nearest_bfloat16(value(input)) | nearest_bfloat16(value(input + kLanes)) << 16);
+      store(staged, bfloat16_pairs(value(input), value(input + kLanes)));
     }
   }
 
@@ -60,10 +66,6 @@ struct Paired {
     store_tile(total.sums, tile.out);
   }
 };
-
-#else
-
-constexpr bool kMultipliesPairs = false;
 
 #endif
 

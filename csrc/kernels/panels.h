@@ -32,6 +32,10 @@ template <Storage S>
   }
 }
 
+inline float load_bfloat16(const std::byte* from) {
+  return bit_cast<float>(std::uint32_t{load<std::uint16_t>(from)} << 16);
+}
+
 // Reads one vector from each of kLanes rows, `row_step` apart in `rows`, and transposes them.
 template <class T>
 [[gnu::always_inline]] inline void load_square(const T* const* rows, std::ptrdiff_t row_step,
@@ -81,14 +85,6 @@ inline void pack_narrow(const std::byte* const* sources, int inputs, Storage sto
       store(step, (low & 0xffffU) | (high << 16));
       store(step + sizeof(Vec), (low >> 16) | (high & 0xffff0000U));
     }
-  }
-}
-
-inline void pack(const std::byte* const* sources, int inputs, Storage storage, std::byte* panel) {
-  if (storage == Storage::kFloat32) {
-    pack_wide(sources, inputs, panel);
-  } else {
-    pack_narrow(sources, inputs, storage, panel);
   }
 }
 

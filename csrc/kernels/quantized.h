@@ -130,6 +130,7 @@ struct Int8Codes {
 struct Int4Codes {
   static constexpr int kBits = 4;
   static constexpr int kRowWords = kGroup / 4 + 2;  // The codes, -8 times their sum, their scale.
+  static constexpr float kTop = 127;
 
   static Vec bounded(Vec scaled) { return least(most(scaled, splat(-8.0F)), splat(7.0F)); }
 
@@ -176,7 +177,7 @@ struct Int4Codes {
 
   static void stage(const Vec (&values)[kGroupVectors], float* to) {
     std::uint32_t codes[kGroup];
-    to[kRowWords - 1] = round_group(values, 127, codes);
+    to[kRowWords - 1] = round_group(values, kTop, codes);
     std::uint32_t total = 0;
     for (const std::uint32_t code : codes) total += code;
     store(to + kRowWords - 2, 0 - 8 * total);
@@ -203,7 +204,7 @@ struct Int4Codes {
 
 // A panel's group is the codes, then one vector of bfloat16 scales.
 template <class Codes>
-struct Quantized {
+struct Quantized : VectorFormat {
   static constexpr int kStepInputs = kGroup;
   static constexpr int kStepBytes = sizeof(Vec) + kPanelOutputs * kGroup * Codes::kBits / 8;
 
@@ -230,6 +231,14 @@ struct Quantized {
         group[half][input] = code * scales[half] * panel.input_scales[first + input];
       }
     }
+  }
+
+  static float weight(const Panels& panel, std::ptrdiff_t output, int input) {
+    const std::byte* step = panel.data + std::ptrdiff_t{input / kGroup} * kStepBytes;
+    const std::byte* scales = step + kStepBytes - sizeof(Vec);
+    const int code = Codes::read(step, output / kLanes, input % kGroup)[output % kLanes];
+    const float scale = load_bfloat16(scales + output % kLanes * 4 + output / kLanes * 2);
+    return static_cast<float>(code) * scale * panel.input_scales[input];
   }
 
   template <class Value>

@@ -22,13 +22,24 @@ class Normalised {
     scale_ = 1.0F / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(count) + norm.epsilon);
   }
 
-  Vec operator()(int at) const {
-    if (norm_.weight == nullptr) return load_up_to(row_ + at, count_ - at);
-    const Vec scaled = centred(at) * scale_ * load_up_to(norm_.weight + at, count_ - at);
-    return norm_.bias == nullptr ? scaled : scaled + load_up_to(norm_.bias + at, count_ - at);
+  [[gnu::always_inline]] Vec operator()(int at) const {
+    if (at + kLanes > count_) return last(at);
+    return value(at, [](const float* from, float /*filler*/) { return load(from); });
   }
 
  private:
+  template <class Read>
+  [[nodiscard, gnu::always_inline]] Vec value(int at, const Read& read) const {
+    if (norm_.weight == nullptr) return read(row_ + at, 0.0F);
+    const Vec scaled = (read(row_ + at, mean_) - mean_) * scale_ * read(norm_.weight + at, 0.0F);
+    return norm_.bias == nullptr ? scaled : scaled + read(norm_.bias + at, 0.0F);
+  }
+
+  [[nodiscard, gnu::noinline]] Vec last(int at) const {
+    return value(
+        at, [&](const float* from, float filler) { return load_up_to(from, count_ - at, filler); });
+  }
+
   [[nodiscard]] Vec centred(int at) const {
     return load_up_to(row_ + at, count_ - at, mean_) - mean_;
   }

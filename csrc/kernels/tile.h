@@ -12,6 +12,26 @@ constexpr int kTileRows = (kRegisters - 4) / 2;
 // and hide the latency of the multiply-add.
 constexpr int kTwinTileRows = (kRegisters - 6) / 4;
 
+constexpr int kAnyRows = 1 << 30;
+
+// What the formats share that run on vectors alone.
+struct VectorFormat {
+  static constexpr int kVectorRows = kAnyRows;  // More rows than this go to AMX.
+
+  static std::size_t staged_floats(int padded_inputs, int rows) {
+    return std::size_t{1} * padded_inputs * rows;
+  }
+
+  static Blocking blocking(int padded_inputs) {
+    constexpr int kBlockBytes = 384 * 1024;
+    // With fewer tiles in a block, streaming the weights again would cost more than it saves.
+    constexpr int kMinTiles = 3;
+    const int tiles = most(kBlockBytes / 4 / padded_inputs / kTileRows, kMinTiles);
+    return {
+        .block_rows = tiles * kTileRows, .row_step = 1, .twin_rows = kTwinTileRows, .free_rows = 5};
+  }
+};
+
 // Splits rows into the fewest tiles, of heights that differ by one at most.
 class Tiling {
  public:
@@ -95,9 +115,29 @@ struct Widen {
 
 // Weights as the checkpoint stores them, widened to float32 as they are read.
 template <Storage S>
-struct Widened {
+struct Widened : VectorFormat {
   static constexpr int kStepInputs = 1;
   static constexpr int kStepBytes = step_bytes(S);
+
+  static void pack(const std::byte* const* sources, int inputs, std::byte* panel) {
+    if constexpr (S == Storage::kFloat32) {
+      pack_wide(sources, inputs, panel);
+    } else {
+      pack_narrow(sources, inputs, S, panel);
+    }
+  }
+
+  static float weight(const Panels& panel, std::ptrdiff_t output, std::ptrdiff_t input) {
+    const std::byte* step = panel.data + input * kStepBytes;
+    if constexpr (S == Storage::kFloat32) {
+      return load<float>(step + output * 4);
+    } else if constexpr (S == Storage::kBFloat16) {
+      return load_bfloat16(step + output % kLanes * 4 + output / kLanes * 2);
+    } else {
+      const Bits alone = {load<std::uint16_t>(step + output * 2)};
+      return load_float16(&alone)[0];
+    }
+  }
 
   static void read(const Panels& panel, const std::byte* step, int first, WeightGroup& group) {
     for (int input = 0; input < kGroup; ++input, step += kStepBytes) {
@@ -143,7 +183,8 @@ struct Widened {
 };
 
 // Picks the instance for a height known only at run time.
-template <class Format, int Width, int Rows = (Width == 1 ? kTileRows : kTwinTileRows)>
+template <class Format, int Width,
+          int Rows = least(Format::kVectorRows, Width == 1 ? kTileRows : kTwinTileRows)>
 inline void multiply_rows(const Tile& tile, int rows) {
   if constexpr (Rows > 1) {
     if (rows < Rows) {

@@ -6,16 +6,19 @@
 
 #include "kernels/api.h"
 
-#ifdef HEADLONG_AVX512_BF16
+#if defined(HEADLONG_AMX) || defined(HEADLONG_AMX_MODEL)
+#define HEADLONG_TILES
+#endif
+#if defined(HEADLONG_AVX512_BF16) || defined(HEADLONG_AMX)
 #define HEADLONG_AVX512_VNNI
 #endif
 #ifdef HEADLONG_AVX512_VNNI
 #define HEADLONG_AVX512
 #endif
 
-#if defined(HEADLONG_AVX512) || defined(HEADLONG_AVX2)
+#ifdef __x86_64__
 #include <immintrin.h>
-#elif defined(HEADLONG_NEON)
+#else
 #include <arm_neon.h>
 #endif
 
@@ -24,6 +27,10 @@ namespace headlong::HEADLONG_TARGET {
 #ifdef HEADLONG_AVX512
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
+#elif defined(HEADLONG_AMX_MODEL)
+// The lanes decide the bits, and are those of AVX-512. A vector takes two of AVX2's registers.
+constexpr int kLanes = 16;
+constexpr int kRegisters = 10;
 #elif defined(HEADLONG_AVX2)
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
@@ -72,6 +79,52 @@ inline void zip(Vec& a, Vec& b) {
   const Vec first = _mm512_permutex2var_ps(a, bit_cast<__m512i>(low), b);
   b = _mm512_permutex2var_ps(a, bit_cast<__m512i>(low + 8), b);
   a = first;
+}
+
+#elif defined(HEADLONG_AMX_MODEL)
+
+struct Halves {
+  __m256 low;
+  __m256 high;
+};
+
+// Applies an operation of AVX2 to both halves of its operands.
+template <class V, class Operation, class... Operands>
+[[gnu::always_inline]] inline V by_halves(const Operation& operation, Operands... operands) {
+  return bit_cast<V>(Halves{operation(bit_cast<Halves>(operands).low...),
+                            operation(bit_cast<Halves>(operands).high...)});
+}
+
+inline Vec multiply_add(Vec a, Vec b, Vec c) {
+  return by_halves<Vec>([](auto... half) { return _mm256_fmadd_ps(half...); }, a, b, c);
+}
+
+inline Vec load_float16(const void* from) {
+  const auto* halves = static_cast<const __m128i*>(from);
+  return bit_cast<Vec>(
+      Halves{_mm256_cvtph_ps(load<__m128i>(halves)), _mm256_cvtph_ps(load<__m128i>(halves + 1))});
+}
+
+inline void zip(Vec& a, Vec& b) {
+  const auto zipped = [](__m256 first, __m256 second) {
+    const __m256 low = _mm256_unpacklo_ps(first, second);
+    const __m256 high = _mm256_unpackhi_ps(first, second);
+    return bit_cast<Vec>(
+        Halves{_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31)});
+  };
+  const auto first = bit_cast<Halves>(a);
+  const auto second = bit_cast<Halves>(b);
+  a = zipped(first.low, second.low);
+  b = zipped(first.high, second.high);
+}
+
+// GCC compares vectors that are wider than a register lane by lane.
+inline Vec least(Vec a, Vec b) {
+  return by_halves<Vec>([](auto... half) { return _mm256_min_ps(half...); }, b, a);
+}
+
+inline Vec most(Vec a, Vec b) {
+  return by_halves<Vec>([](auto... half) { return _mm256_max_ps(half...); }, b, a);
 }
 
 #elif defined(HEADLONG_AVX2)
@@ -125,12 +178,12 @@ inline void zip(Vec& a, Vec& b) {
 
 // Own copies of std::min and std::max, whose instances the linker would share between targets.
 template <class T>
-inline T least(T a, T b) {
+constexpr T least(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-inline T most(T a, T b) {
+constexpr T most(T a, T b) {
   return b > a ? b : a;
 }
 

@@ -145,14 +145,14 @@ class Layer {
   static constexpr int kWidth = (kHeads + 2 * kKeyHeads) * kSize;
   static constexpr int kMixed = kHeads * kSize;
 
-  Layer(const std::string& kernels, int threads, const Floats& table, int window)
+  Layer(const std::string& kernels, int threads, const Floats& table, int window, bool bfloat16)
       : program_(std::make_shared<KVCache>(std::make_shared<Engine>(kernels, threads), 1, kKeyHeads,
                                            kSize)) {
     const int projected = program_.add_buffer(kWidth);
     const int out = program_.add_buffer(kMixed);
     program_.add_embed(pack(program_.engine(), table, kWidth, Storage::kBFloat16), 1, projected);
     program_.add_store(projected, kMixed, 0);
-    program_.add_attend({0, kHeads, 0.5F, window, false, {}}, projected, out, {});
+    program_.add_attend({0, kHeads, 0.5F, window, false, {}, 0, bfloat16}, projected, out, {});
     program_.add_output("out", out);
   }
 
@@ -181,7 +181,7 @@ Doubles attended(const Floats& table, const Indices& seen, int window) {
 }
 
 // Row i has token i and slot i. After a chain, the rows form three interleaved branches.
-void check_attention(const std::string& kernels, int window) {
+void check_attention(const std::string& kernels, int window, bool bfloat16) {
   constexpr int kChain = 50;
   constexpr int kRows = 80;
   const Floats table = random_floats(kRows * Layer::kWidth);
@@ -196,15 +196,16 @@ void check_attention(const std::string& kernels, int window) {
     tree.extras.push_back(extras);
   }
   tree.slots = tree.table = tree.tokens;
-  const Floats together = Layer(kernels, 3, table, window).run(tree);
+  const Floats together = Layer(kernels, 3, table, window, bfloat16).run(tree);
 
-  Layer alone(kernels, 1, table, window);
+  Layer alone(kernels, 1, table, window, bfloat16);
   for (int row = 0; row < kRows; ++row) {
     Indices seen(tree.table.begin(), tree.table.begin() + tree.prefixes[row]);
     seen.insert(seen.end(), tree.extras[row].begin(), tree.extras[row].end());
     const Floats ours =
         alone.run({{row}, {tree.positions[row]}, {row}, seen, {size_of(seen)}, {{}}, {}, 1});
-    expect(close(ours.data(), attended(table, seen, window)), kernels + ": attention's values");
+    expect(close(ours.data(), attended(table, seen, window), bfloat16 ? 3e-3 : 2e-5),
+           kernels + ": attention's values");
     expect(same_bits(ours.data(), &together[row * Layer::kMixed], Layer::kMixed),
            kernels + ": attention's bits in a tree");
   }
@@ -223,7 +224,10 @@ int main(int count, char** arguments) {
     headlong::check_head(kernels, Storage::kFloat32, false, Precision::kBFloat16, 0.05);
     headlong::check_head(kernels, Storage::kFloat32, false, Precision::kInt8, 0.02);
     headlong::check_head(kernels, Storage::kBFloat16, false, Precision::kInt4, 0.12);
-    for (const int window : {5, 37, headlong::kMaxSize}) headlong::check_attention(kernels, window);
+    for (const int window : {5, 37, headlong::kMaxSize}) {
+      for (const bool bfloat16 : {false, true})
+        headlong::check_attention(kernels, window, bfloat16);
+    }
   }
   std::printf("kernels: %d passed, %d failed\n", headlong::passed, headlong::failed);
   return headlong::failed > 0 || headlong::passed == 0 ? 1 : 0;

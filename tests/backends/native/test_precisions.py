@@ -11,6 +11,7 @@ from headlong.backends.smoothing import smoothing_factors
 from headlong.core import _native
 
 GROUP = 32
+ROUND_ACTIVATIONS = {"avx512_bf16", "amx", "amx_model"}
 
 
 @pytest.fixture(params=_native.kernel_sets())
@@ -85,7 +86,7 @@ def test_bfloat16_products(kernels):
 
     rng = np.random.default_rng(1)
     weights, rows = uneven(rng, 71, 75), uneven(rng, 19, 75)
-    read = rounded(rows) if kernels == "avx512_bf16" else rows
+    read = rounded(rows) if kernels in ROUND_ACTIVATIONS else rows
     error = multiplier(kernels, weights, "bfloat16")(rows) - read @ rounded(weights).T
     assert (np.abs(error) <= 1e-5 * (np.abs(rows) @ np.abs(weights.T))).all()
 
