@@ -21,6 +21,8 @@ from headlong.core.precision import Precision
 _SCALE_BITS = 0.5
 # The copy takes no more than this share of the free memory. The KV cache needs the rest.
 _MAX_MEMORY_SHARE = 0.5
+# No more than this share of the weights gets 8 bits in a copy of 4.
+_MAX_PRECISE_SHARE = 0.05
 # The quantized head seldom ranks a token lower than the original does by more places than this.
 _EXTRA_CANDIDATES = 2
 # Of a whole row of logits, this many of the best are the original head's.
@@ -28,13 +30,12 @@ _RESCORED_LOGITS = 8
 _NO_SCORES = cast("Scores", None)
 
 
-def _smoothing_of(layer: PackedLayer) -> Floats:
-    matrix, norm = layer.matrix, layer.projection.norm
+def _smoothing_of(matrix: PackedMatrix) -> Floats:
     rows = matrix.read(range(0, matrix.rows, max(1, matrix.rows // SAMPLE_ROWS)))
     # The parts of a fused matrix may differ in size, and all of them count alike.
     with np.errstate(all="ignore"):
         rows /= np.abs(rows).mean(axis=1, keepdims=True) + np.float32(1e-30)
-    return smoothing_factors([rows], norm.weight if norm else None)
+    return smoothing_factors([rows], None)
 
 
 class QuantizedDecoder:
@@ -42,11 +43,17 @@ class QuantizedDecoder:
 
     def __init__(self, original: PackedDecoder, bits: int) -> None:
         self._original = original
-        self._layers = [*original.program.linear_layers(), original.head]
-        self._bits = [bits] * (len(self._layers) - 1) + [4]
+        self._layers = [
+            layer.matrix for layer in (*original.program.linear_layers(), original.head)
+        ]
+        sizes = [matrix.rows * matrix.inputs for matrix in self._layers]
+        self._bits = [bits] * (len(sizes) - 1) + [4]
+        # No later layer evens out the errors of the last feed-forward block, which come to as much
+        # as two fifths of the copy's divergence.
+        if sum(sizes[-3:-1]) <= _MAX_PRECISE_SHARE * sum(sizes[:-1]):
+            self._bits[-3:-1] = 8, 8
         self._quantized: list[PackedMatrix] = []
         self.runner: QuantizedRunner | None = None
-        sizes = [matrix.rows * matrix.inputs for matrix, _ in self._layers]
         self.bytes = int(np.dot(sizes, np.add(self._bits, _SCALE_BITS)) / 8)
 
     def has_room(self) -> bool:
@@ -59,9 +66,9 @@ class QuantizedDecoder:
         """Quantizes one matrix. Once all are done, `runner` is set."""
         original, done = self._original, len(self._quantized)
         if done < len(self._layers):
-            layer, quantize = self._layers[done], original.executor.quantize
+            matrix, quantize = self._layers[done], original.executor.quantize
             precision: Precision = "int4" if self._bits[done] == 4 else "int8"
-            self._quantized.append(quantize(layer.matrix, precision, _smoothing_of(layer)))
+            self._quantized.append(quantize(matrix, precision, _smoothing_of(matrix)))
         elif self.runner is None:
             self.runner = QuantizedRunner(original, self._quantized[:-1], self._quantized[-1])
 

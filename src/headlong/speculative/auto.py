@@ -78,8 +78,9 @@ class _AutoState(ProposerState):
         if requests > 1 and busy(2 * requests) > (1 + _COMPUTE_BOUND) * busy(requests):
             return NO_DRAFT
         if winner := self._winner:
-            estimate = winner.estimate(context, ())
-            if estimate and estimate.ready and estimate.tpot < costs.seconds(requests):
+            if (estimate := winner.estimate(context, ())) is None:
+                return NO_DRAFT
+            if estimate.ready and estimate.tpot < costs.seconds(requests):
                 return winner.propose(context)
         leaders = self._leaders(context)
         return leaders[-1].propose(context) if leaders else NO_DRAFT
