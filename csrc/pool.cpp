@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -95,7 +96,8 @@ class Pool::Crew {
   void run(int chunks, Job job) {
     job_ = job;
     unfinished_.store(chunks, std::memory_order_relaxed);
-    const std::uint64_t lanes = lanes_.size();
+    const std::uint64_t lanes = std::min<std::uint64_t>(lanes_.size(), chunks);
+    busy_lanes_.store(static_cast<int>(lanes), std::memory_order_relaxed);
     for (std::uint64_t lane = 0; lane < lanes; ++lane) {
       lanes_[lane].assign(chunks * lane / lanes, chunks * (lane + 1) / lanes);
     }
@@ -117,16 +119,19 @@ class Pool::Crew {
 
   // A job cannot end while a claimed chunk is unreported, so job_ is read only after a claim.
   void work(int thread) {
-    const int lanes = static_cast<int>(lanes_.size());
-    int done = 0;
-    for (int offset = 0; offset < lanes; ++offset) {
+    // A thread without a lane stays away, or many would fight over the few chunks of a small job.
+    const int lanes = busy_lanes_.load(std::memory_order_relaxed);
+    for (int offset = 0; thread < lanes && offset < lanes; ++offset) {
       Lane& lane = lanes_[(thread + offset) % lanes];
+      int done = 0;
       for (int chunk = lane.claim(offset == 0); chunk >= 0; chunk = lane.claim(offset == 0)) {
         job_.call(job_.body, chunk, thread);
         ++done;
       }
+      // Each lane is a miss in the cache, so the job must not wait for a look at all the others.
+      if (done > 0 && unfinished_.fetch_sub(done, std::memory_order_release) == done) return;
+      if (thread == 0 && unfinished_.load(std::memory_order_relaxed) == 0) return;
     }
-    if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
   }
 
   void await_change(std::uint64_t seen) {
@@ -154,6 +159,7 @@ class Pool::Crew {
 
   // Each of the two hot counters leads a cache line pair of its own.
   alignas(128) std::atomic<std::uint64_t> epoch_{0};
+  std::atomic<int> busy_lanes_{0};
   Job job_{};
   std::vector<Lane> lanes_;
   std::vector<std::thread> workers_;

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "bindings/bindings.h"
+#include "narrow.h"
 #include "program.h"
 
 namespace headlong {
@@ -67,7 +68,16 @@ nb::dict run(Program& program, std::vector<SegmentFields> fields,
   return arrays;
 }
 
+template <auto Convert>
+bool narrow(const Floats& values,
+            const nb::ndarray<std::uint16_t, nb::c_contig, nb::device::cpu>& halves) {
+  require(values.size() == halves.size(), "there must be room for every value");
+  return Convert(values.data(), values.size(), halves.data());
+}
+
 void bind_weights(nb::module_& module) {
+  module.def("to_bfloat16", narrow<to_bfloat16>, nb::arg(), nb::arg().noconvert());
+  module.def("to_float16", narrow<to_float16>, nb::arg(), nb::arg().noconvert());
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
       .value("relu", Activation::kRelu)
@@ -82,6 +92,7 @@ void bind_weights(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def_prop_ro("bytes", &Matrix::bytes)
       .def_prop_ro("exact", &Matrix::exact)
+      .def_prop_ro("free_rows", &Matrix::free_rows)
       .def_prop_ro("rows", &Matrix::rows)
       .def_prop_ro("inputs", &Matrix::inputs)
       .def("select", &Matrix::select, nb::arg(), nb::arg().none())
@@ -115,10 +126,15 @@ void bind_program(nb::module_& module) {
                          static_cast<std::size_t>(cache.head_size())});
       });
   nb::class_<Attender>(module, "Attender")
-      .def("__init__", [](Attender* self, int layer, int heads, float scale, int window, bool cross,
-                          const Floats& bias, int ahead) {
-        new (self) Attender{layer, heads, scale, window, cross, to_vector(bias), ahead};
-      });
+      .def(
+          "__init__",
+          [](Attender* self, int layer, int heads, float scale, int window, bool cross,
+             const Floats& bias, int ahead, bool bfloat16) {
+            new (self)
+                Attender{layer, heads, scale, window, cross, to_vector(bias), ahead, bfloat16};
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg("bfloat16") = false);
   nb::class_<Program>(module, "NativeProgram")
       .def(nb::init<std::shared_ptr<KVCache>>())
       .def("add_buffer", exclusive(&Program::add_buffer))

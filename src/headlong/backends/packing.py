@@ -10,6 +10,7 @@ import numpy.typing as npt
 from headlong.backends.executor import Executor, Output, PackedMatrix, Step
 from headlong.backends.smoothing import SAMPLE_ROWS, smoothing_factors
 from headlong.checkpoint.tensors import Tensor, widen
+from headlong.core import _native
 from headlong.core.precision import Precision
 from headlong.models import operations as op
 
@@ -74,18 +75,20 @@ class PackedProgram:
         return op.layer_bounds(self.blocks, len(self.steps))
 
 
-def narrowest(stored: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """Float32 weights as bfloat16, if that loses no bit.
+def narrowest(parts: Sequence[npt.NDArray[Any]]) -> Sequence[npt.NDArray[Any]]:
+    """Float32 weights in 16 bits, if that loses no bit of any.
 
-    Models that were trained in bfloat16, such as the original T5, are often saved in float32.
-    Half the bytes give the same result in half the time.
+    Models that were trained in 16 bits, such as the original T5 and BART, are often saved in 32.
     """
-    if stored.dtype != np.float32:
-        return stored
-    halves = stored.view(np.uint16)
-    if halves[0, ::2].any() or halves[:, ::2].any():
-        return stored
-    return np.ascontiguousarray(halves[:, 1::2])
+    if any(part.dtype != np.float32 for part in parts):
+        return parts
+    halves = [np.empty(part.shape, np.uint16) for part in parts]
+    for convert, kind in (_native.to_bfloat16, np.uint16), (_native.to_float16, np.float16):
+        # The first row alone rules out most.
+        pairs = zip(parts, halves, strict=True)
+        if all(convert(part[:1], half[:1]) and convert(part, half) for part, half in pairs):
+            return [half.view(kind) for half in halves]
+    return parts
 
 
 class Packer:
@@ -141,7 +144,7 @@ class Packer:
             samples = [widen(part[:: max(1, len(part) // SAMPLE_ROWS)]) for part in parts]
             factors = smoothing_factors(samples, layer.norm.weight if layer.norm else None)
         elif precision == "full":
-            parts = [narrowest(part) for part in parts]
+            parts = list(narrowest(parts))
         if len({part.dtype for part in parts}) > 1:
             parts = [widen(part) for part in parts]
         matrix = self._executor.pack(parts, layer.gated, precision, factors)

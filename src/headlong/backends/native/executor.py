@@ -107,6 +107,8 @@ def _program(steps: Sequence[Step], kv_cache: _native.KVCache) -> _native.Native
     def number(buffer: op.Buffer) -> int:
         return program.add_buffer(buffer.width)
 
+    # Attention may round its operands only where the linear layers round theirs.
+    rounds = any(isinstance(s.operation, op.Linear) and not s.matrix.exact for s in steps)
     for operation, matrix, attention_output in steps:
         match operation:
             case op.Embed(_, scale, out):
@@ -128,7 +130,9 @@ def _program(steps: Sequence[Step], kv_cache: _native.KVCache) -> _native.Native
             case op.Attend(queries, out, layer, heads, scale, cross, bias, window, radius):
                 bias = _NO_BIAS if bias is None else bias
                 reach = 2 * radius + 1 if radius is not None else window or _native.MAX_SIZE
-                attender = _native.Attender(layer, heads, scale, reach, cross, bias, radius or 0)
+                attender = _native.Attender(
+                    layer, heads, scale, reach, cross, bias, radius or 0, rounds
+                )
                 program.add_attend(attender, number(queries), number(out), attention_output)
             case op.KeepOutputs(kept):
                 program.add_keep_outputs([number(buffer) for buffer in kept])
