@@ -29,7 +29,10 @@ test-arm: .venv/.tools
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
 	$(BIN)/cmake --build build/arm --target kernel_check
-	qemu-aarch64 build/arm/kernel_check neon portable
+	test $$(qemu-aarch64 -cpu max build/arm/kernel_check) = neon_i8mm
+	test $$(qemu-aarch64 -cpu neoverse-n1 build/arm/kernel_check) = neon
+	test $$(qemu-aarch64 -cpu cortex-a53 build/arm/kernel_check) = portable
+	echo neon_i8mm neon portable | xargs -n 1 -P 3 qemu-aarch64 -cpu max build/arm/kernel_check
 
 # Needs a PyTorch that is built for CUDA.
 test-gpu: .venv/.built .venv/.dev

@@ -12,6 +12,8 @@
 #include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace headlong {
@@ -55,6 +57,34 @@ bool amx_usable() {
   static const bool kUsable = amx_permitted() && kernels_agree(amx::kKernels, amx_model::kKernels);
   return kUsable;
 }
+#else
+struct ArmFeatures {
+  bool dot_product;
+  bool i8mm_and_bf16;
+  bool apple;
+};
+
+ArmFeatures arm_features() {
+#ifdef __linux__
+  constexpr std::uint64_t kI8mmAndBf16 = 1U << 13 | 1U << 14;  // Older headers lack their names.
+  constexpr std::uint64_t kApple = 0x61;
+  std::uint64_t identity = 0;
+  if ((getauxval(AT_HWCAP) & HWCAP_CPUID) != 0) asm volatile("mrs %0, midr_el1" : "=r"(identity));
+  return {.dot_product = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0,
+          .i8mm_and_bf16 = (getauxval(AT_HWCAP2) & kI8mmAndBf16) == kI8mmAndBf16,
+          .apple = (identity >> 24 & 0xff) == kApple};
+#else
+  const auto has = [](const char* name) {
+    int value = 0;
+    std::size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  // Every Mac with an Arm processor has the dot-product instructions.
+  return {.dot_product = true,
+          .i8mm_and_bf16 = has("hw.optional.arm.FEAT_I8MM") && has("hw.optional.arm.FEAT_BF16"),
+          .apple = true};
+#endif
+}
 #endif
 
 }  // namespace
@@ -79,11 +109,12 @@ std::vector<const Kernels*> runnable_kernels() {
     }
     runnable.push_back(&avx2::kKernels);
   }
-#elif defined(__linux__)
-  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) runnable.push_back(&neon::kKernels);
 #else
-  // Every Mac with an Arm processor has the dot-product instructions.
-  runnable.push_back(&neon::kKernels);
+  if (const ArmFeatures arm = arm_features(); arm.dot_product) {
+    if (arm.i8mm_and_bf16) runnable.push_back(&neon_i8mm::kKernels);
+    // On Apple's cores smmla is no faster than sdot, and bfdot is slower than float32.
+    runnable.insert(arm.apple ? runnable.begin() : runnable.end(), &neon::kKernels);
+  }
 #endif
   runnable.push_back(&portable::kKernels);
 #ifdef __x86_64__

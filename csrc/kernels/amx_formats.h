@@ -163,7 +163,7 @@ struct AmxQuantized : Quantized<Codes> {
             .free_rows = 16};
   }
 
-  static void stage_group(const Vec (&values)[kGroupVectors], std::ptrdiff_t row, float* to) {
+  static void stage_pieces(const Vec (&values)[kGroupVectors], std::ptrdiff_t row, float* to) {
     std::uint32_t codes[kGroup];
     to[kPieces * kAmxWords + row] = round_group(values, Codes::kTop, codes);
     Ints low = load<Ints>(codes);

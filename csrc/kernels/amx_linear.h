@@ -160,7 +160,7 @@ void stage_for_amx(AmxQuantized<Codes> format, Strided in, int rows, int inputs,
       float* to = staged + format.staged_floats(weights.padded_inputs, first) +
                   (row - first) / kAmxRows * format.kStagedWords;
       for (int input = 0; input < weights.padded_inputs; input += kGroup) {
-        format.stage_group({scaled(input), scaled(input + kLanes)}, row % kAmxRows, to);
+        format.stage_pieces({scaled(input), scaled(input + kLanes)}, row % kAmxRows, to);
         to += tiles * format.kStagedWords;
       }
     }

@@ -12,7 +12,18 @@ using Shorts = std::int16_t __attribute__((vector_size(kLanes * 4)));
 // four weights in [0, 15] with four signed bytes, and after at most eight such steps quad_totals
 // turns the sums into one 32-bit number a lane.
 
-// On x86 these are assembly. From the intrinsics GCC copies every sum at every step, or forms all
+// The last operand is one word for all lanes, from here. Arm's dot products take it from the first.
+inline Ints word_operand(const float* staged) {
+#ifdef HEADLONG_NEON
+  Ints word;
+  asm("ldr %s0, %1" : "=w"(word) : "m"(*staged));
+  return word;
+#else
+  return Ints{} + load<std::int32_t>(staged);
+#endif
+}
+
+// Many of these are assembly. From the intrinsics GCC copies every sum at every step, or forms all
 // the products first and spills them, which halves the speed. The register type sets the width.
 
 #ifdef HEADLONG_AVX512_VNNI
@@ -62,10 +73,17 @@ inline Ints quad_totals(Ints sums) {
 
 // There is no dot_pairs here. Instead, the weights of dot_quads may be any signed bytes.
 inline Ints dot_quads(Ints sums, Ints weights, Ints values) {
-  return vdotq_s32(sums, bit_cast<int8x16_t>(weights), bit_cast<int8x16_t>(values));
+  return vdotq_laneq_s32(sums, bit_cast<int8x16_t>(weights), bit_cast<int8x16_t>(values), 0);
 }
 
 inline Ints quad_totals(Ints sums) { return sums; }
+
+#ifdef HEADLONG_NEON_I8MM
+// Twice the rate of float32. bfmmla is faster on only some processors, and half idle for one row.
+inline Vec dot_bfloat16(Vec sums, Ints a, Ints b) {
+  return vbfdotq_laneq_f32(sums, bit_cast<bfloat16x8_t>(a), bit_cast<bfloat16x8_t>(b), 0);
+}
+#endif
 
 #else
 
@@ -79,8 +97,8 @@ inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
   asm("pmaddwd %2, %1; paddd %1, %0" : "+x"(sums), "+x"(a) : "x"(b));
   return sums;
 #else
-  sums = vmlal_s16(sums, vmovn_s32(a), vmovn_s32(b));
-  return vmlal_s16(sums, vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
+  sums = vmlal_laneq_s16(sums, vmovn_s32(a), bit_cast<int16x8_t>(b), 0);
+  return vmlal_laneq_s16(sums, vshrn_n_s32(a, 16), bit_cast<int16x8_t>(b), 1);
 #endif
 }
 
@@ -88,7 +106,13 @@ inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
 inline Ints dot_quads(Ints sums, Ints weights, Ints values) {
   const auto a = bit_cast<Shorts>(weights);
   const auto b = bit_cast<Shorts>(values);
+#ifdef __x86_64__
   return bit_cast<Ints>(bit_cast<Shorts>(sums) + (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
+#else
+  asm("mla %0.8h, %1.8h, %2.8h" : "+w"(sums) : "w"(a & 0xff), "w"(b << 8 >> 8));
+  asm("mla %0.8h, %1.8h, %2.8h" : "+w"(sums) : "w"(a >> 8), "w"(b >> 8));
+  return sums;
+#endif
 }
 
 inline Ints quad_totals(Ints sums) { return (sums << 16 >> 16) + (sums >> 16); }

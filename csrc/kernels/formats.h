@@ -7,15 +7,25 @@
 #pragma once
 
 #include "kernels/amx_formats.h"
+#include "kernels/mmla.h"
 #include "kernels/paired.h"
 #include "kernels/quantized.h"
 
 namespace headlong::HEADLONG_TARGET {
 
-#if defined(HEADLONG_TILES) || defined(HEADLONG_AVX512_BF16)
+#if defined(HEADLONG_TILES) || defined(HEADLONG_BFLOAT16_DOT)
 constexpr bool kMultipliesPairs = true;
 #else
 constexpr bool kMultipliesPairs = false;
+#endif
+
+template <class Codes>
+#ifdef HEADLONG_TILES
+using IntegerFormat = AmxQuantized<Codes>;
+#elif defined(HEADLONG_NEON_I8MM)
+using IntegerFormat = MmlaQuantized<Codes>;
+#else
+using IntegerFormat = Quantized<Codes>;
 #endif
 
 template <class Use>
@@ -25,24 +35,20 @@ inline void with_format(Storage storage, const Use& use) {
       return use(Widened<Storage::kFloat32>{});
     case Storage::kFloat16:
       return use(Widened<Storage::kFloat16>{});
+    case Storage::kInt8:
+      return use(IntegerFormat<Int8Codes>{});
+    case Storage::kInt4:
+      return use(IntegerFormat<Int4Codes>{});
 #ifdef HEADLONG_TILES
     case Storage::kBFloat16:
       return use(AmxPaired<3>{});
     case Storage::kBFloat16Pairs:
       return use(AmxPaired<1>{});
-    case Storage::kInt8:
-      return use(AmxQuantized<Int8Codes>{});
-    case Storage::kInt4:
-      return use(AmxQuantized<Int4Codes>{});
 #else
     case Storage::kBFloat16:
       return use(Widened<Storage::kBFloat16>{});
-    case Storage::kInt8:
-      return use(Quantized<Int8Codes>{});
-    case Storage::kInt4:
-      return use(Quantized<Int4Codes>{});
     case Storage::kBFloat16Pairs:
-#ifdef HEADLONG_AVX512_BF16
+#ifdef HEADLONG_BFLOAT16_DOT
       return use(Paired{});
 #else
       break;

@@ -69,7 +69,7 @@ struct WordSums {
     reader.template take<Vectors>(weights, read);
 #pragma GCC unroll 16
     for (std::ptrdiff_t row = 0; row < Rows; ++row) {
-      const Ints value = splat_word(word + row * RowWords);
+      const Ints value = word_operand(word + row * RowWords);
 #pragma GCC unroll 4
       for (int column = 0; column < 2 * Width; ++column) {
         sums[row][column] = Dot(sums[row][column], weights[column], value);

@@ -39,7 +39,7 @@ struct PairedPanels : VectorFormat {
   }
 };
 
-#ifdef HEADLONG_AVX512_BF16
+#ifdef HEADLONG_BFLOAT16_DOT
 
 struct Paired : PairedPanels {
   template <class Value>
@@ -47,7 +47,9 @@ struct Paired : PairedPanels {
                         const Value& value) {
     staged += row * kWords;
     for (int input = 0; input < weights.padded_inputs; input += kGroup, staged += height * kWords) {
-      store(staged, bfloat16_pairs(value(input), value(input + kLanes)));
+      for (int word = 0; word < kWords; word += kLanes) {
+        store(staged + word, bfloat16_pairs(value(input + word), value(input + kGroup / 2 + word)));
+      }
     }
   }
 

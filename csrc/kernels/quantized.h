@@ -126,6 +126,13 @@ struct Int8Codes {
   static Ints total(Ints sums, const float* /*staged*/) { return sums; }
 };
 
+struct TwoNibbles {
+  [[gnu::always_inline]] void operator()(const std::byte* from, Ints& low, Ints& high) const {
+    low = load<Ints>(from) & 0x0f0f0f0f;
+    high = (load<Ints>(from) >> 4) & 0x0f0f0f0f;
+  }
+};
+
 // 4-bit weights, stored as code + 8, and 8-bit inputs.
 struct Int4Codes {
   static constexpr int kBits = 4;
@@ -189,11 +196,7 @@ struct Int4Codes {
                                          Reader<Width>& reader) {
 #pragma GCC unroll 1
     for (int word = 0; word < kGroup / 4; ++word) {
-      group.template add<kRowWords, dot_quads, 1>(staged + word, reader,
-                                                  [](const std::byte* from, Ints& low, Ints& high) {
-                                                    low = load<Ints>(from) & 0x0f0f0f0f;
-                                                    high = (load<Ints>(from) >> 4) & 0x0f0f0f0f;
-                                                  });
+      group.template add<kRowWords, dot_quads, 1>(staged + word, reader, TwoNibbles{});
     }
   }
 
@@ -242,16 +245,21 @@ struct Quantized : VectorFormat {
   }
 
   template <class Value>
+  static void stage_group(int input, const Panels& weights, const Value& value, float* to) {
+    Vec values[kGroupVectors];
+    for (int part = 0; part < kGroupVectors; ++part) {
+      const int at = input + part * kLanes;
+      values[part] = value(at) * load(weights.input_scales + at);
+    }
+    Codes::stage(values, to);
+  }
+
+  template <class Value>
   static void stage_row(float* staged, int row, int height, const Panels& weights,
                         const Value& value) {
     staged += std::ptrdiff_t{row} * Codes::kRowWords;
     for (int input = 0; input < weights.padded_inputs; input += kGroup) {
-      Vec values[kGroupVectors];
-      for (int part = 0; part < kGroupVectors; ++part) {
-        const int at = input + part * kLanes;
-        values[part] = value(at) * load(weights.input_scales + at);
-      }
-      Codes::stage(values, staged);
+      stage_group(input, weights, value, staged);
       staged += std::ptrdiff_t{height} * Codes::kRowWords;
     }
   }

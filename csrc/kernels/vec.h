@@ -6,6 +6,12 @@
 
 #include "kernels/api.h"
 
+#if defined(HEADLONG_AVX512_BF16) || defined(HEADLONG_NEON_I8MM)
+#define HEADLONG_BFLOAT16_DOT
+#endif
+#ifdef HEADLONG_NEON_I8MM
+#define HEADLONG_NEON
+#endif
 #if defined(HEADLONG_AMX) || defined(HEADLONG_AMX_MODEL)
 #define HEADLONG_TILES
 #endif

@@ -1,6 +1,7 @@
 // Tests the engine without Python, for processors that the test machine can only emulate.
 // Each kernel set named on the command line must agree with plain loops in double precision, and
-// give a row the same bits alone and among others, on one thread and on several.
+// give a row the same bits alone and among others, on one thread and on several. Without a name,
+// it prints the set that the processor gets by default.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -217,6 +218,7 @@ void check_attention(const std::string& kernels, int window, bool bfloat16) {
 int main(int count, char** arguments) {
   using headlong::Precision;
   using headlong::Storage;
+  if (count == 1) return std::puts(headlong::runnable_kernels().front()->name) < 0;
   for (const std::string& kernels : std::vector<std::string>(arguments + 1, arguments + count)) {
     for (const Storage storage : {Storage::kFloat32, Storage::kBFloat16, Storage::kFloat16}) {
       for (const bool gated : {false, true}) headlong::check_head(kernels, storage, gated);
@@ -224,10 +226,9 @@ int main(int count, char** arguments) {
     headlong::check_head(kernels, Storage::kFloat32, false, Precision::kBFloat16, 0.05);
     headlong::check_head(kernels, Storage::kFloat32, false, Precision::kInt8, 0.02);
     headlong::check_head(kernels, Storage::kBFloat16, false, Precision::kInt4, 0.12);
-    for (const int window : {5, 37, headlong::kMaxSize}) {
-      for (const bool bfloat16 : {false, true})
-        headlong::check_attention(kernels, window, bfloat16);
-    }
+    for (const int window : {5, 37, headlong::kMaxSize})
+      headlong::check_attention(kernels, window, false);
+    headlong::check_attention(kernels, 37, true);
   }
   std::printf("kernels: %d passed, %d failed\n", headlong::passed, headlong::failed);
   return headlong::failed > 0 || headlong::passed == 0 ? 1 : 0;

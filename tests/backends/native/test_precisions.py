@@ -11,7 +11,7 @@ from headlong.backends.smoothing import smoothing_factors
 from headlong.core import _native
 
 GROUP = 32
-ROUND_ACTIVATIONS = {"avx512_bf16", "amx", "amx_model"}
+ROUND_ACTIVATIONS = {"avx512_bf16", "amx", "amx_model", "neon_i8mm"}
 
 
 @pytest.fixture(params=_native.kernel_sets())
