@@ -3,6 +3,7 @@
 
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "checks.h"
@@ -18,7 +19,8 @@ constexpr int kMaxThreads = 1024;
 struct alignas(128) Workspace {
   Scratch floats;
   Scratch pointers;
-  int staged_block = -1;
+  // The job and the block whose rows `floats` holds. The caller reads the line above all the time.
+  alignas(128) std::pair<std::uint64_t, int> staged;
 };
 
 struct Engine {
@@ -27,12 +29,18 @@ struct Engine {
         pool(within(threads, 1, kMaxThreads, "the thread count")),
         workspaces(threads) {}
 
+  void reserve_floats(std::size_t count) {
+    for (Workspace& workspace : workspaces) workspace.floats.reserve(count);
+  }
+
   const Kernels& kernels;
   Pool pool;
   std::vector<Workspace> workspaces;
   // The rows of the running program, by buffer number. They grow to fit the longest prompt, so all
   // programs share them, and one that is kept idle costs no memory.
   std::vector<Scratch> buffers;
+  // What follows is written often, and no worker reads it.
+  alignas(128) std::uint64_t jobs = 0;
   Arena arena;
   // Held by every call from Python, since calls run without the interpreter's lock.
   std::mutex mutex;

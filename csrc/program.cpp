@@ -111,8 +111,10 @@ void Program::add_linear(const Projection& projection, int in, int out, bool acc
   matrix.check_packed_for(*engine_);
   require(in != out && width(in) == matrix.inputs() && width(out) == matrix.outputs(),
           "the matrix does not fit its buffers");
-  operations_.emplace_back([this, projection, in, out, accumulate](const Pass& pass) {
-    projection.apply(*engine_, rows_of(in), pass.rows(), rows_of(out), accumulate);
+  matrices_.push_back(matrix);
+  operations_.emplace_back([this, projection, in, out, accumulate, next = matrices_.size()](const Pass& pass) {
+    projection.apply(*engine_, rows_of(in), pass.rows(), rows_of(out), accumulate,
+                     next < matrices_.size() ? &matrices_[next] : nullptr);
   });
 }
 

@@ -60,6 +60,8 @@ class Program {
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<KVCache> cache_;
   std::vector<int> widths_;
+  // Of the linear layers, in their order.
+  std::vector<Matrix> matrices_;
   std::vector<std::function<void(Pass&)>> operations_;
   // By name. That of attention weights depends on the pass, and is 0 here.
   std::map<std::string, int> output_widths_;

@@ -9,6 +9,51 @@ namespace {
 // A few microseconds of streaming: claiming a chunk is negligible, and the last one ends soon.
 constexpr std::ptrdiff_t kChunkBytes = std::ptrdiff_t{64} * 1024;
 
+// The kernels prefetch this far ahead, and so never the start of what they read.
+constexpr int kLeadBytes = 4096;
+
+// Cuts a product into blocks of rows, and each block into chunks of panels.
+class Chunking {
+ public:
+  Chunking(const Engine& engine, const Matrix& matrix, int rows)
+      : rows_(rows), panels_(matrix.panel_count()) {
+    const Blocking blocking = engine.kernels.blocking(matrix.panels());
+    blocks_ = divide_up(rows, blocking.block_rows);
+    row_step_ = blocking.row_step;
+    panel_step_ = rows <= blocking.twin_rows ? 2 : 1;
+    // A small matrix has few chunks, so each thread must get the same number, of the same size.
+    const auto wanted = static_cast<int>(matrix.bytes() / kChunkBytes);
+    block_chunks_ = std::min(divide_up(panels_, panel_step_), pad_to(wanted + 1, engine.pool.threads()));
+    within(std::int64_t{blocks_} * block_chunks_, 1, 1 << 30, "the chunk count");
+  }
+
+  [[nodiscard]] int count() const { return blocks_ * block_chunks_; }
+  [[nodiscard]] int block_of(int chunk) const { return chunk / block_chunks_; }
+  // The most that any block has.
+  [[nodiscard]] int block_rows() const { return pad_to(divide_up(pad_to(rows_, row_step_), blocks_), row_step_); }
+  [[nodiscard]] int first_row(int block) const { return cut(rows_, row_step_, block, blocks_); }
+
+  [[nodiscard]] std::pair<int, int> panels_of(int chunk) const {
+    const int part = chunk % block_chunks_;
+    return {cut(panels_, panel_step_, part, block_chunks_), cut(panels_, panel_step_, part + 1, block_chunks_)};
+  }
+
+  // The chunk at which the pool has a thread start, if every thread gets some.
+  [[nodiscard]] int share_start(int thread, int threads) const { return cut(count(), 1, thread, threads); }
+
+ private:
+  static int cut(int total, int step, std::ptrdiff_t part, int parts) {
+    return std::min(total, static_cast<int>(divide_up(total, step) * part / parts) * step);
+  }
+
+  int rows_;
+  int panels_;
+  int blocks_;
+  int row_step_;
+  int panel_step_;
+  int block_chunks_;
+};
+
 }  // namespace
 
 Norm::Norm(std::vector<float> weight, std::vector<float> bias, float epsilon)
@@ -24,48 +69,39 @@ Projection::Projection(const Matrix& matrix, std::optional<Norm> norm,
   if (bias) bias_ = matrix.in_panel_order(*bias);
 }
 
-void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate) const {
+void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate,
+                       const Matrix* following) const {
   if (rows == 0) return;
   const Kernels& kernels = engine.kernels;
-  const Panels& weights = matrix_.panels();
-  const Blocking blocking = kernels.blocking(weights);
-  const int blocks = divide_up(rows, blocking.block_rows);
-  const int row_steps = divide_up(rows, blocking.row_step);
-  const auto first_row = [&](std::ptrdiff_t block) {
-    return std::min(rows, static_cast<int>(row_steps * block / blocks) * blocking.row_step);
-  };
-  const int step = rows <= blocking.twin_rows ? 2 : 1;
-  const int panels = matrix_.panel_count();
-  const int steps = divide_up(panels, step);
-  // A small matrix has few chunks, so each thread must get the same number, of the same size.
-  const auto wanted = static_cast<int>(matrix_.bytes() / kChunkBytes);
-  const int block_chunks = std::min(steps, pad_to(wanted + 1, size_of(engine.workspaces)));
-  const auto first_panel = [&](std::ptrdiff_t chunk) {
-    return std::min(panels, static_cast<int>(steps * chunk / block_chunks) * step);
-  };
-  const int chunks = within(std::int64_t{blocks} * block_chunks, 1, 1 << 30, "the chunk count");
-
-  const std::size_t staged_floats =
-      kernels.staged_floats(weights, divide_up(row_steps, blocks) * blocking.row_step);
-  for (Workspace& workspace : engine.workspaces) {
-    workspace.floats.reserve(staged_floats);
-    workspace.staged_block = -1;
-  }
-  const NormView norm = norm_view();
-  engine.pool.run(chunks, [&](int chunk, int thread) {
-    const int block = chunk / block_chunks;
-    const std::ptrdiff_t first = first_row(block);
-    const int count = first_row(block + 1) - first_row(block);
+  const Chunking chunking(engine, matrix_, rows);
+  engine.reserve_floats(kernels.staged_floats(matrix_.panels(), chunking.block_rows()));
+  const std::byte* next_weights = following != nullptr ? following->panels().data : nullptr;
+  const Chunking next = following != nullptr ? Chunking(engine, *following, rows) : chunking;
+  const std::ptrdiff_t next_bytes = following != nullptr ? following->panels().panel_bytes : 0;
+  engine.pool.run(chunking.count(), [=, &engine, &kernels, whole = product(nullptr, rows, out, accumulate),
+                                     norm = norm_view(), inputs = matrix_.inputs(),
+                                     job = ++engine.jobs](int chunk, int thread) {
+    const int block = chunking.block_of(chunk);
+    const std::ptrdiff_t first = chunking.first_row(block);
+    Workspace& workspace = engine.workspaces[thread];
+    Product part = whole;
+    part.rows = chunking.first_row(block + 1) - chunking.first_row(block);
+    part.staged = workspace.floats.data();
+    part.out.data += first * part.out.stride;
     // Each thread stages the rows for itself: it must bring them to its cache anyway, and the
     // norm then needs no operation of its own.
-    Workspace& workspace = engine.workspaces[thread];
-    if (std::exchange(workspace.staged_block, block) != block) {
-      kernels.stage({in.data + first * in.stride, in.stride}, count, matrix_.inputs(), norm,
-                    weights, workspace.floats.data());
+    if (std::exchange(workspace.staged, {job, block}) != std::pair(job, block)) {
+      const float* row = in.data + first * in.stride;
+      for (int at = 0; at < inputs; at += kLineFloats) __builtin_prefetch(row + at);
+      kernels.stage({in.data + first * in.stride, in.stride}, part.rows, inputs, norm, part.weights,
+                    workspace.floats.data());
     }
-    const Strided block_out{out.data + first * out.stride, out.stride};
-    kernels.multiply(product(workspace.floats.data(), count, block_out, accumulate),
-                     first_panel(chunk % block_chunks), first_panel(chunk % block_chunks + 1));
+    const int threads = engine.pool.threads();
+    if (next_weights != nullptr && chunk + 1 == chunking.share_start(thread + 1, threads)) {
+      part.following = next_weights + next.panels_of(next.share_start(thread, threads)).first * next_bytes;
+    }
+    const auto [first_panel, last_panel] = chunking.panels_of(chunk);
+    kernels.multiply(part, first_panel, last_panel);
   });
 }
 
@@ -73,14 +109,26 @@ void Projection::apply_to_panels_of(Engine& engine, float* in, const std::vector
                                     float* out) const {
   const Kernels& kernels = engine.kernels;
   require(!matrix_.gated(), "a gated matrix has no single outputs");
-  float* staged = engine.workspaces[0].floats.reserve(kernels.staged_floats(matrix_.panels(), 1));
-  const FloatMode mode;
-  kernels.stage({in, 0}, 1, matrix_.inputs(), norm_view(), matrix_.panels(), staged);
+  std::vector<int> panels;
   for (const int output : outputs) {
-    const int panel =
-        within(output, 0, matrix_.outputs() - 1, "the output") / matrix_.panel_outputs();
-    kernels.multiply(product(staged, 1, {out, 0}, false), panel, panel + 1);
+    panels.push_back(within(output, 0, matrix_.outputs() - 1, "the output") / matrix_.panel_outputs());
   }
+  std::ranges::sort(panels);
+  panels.erase(std::unique(panels.begin(), panels.end()), panels.end());
+  engine.reserve_floats(kernels.staged_floats(matrix_.panels(), 1));
+  engine.pool.run(size_of(panels), [&engine, &kernels, in, listed = panels.data(),
+                                    whole = product(nullptr, 1, {out, 0}, false), norm = norm_view(),
+                                    inputs = matrix_.inputs(), job = ++engine.jobs](int chunk, int thread) {
+    Workspace& workspace = engine.workspaces[thread];
+    Product part = whole;
+    part.staged = workspace.floats.data();
+    const std::byte* weights = part.weights.data + listed[chunk] * part.weights.panel_bytes;
+    for (int at = 0; at < kLeadBytes; at += kLineBytes) __builtin_prefetch(weights + at % part.weights.panel_bytes, 0, 2);
+    if (std::exchange(workspace.staged, {job, 0}).first != job) {
+      kernels.stage({in, 0}, 1, inputs, norm, part.weights, workspace.floats.data());
+    }
+    kernels.multiply(part, listed[chunk], listed[chunk] + 1);
+  });
 }
 
 Product Projection::product(const float* staged, int rows, Strided out, bool accumulate) const {

@@ -31,8 +31,9 @@ class Projection {
 
   [[nodiscard]] const Matrix& matrix() const { return matrix_; }
 
-  // Rows of `out` must have room for whole panels: see padded_stride.
-  void apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate) const;
+  // Rows of `out` must have room for whole panels: see padded_stride. Each thread ends by
+  // fetching the start of its share of the `following` matrix.
+  void apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate, const Matrix* following = nullptr) const;
 
   // Of one row's outputs, writes only the panels that hold these.
   void apply_to_panels_of(Engine& engine, float* in, const std::vector<int>& outputs,

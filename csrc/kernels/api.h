@@ -61,6 +61,8 @@ struct Product {
   bool gated;       // Half of a panel is gates and half is values, so it gives half the outputs.
   bool accumulate;  // Add to the output: the residual connection.
   Strided out;
+  // What will be read after the last panel, if not the bytes behind it. Only to prefetch.
+  const std::byte* following = nullptr;
 };
 
 // A row sees the first `prefix` entries of its table, then the entries that `extras` lists.

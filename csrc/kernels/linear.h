@@ -8,6 +8,9 @@ namespace headlong::HEADLONG_TARGET {
 
 // Covers memory's latency at one core's bandwidth several times over, and fits any L1 cache.
 constexpr int kPrefetchBytes = 4096;
+// Panels up to this size are fetched whole, one step before their turn. With a fixed distance, the
+// start of every second one would be missed, and that is much of a short panel.
+constexpr int kShortPanelBytes = 24 * 1024;
 
 template <class Format>
 void stage_for_vectors(Strided in, int rows, int inputs, NormView norm, const Panels& weights,
@@ -51,43 +54,47 @@ inline void prefetch_outputs(const Product& product, std::ptrdiff_t panel, int p
   const int panel_floats = product.gated ? kLanes : kPanelOutputs;
   for (std::ptrdiff_t row = first_row; row < first_row + rows; ++row) {
     const float* out = product.out.data + row * product.out.stride + panel * panel_floats;
-    for (int at = 0; at < panels * panel_floats; at += kLineFloats) prefetch(address_of(out + at));
+    for (int at = 0; at < panels * panel_floats; at += kLineFloats) prefetch_to_write(out + at);
   }
 }
 
-// Finishes all rows on `Width` panels, so that each weight comes from memory once.
+// Finishes all rows on `Width` panels at a time, so that each weight comes from memory once.
+// Returns the first panel that is left over.
 template <class Format, int Width>
-void multiply_panels(const Product& product, std::ptrdiff_t panel) {
+int multiply_panels(const Product& product, int panel, int last_panel) {
   constexpr std::ptrdiff_t kColumns = std::ptrdiff_t{Width} * kPanelOutputs;
   alignas(kLineBytes) float sums[kTileRows * kColumns];
   const Tiling tiling(product.rows, kTileRows);
   Panels weights = product.weights;
-  weights.data += panel * weights.panel_bytes;
   // The first tile reads the panel and the others find it cached. Each fetches an equal share of
   // what comes next, so that memory stays busy while they compute.
   const std::ptrdiff_t share = weights.panel_bytes / tiling.count();
-  const std::uintptr_t ahead =
-      address_of(weights.data) + weights.panel_bytes - share + kPrefetchBytes / Width;
   const int ahead_step = (int{sizeof(Vec)} + tiling.count() - 1) / tiling.count();
-  for (int tile = 0; tile < tiling.count(); ++tile) {
-    const int first = tiling.first(tile);
-    const float* staged = product.staged + std::ptrdiff_t{first} * weights.padded_inputs;
-    prefetch_outputs(product, panel, Width, first, tiling.height(tile));
-    multiply_rows<Format, Width>(
-        {staged, weights, ahead + tile * share, ahead_step, {sums, kColumns}}, tiling.height(tile));
-    for (std::ptrdiff_t part = 0; part < Width; ++part) {
-      finish_panel(product, {sums + part * kPanelOutputs, kColumns}, panel + part, first,
-                   tiling.height(tile));
+  const bool in_step = weights.panel_bytes <= kShortPanelBytes;
+  const std::ptrdiff_t lead =
+      in_step ? Width * weights.panel_bytes : weights.panel_bytes - share + kPrefetchBytes / Width;
+  for (; panel + Width <= last_panel; panel += Width) {
+    weights.data = product.weights.data + panel * weights.panel_bytes;
+    const bool leaves = in_step && panel + Width == last_panel && product.following != nullptr;
+    const std::uintptr_t ahead = leaves ? address_of(product.following) : address_of(weights.data) + lead;
+    for (int tile = 0, first = 0; first < product.rows; ++tile) {
+      const int height = (tile + 1 == tiling.count() ? product.rows : tiling.first(tile + 1)) - first;
+      const float* staged = product.staged + std::ptrdiff_t{first} * weights.padded_inputs;
+      prefetch_outputs(product, panel, Width, first, height);
+      multiply_rows<Format, Width>({staged, weights, ahead + tile * share, ahead_step, {sums, kColumns}}, height);
+      for (std::ptrdiff_t part = 0; part < Width; ++part) {
+        finish_panel(product, {sums + part * kPanelOutputs, kColumns}, panel + part, first, height);
+      }
+      first += height;
     }
   }
+  return panel;
 }
 
 template <class Format>
 void multiply_on_vectors(const Product& product, int panel, int last_panel) {
-  if (product.rows <= kTwinTileRows) {
-    for (; panel + 2 <= last_panel; panel += 2) multiply_panels<Format, 2>(product, panel);
-  }
-  for (; panel < last_panel; ++panel) multiply_panels<Format, 1>(product, panel);
+  if (product.rows <= kTwinTileRows) panel = multiply_panels<Format, 2>(product, panel, last_panel);
+  multiply_panels<Format, 1>(product, panel, last_panel);
 }
 
 }  // namespace headlong::HEADLONG_TARGET

@@ -194,9 +194,15 @@ struct Int4Codes {
   template <int Rows, int Width>
   [[gnu::always_inline]] static void sum(WordSums<Ints, Rows, Width>& group, const float* staged,
                                          Reader<Width>& reader) {
+    constexpr int kWordsInLine = kLineBytes / sizeof(Vec);
+    // The loop's own instructions would be a fifth of those of one or two rows.
+    constexpr int kUnrolled = Rows <= 2 ? kGroup / 4 : kWordsInLine;
 #pragma GCC unroll 1
-    for (int word = 0; word < kGroup / 4; ++word) {
-      group.template add<kRowWords, dot_quads, 1>(staged + word, reader, TwoNibbles{});
+    for (int first = 0; first < kGroup / 4; first += kUnrolled) {
+#pragma GCC unroll 8
+      for (int word = 0; word < kUnrolled; ++word) {
+        group.template add<kRowWords, dot_quads, 1>(staged + first + word, reader, TwoNibbles{}, word % kWordsInLine == 0);
+      }
     }
   }
 

@@ -68,13 +68,14 @@ class Reader {
         ahead_step_(tile.ahead_step) {}
 
   // Takes `Vectors` vectors from each panel, which read(bytes, first, second) turns into two.
+  // If that is half a line, every second step can do without `fetch`.
   template <std::ptrdiff_t Vectors, class V, class Read>
-  [[gnu::always_inline]] void take(V (&weights)[2 * Width], const Read& read) {
+  [[gnu::always_inline]] void take(V (&weights)[2 * Width], const Read& read, bool fetch = true) {
     constexpr std::ptrdiff_t kBytes = Vectors * sizeof(Vec);
 #pragma GCC unroll 2
     for (std::ptrdiff_t panel = 0; panel < Width; ++panel) {
       read(next_ + panel * panel_bytes_, weights[2 * panel], weights[2 * panel + 1]);
-      for (int at = 0; at < kBytes; at += kLineBytes) {
+      for (int at = 0; fetch && at < kBytes; at += kLineBytes) {
         if constexpr (Width == 1) {
           prefetch<1>(address_of(next_) + kNearBytes + at);
           prefetch<2>(ahead_ + at);

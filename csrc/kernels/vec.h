@@ -272,6 +272,17 @@ template <int Level = 2>
   asm volatile("");
 }
 
+// Asks for a line to be taken from other cores, so that it can be written.
+[[gnu::always_inline]] inline void prefetch_to_write(const void* address) {
+#if defined(HEADLONG_AVX512) || defined(HEADLONG_AVX2)
+  // Haswell lacks the instruction, and passes over it.
+  asm volatile("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch(address, 1);
+  asm volatile("");
+#endif
+}
+
 inline std::uintptr_t address_of(const void* pointer) { return bit_cast<std::uintptr_t>(pointer); }
 
 }  // namespace headlong::HEADLONG_TARGET
