@@ -8,14 +8,6 @@ namespace {
 // Enough queries to repay the transposing of their keys, with scores that still fit the L2 cache.
 constexpr int kBandQueries = 84;
 
-// Neighbouring rows of one sequence, and the table entries that any of them sees.
-struct Band {
-  const Indices* table;
-  int first;
-  int rows;
-  int reach;
-};
-
 std::vector<AttentionMask> source_masks(const Pass& pass) {
   std::vector<AttentionMask> masks;
   for (const Span& span : pass.spans()) {
@@ -54,6 +46,19 @@ std::vector<Band> cut_bands(const Pass& pass, const std::vector<AttentionMask>& 
   return bands;
 }
 
+// Every layer of a pass has the same bands. Workers then find them in their own caches.
+const Banding& banding_of(Pass& pass, bool cross, int ahead, int tallest) {
+  const auto [found, is_new] = pass.bandings().try_emplace({cross, ahead, tallest});
+  Banding& banding = found->second;
+  if (is_new) {
+    banding.masks = cross       ? source_masks(pass)
+                    : ahead > 0 ? masks_up_to(pass, ahead)
+                                : pass.masks();
+    banding.bands = cut_bands(pass, banding.masks, cross, tallest);
+  }
+  return banding;
+}
+
 std::size_t longest_table(const Pass& pass, bool cross) {
   std::size_t longest = 1;
   for (const Span& span : pass.spans()) {
@@ -75,13 +80,15 @@ void Attender::check(const KVCache& cache) const {
           "a distance bias needs an odd number of values for each head");
 }
 
-void Attender::apply(Engine& engine, const KVCache& cache, const Pass& pass, Strided queries,
-                     Strided out, Output* weights) const {
+void Attender::apply(Engine& engine, const KVCache& cache, Pass& pass, Strided queries, Strided out,
+                     Output* weights) const {
   const int group = heads / cache.heads();
-  std::vector<AttentionMask> own;
-  if (cross || ahead > 0) own = cross ? source_masks(pass) : masks_up_to(pass, ahead);
-  const std::vector<AttentionMask>& masks = cross || ahead > 0 ? own : pass.masks();
-  const std::vector<Band> bands = cut_bands(pass, masks, cross, divide_up(kBandQueries, group));
+  // With many threads, shorter bands give each of them one.
+  const int bands_wanted = divide_up(engine.pool.threads(), cache.heads());
+  const int tallest =
+      std::clamp(divide_up(pass.rows(), bands_wanted), 1, divide_up(kBandQueries, group));
+  const Banding& banding = banding_of(pass, cross, ahead, tallest);
+  const std::vector<Band>& bands = banding.bands;
   for (const Band& band : bands) {
     const std::size_t floats =
         engine.kernels.attention_scratch(band.rows * group, band.reach, cache.head_size());
@@ -97,11 +104,13 @@ void Attender::apply(Engine& engine, const KVCache& cache, const Pass& pass, Str
   // Each key head has sums of its own, so that they are added in one order on any thread count.
   const std::size_t entries = weights == nullptr ? 0 : longest_table(pass, cross);
   std::vector<float> sums(entries * pass.rows() * cache.heads());
-  const auto sums_of = [&](std::size_t key_head, int row) {
-    return sums.data() + (key_head * pass.rows() + row) * entries;
+  const auto sums_of = [data = sums.data(), rows = pass.rows(), entries](std::size_t key_head,
+                                                                         int row) {
+    return data + (key_head * rows + row) * entries;
   };
-  engine.pool.run(chunks, [&](int chunk, int thread) {
-    const Band& band = bands[chunk % band_count];
+  engine.pool.run(chunks, [=, this, &engine, &cache, listed = bands.data(),
+                           masks = banding.masks.data()](int chunk, int thread) {
+    const Band& band = listed[chunk % band_count];
     const int key_head = chunk / band_count;
     const Workspace& workspace = engine.workspaces[thread];
     const auto** keys = workspace.pointers.data<const float*>();

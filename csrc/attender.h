@@ -23,7 +23,7 @@ struct Attender {
   void check(const KVCache& cache) const;
   // `weights`, unless null, gets for each output row the heads' mean attention to each entry of its
   // table, or of its source. Zeros pad the rows to the longest of those.
-  void apply(Engine& engine, const KVCache& cache, const Pass& pass, Strided queries, Strided out,
+  void apply(Engine& engine, const KVCache& cache, Pass& pass, Strided queries, Strided out,
              Output* weights) const;
 };
 

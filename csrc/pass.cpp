@@ -74,6 +74,7 @@ Indices Pass::keep_outputs() {
   narrow(tokens_);
   narrow(slots_);
   narrow(masks_);
+  bandings_.clear();
   return kept;
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "checks.h"
@@ -47,6 +48,22 @@ struct Span {
   int count;
 };
 
+// Neighbouring rows of one sequence, and the table entries that any of them sees.
+struct Band {
+  const Indices* table;
+  int first;
+  int rows;
+  int reach;
+};
+
+// How one kind of attention divides the rows, and what each of them sees in it.
+struct Banding {
+  std::vector<AttentionMask> masks;
+  std::vector<Band> bands;
+};
+// By whether it is cross-attention, the keys ahead, and the height of a band.
+using Bandings = std::map<std::tuple<bool, int, int>, Banding>;
+
 class Pass {
  public:
   // Borrows `segments`. Throws unless every index in them is in range.
@@ -58,6 +75,7 @@ class Pass {
   [[nodiscard]] const Indices& slots() const { return slots_; }
   [[nodiscard]] const std::vector<AttentionMask>& masks() const { return masks_; }
   [[nodiscard]] Outputs& outputs() { return outputs_; }
+  [[nodiscard]] Bandings& bandings() { return bandings_; }
   // Throws unless the pass has such a vector, of this width.
   [[nodiscard]] const float* vector(int index, int width) const;
   // One more than the highest slot written, and than the highest slot read.
@@ -78,6 +96,7 @@ class Pass {
   Indices slots_;
   std::vector<AttentionMask> masks_;
   Outputs outputs_;
+  Bandings bandings_;
   int slots_written_ = 0;
   int slots_read_ = 0;
 };

@@ -122,9 +122,12 @@ class Pool::Crew {
     wake(lanes);
     call(body, 0, 0);
     std::uint64_t left = chunks - 1;
-    const auto finished = [&] { return reported_.load(std::memory_order_acquire) - counted_ == left; };
+    const auto finished = [&] {
+      return reported_.load(std::memory_order_acquire) - counted_ == left;
+    };
     for (int lane = 0; lane < lanes && (lane == 0 || !finished()); ++lane) {
-      for (int chunk = 0; (chunk = lanes_[lane].claim(lane == 0)) >= 0; --left) call(body, chunk, 0);
+      for (int chunk = 0; (chunk = lanes_[lane].claim(lane == 0)) >= 0; --left)
+        call(body, chunk, 0);
       __builtin_prefetch(&lanes_[(lane + 1) % lanes]);
     }
     while (!spin_briefly(finished)) std::this_thread::yield();

@@ -112,10 +112,11 @@ void Program::add_linear(const Projection& projection, int in, int out, bool acc
   require(in != out && width(in) == matrix.inputs() && width(out) == matrix.outputs(),
           "the matrix does not fit its buffers");
   matrices_.push_back(matrix);
-  operations_.emplace_back([this, projection, in, out, accumulate, next = matrices_.size()](const Pass& pass) {
-    projection.apply(*engine_, rows_of(in), pass.rows(), rows_of(out), accumulate,
-                     next < matrices_.size() ? &matrices_[next] : nullptr);
-  });
+  operations_.emplace_back(
+      [this, projection, in, out, accumulate, next = matrices_.size()](const Pass& pass) {
+        projection.apply(*engine_, rows_of(in), pass.rows(), rows_of(out), accumulate,
+                         next < matrices_.size() ? &matrices_[next] : nullptr);
+      });
 }
 
 void Program::add_rope_table(const std::vector<float>& frequencies, int out) {

@@ -23,23 +23,29 @@ class Chunking {
     panel_step_ = rows <= blocking.twin_rows ? 2 : 1;
     // A small matrix has few chunks, so each thread must get the same number, of the same size.
     const auto wanted = static_cast<int>(matrix.bytes() / kChunkBytes);
-    block_chunks_ = std::min(divide_up(panels_, panel_step_), pad_to(wanted + 1, engine.pool.threads()));
+    block_chunks_ =
+        std::min(divide_up(panels_, panel_step_), pad_to(wanted + 1, engine.pool.threads()));
     within(std::int64_t{blocks_} * block_chunks_, 1, 1 << 30, "the chunk count");
   }
 
   [[nodiscard]] int count() const { return blocks_ * block_chunks_; }
   [[nodiscard]] int block_of(int chunk) const { return chunk / block_chunks_; }
   // The most that any block has.
-  [[nodiscard]] int block_rows() const { return pad_to(divide_up(pad_to(rows_, row_step_), blocks_), row_step_); }
+  [[nodiscard]] int block_rows() const {
+    return pad_to(divide_up(pad_to(rows_, row_step_), blocks_), row_step_);
+  }
   [[nodiscard]] int first_row(int block) const { return cut(rows_, row_step_, block, blocks_); }
 
   [[nodiscard]] std::pair<int, int> panels_of(int chunk) const {
     const int part = chunk % block_chunks_;
-    return {cut(panels_, panel_step_, part, block_chunks_), cut(panels_, panel_step_, part + 1, block_chunks_)};
+    return {cut(panels_, panel_step_, part, block_chunks_),
+            cut(panels_, panel_step_, part + 1, block_chunks_)};
   }
 
   // The chunk at which the pool has a thread start, if every thread gets some.
-  [[nodiscard]] int share_start(int thread, int threads) const { return cut(count(), 1, thread, threads); }
+  [[nodiscard]] int share_start(int thread, int threads) const {
+    return cut(count(), 1, thread, threads);
+  }
 
  private:
   static int cut(int total, int step, std::ptrdiff_t part, int parts) {
@@ -78,31 +84,33 @@ void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool a
   const std::byte* next_weights = following != nullptr ? following->panels().data : nullptr;
   const Chunking next = following != nullptr ? Chunking(engine, *following, rows) : chunking;
   const std::ptrdiff_t next_bytes = following != nullptr ? following->panels().panel_bytes : 0;
-  engine.pool.run(chunking.count(), [=, &engine, &kernels, whole = product(nullptr, rows, out, accumulate),
-                                     norm = norm_view(), inputs = matrix_.inputs(),
-                                     job = ++engine.jobs](int chunk, int thread) {
-    const int block = chunking.block_of(chunk);
-    const std::ptrdiff_t first = chunking.first_row(block);
-    Workspace& workspace = engine.workspaces[thread];
-    Product part = whole;
-    part.rows = chunking.first_row(block + 1) - chunking.first_row(block);
-    part.staged = workspace.floats.data();
-    part.out.data += first * part.out.stride;
-    // Each thread stages the rows for itself: it must bring them to its cache anyway, and the
-    // norm then needs no operation of its own.
-    if (std::exchange(workspace.staged, {job, block}) != std::pair(job, block)) {
-      const float* row = in.data + first * in.stride;
-      for (int at = 0; at < inputs; at += kLineFloats) __builtin_prefetch(row + at);
-      kernels.stage({in.data + first * in.stride, in.stride}, part.rows, inputs, norm, part.weights,
-                    workspace.floats.data());
-    }
-    const int threads = engine.pool.threads();
-    if (next_weights != nullptr && chunk + 1 == chunking.share_start(thread + 1, threads)) {
-      part.following = next_weights + next.panels_of(next.share_start(thread, threads)).first * next_bytes;
-    }
-    const auto [first_panel, last_panel] = chunking.panels_of(chunk);
-    kernels.multiply(part, first_panel, last_panel);
-  });
+  engine.pool.run(
+      chunking.count(),
+      [=, &engine, &kernels, whole = product(nullptr, rows, out, accumulate), norm = norm_view(),
+       inputs = matrix_.inputs(), job = ++engine.jobs](int chunk, int thread) {
+        const int block = chunking.block_of(chunk);
+        const std::ptrdiff_t first = chunking.first_row(block);
+        Workspace& workspace = engine.workspaces[thread];
+        Product part = whole;
+        part.rows = chunking.first_row(block + 1) - chunking.first_row(block);
+        part.staged = workspace.floats.data();
+        part.out.data += first * part.out.stride;
+        // Each thread stages the rows for itself: it must bring them to its cache anyway, and the
+        // norm then needs no operation of its own.
+        if (std::exchange(workspace.staged, {job, block}) != std::pair(job, block)) {
+          const float* row = in.data + first * in.stride;
+          for (int at = 0; at < inputs; at += kLineFloats) __builtin_prefetch(row + at);
+          kernels.stage({in.data + first * in.stride, in.stride}, part.rows, inputs, norm,
+                        part.weights, workspace.floats.data());
+        }
+        const int threads = engine.pool.threads();
+        if (next_weights != nullptr && chunk + 1 == chunking.share_start(thread + 1, threads)) {
+          part.following =
+              next_weights + next.panels_of(next.share_start(thread, threads)).first * next_bytes;
+        }
+        const auto [first_panel, last_panel] = chunking.panels_of(chunk);
+        kernels.multiply(part, first_panel, last_panel);
+      });
 }
 
 void Projection::apply_to_panels_of(Engine& engine, float* in, const std::vector<int>& outputs,
@@ -111,24 +119,27 @@ void Projection::apply_to_panels_of(Engine& engine, float* in, const std::vector
   require(!matrix_.gated(), "a gated matrix has no single outputs");
   std::vector<int> panels;
   for (const int output : outputs) {
-    panels.push_back(within(output, 0, matrix_.outputs() - 1, "the output") / matrix_.panel_outputs());
+    panels.push_back(within(output, 0, matrix_.outputs() - 1, "the output") /
+                     matrix_.panel_outputs());
   }
   std::ranges::sort(panels);
   panels.erase(std::unique(panels.begin(), panels.end()), panels.end());
   engine.reserve_floats(kernels.staged_floats(matrix_.panels(), 1));
-  engine.pool.run(size_of(panels), [&engine, &kernels, in, listed = panels.data(),
-                                    whole = product(nullptr, 1, {out, 0}, false), norm = norm_view(),
-                                    inputs = matrix_.inputs(), job = ++engine.jobs](int chunk, int thread) {
-    Workspace& workspace = engine.workspaces[thread];
-    Product part = whole;
-    part.staged = workspace.floats.data();
-    const std::byte* weights = part.weights.data + listed[chunk] * part.weights.panel_bytes;
-    for (int at = 0; at < kLeadBytes; at += kLineBytes) __builtin_prefetch(weights + at % part.weights.panel_bytes, 0, 2);
-    if (std::exchange(workspace.staged, {job, 0}).first != job) {
-      kernels.stage({in, 0}, 1, inputs, norm, part.weights, workspace.floats.data());
-    }
-    kernels.multiply(part, listed[chunk], listed[chunk] + 1);
-  });
+  engine.pool.run(
+      size_of(panels),
+      [&engine, &kernels, in, listed = panels.data(), whole = product(nullptr, 1, {out, 0}, false),
+       norm = norm_view(), inputs = matrix_.inputs(), job = ++engine.jobs](int chunk, int thread) {
+        Workspace& workspace = engine.workspaces[thread];
+        Product part = whole;
+        part.staged = workspace.floats.data();
+        const std::byte* weights = part.weights.data + listed[chunk] * part.weights.panel_bytes;
+        for (int at = 0; at < kLeadBytes; at += kLineBytes)
+          __builtin_prefetch(weights + at % part.weights.panel_bytes, 0, 2);
+        if (std::exchange(workspace.staged, {job, 0}).first != job) {
+          kernels.stage({in, 0}, 1, inputs, norm, part.weights, workspace.floats.data());
+        }
+        kernels.multiply(part, listed[chunk], listed[chunk] + 1);
+      });
 }
 
 Product Projection::product(const float* staged, int rows, Strided out, bool accumulate) const {

@@ -33,7 +33,8 @@ class Projection {
 
   // Rows of `out` must have room for whole panels: see padded_stride. Each thread ends by
   // fetching the start of its share of the `following` matrix.
-  void apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate, const Matrix* following = nullptr) const;
+  void apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate,
+             const Matrix* following = nullptr) const;
 
   // Of one row's outputs, writes only the panels that hold these.
   void apply_to_panels_of(Engine& engine, float* in, const std::vector<int>& outputs,

@@ -64,7 +64,8 @@ template <class V, int Rows, int Width>
 struct WordSums {
   // Each row's word is `RowWords` after the last row's. See Reader::take for `Vectors` and `read`.
   template <int RowWords, auto Dot, int Vectors, class Read>
-  [[gnu::always_inline]] void add(const float* word, Reader<Width>& reader, const Read& read, bool fetch = true) {
+  [[gnu::always_inline]] void add(const float* word, Reader<Width>& reader, const Read& read,
+                                  bool fetch = true) {
     Ints weights[2 * Width];
     reader.template take<Vectors>(weights, read, fetch);
 #pragma GCC unroll 16

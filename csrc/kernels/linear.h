@@ -76,12 +76,15 @@ int multiply_panels(const Product& product, int panel, int last_panel) {
   for (; panel + Width <= last_panel; panel += Width) {
     weights.data = product.weights.data + panel * weights.panel_bytes;
     const bool leaves = in_step && panel + Width == last_panel && product.following != nullptr;
-    const std::uintptr_t ahead = leaves ? address_of(product.following) : address_of(weights.data) + lead;
+    const std::uintptr_t ahead =
+        leaves ? address_of(product.following) : address_of(weights.data) + lead;
     for (int tile = 0, first = 0; first < product.rows; ++tile) {
-      const int height = (tile + 1 == tiling.count() ? product.rows : tiling.first(tile + 1)) - first;
+      const int height =
+          (tile + 1 == tiling.count() ? product.rows : tiling.first(tile + 1)) - first;
       const float* staged = product.staged + std::ptrdiff_t{first} * weights.padded_inputs;
       prefetch_outputs(product, panel, Width, first, height);
-      multiply_rows<Format, Width>({staged, weights, ahead + tile * share, ahead_step, {sums, kColumns}}, height);
+      multiply_rows<Format, Width>(
+          {staged, weights, ahead + tile * share, ahead_step, {sums, kColumns}}, height);
       for (std::ptrdiff_t part = 0; part < Width; ++part) {
         finish_panel(product, {sums + part * kPanelOutputs, kColumns}, panel + part, first, height);
       }

@@ -201,7 +201,8 @@ struct Int4Codes {
     for (int first = 0; first < kGroup / 4; first += kUnrolled) {
 #pragma GCC unroll 8
       for (int word = 0; word < kUnrolled; ++word) {
-        group.template add<kRowWords, dot_quads, 1>(staged + first + word, reader, TwoNibbles{}, word % kWordsInLine == 0);
+        group.template add<kRowWords, dot_quads, 1>(staged + first + word, reader, TwoNibbles{},
+                                                    word % kWordsInLine == 0);
       }
     }
   }
