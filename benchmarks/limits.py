@@ -5,7 +5,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -14,12 +14,17 @@ import headlong
 from benchmarks.engine import bandwidth_meter
 from benchmarks.workloads import WORKLOADS, add_row_arguments
 from headlong.backends.machine import usable_cores
-from headlong.backends.quantized import QuantizedDecoder
-from headlong.backends.runner import LMHead, ProgramRunner
 from headlong.bench.passes import time_passes
+from headlong.core import _native
 
 _PARTS = ("prefill", "verification", "drafting")
 _PEAK_ROWS = 256
+_HEAD_CALLS = "prepare", "best", "top", "sample", "logits_of", "rough_top", "rough_logits"
+_DRAFTING_CALLS = (
+    (_native.DraftLoop, "grow"),
+    (_native.Engine, "quantize"),
+    (_native.Matrix, "select"),
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ def engine_seconds(backend: Any) -> Iterator[Counter[str]]:
     """Adds up the time in the engine, by what it was asked for."""
     spent: Any = Counter()
 
-    def timed(owner: type, name: str, part_of: Callable[..., str]) -> Any:
+    def timed(owner: Any, name: str, part_of: Callable[..., str]) -> Any:
         method = getattr(owner, name)
 
         def call(*arguments: object) -> object:
@@ -61,19 +66,22 @@ def engine_seconds(backend: Any) -> Iterator[Counter[str]]:
 
         return mock.patch.object(owner, name, call)
 
-    def of_pass(runner: object, batch: Any, *_: object) -> str:
-        if runner is not backend.decoder:
-            return "prefill" if runner is backend.encoder else "drafting"
-        return "prefill" if len(batch[0].tokens) > batch[0].outputs else "verification"
+    def of_pass(program: object, segments: Any, *_: object) -> str:
+        if program is not backend.decoder.program.native:
+            encodes = backend.encoder and program is backend.encoder.program.native
+            return "prefill" if encodes else "drafting"
+        tokens, *_, outputs = segments[0]
+        return "prefill" if len(tokens) > outputs else "verification"
 
     def of_head(head: object, *_: object) -> str:
-        return "verification" if head is backend.decoder.head else "drafting"
+        return "verification" if head is backend.decoder.head.kernel else "drafting"
 
-    with (
-        timed(ProgramRunner, "run", of_pass),
-        timed(LMHead, "project", of_head),
-        timed(QuantizedDecoder, "build_some", lambda _: "drafting"),
-    ):
+    with ExitStack() as patches:
+        patches.enter_context(timed(_native.NativeProgram, "run", of_pass))
+        for name in _HEAD_CALLS:
+            patches.enter_context(timed(_native.LMHeadKernel, name, of_head))
+        for owner, name in _DRAFTING_CALLS:
+            patches.enter_context(timed(owner, name, lambda *_: "drafting"))
         yield spent
 
 

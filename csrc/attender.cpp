@@ -11,8 +11,8 @@ constexpr int kBandQueries = 84;
 std::vector<AttentionMask> source_masks(const Pass& pass) {
   std::vector<AttentionMask> masks;
   for (const Span& span : pass.spans()) {
-    require(!span.segment->source.empty(), "cross-attention needs a source");
-    masks.insert(masks.end(), span.count, {0, size_of(span.segment->source), nullptr, 0});
+    require(span.segment->source.size() > 0, "cross-attention needs a source");
+    masks.insert(masks.end(), span.count, {0, span.segment->source.size(), nullptr, 0});
   }
   return masks;
 }
@@ -35,7 +35,7 @@ std::vector<Band> cut_bands(const Pass& pass, const std::vector<AttentionMask>& 
   for (const Span& span : pass.spans()) {
     const int end = span.first + span.count;
     for (int first = span.first; first < end; first += tallest) {
-      Band band{cross ? &span.segment->source : &span.segment->table, first,
+      Band band{&(cross ? span.segment->source : span.segment->table).slots(), first,
                 std::min(tallest, end - first), 0};
       for (int row = first; row < first + band.rows; ++row) {
         band.reach = std::max(band.reach, reach_of(masks[row]));
@@ -62,7 +62,8 @@ const Banding& banding_of(Pass& pass, bool cross, int ahead, int tallest) {
 std::size_t longest_table(const Pass& pass, bool cross) {
   std::size_t longest = 1;
   for (const Span& span : pass.spans()) {
-    longest = std::max(longest, (cross ? span.segment->source : span.segment->table).size());
+    longest =
+        std::max(longest, (cross ? span.segment->source : span.segment->table).slots().size());
   }
   return longest;
 }

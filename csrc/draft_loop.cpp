@@ -14,53 +14,47 @@ constexpr int kExtraCandidates = 2;
 class TreeRows {
  public:
   explicit TreeRows(const Drafting& drafting)
-      : drafting_(drafting), trunk_(size_of(drafting.root.table)) {}
+      : drafting_(drafting), layout_(drafting.root.table.size()) {}
 
   [[nodiscard]] const Indices& nodes() const { return nodes_; }
 
   // Replaces the rows of `segment` with those of the nodes that are to be expanded next.
   void advance(Segment& segment) {
     const DraftTree& tree = drafting_.tree;
-    nodes_ = tree.next_to_expand(size_of(drafting_.slots) - size_of(entries_));
-    segment.tokens = segment.positions = segment.slots = segment.prefixes = {};
-    segment.extras.clear();
-    segment.outputs = size_of(nodes_);
+    const int first = size_of(layout_.positions);
+    nodes_ = tree.next_to_expand(size_of(drafting_.slots) - first);
+    segment.tokens.clear();
     for (const int node : nodes_) {
-      const int slot = drafting_.slots[entries_.size()];
-      entries_[node] = size_of(segment.table);
-      segment.table.push_back(slot);
-      Indices extras;
-      for (const int above : path_to(node)) extras.push_back(entries_.at(above));
+      rows_[node] = size_of(layout_.positions);
+      layout_.add(rows_.at(tree.parent(node)));
       segment.tokens.push_back(tree.token(node));
-      segment.positions.push_back(drafting_.root.positions[0] + size_of(extras));
-      segment.slots.push_back(slot);
-      // A node that sees every entry before its own needs no list.
-      int unbroken = 0;
-      while (unbroken < size_of(extras) && extras[unbroken] == trunk_ + unbroken) ++unbroken;
-      segment.prefixes.push_back(trunk_ + unbroken);
-      segment.extras.emplace_back(extras.begin() + unbroken, extras.end());
     }
+    segment.outputs = size_of(nodes_);
+    const auto take = [&](auto& to, const auto& from) {
+      to.assign(from.begin() + first, from.begin() + first + segment.outputs);
+    };
+    take(segment.slots, drafting_.slots);
+    take(segment.positions, layout_.positions);
+    take(segment.prefixes, layout_.prefixes);
+    take(segment.extras, layout_.extras);
+    segment.table = segment.table.extended(segment.slots);
   }
 
   [[nodiscard]] Indices answer_after(int node) const {
     Indices answer = drafting_.answer;
-    for (const int above : path_to(node)) answer.push_back(drafting_.tree.token(above));
+    const std::ptrdiff_t length = std::ssize(answer);
+    for (; node != DraftTree::kRoot; node = drafting_.tree.parent(node)) {
+      answer.insert(answer.begin() + length, drafting_.tree.token(node));
+    }
     return answer;
   }
 
  private:
-  [[nodiscard]] Indices path_to(int node) const {
-    Indices path;
-    for (; node != DraftTree::kRoot; node = drafting_.tree.parent(node)) path.push_back(node);
-    std::ranges::reverse(path);
-    return path;
-  }
-
   const Drafting& drafting_;
-  int trunk_;
+  TreeLayout layout_;
   Indices nodes_{DraftTree::kRoot};
-  // Where in the table each node's row stands.
-  std::map<int, int> entries_;
+  // Each expanded node's row in the layout.
+  std::map<int, int> rows_{{DraftTree::kRoot, -1}};
 };
 
 }  // namespace

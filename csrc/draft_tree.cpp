@@ -6,7 +6,7 @@
 namespace headlong {
 
 DraftTree::DraftTree(Settings settings) : settings_(std::move(settings)) {
-  require(settings_.rates.size() >= (settings_.margins.size() + 1) * kRanks,
+  require(settings_.rates.size() == (settings_.margins.size() + 1) * kRanks + 1,
           "every bucket needs a rate for each rank");
   clear();
 }
@@ -51,7 +51,7 @@ bool DraftTree::can_expand(int node) const {
 // What a node's best child saves, less its row in the target's pass.
 double DraftTree::gain(int node, int others) const {
   const int rows = 1 + expanded_ + others;
-  return chance(node) * settings_.saving -
+  return chance(node) * settings_.rates.back() * settings_.saving -
          (settings_.verifying(rows + 1) - settings_.verifying(rows));
 }
 
@@ -114,15 +114,18 @@ DraftTree::Selection DraftTree::likeliest(int count) const {
   return selection;
 }
 
-std::vector<std::tuple<int, int, int>> DraftTree::follow(const Indices& tokens) {
-  std::vector<std::tuple<int, int, int>> outcomes;
+std::vector<std::pair<int, bool>> DraftTree::follow(const Indices& tokens) {
+  std::vector<std::pair<int, bool>> outcomes;
   for (const int next : tokens) {
     if (!reached_ || at(*reached_).children == 0) break;
-    const Node& node = at(*std::exchange(reached_, std::nullopt));
-    for (int child = node.first_child; child < node.first_child + node.children; ++child) {
-      if (token(child) == next) reached_ = child;
+    const Node& node = at(*reached_);
+    reached_.reset();
+    for (int rank = 0; rank < node.children; ++rank) {
+      const bool right = token(node.first_child + rank) == next;
+      if (right) reached_ = node.first_child + rank;
+      outcomes.emplace_back(node.bucket * kRanks + rank, right);
     }
-    outcomes.emplace_back(node.bucket, node.children, reached_ ? *reached_ - node.first_child : -1);
+    outcomes.emplace_back(size_of(settings_.rates) - 1, reached_ == node.first_child);
   }
   return outcomes;
 }

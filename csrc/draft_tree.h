@@ -3,7 +3,7 @@
 
 #include <cmath>
 #include <optional>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "logit_row.h"
@@ -27,11 +27,11 @@ class DraftTree {
   struct Settings {
     // The upper ends of the buckets of the margin between the two best scores, but for the last.
     std::vector<double> margins;
-    // The acceptance rate of each rank, bucket after bucket.
+    // The acceptance rate of each rank, bucket after bucket. Last, that of any best token.
     std::vector<double> rates;
     Indices end_tokens;
     int max_depth;
-    // The seconds that expanding a node saves, if that node is certain to be accepted.
+    // The seconds that an accepted token saves.
     double saving;
     PassCost drafting;
     PassCost verifying;
@@ -67,9 +67,9 @@ class DraftTree {
   [[nodiscard]] std::vector<double> chances() const;
   [[nodiscard]] Selection likeliest(int count) const;
 
-  // Follows the answer down the tree, from where the last call left off. For each expanded node on
-  // the way, gives its bucket, its count of children, and the rank of the right one or else -1.
-  std::vector<std::tuple<int, int, int>> follow(const Indices& tokens);
+  // Follows the answer down the tree, from where the last call left off. Gives the number of each
+  // rate that was put to the test on the way, and whether its token was accepted.
+  std::vector<std::pair<int, bool>> follow(const Indices& tokens);
 
  private:
   struct Node {

@@ -69,12 +69,6 @@ std::vector<bool> LMHeadKernel::prepare(const float* hidden, int rows, int width
   return finite;
 }
 
-std::vector<int> LMHeadKernel::project(const float* hidden, int rows, int width) {
-  prepare(hidden, rows, width);
-  if (screen_ != nullptr) project_all();
-  return best_;
-}
-
 bool LMHeadKernel::screen_rows() {
   if (!screening_) return false;
   const FloatMode mode;

@@ -22,7 +22,6 @@ class LMHeadKernel {
 
   // Takes the rows that later questions are about, and returns whether each has finite logits.
   std::vector<bool> prepare(const float* hidden, int rows, int width);
-  std::vector<int> project(const float* hidden, int rows, int width);
 
   // The lowest id among equals.
   int best(int row);

@@ -48,7 +48,7 @@ class Matrix {
   [[nodiscard]] int panel_count() const;
   // The rows of the parts that one panel holds.
   [[nodiscard]] int panel_outputs() const { return panels_.outputs; }
-  // A product of so many rows takes little longer than one of a single row.
+  // See Blocking.
   [[nodiscard]] int free_rows() const { return kernels_->blocking(panels_).free_rows; }
   [[nodiscard]] std::size_t bytes() const { return panel_count() * panels_.panel_bytes; }
   [[nodiscard]] const Panels& panels() const { return panels_; }

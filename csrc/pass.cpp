@@ -7,14 +7,8 @@
 namespace headlong {
 namespace {
 
-int slot_limit(const Indices& slots) {
-  int limit = 0;
-  for (const int slot : slots) limit = std::max(limit, within(slot, 0, kMaxSize, "a slot") + 1);
-  return limit;
-}
-
 AttentionMask checked_mask(const Segment& segment, int row) {
-  const int entries = size_of(segment.table);
+  const int entries = segment.table.size();
   const Indices& extras = segment.extras[row];
   const int prefix = within(segment.prefixes[row], extras.empty() ? 1 : 0, entries, "a prefix");
   int lowest = prefix;
@@ -42,8 +36,8 @@ void Pass::add(const Segment& segment) {
           "every row needs a token, a position, a slot, a prefix and a list of extras");
   within(segment.outputs, 0, count, "the output count");
   within(rows() + count, 0, kMaxSize, "the row count");
-  slots_written_ = std::max(slots_written_, slot_limit(segment.slots));
-  slots_read_ = std::max({slots_read_, slot_limit(segment.table), slot_limit(segment.source)});
+  slots_written_ = std::max(slots_written_, SlotTable::limit_of(segment.slots));
+  slots_read_ = std::max({slots_read_, segment.table.limit(), segment.source.limit()});
   spans_.push_back({&segment, rows(), count});
   tokens_.insert(tokens_.end(), segment.tokens.begin(), segment.tokens.end());
   slots_.insert(slots_.end(), segment.slots.begin(), segment.slots.end());

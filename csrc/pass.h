@@ -7,8 +7,8 @@
 #include <tuple>
 #include <vector>
 
-#include "checks.h"
 #include "kernels/api.h"
+#include "slot_table.h"
 
 namespace headlong {
 
@@ -17,10 +17,10 @@ struct Segment {
   Indices tokens;
   Indices positions;
   Indices slots;
-  Indices table;
+  SlotTable table;
   Indices prefixes;
   std::vector<Indices> extras;
-  Indices source;
+  SlotTable source;
   int outputs;
 };
 

@@ -19,7 +19,7 @@ namespace headlong {
 
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 using SegmentFields =
-    std::tuple<Indices, Indices, Indices, Indices, Indices, std::vector<Indices>, Indices, int>;
+    std::tuple<Indices, Indices, Indices, SlotTable, Indices, std::vector<Indices>, SlotTable, int>;
 
 void bind_sampling(nb::module_& module);
 void bind_head(nb::module_& module);

@@ -115,10 +115,6 @@ void bind_head(nb::module_& module) {
            [](LMHeadKernel& head, const Floats& hidden) {
              return with_hidden(head, hidden, [&](auto... rows) { return head.prepare(rows...); });
            })
-      .def("project",
-           [](LMHeadKernel& head, const Floats& hidden) {
-             return with_hidden(head, hidden, [&](auto... rows) { return head.project(rows...); });
-           })
       .def("logits_of",
            [](LMHeadKernel& head, const Floats& hidden, int row, const Indices& tokens) {
              return with_hidden(head, hidden, [&](const float* data, int rows, int width) {

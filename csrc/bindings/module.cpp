@@ -116,6 +116,36 @@ void bind_weights(nb::module_& module) {
           nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
 }
 
+void bind_slot_table(nb::module_& module) {
+  nb::class_<SlotTable>(module, "SlotTable")
+      .def(nb::init_implicit<Indices>())
+      .def("__len__", &SlotTable::size)
+      .def("__iter__", [](const SlotTable& table) { return nb::iter(nb::cast(table.slots())); })
+      .def("__getitem__",
+           [](const SlotTable& table, int at) {
+             if (at < -table.size() || at >= table.size()) throw nb::index_error();
+             return table.slots()[at < 0 ? at + table.size() : at];
+           })
+      .def("__getitem__",
+           [](const SlotTable& table, const nb::slice& slice) {
+             auto [at, stop, step, count] = slice.compute(table.size());
+             Indices slots;
+             for (; slots.size() < count; at += step) slots.push_back(table.slots()[at]);
+             return slots;
+           })
+      .def("first", &SlotTable::first)
+      .def("extended", &SlotTable::extended)
+      .def("lay_out", [](const SlotTable& table, int uncached, const Indices& parents) {
+        TreeLayout layout(table.size());
+        for (int row = 0; row < within(uncached, 0, kMaxSize, "the row count"); ++row)
+          layout.add(row - 1);
+        for (const int parent : parents)
+          layout.add(uncached + within(parent, -1, kMaxSize, "a parent"));
+        return std::tuple(std::move(layout.positions), std::move(layout.prefixes),
+                          std::move(layout.extras));
+      });
+}
+
 void bind_program(nb::module_& module) {
   nb::class_<KVCache>(module, "KVCache")
       .def(nb::init<std::shared_ptr<Engine>, int, int, int>())
@@ -169,6 +199,7 @@ void bind(nb::module_& module) {
       .def("pack", pack, nb::arg(), nb::arg(), nb::arg("precision") = Precision::kFull,
            nb::arg("smoothing") = nb::none())
       .def("quantize", quantize);
+  bind_slot_table(module);
   bind_program(module);
   bind_sampling(module);
   bind_head(module);

@@ -41,7 +41,9 @@ struct Blocking {
   int block_rows;  // So many staged rows stay in a core's L2 cache while the weights stream past.
   int row_step;    // A block wastes no work if its rows are a multiple of this.
   int twin_rows;   // Up to so many rows, panels are read two at a time.
-  int free_rows;   // So many rows take about a quarter longer than one, with weights in memory.
+  // So many rows take about a quarter longer than one, with weights in memory. It is 0 on vector
+  // units, where the bytes of a weight tell.
+  int free_rows;
 };
 
 // Root-mean-square normalisation, or none when `weight` is null. With a bias it is layer

@@ -20,7 +20,12 @@ void stage_for_vectors(Strided in, int rows, int inputs, NormView norm, const Pa
     const std::ptrdiff_t first = tiling.first(tile);
     const int height = tiling.height(tile);
     for (int row = 0; row < height; ++row) {
-      const Normalised values(in.data + (first + row) * in.stride, inputs, norm);
+      const float* floats = in.data + (first + row) * in.stride;
+      // Other cores wrote much of the next row.
+      for (int at = 0; first + row + 1 < rows && at < inputs; at += kLineFloats) {
+        prefetch(address_of(floats + in.stride + at));
+      }
+      const Normalised values(floats, inputs, norm);
       Format::stage_row(staged + first * weights.padded_inputs, row, height, weights, values);
     }
   }

@@ -141,31 +141,53 @@ struct Int4Codes {
 
   static Vec bounded(Vec scaled) { return least(most(scaled, splat(-8.0F)), splat(7.0F)); }
 
+  // Each grid puts the extreme weight at so many half steps.
+  template <int... HalfSteps>
+  [[gnu::always_inline]] static void try_grids(const Vec (&weights)[kGroup], Vec extreme,
+                                               Vec& best_scale, Vec& best_fit) {
+    constexpr int kGrids = sizeof...(HalfSteps);
+    constexpr float kPlaces[] = {(HalfSteps / 2.0F)...};
+    const Vec reciprocals[] = {(HalfSteps / 2.0F / extreme)...};
+    Vec products[kGrids] = {};
+    Vec squares[kGrids];
+    for (Vec& square : squares) square = splat(kMinMagnitude);
+#pragma GCC unroll 1
+    for (const Vec weight : weights) {
+#pragma GCC unroll 4
+      for (int grid = 0; grid < kGrids; ++grid) {
+        // No weight is larger than the extreme one, so most grids reach only one bound, or none.
+        Vec code = weight * reciprocals[grid];
+        if (kPlaces[grid] < -8.0F) code = most(code, splat(-8.0F));
+        if (kPlaces[grid] < -7.0F) code = least(code, splat(7.0F));
+        code = code + kWholeRounder - kWholeRounder;
+        products[grid] = multiply_add(code, weight, products[grid]);
+        squares[grid] = multiply_add(code, code, squares[grid]);
+      }
+    }
+#pragma GCC unroll 4
+    for (int grid = 0; grid < kGrids; ++grid) {
+      const Vec scale = products[grid] / squares[grid];
+      best_scale = scale * products[grid] > best_fit ? scale : best_scale;
+      best_fit = most(best_fit, scale * products[grid]);
+    }
+  }
+
   // The largest weight goes near -8, where there is one code more. Of a few such grids, this
   // takes the one with the least squared error once its scale has been fitted.
   static Vec scale_for(const Vec (&weights)[kGroup]) {
     Vec extreme = splat(kMinMagnitude);
     Vec poison{};
+    Vec largest = extreme;
     for (const Vec weight : weights) {
-      extreme = magnitude(weight) > magnitude(extreme) ? weight : extreme;
+      extreme = magnitude(weight) > largest ? weight : extreme;
+      largest = most(largest, magnitude(weight));
       poison = multiply_add(weight, Vec{}, poison);
     }
     Vec best_scale = splat(1.0F);
     Vec best_fit{};
-    constexpr float kPlaces[] = {-7.0F, -7.5F, -8.0F, -8.5F, -9.0F};
-    for (const float place : kPlaces) {
-      const Vec reciprocal = place / extreme;
-      Vec products{};
-      Vec squares = splat(kMinMagnitude);
-      for (const Vec weight : weights) {
-        const Vec code = bounded(weight * reciprocal) + kWholeRounder - kWholeRounder;
-        products = multiply_add(code, weight, products);
-        squares = multiply_add(code, code, squares);
-      }
-      const Vec scale = products / squares;
-      best_scale = scale * products > best_fit ? scale : best_scale;
-      best_fit = most(best_fit, scale * products);
-    }
+    // As many at a time as there are registers for.
+    try_grids<-14, -15, -16>(weights, extreme, best_scale, best_fit);
+    try_grids<-17, -18>(weights, extreme, best_scale, best_fit);
     return best_scale + poison;
   }
 

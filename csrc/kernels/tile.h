@@ -28,7 +28,7 @@ struct VectorFormat {
     constexpr int kMinTiles = 3;
     const int tiles = most(kBlockBytes / 4 / padded_inputs / kTileRows, kMinTiles);
     return {
-        .block_rows = tiles * kTileRows, .row_step = 1, .twin_rows = kTwinTileRows, .free_rows = 5};
+        .block_rows = tiles * kTileRows, .row_step = 1, .twin_rows = kTwinTileRows, .free_rows = 0};
   }
 };
 

@@ -193,6 +193,12 @@ constexpr T most(T a, T b) {
   return b > a ? b : a;
 }
 
+#ifdef HEADLONG_AVX2
+// The same results. GCC would compare and blend.
+inline Vec least(Vec a, Vec b) { return _mm256_min_ps(b, a); }
+inline Vec most(Vec a, Vec b) { return _mm256_max_ps(b, a); }
+#endif
+
 constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
 
 // Reads no further than `count` floats; the other lanes take `filler`.

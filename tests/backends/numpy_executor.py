@@ -36,6 +36,8 @@ class OnDevice:
 
 @dataclass(eq=False)
 class Matrix:
+    free_rows = 0
+
     weights: np.ndarray
     bits: int
 

@@ -19,7 +19,7 @@ FREE, DEAR = (0.0, 0.0), (0.0, 1.0)
 
 
 def new_tree(rates=(0.9, 0.0, 0.0), depth=8, drafting=(0.01, 0.0), verifying=FREE, ends=()):
-    return _native.DraftTree([], rates, ends, depth, 1.0, drafting, verifying)
+    return _native.DraftTree([], [*rates, 1.0], ends, depth, 1.0, drafting, verifying)
 
 
 def paths_of(tree):
@@ -60,7 +60,9 @@ class Drafter:
     def choices_after(self, path, count):
         with closing(self.branch(0)) as branch:
             (scores,) = self.runner.run([branch.rows([7, *path])])
-            return [token for token, _ in self.selector.top_choices(scores, 0, [7, *path], count)]
+            return [token for token, _ in self.selector.top_choices(scores, 0, [7, *path], 3)][
+                :count
+            ]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "t5", "bart"])

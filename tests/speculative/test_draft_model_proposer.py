@@ -105,8 +105,9 @@ def test_only_tokens_that_the_answer_reached_are_judged(grow):
     _, model, proposer = grow(share=0.01, acceptance=acceptance, leads={0: 0.6, 1: 0.3, 2: 1.5})
     before, after = dict(acceptance.estimates), acceptance.estimates
     proposer.update([model.text[0], RUNNER_UP, model.text[2]], None)
-    slight, clear = 2, 3
-    assert after[clear, 0] > before[clear, 0]
-    assert after[slight, 0] < before[slight, 0]
-    assert after[slight, 1] > before[slight, 1]
-    assert all(after[kind] == before[kind] for kind in before if kind[0] > clear)
+    # The first of each bucket's three rates.
+    slight, clear = 2 * 3, 3 * 3
+    assert after[clear] > before[clear]
+    assert after[slight] < before[slight]
+    assert after[slight + 1] > before[slight + 1]
+    assert all(after[kind] == before[kind] for kind in range(clear + 3, len(before) - 1))

@@ -30,7 +30,7 @@ def test_reading_gives_the_weights_that_are_multiplied(engine, precision):
     factors = rng.uniform(0.5, 2, 45).astype(np.float32) if "int" in precision else None
     matrix = engine.pack([weights], False, _native.Precision[precision], factors)
     head = _native.LMHeadKernel(engine, _native.NativeProjection(matrix, None, None, NONE))
-    head.project(np.eye(45, dtype=np.float32))
+    head.prepare(np.eye(45, dtype=np.float32))
     multiplied = np.array([head.logits(row) for row in range(45)]).T
     np.testing.assert_allclose(matrix.read(range(70)), multiplied, rtol=1e-5)
 
@@ -67,7 +67,7 @@ def test_a_copy_and_its_selections(engine):
         with pytest.raises(ValueError, match=r"\w"):
             misfit()
 
-    head.project(rows[:3])
+    head.prepare(rows[:3])
     assert head.logits_of(rows, 2, [199, 0, 41]) == head.logits(2)[[199, 0, 41]].tolist()
 
 

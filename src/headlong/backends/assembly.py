@@ -55,6 +55,7 @@ class _PackedModel:
             pass_bytes=runner.pass_bytes,
             row_products=runner.row_products,
             head_share=(runner.row_products - runner.layer_products) / runner.row_products,
+            free_rows=self.decoder.linear_layers()[0].matrix.free_rows or None,
             variants=DecoderVariants(decoder, self.precision),
             twin=self.backend,
             masking=self.masking,

@@ -35,6 +35,10 @@ class PackedMatrix(Protocol):
     @property
     def bytes(self) -> int: ...
     @property
+    def free_rows(self) -> int:
+        """How many rows take about as long as one, or 0 if the bytes of a weight tell that."""
+
+    @property
     def exact(self) -> bool:
         """Whether it is multiplied in float32, and so can also serve as an embedding table."""
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Self
 
+from headlong.core import _native
 from headlong.core.batch import GIVEN, ModelRunner, SequenceRows, SequenceStates, Steps
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.kvcache.prefix_cache import PrefixCache
@@ -14,6 +15,7 @@ from headlong.kvcache.slots import SlotAllocator
 PREFILL_ROWS = 512
 # A sequence takes slots in runs, so that its keys lie together in memory even in a batch.
 _RUN_SLOTS = 16
+_NO_SLOTS = _native.SlotTable([])
 
 
 class CachedSequence:
@@ -22,8 +24,7 @@ class CachedSequence:
         self._decoder = decoder
         self._slots = slots
         self._prefixes = prefixes
-        self._table: list[int] = []
-        self._source: list[int] = []
+        self._table = self._source = _NO_SLOTS
         self.states = SequenceStates()
         # The last rows that were handed out. They join the sequence once they have been run.
         self._new_tokens: list[int] = []
@@ -35,7 +36,7 @@ class CachedSequence:
         self._borrowed: int | None = None
 
     @property
-    def held(self) -> tuple[Sequence[int], Sequence[int]]:
+    def held(self) -> tuple[_native.SlotTable, _native.SlotTable]:
         """The slots of its tokens, and those of its encoder's."""
         return self._table, self._source
 
@@ -46,28 +47,31 @@ class CachedSequence:
         """
         branch = object.__new__(type(self))  # copy.copy is slow enough to show in a profile.
         branch.__dict__ = self.__dict__.copy()
-        branch.tokens, branch._table = self.tokens[:length], self._table[:length]
+        branch.tokens = self.tokens[:length]
+        if length is not None:
+            branch._table = self._table.first(len(branch.tokens))
         branch._decoder, branch._new_slots = decoder or self._decoder, []
         branch._borrowed, branch.states = len(branch._table), self.states.branch(len(branch._table))
         return branch
 
     def reuse(self, tokens: Sequence[int]) -> int:
         """Starts from the longest cached prefix of `tokens`, and returns its length."""
-        self._table, self.states = self._prefixes.borrow(tokens)
+        slots, self.states = self._prefixes.borrow(tokens)
+        self._table = _native.SlotTable(slots)
         self.tokens = list(tokens[: len(self._table)])
         return len(self.tokens)
 
     def offer_for_reuse(self) -> None:
         # Behind an encoder, a token's keys depend on the source too.
         if not self._source:
-            self._prefixes.keep(self.tokens, self._table, self.states)
+            self._prefixes.keep(self.tokens, self._table[:], self.states)
 
     def encoder_rows(self, encoder: ModelRunner, tokens: Sequence[int]) -> SequenceRows:
         count = len(tokens)
-        self._source = source = self._slots.take(count)
+        self._source = source = _native.SlotTable(slots := self._slots.take(count))
         prefixes, extras = [count] * count, [()] * count
         return SequenceRows(
-            encoder, tokens, range(count), source, source, prefixes, extras, states=self.states
+            encoder, tokens, range(count), slots, source, prefixes, extras, states=self.states
         )
 
     def prefill(
@@ -96,24 +100,13 @@ class CachedSequence:
             self._new_tokens += [GIVEN] * len(probes.parents)
             parents, vectors = [*parents, *probes.parents], probes.vectors
         self._new_slots = self.take(len(self._new_tokens))
-        start = len(self._table)
-        first_node = start + len(uncached)
-        positions = list(range(start, first_node))
-        prefixes = list(range(start + 1, first_node + 1))
-        extras: list[tuple[int, ...]] = [()] * len(uncached)
-        for entry, parent in enumerate(parents, first_node):
-            row = len(uncached) + parent
-            positions.append(positions[row] + 1)
-            # A node that sees every entry before its own needs no list.
-            unbroken = prefixes[row] == entry
-            prefixes.append(prefixes[row] + unbroken)
-            extras.append(() if unbroken else (*extras[row], entry))
+        positions, prefixes, extras = self._table.lay_out(len(uncached), parents)
         return SequenceRows(
             self._decoder,
             self._new_tokens,
             positions,
             self._new_slots,
-            self._table + self._new_slots,
+            self._table.extended(self._new_slots),
             prefixes,
             extras,
             self._source,
@@ -144,7 +137,8 @@ class CachedSequence:
     def roll_back(self, length: int) -> None:
         """Keeps only the first tokens, and none of the last rows. This is not for a branch."""
         pending, self._new_slots, dropped = self._new_slots, [], self._table[length:]
-        del self.tokens[length:], self._table[length:]
+        del self.tokens[length:]
+        self._table = self._table.first(len(self.tokens))
         self._slots.release(dropped + pending)
         self.states.discard(pending)
         for state in self.states.values():
@@ -152,10 +146,10 @@ class CachedSequence:
 
     def close(self) -> None:
         own, source = self._table[self._borrowed :] + self._new_slots, self._source
-        self.tokens, self._table, self._new_slots, self._source = [], [], [], []
+        self.tokens, self._table, self._new_slots, self._source = [], _NO_SLOTS, [], _NO_SLOTS
         if self._borrowed is None:
             spare, self._spare = self._spare, []
-            self._slots.release(own + source + spare)
+            self._slots.release(own + source[:] + spare)
         else:
             self._spare[:0] = own
         self.states.release()
@@ -163,7 +157,7 @@ class CachedSequence:
     def extend(self, tokens: Iterable[int], slots: Sequence[int]) -> None:
         """Commits tokens whose rows have been run in these slots, which came from `take`."""
         self.tokens += tokens
-        self._table += slots
+        self._table = self._table.extended(slots)
         for state in self.states.values():
             state.commit(slots)
 

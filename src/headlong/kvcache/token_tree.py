@@ -139,7 +139,7 @@ class TokenTree:
             [self._token(node) for node in new],
             [offset + len(node.path) for node in new],
             slots,
-            [*table, *older_slots, *slots],
+            table.extended(older_slots + slots),
             [masks[node][0] for node in new],
             [masks[node][1] for node in new],
             source,

@@ -111,7 +111,8 @@ void check_head(const std::string& kernels, Storage storage, bool gated,
   LMHeadKernel alone = head_on(1);
   std::vector<Floats> logits;
   for (int row = 0; row < kRows; ++row) {
-    const int best = alone.project(&rows[row * kInputs], 1, kInputs)[0];
+    alone.prepare(&rows[row * kInputs], 1, kInputs);
+    const int best = alone.best(0);
     const Floats& ours = logits.emplace_back(alone.logits(0));
     const Doubles input = normalised(&rows[row * kInputs], norm_weight, norm_bias);
     const auto sum = [&](int output) {
@@ -128,7 +129,7 @@ void check_head(const std::string& kernels, Storage storage, bool gated,
   }
   LMHeadKernel together = head_on(3);
   for (int count = 2; count <= kRows; ++count) {
-    together.project(rows.data(), count, kInputs);
+    together.prepare(rows.data(), count, kInputs);
     bool same = true;
     for (int row = 0; row < count; ++row) {
       same = same && same_bits(together.logits(row).data(), logits[row].data(), kOutputs);
@@ -196,12 +197,12 @@ void check_attention(const std::string& kernels, int window, bool bfloat16) {
     tree.positions.push_back(tree.prefixes.back() + size_of(extras) - 1);
     tree.extras.push_back(extras);
   }
-  tree.slots = tree.table = tree.tokens;
+  tree.table = tree.slots = tree.tokens;
   const Floats together = Layer(kernels, 3, table, window, bfloat16).run(tree);
 
   Layer alone(kernels, 1, table, window, bfloat16);
   for (int row = 0; row < kRows; ++row) {
-    Indices seen(tree.table.begin(), tree.table.begin() + tree.prefixes[row]);
+    Indices seen(tree.slots.begin(), tree.slots.begin() + tree.prefixes[row]);
     seen.insert(seen.end(), tree.extras[row].begin(), tree.extras[row].end());
     const Floats ours =
         alone.run({{row}, {tree.positions[row]}, {row}, seen, {size_of(seen)}, {{}}, {}, 1});

@@ -23,7 +23,8 @@ def head_giving(engine, values, activation=NONE):
     """A head whose logits are the activation of `values`."""
     matrix = engine.pack([np.ascontiguousarray(values[:, None])], False)
     head = _native.LMHeadKernel(engine, _native.NativeProjection(matrix, None, None, activation))
-    (best,) = head.project(np.ones((1, 1), np.float32))
+    (finite,) = head.prepare(np.ones((1, 1), np.float32))
+    best = head.best(0) if finite else -1
     return head, best
 
 
@@ -143,7 +144,7 @@ def test_operations_that_do_not_fit_are_refused(engine):
         lambda: program.add_load(5),
         lambda: _native.KVCache(engine, 2, 2, 4).read(0, [0]),
         lambda: _native.KVCache(engine, 2, 2, 4).read(2, []),
-        lambda: head.project(np.ones((1, 5), np.float32)),
+        lambda: head.prepare(np.ones((1, 5), np.float32)),
         lambda: head.logits(0),
         lambda: _native.Engine("no such set", 1),
     ]

@@ -146,11 +146,11 @@ def test_another_library_s_floating_point_mode_does_not_show():
         _native.LMHeadKernel(engine, projection),
         np.full((1, 16), 1e-10, np.float32),
     )
-    head.project(subnormal_products)
+    head.prepare(subnormal_products)
     expected = head.logits(0)
     torch.set_flush_denormal(True)
     try:
-        head.project(subnormal_products)
+        head.prepare(subnormal_products)
     finally:
         torch.set_flush_denormal(False)
     assert_same_bits(head.logits(0), expected)

@@ -27,7 +27,7 @@ def multiplier(kernels, weights, precision, factors=None):
     )
 
     def multiply(rows):
-        head.project(np.ascontiguousarray(rows, np.float32))
+        head.prepare(np.ascontiguousarray(rows, np.float32))
         return np.array([head.logits(row) for row in range(len(rows))])
 
     return multiply

@@ -7,7 +7,7 @@ earlier proposer may then draft for the model in turn, and go on from the trunk'
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from headlong.core import _native
 from headlong.core.batch import Steps, TreeGrowth
@@ -38,7 +38,7 @@ _PRIORS = (
     (0.99, 0.0, 0.0),
 )
 # The best token, whatever its margin.
-_ANY_BEST = (-1, 0)
+_ANY_BEST, _ANY_BEST_PRIOR = sum(map(len, _PRIORS)), 0.92
 
 
 def draft_model_proposer(request: Request, target: Target, model: str) -> Proposer | None:
@@ -49,9 +49,10 @@ def draft_model_proposer(request: Request, target: Target, model: str) -> Propos
     return DraftModelProposer(request, open_model(name, request, target), acceptance, stats)
 
 
-def margin_acceptance() -> AcceptanceModel[tuple[int, int]]:
-    priors = {(at, rank): rate for at, row in enumerate(_PRIORS) for rank, rate in enumerate(row)}
-    return AcceptanceModel(priors | {_ANY_BEST: 0.88}, confidence=8, memory=300)
+def margin_acceptance() -> AcceptanceModel[int]:
+    """The kinds are numbered as a DraftTree numbers its rates."""
+    priors = dict(enumerate([*chain.from_iterable(_PRIORS), _ANY_BEST_PRIOR]))
+    return AcceptanceModel(priors, confidence=8, memory=300)
 
 
 class DraftModelProposer(Proposer):
@@ -59,7 +60,7 @@ class DraftModelProposer(Proposer):
         self,
         request: Request,
         model: DraftModel,
-        acceptance: AcceptanceModel[tuple[int, int]],
+        acceptance: AcceptanceModel[int],
         stats: ProposerStats,
     ) -> None:
         self._model, self._acceptance, self.stats = model, acceptance, stats
@@ -118,7 +119,7 @@ class DraftModelProposer(Proposer):
         return Draft(tokens, parents, sources, probabilities) if count else NO_DRAFT
 
     def _new_tree(self, context: DraftContext) -> _native.DraftTree:
-        *rates, best_rate = self._acceptance.estimates.values()
+        rates = list(self._acceptance.estimates.values())
         streaming, per_row = self._model.costs.terms(context.requests)
         # The curve is bent through the estimate of one step, which knows of a stage.
         scale = self._step / math.hypot(streaming, per_row)
@@ -127,7 +128,7 @@ class DraftModelProposer(Proposer):
             rates,
             self._selector.end_tokens,
             min(context.depth, _MAX_NODES),
-            best_rate * self._tpot,
+            self._tpot,
             (streaming * scale, per_row * scale),
             context.costs.terms(context.requests),
         )
@@ -180,11 +181,8 @@ class DraftModelProposer(Proposer):
                 return
 
     def update(self, tokens: Sequence[int], verification: Verification | None) -> None:
-        record = self._acceptance.record
-        for bucket, children, right in self._unverified.follow(tokens) if self._unverified else ():
-            for rank in range(children):
-                record((bucket, rank), rank == right)
-            record(_ANY_BEST, right == 0)
+        if self._unverified:
+            self._acceptance.record_all(self._unverified.follow(tokens))
         self._answer += tokens
         if verification:
             self._model.observe(*verification)
