@@ -15,6 +15,23 @@ namespace headlong::HEADLONG_TARGET {
 // Weights are asked for this far ahead, into the L2 cache, which can await more lines than the L1.
 constexpr std::ptrdiff_t kAmxPrefetchBytes = 8192;
 
+// The order in which a thread reads weights: its panels, then the product's `following`.
+class ReadingOrder {
+ public:
+  ReadingOrder(const Product& product, std::ptrdiff_t last_panel)
+      : end_(address_of(product.weights.data + last_panel * product.weights.panel_bytes)),
+        jump_(product.following != nullptr ? address_of(product.following) - end_ : 0) {}
+
+  // What is read in the turn that `address` would have, if the panels went on.
+  [[nodiscard]] std::uintptr_t at(std::uintptr_t address) const {
+    return address < end_ ? address : address + jump_;
+  }
+
+ private:
+  std::uintptr_t end_;
+  std::uintptr_t jump_;
+};
+
 template <int Pieces>
 void stage_for_amx(AmxPaired<Pieces> format, Strided in, int rows, int inputs, NormView norm,
                    const Panels& weights, float* staged) {
@@ -44,7 +61,8 @@ inline void finish_pieces(const Product& product, const float* sums, std::ptrdif
 
 // One tile of rows with two panels. Memory sets the pace, and two streams draw more than one.
 template <int Pieces>
-void multiply_twin_panels(Amx& amx, const Product& product, std::ptrdiff_t panel) {
+void multiply_twin_panels(Amx& amx, const Product& product, std::ptrdiff_t panel,
+                          ReadingOrder order) {
   constexpr std::ptrdiff_t kColumns = std::ptrdiff_t{2} * kPanelOutputs;
   const std::ptrdiff_t bytes = product.weights.panel_bytes;
   const std::byte* weights = product.weights.data + panel * bytes;
@@ -57,7 +75,7 @@ void multiply_twin_panels(Amx& amx, const Product& product, std::ptrdiff_t panel
   for (std::ptrdiff_t at = 0; at < bytes; at += PairedPanels::kStepBytes, rows += kAmxWords) {
     // At the end of its panel, each stream goes on with the next but one.
     const std::ptrdiff_t later = at + kAmxPrefetchBytes / 2;
-    std::uintptr_t ahead = address_of(weights) + later + (later < bytes ? 0 : bytes);
+    std::uintptr_t ahead = order.at(address_of(weights) + later + (later < bytes ? 0 : bytes));
     const auto add = [&]<int Sums>() {
 #pragma GCC unroll 8
       for (int line = 0; line < kAmxRows / 2; ++line, ahead += kLineBytes) {
@@ -88,7 +106,8 @@ void multiply_twin_panels(Amx& amx, const Product& product, std::ptrdiff_t panel
 
 // All rows with one panel, in rounds of two tiles. Each step of a round finishes a row of the last.
 template <int Pieces>
-void multiply_paired_panel(Amx& amx, const Product& product, std::ptrdiff_t panel) {
+void multiply_paired_panel(Amx& amx, const Product& product, std::ptrdiff_t panel,
+                           ReadingOrder order) {
   constexpr int kRoundRows = 2 * kAmxRows;
   // A ring, long enough that the pieces of a row lie together, even if two rounds share them.
   constexpr int kRingRows = Pieces * kRoundRows;
@@ -103,7 +122,8 @@ void multiply_paired_panel(Amx& amx, const Product& product, std::ptrdiff_t pane
   const std::ptrdiff_t share = (kAmxBytes + rounds - 1) / rounds;
   std::uintptr_t ahead = address_of(weights) + bytes - bytes / rounds + kAmxPrefetchBytes;
   const auto fetch = [&] {
-    for (std::ptrdiff_t at = 0; at < share; at += kLineBytes) prefetch(ahead + at);
+    const std::uintptr_t first = order.at(ahead);
+    for (std::ptrdiff_t at = 0; at < share; at += kLineBytes) prefetch(first + at);
     ahead += share;
   };
   int finished = 0;
@@ -137,10 +157,13 @@ template <int Pieces>
 void multiply_on_amx(AmxPaired<Pieces> /*format*/, const Product& product, int panel,
                      int last_panel) {
   Amx amx;
+  const ReadingOrder order(product, last_panel);
   if (product.rows * Pieces <= kAmxRows) {
-    for (; panel + 2 <= last_panel; panel += 2) multiply_twin_panels<Pieces>(amx, product, panel);
+    for (; panel + 2 <= last_panel; panel += 2) {
+      multiply_twin_panels<Pieces>(amx, product, panel, order);
+    }
   }
-  for (; panel < last_panel; ++panel) multiply_paired_panel<Pieces>(amx, product, panel);
+  for (; panel < last_panel; ++panel) multiply_paired_panel<Pieces>(amx, product, panel, order);
 }
 
 // The tiles of rows in a band share one conversion of the weights. Their totals stay in L1.
@@ -172,8 +195,14 @@ void stage_for_amx(AmxQuantized<Codes> format, Strided in, int rows, int inputs,
 template <class Format>
 class QuantizedBand {
  public:
-  QuantizedBand(const std::byte* weights, int groups, const float* staged, int rows)
-      : weights_(weights), staged_(staged), groups_(groups), rows_(rows), tiles_(amx_tiles(rows)) {
+  QuantizedBand(const std::byte* weights, ReadingOrder order, int groups, const float* staged,
+                int rows)
+      : weights_(weights),
+        order_(order),
+        staged_(staged),
+        groups_(groups),
+        rows_(rows),
+        tiles_(amx_tiles(rows)) {
     std::memset(totals_, 0, rows * sizeof totals_[0]);
   }
 
@@ -206,7 +235,7 @@ class QuantizedBand {
     if (group >= groups_) return;
     constexpr int kCodeLines = Format::kStepBytes / kLineBytes - 1;
     const std::byte* step = step_of(group);
-    const std::uintptr_t ahead = address_of(step) + kAmxPrefetchBytes;
+    const std::uintptr_t ahead = order_.at(address_of(step) + kAmxPrefetchBytes);
     if (first_word == 0) prefetch(ahead + Format::kStepBytes - kLineBytes);
     for (int word = first_word; word < last_word; ++word) {
       prefetch(ahead + std::ptrdiff_t{word} * (kCodeLines * kLineBytes / kLanes));
@@ -266,6 +295,7 @@ class QuantizedBand {
   Vec sums_[2][kAmxRows][2];
   float totals_[kBandTiles * kAmxRows][kPanelOutputs];
   const std::byte* weights_;
+  ReadingOrder order_;
   const float* staged_;
   int groups_;
   int rows_;
@@ -279,6 +309,7 @@ void multiply_on_amx(AmxQuantized<Codes> format, const Product& product, int pan
                      int last_panel) {
   Amx amx;
   const Panels& weights = product.weights;
+  const ReadingOrder order(product, last_panel);
   const Tiling bands(amx_tiles(product.rows), kBandTiles);
   for (; panel < last_panel; ++panel) {
     for (int at = 0; at < bands.count(); ++at) {
@@ -286,7 +317,7 @@ void multiply_on_amx(AmxQuantized<Codes> format, const Product& product, int pan
       const int rows = least(bands.height(at) * kAmxRows, product.rows - first);
       prefetch_outputs(product, panel, 1, first, rows);
       QuantizedBand<AmxQuantized<Codes>> band(
-          weights.data + panel * weights.panel_bytes, weights.padded_inputs / kGroup,
+          weights.data + panel * weights.panel_bytes, order, weights.padded_inputs / kGroup,
           product.staged + format.staged_floats(weights.padded_inputs, first), rows);
       finish_panel(product, band.multiply(amx), panel, first, rows);
     }
