@@ -36,22 +36,6 @@ void write_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode))
 #endif
 
 #ifdef __x86_64__
-// Linux saves the tiles only for a process that has asked. Its threads and forks inherit that.
-bool amx_permitted() {
-#ifdef __linux__
-  constexpr unsigned kBFloat16AndTiles = 1U << 22 | 1U << 24;
-  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
-  constexpr int kTileData = 18;
-  unsigned unused = 0;
-  unsigned features = 0;
-  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
-         (features & kBFloat16AndTiles) == kBFloat16AndTiles &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
-}
-
 // A row's bits are the same on tiles and on vectors only if the unit sums as its model does.
 bool amx_usable() {
   static const bool kUsable = amx_permitted() && kernels_agree(amx::kKernels, amx_model::kKernels);
@@ -87,9 +71,7 @@ ArmFeatures arm_features() {
 }
 #endif
 
-}  // namespace
-
-std::vector<const Kernels*> runnable_kernels() {
+std::vector<const Kernels*> find_runnable([[maybe_unused]] bool try_amx) {
   std::vector<const Kernels*> runnable;
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
@@ -99,7 +81,7 @@ std::vector<const Kernels*> runnable_kernels() {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       if (__builtin_cpu_supports("avx512vnni")) {
         if (__builtin_cpu_supports("avx512bf16")) {
-          if (amx_usable()) runnable.push_back(&amx::kKernels);
+          if (try_amx && amx_usable()) runnable.push_back(&amx::kKernels);
           // Intel's vectors multiply bfloat16 pairs at half their rate in float32.
           if (!__builtin_cpu_is("intel")) runnable.push_back(&avx512_bf16::kKernels);
         }
@@ -123,8 +105,28 @@ std::vector<const Kernels*> runnable_kernels() {
   return runnable;
 }
 
+}  // namespace
+
+// Linux saves the tiles only for a process that has asked. Its threads and forks inherit that.
+bool amx_permitted() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kBFloat16AndTiles = 1U << 22 | 1U << 24;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
+  constexpr int kTileData = 18;
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kBFloat16AndTiles) == kBFloat16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+std::vector<const Kernels*> runnable_kernels() { return find_runnable(true); }
+
 const Kernels& kernels_named(const std::string& name) {
-  for (const Kernels* kernels : runnable_kernels()) {
+  for (const Kernels* kernels : find_runnable(name == "amx")) {
     if (name == kernels->name) return *kernels;
   }
   throw std::invalid_argument("this processor cannot run the kernels named '" + name + "'");

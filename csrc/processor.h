@@ -12,7 +12,12 @@ namespace headlong {
 // The kernel sets that this processor can run, fastest first. The model of AMX, which is there
 // to be tested, comes last.
 std::vector<const Kernels*> runnable_kernels();
+// Only the name "amx" touches the matrix unit, so any other is a way around it.
 const Kernels& kernels_named(const std::string& name);
+
+// Whether the processor has AMX, and the system grants it. Linux then refuses the whole process any
+// signal stack that is too small for the tiles, and it refuses the tiles if there is one already.
+bool amx_permitted();
 
 // One turn of a spin loop.
 void relax();

@@ -402,9 +402,13 @@ int main() {
   using namespace headlong;
   const std::vector<const Kernels*> runnable = runnable_kernels();
   if (runnable.back() != &amx_model::kKernels) return std::puts("amx: skipped without AVX2") < 0;
-  if (runnable.front() == &amx::kKernels) {
+  // The engine passes over a unit that differs from the model without a word, which must show here.
+  if (__builtin_cpu_supports("avx512bf16") && amx_permitted()) {
+    expect(runnable.front() == &amx::kKernels, "the unit agrees with the model, and is chosen");
     check(amx::kKernels);
     check_configuration(amx::kKernels);
+  } else {
+    std::puts("amx: no unit, or no permission to use it");
   }
   check(amx_model::kKernels);
   check_faults_are_noticed();
