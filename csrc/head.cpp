@@ -21,7 +21,8 @@ class LMHeadKernel::Rescorer final : public ExactLogits {
   std::vector<float> of(const Indices& tokens) override {
     const Matrix& matrix = head_.projection_.matrix();
     const auto whole = static_cast<double>(matrix.bytes());
-    const double bytes = kScatteredCost * size_of(tokens) * whole / matrix.panel_count();
+    const double bytes =
+        kScatteredCost * size_of(matrix.panels_of(tokens)) * whole / matrix.panel_count();
     if (head_.screen_ != nullptr && (read_ += bytes) <= kMaxRescoredShare * whole) {
       head_.screening_->note_read(bytes);
       const float* hidden = head_.hidden_.data() + std::ptrdiff_t{row_} * matrix.inputs();

@@ -76,7 +76,7 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
   });
 }
 
-Matrix::Matrix(Engine& engine, const Matrix& source, const Quantization& quantization,
+Matrix::Matrix(Engine& engine, Arena& arena, const Matrix& source, const Quantization& quantization,
                const float* centre)
     : kernels_(&engine.kernels),
       inputs_(source.inputs_),
@@ -86,7 +86,7 @@ Matrix::Matrix(Engine& engine, const Matrix& source, const Quantization& quantiz
   require(quantization.precision >= Precision::kInt8, "a copy must be in integers");
   panels_ = kernels_->empty_panels(storage_for(quantization.precision, {}, *kernels_), inputs_);
   const std::vector<float> factors = scale_inputs(quantization.smoothing);
-  memory_ = engine.arena.take(bytes());
+  memory_ = arena.take(bytes());
   panels_.data = memory_.get();
   engine.pool.run(panel_count(), [&](int panel, int /*thread*/) {
     Panels one = source.panels_;
@@ -141,6 +141,18 @@ std::vector<float> Matrix::scale_inputs(const std::vector<float>& smoothing) {
 }
 
 int Matrix::panel_count() const { return divide_up(rows(), panels_.outputs); }
+
+std::vector<int> Matrix::panels_of(const std::vector<int>& outputs) const {
+  require(!gated_, "a gated matrix has no single outputs");
+  std::vector<int> panels;
+  panels.reserve(outputs.size());
+  for (const int output : outputs) {
+    panels.push_back(within(output, 0, outputs_ - 1, "the output") / panel_outputs());
+  }
+  std::ranges::sort(panels);
+  panels.erase(std::unique(panels.begin(), panels.end()), panels.end());
+  return panels;
+}
 
 int Matrix::source_row(int lane) const {
   if (!gated_) return lane < outputs_ ? lane : -1;

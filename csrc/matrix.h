@@ -29,8 +29,9 @@ class Matrix {
   // the values, and as many outputs as one of them.
   Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
          const Quantization& quantization = {});
-  // A copy in integers. `centre`, of whole groups of inputs, is subtracted from every row.
-  Matrix(Engine& engine, const Matrix& source, const Quantization& quantization,
+  // A copy in integers, in memory from `arena`. `centre`, of whole groups of inputs, is subtracted
+  // from every row.
+  Matrix(Engine& engine, Arena& arena, const Matrix& source, const Quantization& quantization,
          const float* centre = nullptr);
 
   // Some of the rows of a matrix in 4 bits. Given the last selection from it, they follow that
@@ -48,6 +49,8 @@ class Matrix {
   [[nodiscard]] int panel_count() const;
   // The rows of the parts that one panel holds.
   [[nodiscard]] int panel_outputs() const { return panels_.outputs; }
+  // The panels that hold these outputs, each once.
+  [[nodiscard]] std::vector<int> panels_of(const std::vector<int>& outputs) const;
   // See Blocking.
   [[nodiscard]] int free_rows() const { return kernels_->blocking(panels_).free_rows; }
   [[nodiscard]] std::size_t bytes() const { return panel_count() * panels_.panel_bytes; }

@@ -12,6 +12,7 @@ namespace headlong {
 namespace {
 
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
+constexpr std::size_t kMaxHeapBytes = std::size_t{127} << 10;
 constexpr std::size_t kSlabBytes = std::size_t{128} << 20;
 
 // The address sanitizer knows the bounds only of what comes from the heap, piece by piece.
@@ -30,7 +31,8 @@ Memory from_heap(std::size_t bytes) {
 }  // namespace
 
 Memory allocate(std::size_t bytes) {
-  if (kExactPieces) return from_heap(bytes);
+  // A mapping of its own would cost a small piece two system calls, and a fault for each page.
+  if (kExactPieces || bytes <= kMaxHeapBytes) return from_heap(bytes);
   const bool huge = bytes >= kHugePage / 4;
   const std::size_t alignment = huge ? kHugePage : kLineBytes;
   const std::size_t rounded = (bytes + alignment - 1) / alignment * alignment;

@@ -8,7 +8,7 @@ namespace headlong {
 
 using Memory = std::shared_ptr<std::byte>;
 
-// Throws std::bad_alloc. Pages take no memory until they are written.
+// Throws std::bad_alloc. A large piece's pages take no memory until they are written.
 Memory allocate(std::size_t bytes);
 
 // Hands out long-lived pieces of large slabs, so that small matrices share huge pages.

@@ -116,14 +116,7 @@ void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool a
 void Projection::apply_to_panels_of(Engine& engine, float* in, const std::vector<int>& outputs,
                                     float* out) const {
   const Kernels& kernels = engine.kernels;
-  require(!matrix_.gated(), "a gated matrix has no single outputs");
-  std::vector<int> panels;
-  for (const int output : outputs) {
-    panels.push_back(within(output, 0, matrix_.outputs() - 1, "the output") /
-                     matrix_.panel_outputs());
-  }
-  std::ranges::sort(panels);
-  panels.erase(std::unique(panels.begin(), panels.end()), panels.end());
+  const std::vector<int> panels = matrix_.panels_of(outputs);
   engine.reserve_floats(kernels.staged_floats(matrix_.panels(), 1));
   engine.pool.run(
       size_of(panels),

@@ -32,7 +32,9 @@ std::vector<double> relative(std::vector<double> squares) {
 Matrix quantized(Engine& engine, const Matrix& head, Precision precision,
                  const std::vector<float>& centre, std::vector<float> factors) {
   factors.resize(head.inputs());
-  return {engine, head, {precision, std::move(factors)}, centre.data()};
+  // In the model's arena, its memory would stay in use after a finer screen had replaced it.
+  Arena arena;
+  return {engine, arena, head, {precision, std::move(factors)}, centre.data()};
 }
 
 }  // namespace

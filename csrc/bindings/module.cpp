@@ -48,7 +48,7 @@ Matrix pack(Engine& engine, const std::vector<Weights>& arrays, bool gated, Prec
 Matrix quantize(Engine& engine, const Matrix& source, Precision precision,
                 const Floats& smoothing) {
   const Quantization quantization{precision, to_vector(smoothing)};
-  return exclusively(engine, [&] { return Matrix(engine, source, quantization); });
+  return exclusively(engine, [&] { return Matrix(engine, engine.arena, source, quantization); });
 }
 
 nb::dict run(Program& program, std::vector<SegmentFields> fields,

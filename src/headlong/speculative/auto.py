@@ -94,8 +94,9 @@ class _AutoState(ProposerState):
                 continue
             stats = proposer.stats
             hoped = estimate.tpot / stats.optimism()
-            stats.count(hoped < best_tpot and estimate.ready)
-            stats.note_beaten_by(max(0.0, estimate.tpot - best_tpot) * tokens)
+            if estimate.ready:
+                stats.count(hoped < best_tpot)
+                stats.note_beaten_by(max(0.0, estimate.tpot - best_tpot) * tokens)
             if hoped < best_tpot and estimate.ready:
                 leaders.append(proposer)
                 best_tpot, tokens = min(best_tpot, estimate.tpot), estimate.tokens

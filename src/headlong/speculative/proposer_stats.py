@@ -16,7 +16,7 @@ _RATE = 0.03
 _WARM_UP_ROUNDS = 6
 # The width of the upper confidence bound, and the share of its counts that outlasts a round.
 _OPTIMISM, _DECAY = 0.12, 0.998
-_STEADY_ROUNDS = 40
+_STEADY_ROUNDS = 24
 # What it takes, for each token, to keep the rivals up to date and to ask them.
 _RIVAL_SECONDS = 1e-4
 # Below this share of a token's time, they stay: the next request may be one that they are good at.

@@ -21,6 +21,8 @@ from headlong.speculative.target import Target
 
 # Retrieval takes a tenth of a millisecond a token. A shorter pass does not repay that.
 _MIN_STAGED_SECONDS = 0.003
+# If it expects fewer of its tokens to be right, the draft model does better to grow a tree alone.
+_MIN_STAGED_TOKENS = 0.5
 
 
 def start_retrieval(request: Request, target: Target) -> Retriever:
@@ -87,7 +89,8 @@ class RetrievalProposer(Proposer):
     def staged_tpot(self, costs: CostCurve, requests: int) -> float:
         """It promises no gain, and sizes its drafts so as to cost nothing."""
         seconds = costs.seconds(requests)
-        return seconds if seconds >= _MIN_STAGED_SECONDS else math.inf
+        idle = self._nodes is not None and sum(n.chance for n in self._nodes) < _MIN_STAGED_TOKENS
+        return math.inf if idle or seconds < _MIN_STAGED_SECONDS else seconds
 
     def stage(self) -> Self:
         retriever, stage = self._caught_up().fork(), copy.copy(self)
