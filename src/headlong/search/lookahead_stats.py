@@ -34,7 +34,7 @@ class LookaheadStats:
             steps += chance
             verified = round(requests * (rows + depth * self.breadth * width))
             drafting = depth * (step_seconds + requests * self.seconds)
-            if (seconds := (drafting + costs.smooth_seconds(verified)) / steps) > best[0]:
+            if (seconds := (drafting + costs.seconds(verified)) / steps) > best[0]:
                 break
             best = seconds, depth
         return best
@@ -51,4 +51,7 @@ class LookaheadStats:
 class LookaheadStatsBySource(dict[tuple[str, int], LookaheadStats]):
     """By the source and the width of the search."""
 
-    requests = 0
+    def __init__(self) -> None:
+        self.requests = 0
+        # How often a pass went without a draft.
+        self.undrafted = ProposerStats()

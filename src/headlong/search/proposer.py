@@ -156,7 +156,9 @@ class SearchProposer:
         if fixed := self._sources.depth:
             return names[-1], min(fixed, max_depth)
         requests, rows = self._requests(), sum(not tree.knows(beam.path) for beam in beams)
-        plain, bids = self._costs.smooth_seconds(requests * width), []
+        # It too is tried now and then, or the cost of a pass without drafts would be a guess.
+        undrafted = self._all.undrafted
+        plain, bids = self._costs.seconds(requests * width) / undrafted.optimism(), []
         for name in names:
             stats = self._stats_of(name, width)
             drafting = (
@@ -173,6 +175,7 @@ class SearchProposer:
             elif asked and name == _RETRIEVAL:
                 self._stats_of(name, width).learn(1, 0)
             self._stats_of(name, width).usage.count(chosen == (name, depth))
+        undrafted.count(chosen is None)
         return chosen
 
     def _ready(self, source: str, best: Path, saving: float) -> bool:
