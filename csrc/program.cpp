@@ -106,11 +106,13 @@ void Program::add_normalise(const Norm& norm, int in, int out, int offset, int g
   });
 }
 
-void Program::add_linear(const Projection& projection, int in, int out, bool accumulate) {
+void Program::add_linear(Projection projection, int in, int out, bool accumulate) {
   const Matrix& matrix = projection.matrix();
   matrix.check_packed_for(*engine_);
   require(in != out && width(in) == matrix.inputs() && width(out) == matrix.outputs(),
           "the matrix does not fit its buffers");
+  if (in == rectified_) projection.expect_sparse_inputs(*engine_);
+  rectified_ = projection.rectifies() ? std::optional(out) : std::nullopt;
   matrices_.push_back(matrix);
   operations_.emplace_back(
       [this, projection, in, out, accumulate, next = matrices_.size()](const Pass& pass) {

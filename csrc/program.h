@@ -32,7 +32,7 @@ class Program {
   void add_positions(const Matrix& table, int offset, int out);
   // Normalises `groups` neighbouring runs of each row, from column `offset`, into the same columns.
   void add_normalise(const Norm& norm, int in, int out, int offset, int groups, bool accumulate);
-  void add_linear(const Projection& projection, int in, int out, bool accumulate);
+  void add_linear(Projection projection, int in, int out, bool accumulate);
   // Writes the cosines, then the sines, of each row's position times the frequencies.
   void add_rope_table(const std::vector<float>& frequencies, int out);
   // Applies RoPE to the first `heads` heads of each row.
@@ -60,6 +60,8 @@ class Program {
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<KVCache> cache_;
   std::vector<int> widths_;
+  // The buffer that the last linear layer wrote, if that had a ReLU.
+  std::optional<int> rectified_;
   // Of the linear layers, in their order.
   std::vector<Matrix> matrices_;
   std::vector<std::function<void(Pass&)>> operations_;

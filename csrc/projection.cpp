@@ -70,9 +70,19 @@ Norm::Norm(std::vector<float> weight, std::vector<float> bias, float epsilon)
 
 Projection::Projection(const Matrix& matrix, std::optional<Norm> norm,
                        const std::optional<std::vector<float>>& bias, Activation activation)
-    : matrix_(matrix), norm_(std::move(norm)), activation_(activation) {
+    : matrix_(matrix), weights_(matrix.panels()), norm_(std::move(norm)), activation_(activation) {
   require(!norm_ || norm_->size() == matrix.inputs(), "a norm needs one weight for each input");
   if (bias) bias_ = matrix.in_panel_order(*bias);
+}
+
+void Projection::expect_sparse_inputs(Engine& engine) {
+  if (norm_) return;
+  // A weight that is not finite must spoil every row, and not only those that do not skip it.
+  std::vector<float> zeros(matrix_.inputs());
+  std::vector<float> sums(padded_stride(matrix_.outputs()));
+  Projection(matrix_, std::nullopt, std::nullopt, Activation::kNone)
+      .apply(engine, {zeros.data(), 0}, 1, {sums.data(), 0}, false);
+  weights_.sparse_inputs = std::ranges::all_of(sums, [](float sum) { return sum == 0; });
 }
 
 void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate,
@@ -80,7 +90,7 @@ void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool a
   if (rows == 0) return;
   const Kernels& kernels = engine.kernels;
   const Chunking chunking(engine, matrix_, rows);
-  engine.reserve_floats(kernels.staged_floats(matrix_.panels(), chunking.block_rows()));
+  engine.reserve_floats(kernels.staged_floats(weights_, chunking.block_rows()));
   const std::byte* next_weights = following != nullptr ? following->panels().data : nullptr;
   const Chunking next = following != nullptr ? Chunking(engine, *following, rows) : chunking;
   const std::ptrdiff_t next_bytes = following != nullptr ? following->panels().panel_bytes : 0;
@@ -117,7 +127,7 @@ void Projection::apply_to_panels_of(Engine& engine, float* in, const std::vector
                                     float* out) const {
   const Kernels& kernels = engine.kernels;
   const std::vector<int> panels = matrix_.panels_of(outputs);
-  engine.reserve_floats(kernels.staged_floats(matrix_.panels(), 1));
+  engine.reserve_floats(kernels.staged_floats(weights_, 1));
   engine.pool.run(
       size_of(panels),
       [&engine, &kernels, in, listed = panels.data(), whole = product(nullptr, 1, {out, 0}, false),
@@ -136,7 +146,7 @@ void Projection::apply_to_panels_of(Engine& engine, float* in, const std::vector
 }
 
 Product Projection::product(const float* staged, int rows, Strided out, bool accumulate) const {
-  return {.weights = matrix_.panels(),
+  return {.weights = weights_,
           .staged = staged,
           .rows = rows,
           .bias = bias_.empty() ? nullptr : bias_.data(),

@@ -31,6 +31,11 @@ class Projection {
 
   [[nodiscard]] const Matrix& matrix() const { return matrix_; }
 
+  // Whether many of its outputs are zeros.
+  [[nodiscard]] bool rectifies() const { return activation_ == Activation::kRelu; }
+  // Lets it skip the inputs that are zero. That changes no result.
+  void expect_sparse_inputs(Engine& engine);
+
   // Rows of `out` must have room for whole panels: see padded_stride. Each thread ends by
   // fetching the start of its share of the `following` matrix.
   void apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate,
@@ -45,6 +50,7 @@ class Projection {
   [[nodiscard]] Product product(const float* staged, int rows, Strided out, bool accumulate) const;
 
   Matrix matrix_;
+  Panels weights_;
   std::optional<Norm> norm_;
   std::vector<float> bias_;
   Activation activation_;

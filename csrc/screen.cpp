@@ -98,11 +98,11 @@ double Screen::rounding_of(const float* row, const Matrix& weights) const {
   double squares = 0;
   for (int first = 0; first < head_.inputs(); first += kGroup) {
     const int end = std::min(first + kGroup, head_.inputs());
-    float peak = 1e-30F;
+    float peak = kMinMagnitude;
     for (int at = first; integers && at < end; ++at) {
       peak = std::max(peak, std::abs(row[at] * panels.input_scales[at]));
     }
-    const float step = peak / (narrow ? 127 : 127 * 256);
+    const float step = peak / (narrow ? kInt4InputTop : kInt8InputTop);
     const float reciprocal = 1 / step;
     for (int at = first; at < end; ++at) {
       float lost = std::abs(row[at]) * 0x1p-8F;  // To bfloat16.

@@ -15,6 +15,12 @@ constexpr int kLineBytes = 64;
 // Low precisions take this many inputs at a time: few enough that one large value spoils few
 // others, and enough to repay a scale.
 constexpr int kGroup = 32;
+// A group of inputs is rounded to the nearest integers, of which its largest becomes this: for
+// 8-bit weights as far as two signed bytes reach, and for 4-bit ones as far as one does.
+constexpr float kInt8InputTop = 127 * 256;
+constexpr float kInt4InputTop = 127;
+// No group counts as smaller, which keeps the reciprocal of its scale finite.
+constexpr float kMinMagnitude = 1e-30F;
 
 // The first three are exact, and are multiplied with every bit of a float32 input.
 enum class Storage : std::uint8_t { kFloat32, kBFloat16, kFloat16, kBFloat16Pairs, kInt8, kInt4 };
@@ -34,6 +40,8 @@ struct Panels {
   Storage storage;
   const float* input_scales;  // Of integer weights: what each input is multiplied by.
   int outputs;                // Of one panel.
+  // Whether zeros among the inputs are worth skipping. Every weight must then be finite.
+  bool sparse_inputs = false;
 };
 
 // How a format's products are best cut into calls. No bit depends on it.

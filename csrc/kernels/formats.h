@@ -75,13 +75,6 @@ inline Blocking blocking(const Panels& weights) {
   return found;
 }
 
-inline std::size_t staged_floats(const Panels& weights, int rows) {
-  std::size_t floats = 0;
-  with_format(weights.storage,
-              [&](auto format) { floats = format.staged_floats(weights.padded_inputs, rows); });
-  return floats;
-}
-
 inline void pack(const std::byte* const* sources, int inputs, Storage storage, std::byte* panel) {
   with_format(storage, [&]<class Format>(Format) {
     if constexpr (requires { Format::pack(sources, inputs, panel); }) {

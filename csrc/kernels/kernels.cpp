@@ -5,10 +5,22 @@
 #include "kernels/linear.h"
 #include "kernels/logits.h"
 #include "kernels/rowwise.h"
+#include "kernels/sparse.h"
 
 namespace headlong::HEADLONG_TARGET {
 
 namespace {
+
+std::size_t staged_floats(const Panels& weights, int rows) {
+  std::size_t floats = 0;
+  with_format(weights.storage, [&]<class Format>(Format) {
+    floats = Format::staged_floats(weights.padded_inputs, rows);
+    with_sparse<Format>(weights, 1, [&](auto sparse) {
+      floats = most(floats, sparse.staged_floats(weights.padded_inputs, rows));
+    });
+  });
+  return floats;
+}
 
 // AMX takes the work that it is faster at, and leaves the rest to the vector kernels.
 
@@ -19,6 +31,10 @@ void stage(Strided in, int rows, int inputs, NormView norm, const Panels& weight
         return stage_for_amx(format, in, rows, inputs, norm, weights, staged);
       }
     }
+    const auto skipping = [&](auto sparse) {
+      sparse.stage(in, rows, inputs, norm, weights, staged);
+    };
+    if (with_sparse<Format>(weights, rows, skipping)) return;
     stage_for_vectors<Format>(in, rows, inputs, norm, weights, staged);
   });
 }
@@ -30,6 +46,8 @@ void multiply(const Product& product, int first_panel, int last_panel) {
         return multiply_on_amx(format, product, first_panel, last_panel);
       }
     }
+    const auto skipping = [&](auto sparse) { sparse.multiply(product, first_panel, last_panel); };
+    if (with_sparse<Format>(product.weights, product.rows, skipping)) return;
     multiply_on_vectors<Format>(product, first_panel, last_panel);
   });
 }

@@ -19,9 +19,6 @@ inline Vec larger_magnitude(Vec largest, Vec value) {
   return bit_cast<Vec>(most(bit_cast<Ints>(largest), bit_cast<Ints>(magnitude(value))));
 }
 
-// Keeps the reciprocal of a scale finite.
-constexpr float kMinMagnitude = 1e-30F;
-
 // Quantizes a group of a row to integers of up to `top`, and returns their scale.
 inline float round_group(const Vec (&values)[kGroupVectors], float top,
                          std::uint32_t (&codes)[kGroup]) {
@@ -39,11 +36,19 @@ inline float round_group(const Vec (&values)[kGroupVectors], float top,
   return scale;
 }
 
+struct TwoBytes {
+  [[gnu::always_inline]] void operator()(const std::byte* from, Ints& low, Ints& high) const {
+    low = bit_cast<Ints>(load<Shorts>(from) << 8 >> 8);
+    high = bit_cast<Ints>(load<Shorts>(from) >> 8);
+  }
+};
+
 // 8-bit weights and 16-bit inputs. With 8-bit inputs, outliers triple a small model's error.
 struct Int8Codes {
   static constexpr int kBits = 8;
-  static constexpr int kRowWords = kGroup / 2 + 1;  // The codes, then their scale.
-  static constexpr float kTop = 127 * 256;          // Two signed bytes reach this far too.
+  static constexpr int kWords = kGroup / 2;
+  static constexpr int kRowWords = kWords + 1;  // The codes, then their scale.
+  static constexpr float kTop = kInt8InputTop;
 
   // A scale that is rounded up to bfloat16, so that no code overflows.
   static Vec scale_for(const Vec (&weights)[kGroup]) {
@@ -114,16 +119,13 @@ struct Int8Codes {
                                          Reader<Width>& reader) {
 #pragma GCC unroll 1
     for (int word = 0; word < kGroup / 2; ++word) {
-      group.template add<kRowWords, dot_pairs, 1>(
-          staged + word, reader, [](const std::byte* from, Ints& low, Ints& high) {
-            low = bit_cast<Ints>(load<Shorts>(from) << 8 >> 8);
-            high = bit_cast<Ints>(load<Shorts>(from) >> 8);
-          });
+      group.template add<kRowWords, dot_pairs, 1>(staged + word, reader, TwoBytes{});
     }
   }
 #endif
 
-  static Ints total(Ints sums, const float* /*staged*/) { return sums; }
+  // `rest` is what follows the codes in a staged row.
+  static Ints total(Ints sums, const float* /*rest*/) { return sums; }
 };
 
 struct TwoNibbles {
@@ -136,8 +138,9 @@ struct TwoNibbles {
 // 4-bit weights, stored as code + 8, and 8-bit inputs.
 struct Int4Codes {
   static constexpr int kBits = 4;
-  static constexpr int kRowWords = kGroup / 4 + 2;  // The codes, -8 times their sum, their scale.
-  static constexpr float kTop = 127;
+  static constexpr int kWords = kGroup / 4;
+  static constexpr int kRowWords = kWords + 2;  // The codes, -8 times their sum, their scale.
+  static constexpr float kTop = kInt4InputTop;
 
   static Vec bounded(Vec scaled) { return least(most(scaled, splat(-8.0F)), splat(7.0F)); }
 
@@ -229,9 +232,7 @@ struct Int4Codes {
     }
   }
 
-  static Ints total(Ints sums, const float* staged) {
-    return quad_totals(sums) + splat_word(staged + kRowWords - 2);
-  }
+  static Ints total(Ints sums, const float* rest) { return quad_totals(sums) + splat_word(rest); }
 };
 
 // A panel's group is the codes, then one vector of bfloat16 scales.
@@ -308,7 +309,7 @@ struct Quantized : VectorFormat {
         const Vec row_scale = splat(staged[Codes::kRowWords - 1]);
 #pragma GCC unroll 4
         for (int column = 0; column < 2 * Width; ++column) {
-          const Ints sum = Codes::total(group.sums[row][column], staged);
+          const Ints sum = Codes::total(group.sums[row][column], staged + Codes::kWords);
           totals[row][column] = multiply_add(__builtin_convertvector(sum, Vec) * row_scale,
                                              scales[column], totals[row][column]);
         }

@@ -126,6 +126,14 @@ def test_trees_are_wide_only_where_rows_are_cheap(checkpoint):
     assert widest(0.005) >= 4
 
 
+def test_earlier_scores_outlast_a_tree(checkpoint):
+    drafter = Drafter(checkpoint())
+    (scores,) = drafter.runner.run([drafter.branch(3).rows([9])])
+    before = scores.top(0, 3)
+    drafter.grow(new_tree())
+    assert scores.top(0, 3) == before
+
+
 def test_auto_drafts_a_round_in_one_call(checkpoint, monkeypatch):
     model, calls, run = headlong.load(checkpoint()), [], QuantizedRunner.run
     monkeypatch.setattr(QuantizedRunner, "run", lambda *a: calls.append(a[1][0]) or run(*a))

@@ -1,5 +1,6 @@
 """The target's quantized copy: its weights, its scores, its shortlist, and when it is built."""
 
+import pickle
 import random
 from contextlib import closing
 
@@ -128,6 +129,16 @@ def test_the_shortlist_follows_the_text():
     shortlist.include({5000, rare})
     assert list(shortlist.tokens) == [*before, rare]
     assert not listed_after(shortlist, rng.choices(range(8000), k=400), logits)
+
+
+def test_the_shortlist_does_not_keep_the_order_of_a_text():
+    def state_after(text):
+        shortlist = Shortlist(8000)
+        listed_after(shortlist, [1] * 24, -np.arange(8000, dtype=np.float32))
+        shortlist.note_written(text, set())
+        return pickle.dumps(shortlist)
+
+    assert state_after([20, 30, 40]) == state_after([40, 20, 30])
 
 
 @pytest.fixture

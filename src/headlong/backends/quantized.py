@@ -120,6 +120,7 @@ class QuantizedRunner:
     def run(self, batch: ForwardBatch) -> list[Scores]:
         stepping = [rows for rows in batch if rows.growth is None]
         if self._grow and len(stepping) < len(batch):
+            self._runner.head.forget()
             self._grow(batch)
         stepped = iter(self._runner.run(stepping) if stepping else ())
         return [

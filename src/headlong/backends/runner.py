@@ -41,10 +41,14 @@ class LMHead:
         self._hidden: DeviceArray = None
         self._first = 0
 
+    def forget(self) -> None:
+        """The kernel is about to be given other rows."""
+        self._hidden = None
+
     def project(self, hidden: DeviceArray, row: int) -> int:
         """Returns the row's number in the block."""
         if hidden is not self._hidden or not 0 <= row - self._first < len(self._finite):
-            self._hidden = None
+            self.forget()
             self._finite = self.kernel.prepare(hidden[row : row + _BLOCK_ROWS])
             self._hidden, self._first = hidden, row
         if not self._finite[row - self._first]:

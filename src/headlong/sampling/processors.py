@@ -1,6 +1,7 @@
 """A request's penalties and bans. `csrc/processors.h` applies them."""
 
 from headlong.core import _native
+from headlong.core.checks import MAX_COUNT
 from headlong.core.request import Request
 
 
@@ -21,8 +22,8 @@ def processors_for(request: Request) -> _native.LogitsProcessors:
         encoder_no_repeat_ngram_size=options.encoder_no_repeat_ngram_size,
         bad_words_ids=[run for run in options.bad_words_ids if run not in ends],
         eos_token_id=options.eos_token_id,
-        min_new_tokens=request.min_new_tokens,
-        max_new_tokens=request.max_new_tokens,
+        min_new_tokens=min(request.min_new_tokens, MAX_COUNT),
+        max_new_tokens=min(request.max_new_tokens, MAX_COUNT),
         forced_bos_token_id=[first] if first is not None and len(request.prompt) == 1 else [],
         forced_eos_token_id=options.forced_eos_token_id,
         suppress_tokens=options.suppress_tokens,

@@ -24,14 +24,6 @@ class AcceptanceModel(Generic[Kind]):
         observed = self._observed[kind] = min(self._observed[kind] + claimed, self._memory)
         self.estimates[kind] += (accepted - claimed * self.estimates[kind]) / observed
 
-    def record_all(self, outcomes: Iterable[tuple[Kind, bool]]) -> None:
-        """As `record` for each in turn, without a call for each."""
-        estimates, counts, memory = self.estimates, self._observed, self._memory
-        for kind, accepted in outcomes:
-            if (observed := counts[kind]) < memory:
-                observed = counts[kind] = observed + 1
-            estimates[kind] += (accepted - estimates[kind]) / observed
-
     def record_choice(
         self, evidence: Iterable[tuple[Kind, int, float]], odds: Mapping[int, float], chosen: int
     ) -> None:

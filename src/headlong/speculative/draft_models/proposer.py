@@ -104,7 +104,7 @@ class DraftModelProposer(Proposer):
                 return NO_DRAFT
             tree = self._new_tree(context)
             if self._model.grows_trees and self._selector.is_native and not self._stage:
-                yield from self._grow_in_back_end(tree, start)
+                yield from self._grow_in_back_end(tree, start, context.depth)
             else:
                 yield from self._grow_trunk(tree, context, start, origins)
         finally:
@@ -133,10 +133,13 @@ class DraftModelProposer(Proposer):
             context.costs.terms(context.requests),
         )
 
-    def _grow_in_back_end(self, tree: _native.DraftTree, start: RoundStart) -> Steps[None]:
+    def _grow_in_back_end(
+        self, tree: _native.DraftTree, start: RoundStart, depth: int
+    ) -> Steps[None]:
         sequence, selector = start.sequence, self._selector
         rows = sequence.rows(start.uncached)
-        slots = sequence.take_pending(_MAX_NODES - 1)
+        # No more than the rest of the answer would take, which the scheduler has set aside.
+        slots = sequence.take_pending(min(depth, _MAX_NODES - 1))
         rows.growth = TreeGrowth(
             tree, slots, self._answer, selector.native_sampler, selector.processors
         )
@@ -181,8 +184,8 @@ class DraftModelProposer(Proposer):
                 return
 
     def update(self, tokens: Sequence[int], verification: Verification | None) -> None:
-        if self._unverified:
-            self._acceptance.record_all(self._unverified.follow(tokens))
+        for kind, accepted in self._unverified.follow(tokens) if self._unverified else ():
+            self._acceptance.record(kind, accepted)
         self._answer += tokens
         if verification:
             self._model.observe(*verification)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from headlong.core.batch import Scores, Tokens
+from headlong.core.batch import Scores
 
 # The list is the whole vocabulary, or one of these shares of it.
 _SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
@@ -27,13 +27,12 @@ class Shortlist:
     def __init__(self, vocabulary_size: int) -> None:
         self._totals = np.zeros(vocabulary_size, np.float32)
         self._written = np.zeros(vocabulary_size, np.bool_)
-        # Each token's place when the list was last drawn up, and those of the tokens since written.
-        self._ranks: Tokens | None = None
-        self._written_ranks: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)
-        self._interval = _FIRST_INTERVAL
+        # The eighth of the ranking in which each token stood when the list was last drawn up, and
+        # those of the tokens since written. Finer ranks would spell out the text.
+        self._eighths: bytes | None = None
+        self._written_eighths: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)
+        self._interval = self._until_due = _FIRST_INTERVAL
         self._skipped = 0
-        # The tokens since then, and whether each stood in its request.
-        self._news: list[tuple[int, bool]] = []
         self._listed = np.zeros(vocabulary_size, np.bool_)
         # Empty while the whole head is the better choice. It is replaced, never changed.
         self.tokens = array("i")
@@ -47,31 +46,31 @@ class Shortlist:
 
     def note_written(self, tokens: Sequence[int], given: set[int]) -> None:
         """`given` tokens stand in the request, and are listed whatever their rank."""
-        self._news += [(token, token in given) for token in tokens]
+        self._until_due -= len(tokens)
+        self._written[list(tokens)] = True
+        if eighths := self._eighths:
+            self._written_eighths += [0 if token in given else eighths[token] for token in tokens]
 
     def refresh(self, miss_cost: float) -> None:
         """`miss_cost` is what a missing token costs, in passes over the whole head."""
-        if len(self._news) < self._interval:
+        if self._until_due > 0:
             return
-        (tokens, given), self._news = np.array(self._news).T, []
-        self._written[tokens] = True
-        if self._ranks is not None:
-            self._written_ranks += np.where(given, 0, self._ranks[tokens]).tolist()
         size = len(self._totals)
         order = np.argsort(np.where(self._written, -np.inf, -self._totals))
-        self._ranks = np.empty_like(order)
-        self._ranks[order] = np.arange(size)
+        eighths = np.empty(size, np.uint8)
+        eighths[order] = np.arange(size) * 8 // size
+        self._eighths = eighths.tobytes()
         self._totals *= _KEPT
         if self._interval == _MAX_INTERVAL:
             self._written[:] = False
-        self._interval = min(2 * self._interval, _MAX_INTERVAL)
+        self._interval = self._until_due = min(2 * self._interval, _MAX_INTERVAL)
 
-        written = np.array(self._written_ranks)
-        costs = {0: 1.0}
+        written = np.array(self._written_eighths)
+        costs = {0.0: 1.0}
         for share in _SHARES if len(written) else ():
-            misses = np.count_nonzero(written >= int(size * share)) + _CAUTION / share
-            costs[int(size * share)] = share + miss_cost * misses / len(written)
-        self._listed = self._ranks < min(costs, key=costs.__getitem__)
+            misses = np.count_nonzero(written >= 8 * share) + _CAUTION / share
+            costs[share] = share + miss_cost * misses / len(written)
+        self._listed = eighths < 8 * min(costs, key=costs.__getitem__)
         self.tokens = array("i", np.flatnonzero(self._listed).astype(np.intc).tobytes())
 
     def include(self, given: set[int]) -> None:

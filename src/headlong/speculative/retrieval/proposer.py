@@ -39,7 +39,6 @@ class RetrievalProposer(Proposer):
         # The draft of its last estimate.
         self._nodes: list[DraftNode] | None = None
         self._is_stage = False
-        self._answer: list[int] = []
 
     @property
     def knows_answer(self) -> bool:
@@ -66,8 +65,6 @@ class RetrievalProposer(Proposer):
         return as_draft(self._nodes or ())
 
     def update(self, tokens: Sequence[int], verification: Verification | None) -> None:
-        if not self._is_stage:
-            self._answer += tokens
         if verification and self._nodes is None:
             self._backlog = self._backlog or ()
         self._nodes = None
@@ -81,10 +78,10 @@ class RetrievalProposer(Proposer):
             self._retriever.advance(token)
 
     def close(self) -> None:
-        if self._retriever and not self._backlog:
+        if self._retriever:
             self._retriever.close()
-        elif not self._is_stage:
-            SuffixIndexes(self._request, self._target).file(self._answer)
+        elif self._backlog:
+            SuffixIndexes(self._request, self._target).file(self._backlog)
 
     def staged_tpot(self, costs: CostCurve, requests: int) -> float:
         """It promises no gain, and sizes its drafts so as to cost nothing."""
