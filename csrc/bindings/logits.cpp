@@ -14,8 +14,7 @@ using DraftingFields =
 
 // Comparing is exact, so every kernel set gives the same answers.
 LogitRow row_of(const Logits& logits) {
-  static const Kernels* const kKernels = runnable_kernels().front();
-  return {kKernels->logits, logits.data(), extent(logits, 0)};
+  return {portable::kKernels.logits, logits.data(), extent(logits, 0)};
 }
 
 template <class Call>

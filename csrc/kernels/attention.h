@@ -121,12 +121,13 @@ class Attention : Softmax {
   // Continues the queries' sums over keys [from, to), whose table entries entry(key) gives.
   template <int Queries, int Vectors, bool Fetches, class Entry>
   void mix_tile(int first, int offset, int from, int to, const Entry& entry) {
+    constexpr int kSums = Queries * Vectors;
     Vec sums[Queries][Vectors];
     const std::ptrdiff_t padded = padded_;
     float* mixed = mixed_ + first * padded + offset;
     const float* weights = scores_ + first * stride_;
 #pragma GCC unroll 32
-    for (std::ptrdiff_t at = 0; at < std::ptrdiff_t{Queries} * Vectors; ++at) {
+    for (std::ptrdiff_t at = 0; at < kSums; ++at) {
       sums[at / Vectors][at % Vectors] =
           load(mixed + at / Vectors * padded + at % Vectors * kLanes);
     }
@@ -146,7 +147,7 @@ class Attention : Softmax {
       }
     }
 #pragma GCC unroll 32
-    for (std::ptrdiff_t at = 0; at < std::ptrdiff_t{Queries} * Vectors; ++at) {
+    for (std::ptrdiff_t at = 0; at < kSums; ++at) {
       store(mixed + at / Vectors * padded + at % Vectors * kLanes,
             sums[at / Vectors][at % Vectors]);
     }

@@ -115,8 +115,9 @@ struct MmlaQuantized : Quantized<Codes> {
           const auto high = bit_cast<int64x2_t>(sums[2 * half + 1]);
           // Where the row would start, if its codes lay right before its other words.
           const float* words = staged + kCodeWords + row * kOtherWords;
-          const Ints sum = Codes::total(
-              bit_cast<Ints>(row == 0 ? vzip1q_s64(low, high) : vzip2q_s64(low, high)), words);
+          const Ints sum =
+              Codes::total(bit_cast<Ints>(row == 0 ? vzip1q_s64(low, high) : vzip2q_s64(low, high)),
+                           words + Codes::kWords);
           Vec& total = totals[first + row][half];
           total = multiply_add(__builtin_convertvector(sum, Vec) * words[kRowWords - 1],
                                scales[half], total);

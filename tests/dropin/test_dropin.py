@@ -413,6 +413,16 @@ def test_logits_are_read_only_by_the_thread_that_runs_the_passes(monkeypatch):
     assert set(reads) == {True}
 
 
+def test_a_limit_beyond_32_bits_is_no_limit():
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=99, decoder_start_token_id=0, **sizes)
+    model, ids = transformers.T5ForConditionalGeneration(config).eval(), torch.tensor([[5, 6, 7]])
+    end = int(usual(model, inputs=ids, max_new_tokens=3)[0, -1])
+    options = {"inputs": ids, "max_new_tokens": 2**40, "eos_token_id": end}
+    assert sped_up(model, **options).tolist() == usual(model, **options).tolist()
+
+
 def test_threads_share_an_engine(setting):
     model, ours = setting
     calls = [inputs_for(model, [prompt]) for prompt in PROMPTS]

@@ -138,6 +138,29 @@ void check_head(const std::string& kernels, Storage storage, bool gated,
   }
 }
 
+// Skipping zeros gives the bits of the product that does not.
+void check_sparse(const std::string& kernels, Storage storage, Precision precision) {
+  constexpr int kInputs = 200;
+  constexpr int kOutputs = 41;
+  constexpr int kRows = 17;
+  constexpr std::ptrdiff_t kStride = padded_stride(kOutputs);
+  Engine engine(kernels, 2);
+  const Floats weights = random_floats(kOutputs * kInputs);
+  const Projection dense(pack(engine, weights, kInputs, storage, false, precision), {}, {},
+                         Activation::kNone);
+  Projection sparse = dense;
+  sparse.expect_sparse_inputs(engine);
+  Floats rows = random_floats(kRows * kInputs);
+  for (float& value : rows) value = std::max(value - 0.9F, 0.0F);
+  for (const int count : {1, 2, 5, kRows}) {
+    Floats expected(count * kStride);
+    Floats ours(count * kStride);
+    dense.apply(engine, {rows.data(), kInputs}, count, {expected.data(), kStride}, false);
+    sparse.apply(engine, {rows.data(), kInputs}, count, {ours.data(), kStride}, false);
+    expect(same_bits(ours.data(), expected.data(), ours.size()), kernels + ": skipping zeros");
+  }
+}
+
 // One attention layer, whose embedding table holds each token's queries, keys and values.
 class Layer {
  public:
@@ -225,6 +248,10 @@ int main(int count, char** arguments) {
       for (const bool gated : {false, true}) headlong::check_head(kernels, storage, gated);
     }
     headlong::check_head(kernels, Storage::kFloat32, false, Precision::kBFloat16, 0.05);
+    for (const Precision precision :
+         {Precision::kFull, Precision::kBFloat16, Precision::kInt8, Precision::kInt4}) {
+      headlong::check_sparse(kernels, Storage::kBFloat16, precision);
+    }
     headlong::check_head(kernels, Storage::kFloat32, false, Precision::kInt8, 0.02);
     headlong::check_head(kernels, Storage::kBFloat16, false, Precision::kInt4, 0.12);
     for (const int window : {5, 37, headlong::kMaxSize})

@@ -30,13 +30,15 @@ class NativeExecutor:
     available_memory = staticmethod(machine.available_memory)
 
     def __init__(self, threads: int | None) -> None:
-        runnable = _native.kernel_sets()
-        kernels = os.environ.get(KERNELS_VARIABLE) or runnable[0]
-        if kernels not in runnable:
-            raise unknown_name(f"{KERNELS_VARIABLE} for this processor:", kernels, runnable)
         count = machine.usable_cores() if threads is None else threads
         count = checks.integer("threads", count, 1, _native.MAX_THREADS)
-        self._engine = _native.Engine(kernels, count)
+        # Listing the sets tries the matrix unit, which whoever names another may want to avoid.
+        kernels = os.environ.get(KERNELS_VARIABLE) or _native.kernel_sets()[0]
+        try:
+            self._engine = _native.Engine(kernels, count)
+        except (ValueError, TypeError):
+            what = f"{KERNELS_VARIABLE} for this processor:"
+            raise unknown_name(what, kernels, _native.kernel_sets()) from None
 
     def pack(
         self,
