@@ -76,7 +76,8 @@ Indices DraftTree::next_to_expand(int most) const {
   return nodes;
 }
 
-// None is likelier than its parent, so a stable sort keeps parents ahead.
+// None is likelier than its parent, and among equals the earlier comes first, so parents stay
+// ahead.
 Indices DraftTree::by_chance() const {
   Indices order;
   std::vector<bool> dropped(nodes_.size());
@@ -84,7 +85,9 @@ Indices DraftTree::by_chance() const {
     dropped[node + 1] = at(node).ends || dropped[parent(node) + 1];
     if (!dropped[node + 1]) order.push_back(node);
   }
-  std::ranges::stable_sort(order, [&](int a, int b) { return chance(a) > chance(b); });
+  std::ranges::sort(order, [&](int a, int b) {
+    return kRanksHigher(std::pair(a, chance(a)), std::pair(b, chance(b)));
+  });
   return order;
 }
 

@@ -19,20 +19,20 @@ class LMHeadKernel::Rescorer final : public ExactLogits {
   Rescorer(LMHeadKernel& head, int row) : head_(head), row_(row) {}
 
   std::vector<float> of(const Indices& tokens) override {
-    const Matrix& matrix = head_.projection_.matrix();
-    const auto whole = static_cast<double>(matrix.bytes());
-    const double bytes =
-        kScatteredCost * size_of(matrix.panels_of(tokens)) * whole / matrix.panel_count();
-    if (head_.screen_ != nullptr && (read_ += bytes) <= kMaxRescoredShare * whole) {
-      head_.screening_->note_read(bytes);
+    if (head_.screen_ != nullptr && head_.screening_) {
+      const Matrix& matrix = head_.projection_.matrix();
+      const auto whole = static_cast<double>(matrix.bytes());
+      const double bytes =
+          kScatteredCost * size_of(matrix.panels_of(tokens)) * whole / matrix.panel_count();
+      read_ += bytes;
+      const bool few = read_ <= kMaxRescoredShare * whole;
+      head_.screening_->note_read(few ? bytes : whole);
       const float* hidden = head_.hidden_.data() + std::ptrdiff_t{row_} * matrix.inputs();
-      return head_.logits_of(hidden, matrix.inputs(), tokens);
-    }
-    if (head_.screen_ != nullptr) {
-      head_.screening_->note_read(whole);
+      if (few) return head_.logits_of(hidden, matrix.inputs(), tokens);
       head_.project_all();
     }
     std::vector<float> logits;
+    logits.reserve(tokens.size());
     for (const int token : tokens) logits.push_back(head_.row_of(row_)[token]);
     return logits;
   }
@@ -66,6 +66,7 @@ std::vector<bool> LMHeadKernel::prepare(const float* hidden, int rows, int width
   if (!screen_rows()) project_all();
   rows_ = rows;
   std::vector<bool> finite;
+  finite.reserve(rows);
   for (const int best : best_) finite.push_back(best >= 0);
   return finite;
 }

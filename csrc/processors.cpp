@@ -14,7 +14,7 @@ using Edits = std::vector<LogitEdit>;
 
 constexpr float kBanned = -std::numeric_limits<float>::infinity();
 
-void ban(int token, Edits& edits) { edits.push_back({token, Kind::kSet, kBanned}); }
+void ban(int token, Edits& edits) { edits.push_back({token, Kind::kSet, -HUGE_VAL}); }
 
 // Each token is penalised once, however often it stands there.
 void penalise_each(const Indices& tokens, double penalty, Edits& edits) {

@@ -60,7 +60,7 @@ int Sampler::sample_unranked(LogitRow& row, std::pair<int, float> best, int posi
   const double lowest = std::log(min_p);
   const auto score = [&](int token, float logit) {
     const double logprob = scaled(logit, best.second);
-    return logprob >= lowest ? logprob + noise(token) : -INFINITY;
+    return logprob >= lowest ? logprob + noise(token) : -HUGE_VAL;
   };
   Ranking<double> winner{{best.first, noise(best.first)}};
   const double bar = winner[0].second;
