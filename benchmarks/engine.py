@@ -12,11 +12,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import headlong
 from benchmarks.workloads import SMALL_CHAT, SMALL_T5, WORKLOADS
+from headlong.backends import assembly
 from headlong.backends.machine import usable_cores
 from headlong.bench.passes import time_passes
 from headlong.checkpoint.files import locate
@@ -44,9 +46,15 @@ def bandwidth_meter(threads: int) -> Callable[[int], float]:
     return with_streams
 
 
+def without_screen(name: str, threads: int) -> headlong.Model:
+    """With a screened head, a pass would read and multiply less than its model's sizes say."""
+    with mock.patch.object(assembly, "_MAX_SCREEN_SHARE", 0):
+        return headlong.load(name, threads=threads)
+
+
 def streaming(threads: int) -> None:
     """A token and a bare read take turns, since the machine's speed moves within a second."""
-    model, bandwidth = headlong.load(SMALL_CHAT, threads=threads), bandwidth_meter(threads)
+    model, bandwidth = without_screen(SMALL_CHAT, threads), bandwidth_meter(threads)
     pass_bytes = model._runner.scheduler.backend.pass_bytes
     ours: list[float] = []
     bare: dict[int, list[float]] = {streams: [] for streams in (1, 2, 4, 8)}
@@ -66,7 +74,7 @@ def streaming(threads: int) -> None:
 
 
 def pass_costs(name: str, threads: int) -> None:
-    scheduler = headlong.load(name, threads=threads)._runner.scheduler
+    scheduler = without_screen(name, threads)._runner.scheduler
     backend = scheduler.backend
     seconds = time_passes(scheduler, _ROW_COUNTS, _TURNS)
     curve = ", ".join(f"{count}: {seconds[count] / seconds[1]:.2f}" for count in _ROW_COUNTS[1:])

@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 import headlong
-from benchmarks.engine import bandwidth_meter
+from benchmarks.engine import bandwidth_meter, without_screen
 from benchmarks.workloads import WORKLOADS, add_row_arguments
 from headlong.backends.machine import usable_cores
 from headlong.bench.passes import time_passes
@@ -94,10 +94,12 @@ def main() -> None:
     bandwidth = bandwidth_meter(usable_cores())
     for name in given.workloads:
         workload = WORKLOADS[name]
+        seconds = time_passes(
+            without_screen(workload.model, usable_cores())._runner.scheduler, [_PEAK_ROWS]
+        )
         model = headlong.load(workload.model)
-        scheduler = model._runner.scheduler
-        backend = scheduler.backend
-        peak = _PEAK_ROWS * backend.row_products / time_passes(scheduler, [_PEAK_ROWS])[_PEAK_ROWS]
+        backend = model._runner.scheduler.backend
+        peak = _PEAK_ROWS * backend.row_products / seconds[_PEAK_ROWS]
         machine = Machine(max(map(bandwidth, [1, 2, 4, 8] * 3)), peak)
         options: dict[str, Any] = {"max_new_tokens": workload.max_new_tokens, "num_beams": 1}
         prompts = workload.prompts(workload.read(given.data, given.first, given.rows))
@@ -110,8 +112,8 @@ def main() -> None:
             sum(least_seconds(r, backend, machine, 1) for r in results),
         ]
         cells = [f"{machine.bytes_a_second / 1e9:.0f}, {peak / 1e9:.0f}"]
-        cells += [f"{seconds / total:.0%}" for seconds in shares]
-        cells += [f"{total / seconds:.1f}x" for seconds in limits]
+        cells += [f"{part / total:.0%}" for part in shares]
+        cells += [f"{total / limit:.1f}x" for limit in limits]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
