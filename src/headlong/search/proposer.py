@@ -27,6 +27,9 @@ _USUAL_RATES = {False: 0.9, True: 0.65}
 _CONFIDENT = 0.5
 _MAX_CHAIN_LENGTH = 48
 _EXPLORES_ONE_IN = 8
+# A small model's passes are quicker while no copy competes for the processor's cache, which timings
+# taken between drafts do not show.
+_MIN_GAIN = 1.2
 
 
 class HasPath(Protocol):
@@ -158,7 +161,7 @@ class SearchProposer:
         requests, rows = self._requests(), sum(not tree.knows(beam.path) for beam in beams)
         # It too is tried now and then, or the cost of a pass without drafts would be a guess.
         undrafted = self._all.undrafted
-        plain, bids = self._costs.seconds(requests * width) / undrafted.optimism(), []
+        plain, bids = self._costs.seconds(requests * width) / undrafted.optimism() / _MIN_GAIN, []
         for name in names:
             stats = self._stats_of(name, width)
             drafting = (
