@@ -29,7 +29,7 @@ _MAX_CHAIN_LENGTH = 48
 _EXPLORES_ONE_IN = 8
 # A small model's passes are quicker while no copy competes for the processor's cache, which timings
 # taken between drafts do not show.
-_MIN_GAIN = 1.2
+_MIN_SMALL_GAIN, _SMALL_PASS_BYTES = 1.2, 128 * 2**20
 
 
 class HasPath(Protocol):
@@ -161,7 +161,9 @@ class SearchProposer:
         requests, rows = self._requests(), sum(not tree.knows(beam.path) for beam in beams)
         # It too is tried now and then, or the cost of a pass without drafts would be a guess.
         undrafted = self._all.undrafted
-        plain, bids = self._costs.seconds(requests * width) / undrafted.optimism() / _MIN_GAIN, []
+        plain, bids = self._costs.seconds(requests * width) / undrafted.optimism(), []
+        if self._target.backend.pass_bytes < _SMALL_PASS_BYTES:
+            plain /= _MIN_SMALL_GAIN
         for name in names:
             stats = self._stats_of(name, width)
             drafting = (
