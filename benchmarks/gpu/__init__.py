@@ -1,0 +1,1 @@
+"""The GPU benchmark, on models with random weights. It needs no download."""
