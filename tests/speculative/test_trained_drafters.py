@@ -26,6 +26,7 @@ from headlong.backends.draft_heads import DraftHead
 from headlong.backends.quantized import QuantizedRunner
 from headlong.core.costs import CostCurve
 from headlong.models import design_files
+from headlong.speculative import auto
 from headlong.speculative.draft_models.proposer import DraftModelProposer
 from headlong.speculative.nodes import as_draft
 from headlong.speculative.proposer import Estimate
@@ -230,33 +231,38 @@ def test_auto_runs_a_trained_drafter_where_it_pays(
     assert ran == (used - {DraftHead} if kind == "prompt" else used)
 
 
-def test_retrieval_rests_behind_a_drafter_that_always_wins(checkpoint, drafter_for, monkeypatch):
-    model, started, start = load(checkpoint("t5")), [], retrieval.start_retrieval
+@pytest.mark.parametrize(("passes", "woken"), [(1, 0), (0.001, 16)])
+def test_retrieval_rests_behind_a_drafter_that_always_wins(
+    checkpoint, drafter_for, free_rows, monkeypatch, passes, woken
+):
+    """Beside a slow model, retrieval costs too little to do without it."""
+    model = load(checkpoint("t5"))
     options = {"draft": drafter_for(checkpoint("t5")), "max_new_tokens": 6, "eos_token_id": []}
-    monkeypatch.setattr(
-        retrieval, "start_retrieval", lambda *given: started.append(1) or start(*given)
-    )
+    asked = []
+
+    def estimate(*_):
+        asked.append(1)
+        return Estimate(1.001)
+
+    monkeypatch.setattr(retrieval.RetrievalProposer, "estimate", estimate)
+    monkeypatch.setattr(auto, "perf_counter", lambda: len(asked) * passes)
     monkeypatch.setattr(ProposerStats, "tpot", lambda *_: 1e-9)
 
     prompts = list(dict.fromkeys(sentences(99)))
 
     def challenges(requests, prompt=None, **more):
-        started.clear()
+        count = 0
         for _ in range(requests):
+            before = len(asked)
             model.generate(prompt or prompts.pop(), **options, **more)
-        return len(started)
+            count += len(asked) > before
+        return count
 
-    challenges(48)
-    assert challenges(16) == 2
+    challenges(32)
+    assert challenges(16) == woken
     assert challenges(3, prediction="the") == 3
     # An answer is kept although retrieval rests, and the same input wakes it.
     assert challenges(4, prompts.pop()) >= 3
-    # Beside a slow model, retrieval costs too little to do without it.
-    monkeypatch.setattr(ProposerStats, "tpot", lambda *_: 0.01)
-    monkeypatch.setattr(CostCurve, "seconds", lambda *_: 1.0)
-    assert challenges(3) == 3
-    monkeypatch.setattr(ProposerStats, "tpot", lambda *_: 1e9)
-    assert challenges(3) == 3
 
 
 def test_a_rounds_work_is_priced_at_the_latest_timings():

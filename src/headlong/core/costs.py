@@ -44,6 +44,11 @@ class CostCurve:
         curve._streaming, curve._per_row = self._streaming * streaming, self._per_row * per_row
         return curve
 
+    @property
+    def timed(self) -> bool:
+        """Whether its seconds are the clock's."""
+        return self._passes > 0
+
     def excuse(self, seconds: float) -> None:
         """This much of the pass that is being timed went to something else."""
         self._excluded += seconds

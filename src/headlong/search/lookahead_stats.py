@@ -53,5 +53,3 @@ class LookaheadStatsBySource(dict[tuple[str, int], LookaheadStats]):
 
     def __init__(self) -> None:
         self.requests = 0
-        # How often a pass went without a draft.
-        self.undrafted = ProposerStats()

@@ -19,6 +19,8 @@ from headlong.speculative.draft_models.base import SelfDraftModel
 from headlong.speculative.draft_models.selection import open_model
 from headlong.speculative.drafter import DraftContext, SearchSources
 from headlong.speculative.nodes import DraftNode
+from headlong.speculative.payoff import Payoff
+from headlong.speculative.retrieval.cue import RetrievalCue, codes_of
 from headlong.speculative.sizing import size_tree
 
 _RETRIEVAL = ""
@@ -59,6 +61,10 @@ class SearchProposer:
         self._explores = bool(request.predictions) or self._all.requests % _EXPLORES_ONE_IN == 0
         # The last round: its source, its depth, and the length of its beams.
         self._round: tuple[LookaheadStats, int, int] | None = None
+        self._cue = RetrievalCue(request, target) if sources.may_rest else None
+        # The last call of `beams`, if it is timed: when, the length of its beams, and whether it
+        # went without drafts to time a plain pass.
+        self._lap: tuple[float, int, bool] | None = None
 
     @staticmethod
     def idle(context: RequestContext) -> "SearchProposer":
@@ -116,7 +122,7 @@ class SearchProposer:
             stats.learn(depth, length - before - 1)
         self._round = None
         width = self._request.options.num_beams or len(beams)
-        if (choice := self._choose(tree, beams, width)) is None:
+        if self._rests(beams[0].path, width) or not (choice := self._choose(tree, beams, width)):
             return []
         source, depth = choice
         stats, guesses = self._stats_of(source, width), list[Path]()
@@ -148,6 +154,28 @@ class SearchProposer:
         self._round = stats, depth, length
         return guesses
 
+    def _rests(self, best: Path, width: int) -> bool:
+        """Times the last round, and says whether the next should go without drafts."""
+        if self._cue is None or not self._costs.timed:
+            return False
+        payoff = self._target.tenant_state.of(Payoff, (self._sources.model, width))
+        lap, self._lap, now = self._lap, None, time.perf_counter()
+        if lap and (steps := len(best) - lap[1]) > 0:
+            if lap[2]:
+                payoff.time_plain((now - lap[0]) / steps)
+            else:
+                payoff.time_round(now - lap[0], steps, self._costs.seconds(width))
+        elif payoff.resting:
+            payoff.rest(1)
+        # The first step has a single beam, and other requests would take part of a round's time.
+        timed = bool(best) and self._requests() == 1
+        idle = payoff.resting or (payoff.probing and timed)
+        if idle and self._cue.shows(codes_of(best), len(best)):
+            idle, self._explores = False, True
+        if timed and (payoff.probing or not idle):
+            self._lap = now, len(best), idle
+        return idle
+
     def _choose(self, tree: TokenTree, beams: Sequence[Beam], width: int) -> tuple[str, int] | None:
         """The source and the depth that promise the quickest steps."""
         max_depth, model, retrievers = self._max_depth(beams[0].path), self._model, self._retrievers
@@ -159,9 +187,7 @@ class SearchProposer:
         if fixed := self._sources.depth:
             return names[-1], min(fixed, max_depth)
         requests, rows = self._requests(), sum(not tree.knows(beam.path) for beam in beams)
-        # It too is tried now and then, or the cost of a pass without drafts would be a guess.
-        undrafted = self._all.undrafted
-        plain, bids = self._costs.seconds(requests * width) / undrafted.optimism(), []
+        plain, bids = self._costs.seconds(requests * width), []
         if self._target.backend.pass_bytes < _SMALL_PASS_BYTES:
             plain /= _MIN_SMALL_GAIN
         for name in names:
@@ -170,7 +196,9 @@ class SearchProposer:
                 model.costs.seconds(requests * width) if model and name != _RETRIEVAL else 0.0
             )
             seconds, depth = stats.plan(self._costs, drafting, rows, width, requests)
-            hope = stats.usage.optimism() if name != _RETRIEVAL or self._explores else 1.0
+            # A model is not built on hope alone.
+            hopes = self._explores if name == _RETRIEVAL else model and model.ready
+            hope = stats.usage.optimism() if hopes else 1.0
             bids.append((seconds / hope, name, min(depth, max_depth)))
         chosen = None
         for seconds, name, depth in sorted(bids):
@@ -180,7 +208,6 @@ class SearchProposer:
             elif asked and name == _RETRIEVAL:
                 self._stats_of(name, width).learn(1, 0)
             self._stats_of(name, width).usage.count(chosen == (name, depth))
-        undrafted.count(chosen is None)
         return chosen
 
     def _ready(self, source: str, best: Path, saving: float) -> bool:
@@ -189,6 +216,8 @@ class SearchProposer:
             return bool(top) and top[0][1] >= math.log(_CONFIDENT)
         assert self._model is not None
         if not self._model.ready:
+            # Building is paid for once, and says nothing of later rounds.
+            self._lap = None
             self._model.note_missed(saving)
         return self._model.ready
 

@@ -76,6 +76,8 @@ class SearchSources:
     model: str | None = None
     # How far ahead to guess, or None for as far as pays.
     depth: int | None = None
+    # Whether they rest while they take more time than they save.
+    may_rest: bool = False
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Proposer(ABC):
 
     @property
     def knows_answer(self) -> bool:
-        """Whether it has a likely whole answer, and so must be asked however it has fared."""
+        """Whether it likely knows how the answer goes on, and so is asked however it has fared."""
         return False
 
     @abstractmethod

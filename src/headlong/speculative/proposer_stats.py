@@ -16,12 +16,6 @@ _RATE = 0.03
 _WARM_UP_ROUNDS = 6
 # The width of the upper confidence bound, and the share of its counts that outlasts a round.
 _OPTIMISM, _DECAY = 0.12, 0.998
-_STEADY_ROUNDS = 24
-# What it takes, for each token, to keep the rivals up to date and to ask them.
-_RIVAL_SECONDS = 1e-4
-# Below this share of a token's time, they stay: the next request may be one that they are good at.
-_MIN_RIVAL_SHARE = 0.03
-_CHALLENGED_ONE_IN = 8
 
 
 @dataclass
@@ -34,9 +28,6 @@ class ProposerStats:
     _passes_and_rows: dict[CostCurve, tuple[float, float]] = field(default_factory=dict)
     _offered: float = 1.0
     _chosen: float = 1.0
-    _requests: int = 0
-    # A running mean of the seconds by which a round's winner expected to beat it.
-    _lead_of_rivals: float = 0.0
 
     @property
     def measured(self) -> bool:
@@ -72,16 +63,3 @@ class ProposerStats:
     def count(self, chosen: bool) -> None:
         self._offered = self._offered * _DECAY + 1
         self._chosen = max(1.0, self._chosen * _DECAY + chosen)
-
-    def note_beaten_by(self, seconds: float) -> None:
-        self._lead_of_rivals += (seconds - self._lead_of_rivals) * _RATE
-
-    def goes_unchallenged(self, costs: CostCurve) -> bool:
-        """For a new request: whether its rivals have lately cost more time than they saved."""
-        self._requests += 1
-        return (
-            self._chosen > max(_STEADY_ROUNDS, self._offered / 2)
-            and self._lead_of_rivals < _RIVAL_SECONDS * self.tokens
-            and self.tpot(costs, 1) * _MIN_RIVAL_SHARE < _RIVAL_SECONDS
-            and self._requests % _CHALLENGED_ONE_IN > 0
-        )

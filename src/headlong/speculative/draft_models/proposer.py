@@ -26,6 +26,8 @@ from headlong.speculative.target import Target
 
 # The most nodes that are expanded, and the most behind a trunk's tip.
 _MAX_NODES = 48
+# A round's time in Python. Timed passes include it, and the prior of an unbuilt model does not.
+_ROUND_SECONDS = 2e-4
 # Buckets of the margin between the two best logits, and in each the acceptance rate of each rank.
 _MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
 _PRIORS = (
@@ -83,12 +85,13 @@ class DraftModelProposer(Proposer):
             if (staged := rival.staged_tpot(costs, requests)) <= self._step:
                 self._step, self._stage = staged, rival
         rate, tpot, tokens = self._acceptance.estimates[_ANY_BEST], math.inf, 1.0
+        host = 0.0 if self._model.ready else requests * _ROUND_SECONDS
         for length in range(1, min(context.depth, _MAX_NODES) + 1):
             tokens += rate**length
             seconds = length * self._step + context.costs.smooth_seconds(requests * (length + 1))
-            if seconds / tokens >= tpot:
+            if (host + seconds) / tokens >= tpot:
                 break
-            tpot = seconds / tokens
+            tpot = (host + seconds) / tokens
         self._tpot = tpot
         # That ignores answers that end, so a measured rival is met with a measurement.
         if rivals and rivals[-1].stats.measured and self.stats.measured:

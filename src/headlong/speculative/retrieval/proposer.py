@@ -14,8 +14,10 @@ from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext
 from headlong.speculative.nodes import DraftNode, Retriever, as_draft
 from headlong.speculative.proposer import Estimate, Proposer, Verification
 from headlong.speculative.proposer_stats import ProposerStats
+from headlong.speculative.retrieval.cue import RetrievalCue, codes_of
 from headlong.speculative.retrieval.retriever import CombinedRetriever
 from headlong.speculative.retrieval.stores import SuffixIndexes
+from headlong.speculative.retrieval.suffix_index import SUFFIXES
 from headlong.speculative.sizing import size_tree
 from headlong.speculative.target import Target
 
@@ -23,6 +25,8 @@ from headlong.speculative.target import Target
 _MIN_STAGED_SECONDS = 0.003
 # If it expects fewer of its tokens to be right, the draft model does better to grow a tree alone.
 _MIN_STAGED_TOKENS = 0.5
+# An answer that it never looked at is indexed in less time. Its matches still grow when followed.
+_FEW_SUFFIXES = SUFFIXES[:2]
 
 
 def start_retrieval(request: Request, target: Target) -> Retriever:
@@ -34,23 +38,22 @@ class RetrievalProposer(Proposer):
         self.stats = ProposerStats()
         self._request, self._target = request, target
         self._retriever: Retriever | None = None
-        # While it is not asked for drafts, it only collects the answer's tokens.
-        self._backlog: tuple[int, ...] | None = ()
+        self._cue = RetrievalCue(request, target)
+        # While it is not asked for drafts, it only collects the answer, and counts what it missed.
+        self._answer, self._missed = "", 0
         # The draft of its last estimate.
         self._nodes: list[DraftNode] | None = None
         self._is_stage = False
 
     @property
     def knows_answer(self) -> bool:
-        return bool(
-            self._request.predictions or SuffixIndexes(self._request, self._target).repeated()
-        )
+        return self._cue.shows(self._answer, self._missed)
 
     def _caught_up(self) -> Retriever:
         self._retriever = self._retriever or start_retrieval(self._request, self._target)
-        backlog, self._backlog = self._backlog, None
-        for token in backlog or ():
-            self._retriever.advance(token)
+        missed, self._missed = self._missed, 0
+        for code in self._answer[len(self._answer) - missed :]:
+            self._retriever.advance(ord(code))
         return self._retriever
 
     def estimate(self, context: DraftContext, rivals: Sequence[Proposer]) -> Estimate:
@@ -65,11 +68,10 @@ class RetrievalProposer(Proposer):
         return as_draft(self._nodes or ())
 
     def update(self, tokens: Sequence[int], verification: Verification | None) -> None:
-        if verification and self._nodes is None:
-            self._backlog = self._backlog or ()
-        self._nodes = None
-        if self._retriever is None or self._backlog is not None:
-            self._backlog = (*(self._backlog or ()), *tokens)
+        unasked, self._nodes = self._nodes is None and not self._is_stage, None
+        self._answer += codes_of(tokens)
+        if unasked or self._missed or self._retriever is None:
+            self._missed += len(tokens)
             return
         # Only the target's scores may be recycled.
         if verification and not self._is_stage:
@@ -78,10 +80,11 @@ class RetrievalProposer(Proposer):
             self._retriever.advance(token)
 
     def close(self) -> None:
-        if self._retriever:
+        if self._missed:
+            lengths = SUFFIXES if self._retriever else _FEW_SUFFIXES
+            SuffixIndexes(self._request, self._target).file(list(map(ord, self._answer)), lengths)
+        elif self._retriever:
             self._retriever.close()
-        elif self._backlog:
-            SuffixIndexes(self._request, self._target).file(self._backlog)
 
     def staged_tpot(self, costs: CostCurve, requests: int) -> float:
         """It promises no gain, and sizes its drafts so as to cost nothing."""

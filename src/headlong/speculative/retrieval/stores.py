@@ -76,6 +76,6 @@ class SuffixIndexes:
             match = index.longer(context, match)
         return match
 
-    def file(self, answer: Sequence[int]) -> None:
+    def file(self, answer: Sequence[int], lengths: Sequence[int] = SUFFIXES) -> None:
         if self.history and answer:
-            self.history.add([*self._opening, *answer], len(self._opening))
+            self.history.add([*self._opening, *answer], len(self._opening), lengths)

@@ -46,7 +46,7 @@ class SuffixIndex:
         # A view reads one number several times faster than its array.
         self.tokens, self._end_of = self._ring.data, self._ends.data
 
-    def add(self, text: Sequence[int], opening: int = 0) -> None:
+    def add(self, text: Sequence[int], opening: int = 0, lengths: Sequence[int] = SUFFIXES) -> None:
         """Its first `opening` tokens can also be found as a whole, however many they are."""
         text = text[: len(self._ring) - 2]
         if self._cursor + len(text) >= len(self._ring):
@@ -55,7 +55,7 @@ class SuffixIndex:
         self._ring[start:stop], self._ring[stop] = text, BREAK
         self._cursor = stop + 1
         # A search ends at the first length that it misses, so the short ones must win collisions.
-        for length in reversed(SUFFIXES):
+        for length in reversed(lengths):
             # A suffix that nothing follows would only hide an earlier one that is of use.
             ends = np.arange(start + length, stop, dtype=np.int32)
             suffixes = zip(*(text[skip:] for skip in range(length)), strict=False)
