@@ -26,8 +26,9 @@ from headlong.speculative.target import Target
 
 # The most nodes that are expanded, and the most behind a trunk's tip.
 _MAX_NODES = 48
-# A round's time in Python. Timed passes include it, and the prior of an unbuilt model does not.
-_ROUND_SECONDS = 2e-4
+# The prior of an unbuilt model knows nothing of a round's time in Python, or of the weights that it
+# evicts. Those are taken to cost this share of a pass, or for a large model these seconds.
+_ROUND_SHARE, _ROUND_SECONDS = 0.5, 1e-3
 # Buckets of the margin between the two best logits, and in each the acceptance rate of each rank.
 _MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
 _PRIORS = (
@@ -85,7 +86,8 @@ class DraftModelProposer(Proposer):
             if (staged := rival.staged_tpot(costs, requests)) <= self._step:
                 self._step, self._stage = staged, rival
         rate, tpot, tokens = self._acceptance.estimates[_ANY_BEST], math.inf, 1.0
-        host = 0.0 if self._model.ready else requests * _ROUND_SECONDS
+        ready = self._model.ready
+        host = 0.0 if ready else min(_ROUND_SHARE * context.costs.seconds(1), _ROUND_SECONDS)
         for length in range(1, min(context.depth, _MAX_NODES) + 1):
             tokens += rate**length
             seconds = length * self._step + context.costs.smooth_seconds(requests * (length + 1))
@@ -96,7 +98,7 @@ class DraftModelProposer(Proposer):
         # That ignores answers that end, so a measured rival is met with a measurement.
         if rivals and rivals[-1].stats.measured and self.stats.measured:
             tpot = self.stats.tpot(context.costs, requests)
-        return Estimate(tpot, tokens, self._model.ready)
+        return Estimate(tpot, tokens, ready)
 
     def propose(self, context: DraftContext) -> Steps[Draft]:
         self._unverified = None
