@@ -1,4 +1,6 @@
 // The LM head, the logits processors, the sampler, the beam step and the draft loop, for Python.
+#include <bit>
+
 #include "beam.h"
 #include "bindings/bindings.h"
 #include "draft_loop.h"
@@ -27,6 +29,26 @@ auto with_hidden(LMHeadKernel& head, const Floats& hidden, const Call& call) {
 template <auto Method>
 auto row_as_array(LMHeadKernel& head, int row) {
   return to_array(exclusively(head.engine(), [&] { return (head.*Method)(row); }));
+}
+
+// For a kernel: three words for each edit. Those of one token lie together, in their order.
+auto edits_by_token(const Processors& processors, const Indices& answer) {
+  LogitEdits edits = processors.edits(answer);
+  std::ranges::stable_sort(edits.list, {}, &LogitEdit::token);
+  Indices words;
+  for (const auto& [token, kind, amount] : edits.list) {
+    words.insert(words.end(),
+                 {token, static_cast<int>(kind), std::bit_cast<int>(static_cast<float>(amount))});
+  }
+  return std::pair(edits.bans_all, to_array(std::move(words)));
+}
+
+Top apply_to_top(const Processors& processors, Top top, const Indices& answer) {
+  const LogitEdits edits = processors.edits(answer);
+  for (auto& [token, logit] : top) logit = edits.apply(token, logit);
+  std::erase_if(top, [](const auto& token) { return !std::isfinite(token.second); });
+  std::ranges::sort(top, kRanksHigher);
+  return top;
 }
 
 // The trees are copied, so that no other thread can meet one while it grows.
@@ -64,6 +86,8 @@ void bind_sampling(nb::module_& module) {
            nb::arg("forced_eos_token_id"), nb::arg("suppress_tokens"))
       .def("act", &Processors::act)
       .def("only_bans", &Processors::only_bans)
+      .def("edits", edits_by_token)
+      .def("apply_to_top", apply_to_top)
       .def(
           "apply",
           [](const Processors& processors, const Editable& logits, const Indices& answer) {
@@ -96,6 +120,11 @@ void bind_sampling(nb::module_& module) {
              }
              return std::pair(to_array(std::move(tokens)), to_array(std::move(logprobs)));
            })
+      .def_prop_ro("settings",
+                   [](const Sampler& self) {
+                     return std::tuple(self.temperature, self.top_k, self.top_p, self.min_p,
+                                       self.seed);
+                   })
       .def("drafted_from", &Sampler::drafted_from)
       .def("with_noise", &Sampler::with_noise);
 }
@@ -144,7 +173,12 @@ void bind_drafting(nb::module_& module) {
                                    {drafting.first, drafting.second},
                                    {verifying.first, verifying.second}});
            })
+      .def_ro_static("RANKS", &DraftTree::kRanks)
       .def("__len__", &DraftTree::size)
+      .def("clear", &DraftTree::clear)
+      .def("token", &DraftTree::token)
+      .def("parent", &DraftTree::parent)
+      .def("next_to_expand", &DraftTree::next_to_expand)
       .def("expand", &DraftTree::expand)
       .def("add", &DraftTree::add)
       .def("chance", &DraftTree::chance)

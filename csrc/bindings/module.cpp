@@ -133,6 +133,8 @@ void bind_slot_table(nb::module_& module) {
              for (; slots.size() < count; at += step) slots.push_back(table.slots()[at]);
              return slots;
            })
+      .def("to_array", [](const SlotTable& table) { return to_array(table.slots()); })
+      .def_prop_ro("limit", &SlotTable::limit)
       .def("first", &SlotTable::first)
       .def("extended", &SlotTable::extended)
       .def("lay_out", [](const SlotTable& table, int uncached, const Indices& parents) {

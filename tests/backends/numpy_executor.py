@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headlong.backends.executor import Output
+from headlong.backends.executor import DeviceTraits, Output
 from headlong.checkpoint.tensors import widen
 from headlong.core.batch import GIVEN
 from headlong.models import operations as op
@@ -54,7 +54,7 @@ class Matrix:
 
 
 class Cache:
-    def __init__(self, layers, heads, head_size):
+    def __init__(self, layers, heads, head_size, precision):
         self.shape, self.entries = (2, heads, head_size), {}
         self.slot_bytes = 4 * layers * math.prod(self.shape)
 
@@ -93,7 +93,7 @@ class Head:
 
 
 class NumpyExecutor:
-    kv_cache, lm_head = Cache, Head
+    traits, kv_cache, lm_head = DeviceTraits(), Cache, Head
 
     def draft_loop(self, *_):
         return None

@@ -1,5 +1,6 @@
 """Loads the draft models that requests name."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from weakref import WeakValueDictionary
@@ -11,7 +12,7 @@ from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
 from headlong.api.trained import load_trained
 from headlong.backends.base import Backend
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import find_config, locate, model_config
+from headlong.checkpoint.files import Files, find_config, locate, model_config
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError
 from headlong.models import ARCHITECTURES
@@ -79,17 +80,26 @@ class _Loader:
         config = model_config(files)
         if is_drafter(config):
             return load_trained(files, config, self.target)
-        loaded = place_checkpoint(files, config, self._options_for(config), self.placement.executor)
+        loaded = self._place(files, config)
         start = None
         if loaded.backend.encoder:
             generation = find_config(files, "generation_config.json")
             start = read_defaults(config, generation, loaded.backend).start_token
         return self._fit(loaded, load_tokenizer(files, self.options.trust_remote_code), start)
 
+    def _place(self, files: Files, config: Config) -> LoadedModel:
+        options = self._options_for(config)
+        if self.placement.backend == "triton":
+            with suppress(HeadlongError):
+                return place_checkpoint(files, config, replace(options, backend="triton"))
+            # What the GPU cannot take runs where it would without one.
+            options = options if self.options.names_a_gpu else replace(options, device="cpu")
+        return place_checkpoint(files, config, options, self.placement.executor)
+
     def _options_for(self, config: Config) -> LoadOptions:
         precision = self.options.precision
         if self.options.quantized:
-            # A small model loses too much in int4, and only the native engine can quantize.
+            # A small model loses too much in int4, and the torch back end cannot quantize.
             precision = "int8" if config.text("model_type") in ARCHITECTURES else "full"
         return replace(
             self.options,
@@ -122,5 +132,5 @@ class _Loader:
             longest_text=longest_answer if backend.encoder else context_length,
             start_token=start_token,
             reuses_prefixes=self.options.reuse_prefixes and backend.shares_slots,
-            lacks_guarantee=(self.placement.backend, placement.backend) == ("native", "torch"),
+            lacks_guarantee=placement.backend == "torch" != self.placement.backend,
         )

@@ -17,7 +17,7 @@ from headlong.core.precision import PRECISIONS, Precision
 CorpusSource: TypeAlias = Sequence[str] | str | os.PathLike[str]
 
 _precision = partial(checks.choice, choices=PRECISIONS)
-_backend = partial(checks.choice, choices=("auto", "native", "torch"))
+_backend = partial(checks.choice, choices=("auto", "native", "triton", "torch"))
 _threads = partial(checks.integer, low=1, high=1024)
 _length = partial(checks.integer, low=2, high=MAX_SIZE)
 
@@ -45,7 +45,7 @@ class LoadOptions:
         None, _threads, "CPU threads; by default, the physical cores that this process may use."
     )
     backend: Annotated[str, LOADING, NO_TRAIN] = option(
-        "auto", _backend, "native, torch, or auto: torch for a GPU or a model that native lacks."
+        "auto", _backend, "triton (GPU), native (CPU), torch, or auto: the first that can run it."
     )
     revision: Annotated[str | None, LOADING] = option(
         None, checks.text, "A branch, tag or commit on the Hugging Face hub."
@@ -83,11 +83,13 @@ class LoadOptions:
         if self.backend == "native" and self.names_a_gpu:
             raise HeadlongError(
                 f"The native back end runs only on the CPU. For the device {self.device}, set "
-                "backend to 'torch'."
+                "backend to 'auto'."
             )
-        if self.quantized and (self.backend == "torch" or self.names_a_gpu):
+        if self.backend == "triton" and self.device == "mps":
+            raise HeadlongError("The Triton back end needs CUDA. For mps, set backend to 'torch'.")
+        if self.quantized and (self.backend == "torch" or self.device == "mps"):
             raise HeadlongError(
-                f"The precision {self.precision} exists only on the native back end, on the CPU. "
+                f"The precision {self.precision} exists only on the native and Triton back ends. "
                 "On the torch back end, choose 'full' or 'bfloat16'."
             )
         # A cached prefix is an earlier request's text too.

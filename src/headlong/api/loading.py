@@ -134,7 +134,7 @@ def _assemble(
         backend = replace(backend, masking=replace(masking, token=mask))
     if options.context_length:
         checks.integer("This model's context_length", context_length, high=positions or MAX_SIZE)
-    for notice in filter(None, [loaded.why_torch, loaded.why_plain]):
+    for notice in filter(None, [loaded.why_fallback, loaded.why_plain]):
         warnings.warn(notice, HeadlongWarning, stacklevel=4)
     prompts = PromptEncoder(
         tokenizer,

@@ -35,7 +35,7 @@ class Model:
 
     @property
     def backend(self) -> str:
-        """Either "native" or "torch"."""
+        """One of "native", "triton" and "torch"."""
         return self._placement.backend
 
     @property

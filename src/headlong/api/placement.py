@@ -1,11 +1,12 @@
 """Chooses a model's back end and device, and puts it there. PyTorch is imported only if needed."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from headlong.api.gpu import asks_for_triton, on_gpu
 from headlong.api.load_options import LoadOptions
 from headlong.backends.assembly import assemble
 from headlong.backends.base import Backend
@@ -25,7 +26,7 @@ class Placement(NamedTuple):
     precision: str
     # The same weights with a KV cache of their own, for when the model drafts for another.
     twin: Callable[[], Backend]
-    # A draft model shares it, and so its threads.
+    # Of the native engine. A draft model shares it, and so its threads.
     executor: Executor | None = None
 
 
@@ -36,8 +37,8 @@ class LoadedModel:
     context_length: int
     # The positions that a table of embeddings holds, if the model has one.
     positions: int | None
-    # For the user: why `auto` left the native engine, and why the model takes no drafts.
-    why_torch: str | None = None
+    # For the user: why `auto` passed over a better back end, and why the model takes no drafts.
+    why_fallback: str | None = None
     why_plain: str | None = None
 
 
@@ -45,30 +46,35 @@ def place_checkpoint(
     files: Files, config: Config, options: LoadOptions, executor: Executor | None = None
 ) -> LoadedModel:
     with _memory_for(files.name):
-        if config.text("model_type") in NATIVE_ONLY and not config.values.get("is_decoder"):
-            if options.backend == "torch" or options.names_a_gpu:
-                raise HeadlongError(f"{files.name} runs only on the native back end, on the CPU.")
-            architecture = find_architecture(config)(config, Weights.read(files))
-            return _on_native(architecture, options, executor)
+        fills_masks = config.text("model_type") in NATIVE_ONLY and not config.values.get("is_decoder")
         reason = None
-        # Only the native engine has the guarantee, so a GPU that is merely there is not taken.
-        if options.backend == "auto" and options.names_a_gpu:
-            reason = f"The native engine cannot run on {options.device}."
-        elif options.backend != "torch":
+        if options.backend != "torch":
             try:
-                if options.trust_remote_code and config.has("auto_map"):
+                if options.trust_remote_code and config.has("auto_map") and not fills_masks:
                     raise NotNativeError("The native engine cannot run a checkpoint's own code.")
                 architecture = find_architecture(config)(config, Weights.read(files))
-                return _on_native(architecture, options, executor)
+                return _on_own_kernels(architecture, options, executor)
             except NotNativeError as error:
+                if fills_masks:
+                    raise
                 reason = _may_fall_back(error, options)
+        if fills_masks:
+            raise HeadlongError(f"{files.name} runs only on the native and Triton back ends.")
         require_torch(f"{reason} The torch back end" if reason else "The torch back end")
         from headlong.backends.torch.devices import find_device
         from headlong.backends.torch.pretrained import load_pretrained
 
-        device = find_device(options.device)
-        model = load_pretrained(files, config, options.precision, device, options.trust_remote_code)
-        return _on_torch(model, options, reason, options.reuse_prefixes)
+        def on(name: str) -> LoadedModel:
+            device, trust = find_device(name), options.trust_remote_code
+            model = load_pretrained(files, config, options.precision, device, trust)
+            return _on_torch(model, options, reason, options.reuse_prefixes)
+
+        if options.device != "auto" or find_device("auto").type == "cpu":
+            return on(options.device)
+        with suppress(MemoryError):
+            return on("auto")
+        reason = f"{reason or ''} The model does not fit in the GPU's memory.".lstrip()
+        return on("cpu")
 
 
 def place_object(model: Any, options: LoadOptions) -> LoadedModel:
@@ -108,9 +114,26 @@ def _may_fall_back(error: NotNativeError, options: LoadOptions) -> str:
             f"{error} The torch back end may run this model, but not in "
             f"{options.precision}: leave precision out."
         ) from None
-    if options.backend == "native":
+    if options.backend != "auto":
         raise HeadlongError(f"{error} Set backend to 'auto' or 'torch'.") from None
     return str(error)
+
+
+def _on_own_kernels(
+    architecture: Architecture, options: LoadOptions, executor: Executor | None = None
+) -> LoadedModel:
+    if options.device == "mps":
+        raise NotNativeError("The native engine cannot run on mps.")
+    if not asks_for_triton(options):
+        return _on_native(architecture, options, executor)
+    if not isinstance(found := on_gpu(architecture, options), str):
+        return _loaded(architecture, options, found.backend, "triton", found.device)
+    if options.backend == "triton":
+        raise HeadlongError(found)
+    if options.names_a_gpu:
+        raise NotNativeError(found)
+    why = f"{found} Using the CPU. Set device to 'cpu' to accept that."
+    return replace(_on_native(architecture, options, executor), why_fallback=why)
 
 
 def _on_native(
@@ -118,24 +141,38 @@ def _on_native(
 ) -> LoadedModel:
     executor = executor or NativeExecutor(options.threads)
     backend = assemble(executor, architecture, options.precision)
+    return _loaded(architecture, options, backend, "native", "cpu", executor)
+
+
+def _loaded(
+    architecture: Architecture,
+    options: LoadOptions,
+    backend: Backend,
+    name: str,
+    device: str,
+    executor: Executor | None = None,
+) -> LoadedModel:
     assert backend.twin is not None
     return LoadedModel(
         backend,
-        Placement("native", "cpu", options.precision, backend.twin, executor),
+        Placement(name, device, options.precision, backend.twin, executor),
         options.context_length or architecture.context_length,
         architecture.positions,
     )
 
 
 def _standing_in(model: Any, options: LoadOptions) -> LoadedModel:
-    """The native engine on a copy of the object's weights, if it computes what the object does."""
+    """Our kernels on a copy of the object's weights, if they compute what the object does."""
     from headlong.backends.torch import TorchModel, objects, probe
 
     config = objects.config_of(model)
     describe = find_architecture(config)
     if describe in NATIVE_ONLY.values() and not config.values.get("is_decoder"):
         raise HeadlongError("A model that fills masks is loaded by its name or its folder.")
+    if options.backend == "native" and model.device.type != "cpu":
+        raise NotNativeError(f"The native engine cannot stand in for a model on {model.device}.")
     objects.require_stock(model)
+    options = replace(options, device=str(model.device))
     try:
         architecture = describe(config, objects.weights_of(model))
     except NotNativeError:
@@ -143,13 +180,13 @@ def _standing_in(model: Any, options: LoadOptions) -> LoadedModel:
     except HeadlongError as error:
         raise NotNativeError("The model's weights are not laid out as its config says.") from error
     # Quantized weights give other logits by design, so the check is of the full ones.
-    full = _on_native(architecture, replace(options, precision="full"))
+    full = _on_own_kernels(architecture, replace(options, precision="full"))
     if not probe.stands_in(full.backend, TorchModel(model, options.threads)):
         raise NotNativeError("The model's logits are not those of its plain architecture.")
     if options.precision == "full":
         return full
     del full
-    return _on_native(architecture, options)
+    return _on_own_kernels(architecture, options)
 
 
 def _on_torch(

@@ -34,8 +34,8 @@ def find_weights(files: Files, config: Config, target_fingerprint: str) -> Path:
 def load_trained(files: Files, config: Config, target: Backend) -> LoadedDrafter:
     if (variants := target.variants) is None:
         raise HeadlongError(
-            f"{files.name} is a trained drafter, and those run only on the native back end. Set "
-            "backend to 'native'."
+            f"{files.name} is a trained drafter, and those do not run on the torch back end. Set "
+            "backend to 'native' or 'triton'."
         )
     path = find_weights(files, config, variants.fingerprint())
     design = design_files.read_design(path, lambda name: Tensor(name, "F32", np.empty(0)))

@@ -41,7 +41,7 @@ class _PackedModel:
     masking: Masking | None
 
     def backend(self) -> Backend:
-        cache = self.executor.kv_cache(*self.cache_shape)
+        cache = self.executor.kv_cache(*self.cache_shape, self.precision)
         decoder = PackedDecoder(self.executor, cache, self.decoder, self.head)
         weights = self.head.matrix.rows * self.head.matrix.inputs
         screened = weights <= _MAX_SCREEN_SHARE * self.spare_bytes
@@ -59,4 +59,5 @@ class _PackedModel:
             variants=DecoderVariants(decoder, self.precision),
             twin=self.backend,
             masking=self.masking,
+            traits=self.executor.traits,
         )

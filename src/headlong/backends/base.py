@@ -1,9 +1,10 @@
 """A loaded model as the engine sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from headlong.backends.executor import DeviceTraits
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking, ModelRunner
 from headlong.core.draft import DraftShape
@@ -45,3 +46,4 @@ class Backend:
     # Makes the same model with a KV cache of its own, which another thread may use.
     twin: "Callable[[], Backend] | None" = None
     masking: Masking | None = None
+    traits: DeviceTraits = field(default_factory=DeviceTraits)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 import numpy.typing as npt
 
 from headlong.core import _native
-from headlong.core.batch import Floats, SequenceRows
+from headlong.core.batch import Floats, RowSampling, SequenceRows
 from headlong.core.precision import Precision
 from headlong.models import operations as op
 
@@ -40,7 +40,7 @@ class PackedMatrix(Protocol):
 
     @property
     def exact(self) -> bool:
-        """Whether it is multiplied in float32, and so can also serve as an embedding table."""
+        """Whether it holds the weights as stored, and so can also serve as an embedding table."""
 
     def read(self, rows: Sequence[int], /) -> Floats:
         """Dequantized. A gated matrix may number its rows in any order."""
@@ -100,8 +100,33 @@ class LogitsKernel(Protocol):
         """A few logits for one row of `hidden`. The prepared rows stay as they are."""
 
 
+class SamplingKernel(LogitsKernel, Protocol):
+    """The LM head of a device that `samples`."""
+
+    def prepare_sampled(
+        self, hidden: DeviceArray, wanted: Mapping[int, RowSampling], /
+    ) -> list[bool]:
+        """As `prepare`, and brings back what `sample` will be asked about these rows."""
+
+
+@dataclass(frozen=True)
+class DeviceTraits:
+    """What the engine must know of where passes run. The defaults are a CPU's."""
+
+    # Logits are computed when first asked for, this many rows at a time. That bounds their memory,
+    # and the rows far behind a draft's first rejected token never get any.
+    logit_rows: int = 84
+    # Whether each question to the LM head is a transfer, so that rows are best sampled together.
+    samples: bool = False
+    # Counts the first runs of kernels and graphs. A pass that includes one is not worth timing.
+    warm_ups: Callable[[], int] = int
+
+
 class Executor(Protocol):
     """It is given back only matrices and caches of its own. A misfit raises ValueError."""
+
+    @property
+    def traits(self) -> DeviceTraits: ...
 
     def pack(
         self,
@@ -115,7 +140,7 @@ class Executor(Protocol):
     def quantize(self, matrix: Any, precision: Precision, smoothing: Floats) -> PackedMatrix:
         """Each input's weights are multiplied by its smoothing factor, and the input divided."""
 
-    def kv_cache(self, layers: int, heads: int, head_size: int) -> KVStorage: ...
+    def kv_cache(self, layers: int, heads: int, head_size: int, precision: Precision) -> KVStorage: ...
     def compile(self, steps: Sequence[Step], cache: Any) -> CompiledProgram:
         """Many programs are kept for long, so none should hold activations between passes."""
 

@@ -24,7 +24,7 @@ _MAX_MEMORY_SHARE = 0.5
 # No more than this share of the weights gets 8 bits in a copy of 4.
 _MAX_PRECISE_SHARE = 0.05
 # The quantized head seldom ranks a token lower than the original does by more places than this.
-_EXTRA_CANDIDATES = 2
+EXTRA_CANDIDATES = 2
 # Of a whole row of logits, this many of the best are the original head's.
 _RESCORED_LOGITS = 8
 _NO_SCORES = cast("Scores", None)
@@ -142,7 +142,7 @@ class _RescoredScores(Scores):
 
     def top(self, row: int, count: int) -> list[tuple[int, float]]:
         quantized = self.quantized
-        top = quantized.top(row, count + _EXTRA_CANDIDATES)
+        top = quantized.top(row, count + EXTRA_CANDIDATES)
         tokens = [token for token, _ in top]
         logits = self.original_head.logits_of(quantized.hidden, quantized.rows[row], tokens)
         self.rescored_row = row

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -11,16 +12,13 @@ from headlong.backends.executor import (
     Executor,
     KVStorage,
     Output,
+    SamplingKernel,
     Step,
 )
 from headlong.backends.packing import HIDDEN, PackedLayer, PackedProgram
 from headlong.core import _native
-from headlong.core.batch import Floats, ForwardBatch, Scores
+from headlong.core.batch import Floats, ForwardBatch, RowSampling, Scores
 from headlong.core.errors import NotFiniteError
-
-# Logits are computed when first asked for, this many rows at a time. That bounds their memory,
-# and the rows far behind a draft's first rejected token never get any.
-_BLOCK_ROWS = 84
 
 
 class LMHead:
@@ -37,6 +35,7 @@ class LMHead:
         """A head for only a part of the vocabulary has a `shortlist`: the token of each row."""
         self.kernel, self.matrix = executor.lm_head(*layer, screened), layer.matrix
         self.shortlist, self.vocabulary_size = shortlist, vocabulary_size
+        self._block_rows = executor.traits.logit_rows
         self._finite: list[bool] = []
         self._hidden: DeviceArray = None
         self._first = 0
@@ -45,11 +44,17 @@ class LMHead:
         """The kernel is about to be given other rows."""
         self._hidden = None
 
-    def project(self, hidden: DeviceArray, row: int) -> int:
+    def project(self, hidden: DeviceArray, row: int, sampling: Mapping[int, RowSampling]) -> int:
         """Returns the row's number in the block."""
         if hidden is not self._hidden or not 0 <= row - self._first < len(self._finite):
             self.forget()
-            self._finite = self.kernel.prepare(hidden[row : row + _BLOCK_ROWS])
+            end = row + self._block_rows
+            if sampling:
+                wanted = {at - row: one for at, one in sampling.items() if row <= at < end}
+                kernel = cast("SamplingKernel", self.kernel)
+                self._finite = kernel.prepare_sampled(hidden[row:end], wanted)
+            else:
+                self._finite = self.kernel.prepare(hidden[row:end])
             self._hidden, self._first = hidden, row
         if not self._finite[row - self._first]:
             raise NotFiniteError(
@@ -67,6 +72,7 @@ class ProgramScores(Scores):
     # Those of the whole pass, of which `rows` are this sequence's.
     outputs: Mapping[str, DeviceArray]
     hidden: DeviceArray
+    sampling: Mapping[int, RowSampling]
     rows: range
 
     def best(self, row: int) -> int:
@@ -113,7 +119,7 @@ class ProgramScores(Scores):
         return self.hidden[self.rows[row]]
 
     def _place(self, row: int) -> int:
-        return self.head.project(self.hidden, self.rows[row])
+        return self.head.project(self.hidden, self.rows[row], self.sampling)
 
 
 @dataclass(eq=False)
@@ -141,10 +147,13 @@ class ProgramRunner:
         if spread > 1:
             hidden = hidden.reshape(-1, head.matrix.inputs)
         scores, end = [], 0
+        sampling: dict[int, RowSampling] = {}
         for rows in batch:
             count = sum(part.outputs for part in rows.parts) if rows.siblings else rows.outputs
             first, end = end, end + count * spread
-            scores.append(ProgramScores(head, outputs, hidden, range(first, end)))
+            if rows.sampling:
+                sampling |= {first + row: one for row, one in rows.sampling.items()}
+            scores.append(ProgramScores(head, outputs, hidden, sampling, range(first, end)))
         return scores
 
 

@@ -82,11 +82,10 @@ def train(
     folder.check(overwrite)
     with open_inputs(source, file_format, encoding, template) as inputs:
         rows = [PromptRow(line, prompt) for line, prompt, _ in _read(inputs)]
-    teacher = load_teacher(model, loading)
+    teacher = load_teacher(model, loading, device)
     options["num_beams"] = 1  # Whatever the checkpoint asks for.
-    runner = runner_of(teacher.model)
-    runner.builder.options(options)
-    if runner.scheduler.backend.masking:
+    runner_of(teacher.model).builder.options(options)
+    if runner_of(teacher.model).scheduler.backend.masking:
         raise HeadlongError("A diffusion model drafts for itself. Only --kind filter is for one.")
     accelerator = start_accelerator(device, loading.get("threads"), budget)
     course = TrainingRun(chosen, teacher, folder, budget, accelerator, report)

@@ -87,14 +87,18 @@ class WorkerResources:
             os.chdir(self.folder)
         # Ray counts hyperthreads as CPUs.
         keywords: dict[str, Any] = {"threads": min(self.cpus, usable_cores())}
-        return load(self.model, **keywords | self.loading)
+        keywords |= self.loading
+        # A GPU that Ray has not set aside for this worker is somebody else's.
+        if not self.gpus and keywords.get("device", "auto") == "auto":
+            keywords["device"] = "cpu"
+        return load(self.model, **keywords)
 
 
 def plan_workers(model: str, loading: dict[str, Any], size: int | None = None) -> WorkerResources:
     """By default a worker takes a whole machine, so that each holds the model only once."""
     import ray
 
-    gpus = int(str(loading.get("device")).startswith("cuda"))
+    gpus = int(str(loading.get("device")).startswith("cuda") or loading.get("backend") == "triton")
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     # For each machine that can run a worker: its CPUs, and how many workers it has GPUs for.
     capacities = [

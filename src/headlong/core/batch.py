@@ -1,9 +1,9 @@
 """The one call that a model answers: flat rows in, scores out."""
 
 import copy
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, Self, TypeAlias, TypeVar, cast
+from typing import NamedTuple, Protocol, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -120,6 +120,20 @@ class TreeGrowth:
     rows: Sequence[int] = ()
 
 
+class RowSampling(NamedTuple):
+    """How the token after a row will be chosen, if the verifier gets that far."""
+
+    sampler: _native.NativeSampler
+    processors: _native.LogitsProcessors
+    answer: tuple[int, ...]
+    # The draft tokens between the answer and the one to choose.
+    path: tuple[int, ...] = ()
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.answer, *self.path]
+
+
 @dataclass(slots=True)
 class SequenceRows:
     """One sequence's share of a pass.
@@ -153,6 +167,8 @@ class SequenceRows:
     siblings: Sequence["SequenceRows"] = ()
     # Only for a runner that `grows_trees`. The rows then get no scores.
     growth: TreeGrowth | None = None
+    # For a device that `samples`, by output row. It changes no result.
+    sampling: Mapping[int, RowSampling] | None = None
 
     @property
     def parts(self) -> Sequence["SequenceRows"]:

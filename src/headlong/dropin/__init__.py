@@ -32,10 +32,10 @@ def custom_generate(
         prediction: What the answer will probably resemble: a text or token ids, or a list with
             one of those, or None, for each prompt.
         draft: "auto", "none", another method, or a second model.
-        backend: "auto", "native" or "torch".
+        backend: "auto", "native", "triton" or "torch".
         remember: Whether anything of a call's text may stay in memory, to speed up later ones.
 
-    On the native engine a model in 16 bits gives the float32 answer of the same weights.
+    On the native and Triton back ends a model in 16 bits gives the float32 answer of the same weights.
     What Headlong cannot do goes to transformers' own loop, with a warning.
     """
     require_torch("headlong.custom_generate")

@@ -34,7 +34,7 @@ class DropinEngine:
 @dataclass(frozen=True)
 class _CachedEngine:
     load_options: LoadOptions
-    # The native engine has a copy of the weights. The torch back end reads the model's own.
+    # Our own back ends have a copy of the weights. The torch back end reads the model's own.
     copies_weights: bool
     fingerprint: Hashable
     # The engine, or why there is none.
@@ -67,19 +67,19 @@ def _build(model: Any, load_options: LoadOptions) -> tuple[DropinEngine | str, b
         # An entry that held its model would keep it alive.
         placed = place_object(weakref.proxy(model), load_options)
     except HeadlongError as error:
-        if load_options.backend == "native":
+        if load_options.backend in ("native", "triton"):
             raise
         return str(error), True
     if placed.why_plain:
         return placed.why_plain, False
-    if placed.why_torch:
-        warnings.warn(placed.why_torch, HeadlongWarning, stacklevel=2)
+    if placed.why_fallback:
+        warnings.warn(placed.why_fallback, HeadlongWarning, stacklevel=2)
     longest = placed.positions or limits.steady_length(model.config)
     scheduler = Scheduler(placed.backend, load_options.reuse_prefixes)
     tokenizer = _find_tokenizer(model)
     supply_assistants(scheduler.target, load_options, placed.placement, tokenizer)
     scheduler.target.supplies.put(RetrievalSettings(remember=load_options.remember))
-    return DropinEngine(placed, scheduler, tokenizer, longest), placed.placement.backend == "native"
+    return DropinEngine(placed, scheduler, tokenizer, longest), placed.placement.backend != "torch"
 
 
 def _find_tokenizer(model: Any) -> Tokenizer | None:

@@ -23,7 +23,7 @@ def speed_up(
     """Raises UnfitError only before anything has been generated."""
     call.require_fit()
     engine = engine_for(call.model, load_options)
-    if engine.placed.placement.backend == "native":
+    if engine.placed.placement.backend != "torch":
         call.require_float32()
     requests = requests_for(call, engine, prediction)
     if len(requests) > 1 and engine.placed.backend.drafts is not DraftShape.TREE:

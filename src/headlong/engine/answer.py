@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from headlong.core.batch import Floats, Scores
+from headlong.core.batch import Floats, RowSampling, Scores
 from headlong.core.draft import Distribution, Draft, Origin
 from headlong.core.request import Request
 from headlong.core.result import Chunk, FinishReason, Hypothesis, Logprob, Result, Stats
@@ -57,6 +57,9 @@ class Answer:
 
     def choose(self, scores: Scores, row: int) -> int:
         return self._selector.choose(scores, row, self.tokens)
+
+    def sampling(self, draft: Draft) -> dict[int, RowSampling]:
+        return self._selector.sampling(self.tokens, draft)
 
     def logits(self, scores: Scores, row: int) -> Floats:
         logits = self._selector.processed(scores, row, self.tokens)

@@ -248,11 +248,13 @@ class Scheduler:
     def _run(self, batch: _Batch) -> None:
         curve = self.target.curves.get(batch[0][1].runner)
         started = curve.start_timing() if curve else 0.0
+        warm_ups = self.backend.traits.warm_ups()
         try:
             all_scores = self._forward(batch)
         except MemoryError:
-            for job, _ in batch:
-                self._end(job, OutOfMemoryError())
+            # The largest goes, and the others try again.
+            largest, _ = max(batch, key=lambda one: (len(one[1].tokens), one[0].slots))
+            self._end(largest, OutOfMemoryError())
             return
         except Exception:
             # If no request fails by itself, this came from a signal handler.
@@ -262,7 +264,7 @@ class Scheduler:
         for (job, _), scores in zip(batch, all_scores, strict=True):
             self._resume(job, scores)
         self._in_flight = []
-        if curve:
+        if curve and warm_ups == self.backend.traits.warm_ups():
             passes, scored, unscored = 1, 0, 0
             for _, rows in batch:
                 for part in rows.parts:

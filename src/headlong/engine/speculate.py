@@ -46,7 +46,10 @@ def speculate(
 
             if guidance:
                 yield from guidance.follow(tuple(answer.tokens), draft)
-            scores = yield (rows := sequence.rows(uncached, draft))
+            rows = sequence.rows(uncached, draft)
+            if scheduler.backend.traits.samples and draft.distributions is None:
+                rows.sampling = answer.sampling(draft)
+            scores = yield rows
             # The prompt's last row is the one that gives the first token.
             answer.trace.lap_model((len(uncached) - 1) / len(rows.tokens))
             accepted = verifier.verify(draft, scores, answer)

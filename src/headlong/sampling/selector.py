@@ -6,7 +6,8 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from headlong.core.batch import Floats, Scores
+from headlong.core.batch import Floats, RowSampling, Scores
+from headlong.core.draft import Draft
 from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.core.result import Logprob
@@ -50,6 +51,20 @@ class TokenSelector:
                 return token
         logits = self.usable(scores, row, answer)
         return self.sampler.sample(logits, len(answer)) if self.sampler else int(logits.argmax())
+
+    def sampling(self, answer: Sequence[int], draft: Draft) -> dict[int, RowSampling]:
+        """What `choose` will ask of `Scores.sample`, for the root's row and each node's."""
+        if not self.is_native:
+            return {}
+        paths: list[tuple[int, ...]] = [()]
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            paths.append((*paths[parent + 1], token))
+        before = tuple(answer)
+        return {
+            row: RowSampling(self.native_sampler, self.processors, before, path)
+            for row, path in enumerate(paths)
+            if self.sampler or self.processors.act(len(before) + len(path))
+        }
 
     def usable(self, scores: Scores, row: int, answer: Sequence[int]) -> Floats:
         """The processed logits, of which one is finite."""

@@ -72,6 +72,7 @@ class TrainingRun:
                 stack.enter_context(self.folder.claimed(self._identity(rows, options), overwrite))
                 if not self.folder.checkpoint.is_file():
                     self._answer(rows, options, kv_layers)
+            self.teacher.unload()
             signals = torch.tensor([budget.signal], device=self.accelerator.device)
             budget.signal = int(self.accelerator.gather(signals).max())
             progress = None if budget.signal else self._train(kv_layers)

@@ -1,5 +1,7 @@
 """The target model: loaded to answer prompts, and described for the weights that it shares."""
 
+import gc
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +18,7 @@ from headlong.models.design_files import TargetName, is_drafter
 from headlong.models.operations import Architecture
 
 
-@dataclass(frozen=True)
+@dataclass
 class Teacher:
     model: Model
     architecture: Architecture
@@ -28,15 +30,23 @@ class Teacher:
             raise HeadlongError(f"{files.name} is no drafter that headlong train made.")
         return find_weights(files, config, self.name.fingerprint)
 
+    def unload(self) -> None:
+        """Once it has answered, training needs its memory."""
+        del self.model
+        gc.collect()
 
-def load_teacher(name: str, loading: Mapping[str, Any]) -> Teacher:
+
+def load_teacher(name: str, loading: Mapping[str, Any], device: str = "cpu") -> Teacher:
+    """`device` is the one that trains."""
     files = locate(name, loading.get("revision"))
     config = model_config(files)
     try:
         architecture = find_architecture(config)(config, Weights.read(files))
     except NotNativeError as error:
-        raise HeadlongError(f"{error} Trained drafters run only on the native engine.") from None
-    model = load(name, backend="native", **loading)
+        raise HeadlongError(f"{error} Trained drafters do not run on the torch back end.") from None
+    # Only the first process answers. If the Triton back end cannot, "auto" is the native engine.
+    on_gpu = device in ("auto", "cuda") and os.environ.get("RANK", "0") == "0"
+    model = load(name, device="auto" if on_gpu else "cpu", **loading)
     variants = runner_of(model).scheduler.backend.variants
     assert variants is not None
     return Teacher(model, architecture, TargetName(name, variants.fingerprint()))

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from headlong.backends import machine
-from headlong.backends.executor import CompiledProgram, Output, Step, TreeGrower
+from headlong.backends.executor import CompiledProgram, DeviceTraits, Output, Step, TreeGrower
 from headlong.core import _native, checks
 from headlong.core.batch import Floats, SequenceRows
 from headlong.core.errors import unknown_name
@@ -26,6 +26,7 @@ _segment = attrgetter(
 
 
 class NativeExecutor:
+    traits = DeviceTraits()
     usable_memory = staticmethod(machine.usable_memory)
     available_memory = staticmethod(machine.available_memory)
 
@@ -54,7 +55,7 @@ class NativeExecutor:
     ) -> _native.Matrix:
         return self._engine.quantize(matrix, _native.Precision[precision], smoothing)
 
-    def kv_cache(self, layers: int, heads: int, head_size: int) -> _native.KVCache:
+    def kv_cache(self, layers: int, heads: int, head_size: int, precision: Precision) -> _native.KVCache:
         return _native.KVCache(self._engine, layers, heads, head_size)
 
     def compile(self, steps: Sequence[Step], cache: _native.KVCache) -> CompiledProgram:

@@ -47,14 +47,13 @@ def generation_config_of(model: Any) -> Config:
 
 
 def weights_of(model: Any) -> Weights:
-    """Views of the model's own memory. Tied weights are one tensor, and so are packed once."""
+    """Views of the model's memory, or copies from a GPU. Tied weights are one tensor."""
     views: dict[Hashable, Tensor] = {}
-    tensors = {
-        name: views.setdefault(
-            (value.data_ptr(), value.shape, value.stride()), from_torch(name, value)
-        )
-        for name, value in model.state_dict().items()
-    }
+    tensors = {}
+    for name, value in model.state_dict().items():
+        if (key := (value.data_ptr(), value.shape, value.stride())) not in views:
+            views[key] = from_torch(name, value.cpu())
+        tensors[name] = views[key]
     return Weights(model.__class__.__name__, tensors)
 
 
@@ -65,7 +64,8 @@ def require_stock(model: Any) -> None:
 
 
 def _first_change(model: Any) -> str | None:
-    if torch.is_autocast_enabled("cpu"):
+    device = model.device
+    if torch.is_autocast_enabled(device.type):
         return "under autocast"
     for name, module in model.named_modules():
         kind, where = type(module), f"in {name}" if name else "at its top"
@@ -80,7 +80,7 @@ def _first_change(model: Any) -> str | None:
         ):
             return f"with a hook {where}"
         for weight in module.parameters(recurse=False):
-            if weight.device.type != "cpu":
+            if weight.device != device or device.type not in ("cpu", "cuda"):
                 return f"on {weight.device}"
             if type(weight) is not torch.nn.Parameter or weight.dtype.itemsize not in (2, 4):
                 return f"with weights of another type {where}"

@@ -29,7 +29,7 @@ class ConfidentLayer(GuideMethod):
     def start(self, context: RequestContext) -> Adjust:
         backend = context.target.backend
         if (variants := backend.variants) is None:
-            raise HeadlongError("confident reads every layer, which needs the native back end.")
+            raise HeadlongError("confident reads every layer, which the torch back end cannot.")
         layers = range(variants.block_layers[-1] + 1)[-self.window :]
         runner = _LogitShiftRunner(backend.decoder, variants.layerwise, layers)
         aux_scorer = context.own(self.name, runner=runner)

@@ -51,7 +51,7 @@ class Superposed(Search):
 
     def start(self, context: RequestContext) -> Searching:
         if context.target.backend.variants is None:
-            raise HeadlongError("superposed mixes embeddings, which needs the native back end.")
+            raise HeadlongError("superposed mixes embeddings, which the torch back end cannot.")
         corpus = context.target.supplies.of(RetrievalSettings).corpus
         return partial(self._search, np.asarray(corpus.archive.tokens) if corpus else None)
 

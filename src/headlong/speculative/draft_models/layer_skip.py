@@ -11,7 +11,7 @@ from headlong.speculative.target import Target
 def variants_of(target: Target) -> DecoderVariants:
     if (variants := target.backend.variants) is None:
         raise HeadlongError(
-            "Only a model on the native back end can leave out layers. Choose another draft."
+            "The torch back end cannot leave out layers. Choose another draft."
         )
     return variants
 

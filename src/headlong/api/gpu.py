@@ -1,0 +1,77 @@
+"""Puts a model on the Triton back end, or says why not. PyTorch is imported only for a GPU."""
+
+import ctypes
+import os
+from typing import NamedTuple
+
+from headlong.api.load_options import LoadOptions
+from headlong.backends import trial
+from headlong.backends.assembly import assemble
+from headlong.backends.base import Backend
+from headlong.backends.native.executor import KERNELS_VARIABLE, NativeExecutor
+from headlong.core.errors import HeadlongError, first_line, missing_extra
+from headlong.models.operations import Architecture
+
+
+class OnGpu(NamedTuple):
+    backend: Backend
+    device: str
+
+
+def asks_for_triton(options: LoadOptions) -> bool:
+    if options.backend != "auto":
+        return options.backend == "triton"
+    if options.device != "auto":
+        return options.device.startswith("cuda")
+    # Whoever names a kernel set wants its bits.
+    return not os.environ.get(KERNELS_VARIABLE) and has_gpu()
+
+
+def has_gpu() -> bool:
+    """Asks NVIDIA's driver, which heeds CUDA_VISIBLE_DEVICES. Importing PyTorch takes seconds."""
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return False
+    return driver.cuInit(0) == driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu | str:
+    """Or why that cannot be. By then, the memory that it took is free again."""
+    try:
+        from headlong.backends.triton.device import release_memory
+    except ImportError:
+        return f"{missing_extra('gpu', 'The Triton back end')}."
+    try:
+        return _on_gpu(architecture, options)
+    except ImportError:
+        return f"{missing_extra('gpu', 'The Triton back end')}."
+    except MemoryError:
+        cause = "The model does not fit in the GPU's memory."
+    except Exception as error:  # The driver, the compiler and the kernels may fail in any way.
+        cause = f"{first_line(error).rstrip('.')}."
+    release_memory()
+    return f"The Triton back end cannot run here. {cause}"
+
+
+def _on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu:
+    from headlong.backends.triton.executor import TritonExecutor
+    from headlong.backends.triton.requirements import find_gpu, require_fit
+
+    device, precision = find_gpu(options.device), options.precision
+    executor = TritonExecutor(device)
+    require_fit(architecture, precision, executor.available_memory())
+    backend = assemble(executor, architecture, precision)
+    if _needs_trial(device.type):
+        if not trial.computes_alike([executor, NativeExecutor(options.threads)], architecture, precision):
+            raise HeadlongError("Its first layer does not give the native engine's result.")
+        if not trial.is_batch_invariant(backend, architecture.context_length):
+            raise HeadlongError("One row and many do not give the same bits on this GPU.")
+        if not trial.selects_as_the_host(backend):
+            raise HeadlongError("Its ranking or its sampling is wrong on this GPU.")
+    return OnGpu(backend, str(device))
+
+
+def _needs_trial(device: str) -> bool:
+    """The interpreter would take minutes, and tell nothing of any hardware."""
+    return device != "cpu"

@@ -1,0 +1,1 @@
+"""The Triton back end: our own kernels on an NVIDIA GPU."""

@@ -1,0 +1,67 @@
+"""The Triton kernels as an `Executor`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy.typing as npt
+import torch
+
+from headlong.backends.executor import DeviceTraits, Step
+from headlong.backends.triton.cache import DeviceCache
+from headlong.backends.triton.device import open_device
+from headlong.backends.triton.draft_loop import DeviceDraftLoop
+from headlong.backends.triton.head import DeviceHead
+from headlong.backends.triton.matrix import DeviceMatrix, pack
+from headlong.backends.triton.plans import Workspace
+from headlong.backends.triton.program import DeviceProgram
+from headlong.core.batch import Floats
+from headlong.core.precision import Precision
+from headlong.models import operations as op
+
+# Reading the head's weights for one more block costs more than these rows' logits.
+_LOGIT_ROWS = 256
+
+
+class TritonExecutor:
+    compile = staticmethod(DeviceProgram)
+    draft_loop = staticmethod(DeviceDraftLoop)
+
+    def __init__(self, where: torch.device) -> None:
+        self.device = device = open_device(where)
+        self.traits = DeviceTraits(_LOGIT_ROWS, True, lambda: device.warm_ups)
+        self._usable = device.free_memory()
+
+    def pack(
+        self,
+        parts: Sequence[npt.NDArray[Any]],
+        gated: bool,
+        precision: Precision,
+        smoothing: Floats | None,
+    ) -> DeviceMatrix:
+        return pack(self.device, parts, gated, precision, smoothing)
+
+    def quantize(self, matrix: DeviceMatrix, precision: Precision, smoothing: Floats) -> DeviceMatrix:
+        copy = matrix.quantized(precision, smoothing)
+        # Whoever builds a copy bit by bit times each.
+        self.device.wait()
+        return copy
+
+    def kv_cache(self, layers: int, heads: int, head_size: int, precision: Precision) -> DeviceCache:
+        dtype = torch.float32 if precision == "full" else torch.bfloat16
+        with self.device.running():
+            return DeviceCache(Workspace(self.device), layers, heads, head_size, dtype)
+
+    def lm_head(
+        self, matrix: DeviceMatrix, projection: op.Projection, screened: bool = False
+    ) -> DeviceHead:
+        return DeviceHead(matrix, projection)
+
+    def to_host(self, array: torch.Tensor) -> Floats:
+        with self.device.running():
+            return self.device.download(array)
+
+    def usable_memory(self) -> int:
+        return self._usable
+
+    def available_memory(self) -> int:
+        return self.device.free_memory()

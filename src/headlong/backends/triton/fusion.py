@@ -1,0 +1,99 @@
+"""Joins neighbouring operations that one kernel does, and puts their constants on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from headlong.backends.executor import Output, Step
+from headlong.backends.triton.cache import DeviceCache
+from headlong.backends.triton.linear import DeviceLinear, DeviceNorm
+from headlong.models import operations as op
+
+
+@dataclass(frozen=True)
+class PrepareHeads:
+    """The norms of the queries and keys, RoPE and StoreKV, or those of them that a layer has."""
+
+    buffer: op.Buffer
+    offset: int
+    query_heads: int
+    key_heads: int
+    size: int
+    angles: op.Buffer | None = None
+    kv_layer: int | None = None
+
+
+@dataclass(frozen=True)
+class FusedStep:
+    operation: op.Operation | Output | PrepareHeads
+    # An embedding table, RoPE's frequencies or a distance bias.
+    table: torch.Tensor | None = None
+    linear: DeviceLinear | None = None
+    norm: DeviceNorm | None = None
+    attention_output: str | None = None
+
+
+FusedSteps: TypeAlias = list[FusedStep]
+
+
+def fuse(steps: Sequence[Step], cache: DeviceCache) -> FusedSteps:
+    """KeepOutputs is left out: it saves only a part of the last layer, and only in a prefill."""
+    device, fused = cache.workspace.device, FusedSteps()
+    # Layers share their distance bias.
+    biases: dict[int, torch.Tensor | None] = {}
+    rest = [step for step in steps if not isinstance(step.operation, op.KeepOutputs)]
+    while rest:
+        operation, matrix, attention_output = rest.pop()
+        match operation:
+            case op.StoreKV():
+                fused.append(_ending_in(operation, rest, cache))
+            case op.Rope(buffer, heads, angles):
+                fused.append(FusedStep(PrepareHeads(buffer, 0, heads, 0, angles.width, angles)))
+            case op.Embed() | op.AddPositions():
+                fused.append(FusedStep(operation, matrix.weights))
+            case op.RopeTable(frequencies):
+                fused.append(FusedStep(operation, device.floats(frequencies)))
+            case op.Normalise(norm):
+                fused.append(FusedStep(operation, norm=DeviceNorm.of(device, norm)))
+            case op.Linear(projection):
+                fused.append(FusedStep(operation, linear=DeviceLinear.of(matrix, projection)))
+            case op.Attend(distance_bias=bias):
+                if id(bias) not in biases:
+                    biases[id(bias)] = device.floats(bias)
+                table = biases[id(bias)]
+                fused.append(FusedStep(operation, table, attention_output=attention_output))
+            case _:
+                fused.append(FusedStep(operation))
+    return fused[::-1]
+
+
+def _ending_in(store: op.StoreKV, before: list[Step], cache: DeviceCache) -> FusedStep:
+    """It takes the steps that it joins from the end of `before`."""
+    buffer, keys, size = store.buffer, cache.heads, cache.head_size
+    queries = store.offset // size
+    rope = before[-1].operation if before else None
+    if not (
+        isinstance(rope, op.Rope)
+        and rope.buffer is buffer
+        and (rope.heads, rope.angles.width, queries * size) == (queries + keys, size, store.offset)
+    ):
+        return FusedStep(PrepareHeads(buffer, store.offset, 0, keys, size, None, store.kv_layer))
+    before.pop()
+    heads = PrepareHeads(buffer, 0, queries, keys, size, rope.angles, store.kv_layer)
+    norms = [
+        one.norm
+        for (one, _, _), place in zip(before[-2:], [(0, queries), (store.offset, keys)], strict=False)
+        if isinstance(one, op.Normalise)
+        and one.source is one.out is buffer
+        and (one.offset, one.groups, len(one.norm.weight)) == (*place, size)
+        and not one.add_to_out
+        and one.norm.bias is None
+    ]
+    if len(norms) < 2 or norms[0].epsilon != norms[1].epsilon:
+        return FusedStep(heads)
+    del before[-2:]
+    both = op.Norm(np.concatenate([norm.weight for norm in norms]), norms[0].epsilon)
+    return FusedStep(heads, norm=DeviceNorm.of(cache.workspace.device, both))

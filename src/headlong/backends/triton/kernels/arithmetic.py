@@ -1,0 +1,117 @@
+"""Arithmetic in bfloat16, and float32 arithmetic that is built from it.
+
+Triton's interpreter holds bfloat16 as integers, and truncates to it. Whatever must differ there
+is in the first four functions.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def narrow(value: tl.tensor) -> tl.tensor:
+    """The nearest bfloat16."""
+    if INTERPRETED:
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(tl.abs(value) <= INFINITY, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = value.to(tl.bfloat16)
+    return result
+
+
+@triton.jit
+def computable(value: tl.tensor) -> tl.tensor:
+    """A bfloat16 value that may be added and multiplied. `narrow` takes the result."""
+    if INTERPRETED:
+        value = value.to(tl.float32)
+    return value
+
+
+@triton.jit
+def from_byte(code: tl.tensor) -> tl.tensor:
+    """As `computable` would give it."""
+    return code.to(tl.float32 if INTERPRETED else tl.bfloat16)
+
+
+@triton.jit
+def product(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """sums + left @ right, on the tensor cores."""
+    if INTERPRETED:
+        # NumPy's order of summation may depend on the row. In float64 that does not show.
+        exact = tl.dot(
+            left.to(tl.float32).to(tl.float64),
+            right.to(tl.float32).to(tl.float64),
+            out_dtype=tl.float64,
+        )
+        sums += exact.to(tl.float32)
+    else:
+        sums = tl.dot(left, right, sums)
+    return sums
+
+
+@triton.jit
+def pieces_of(value: tl.tensor) -> tl.tensor:
+    """Three bfloat16 values whose sum is this float32, largest first."""
+    high = narrow(value)
+    rest = value - high.to(tl.float32)
+    middle = narrow(rest)
+    return high, middle, narrow(rest - middle.to(tl.float32))
+
+
+@triton.jit
+def precise_product(
+    left: tl.tensor, high: tl.tensor, middle: tl.tensor, low: tl.tensor
+) -> tl.tensor:
+    """left @ (high + middle + low), without the products that are too small for float32 to hold.
+
+    Tensor cores truncate their sums, so the small products come first, and the caller adds the
+    result to its own sums.
+    """
+    sums = tl.zeros((left.shape[0], high.shape[1]), tl.float32)
+    if left.dtype == tl.bfloat16:
+        largest = left
+    else:
+        largest, second, third = pieces_of(left.to(tl.float32))
+        if left.dtype == tl.float32:
+            sums = product(third, high, sums)
+        sums = product(second, high, product(second, middle, sums))
+    return product(largest, high, product(largest, middle, product(largest, low, sums)))
+
+
+@triton.jit
+def stage(
+    values: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    staged: tl.tensor,
+    input_scales: tl.tensor,
+    stride: tl.constexpr,
+    pieces: tl.constexpr,
+) -> None:
+    """Writes a linear layer's inputs as its kernel reads them: [rows, pieces, inputs]."""
+    if input_scales is not None:
+        values *= tl.load(input_scales + column + 0 * row, mask, other=0)
+    to = staged + row.to(tl.int64) * (pieces * stride) + column
+    high, middle, low = pieces_of(values)
+    tl.store(to, high, mask)
+    if pieces == 3:
+        tl.store(to + stride, middle, mask)
+        tl.store(to + 2 * stride, low, mask)
+
+
+@triton.jit
+def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    if activation == "relu":
+        x = tl.where(x < 0, 0.0, x)  # Unlike tl.maximum, this keeps a NaN.
+    elif activation == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif activation == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif activation == "gelu_tanh":
+        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    return x

@@ -1,0 +1,236 @@
+"""What happens to each row by itself. A program takes whole rows, as many as their width allows."""
+
+import triton
+import triton.language as tl
+
+from headlong.backends.triton.kernels.arithmetic import activate, narrow, stage
+from headlong.backends.triton.kernels.indices import POSITION, ROWS, SLOT, field_of
+
+# Anything larger would round to infinity in bfloat16.
+_LARGEST = tl.constexpr(3.38e38)
+_NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+@triton.jit
+def move_rows(
+    indices: tl.tensor,
+    source: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    source_stride: tl.constexpr,
+    out_stride: tl.constexpr,
+    width: tl.constexpr,
+    source_field: tl.constexpr,
+    out_field: tl.constexpr,
+    add: tl.constexpr,
+    tile_rows: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """A field of a row's record may say which row is read, or written. If it is -1, none is."""
+    rows = tl.load(indices + ROWS)
+    if tl.program_id(0) * tile_rows >= rows:
+        return
+    row = (tl.program_id(0) * tile_rows + tl.arange(0, tile_rows))[:, None]
+    column = (tl.program_id(1) * block + tl.arange(0, block))[None, :]
+    read, written = row, row
+    if source_field is not None:
+        read = field_of(indices, row, source_field, row < rows)
+    if out_field is not None:
+        written = field_of(indices, row, out_field, row < rows)
+    mask = (row < rows) & (read >= 0) & (written >= 0) & (column < width)
+    values = tl.load(source + read.to(tl.int64) * source_stride + column, mask, other=0.0)
+    values = values.to(tl.float32) * scale
+    out += written.to(tl.int64) * out_stride + column
+    if add:
+        values += tl.load(out, mask, other=0.0)
+        tl.debug_barrier()
+    tl.store(out, values, mask)
+
+
+@triton.jit
+def rope_table(
+    indices: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    stride: tl.constexpr,
+    count: tl.constexpr,
+    tile_rows: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    rows = tl.load(indices + ROWS)
+    row = (tl.program_id(0) * tile_rows + tl.arange(0, tile_rows))[:, None]
+    column = tl.arange(0, block)[None, :]
+    position = field_of(indices, row, POSITION, row < rows).to(tl.float32)
+    angles = position * tl.load(frequencies + column, column < count, other=0.0)
+    mask = (row < rows) & (column < count)
+    tl.store(out + row * stride + column, tl.cos(angles), mask)
+    tl.store(out + row * stride + count + column, tl.sin(angles), mask)
+
+
+@triton.jit
+def _normalised(
+    values: tl.tensor,
+    column: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    epsilon: tl.tensor,
+    width: tl.constexpr,
+) -> tl.tensor:
+    inside = column < width
+    values = tl.where(inside, values, 0.0)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / width, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + epsilon)
+    values *= tl.load(weight + column, inside, other=0.0)
+    if bias is not None:
+        values += tl.load(bias + column, inside, other=0.0)
+    return values
+
+
+@triton.jit
+def _total(
+    source: tl.tensor,
+    bias: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    live: tl.tensor,
+    stride: tl.constexpr,
+    splits: tl.constexpr,
+) -> tl.tensor:
+    total = tl.load(source + column, live & inside, other=0.0)
+    for split in tl.static_range(1, splits):
+        total += tl.load(source + split * stride + column, live & inside, other=0.0)
+    if bias is not None:
+        total += tl.load(bias + column, inside, other=0.0)
+    return total
+
+
+@triton.jit
+def finish_rows(
+    indices: tl.tensor,
+    source: tl.tensor,
+    bias: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    out: tl.tensor,
+    staged_weight: tl.tensor,
+    staged_bias: tl.tensor,
+    staged: tl.tensor,
+    input_scales: tl.tensor,
+    epsilon: tl.tensor,
+    staged_epsilon: tl.tensor,
+    source_stride: tl.constexpr,
+    out_stride: tl.constexpr,
+    width: tl.constexpr,
+    groups: tl.constexpr,
+    splits: tl.constexpr,
+    activation: tl.constexpr,
+    gated: tl.constexpr,
+    add: tl.constexpr,
+    staged_stride: tl.constexpr,
+    staged_pieces: tl.constexpr,
+    tile_rows: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """All that lies between two products, of which every part is optional.
+
+    It sums the splits of the first, applies a bias and an activation or else a norm, and writes or
+    adds that to `out`. Then it normalises the result for the second product, and stages it.
+    """
+    rows = tl.load(indices + ROWS)
+    if tl.program_id(0) * tile_rows >= rows * groups:
+        return
+    unit = (tl.program_id(0) * tile_rows + tl.arange(0, tile_rows))[:, None]
+    row, offset = unit // groups, unit % groups * width
+    column = (tl.program_id(1) * block + tl.arange(0, block))[None, :]
+    live, inside = row < rows, column < width
+    source += row.to(tl.int64) * (splits * source_stride) + offset
+    if gated:
+        gates = _total(source, bias, 2 * column, inside, live, source_stride, splits)
+        ups = _total(source, bias, 2 * column + 1, inside, live, source_stride, splits)
+        values = activate(gates, activation) * ups
+    else:
+        values = _total(source, bias, column, inside, live, source_stride, splits)
+        values = activate(values, activation)
+    if norm_weight is not None:
+        values = _normalised(values, column, norm_weight, norm_bias, epsilon, width)
+    if out is not None:
+        out += row.to(tl.int64) * out_stride + offset + column
+        if add:
+            values += tl.load(out, live & inside, other=0.0)
+        tl.debug_barrier()
+        tl.store(out, values, live & inside)
+    if staged_weight is not None:
+        values = _normalised(values, column, staged_weight, staged_bias, staged_epsilon, width)
+    if staged is not None:
+        stage(
+            values, row, column, live & inside, staged, input_scales, staged_stride, staged_pieces
+        )
+
+
+@triton.jit
+def _store_cached(to: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if to.dtype.element_ty == tl.bfloat16:
+        values = narrow(values)
+    tl.store(to, values, mask)
+
+
+@triton.jit
+def prepare_heads(
+    indices: tl.tensor,
+    buffer: tl.tensor,
+    norm_weights: tl.tensor,
+    angles: tl.tensor,
+    cache: tl.tensor,
+    epsilon: tl.tensor,
+    stride: tl.constexpr,
+    angle_stride: tl.constexpr,
+    query_heads: tl.constexpr,
+    key_heads: tl.constexpr,
+    size: tl.constexpr,
+    cache_stride: tl.constexpr,
+    tile_heads: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """Normalises and rotates a row's queries and keys, and caches its keys and values.
+
+    Each of the three is optional. `norm_weights` are the queries' and then the keys'.
+    """
+    heads: tl.constexpr = query_heads + key_heads
+    half: tl.constexpr = (size + 1) // 2
+    rows = tl.load(indices + ROWS)
+    if tl.program_id(0) * tile_heads >= rows * heads:
+        return
+    unit = (tl.program_id(0) * tile_heads + tl.arange(0, tile_heads))[:, None]
+    row, head, lane = unit // heads, unit % heads, tl.arange(0, block)[None, :]
+    in_x, in_y = (row < rows) & (lane < half), (row < rows) & (lane < size - half)
+    is_key = head >= query_heads
+    buffer += row.to(tl.int64) * stride + head * size + lane
+    x, y = tl.load(buffer, in_x, other=0.0), tl.load(buffer + half, in_y, other=0.0)
+    if norm_weights is not None:
+        weights = norm_weights + tl.where(is_key, size, 0) + lane
+        factor = tl.rsqrt(tl.sum(x * x + y * y, 1)[:, None] / size + epsilon)
+        x = x * factor * tl.load(weights, in_x, other=0.0)
+        y = y * factor * tl.load(weights + half, in_y, other=0.0)
+    if angles is not None:
+        cos = tl.load(angles + row * angle_stride + lane, in_x, other=0.0)
+        sin = tl.load(angles + row * angle_stride + half + lane, in_x, other=0.0)
+        x, y = x * cos - y * sin, y * cos + x * sin
+    if norm_weights is not None or angles is not None:
+        tl.debug_barrier()
+        tl.store(buffer, x, in_x)
+        tl.store(buffer + half, y, in_y)
+    if cache is not None:
+        in_x, in_y = in_x & is_key, in_y & is_key
+        value_x = tl.load(buffer + key_heads * size, in_x, other=0.0)
+        value_y = tl.load(buffer + key_heads * size + half, in_y, other=0.0)
+        # Rows that cannot see a value multiply it by zero, so it must be finite. Its key takes the
+        # fault instead, which reaches only the rows that see it.
+        sound = (tl.abs(value_x) < _LARGEST) & (tl.abs(value_y) < _LARGEST)
+        x = tl.where(sound, x.to(tl.int32, bitcast=True), _NAN_BITS).to(tl.float32, bitcast=True)
+        slot = field_of(indices, row, SLOT, row < rows).to(tl.int64)
+        cache += (slot * key_heads + head - query_heads) * (2 * cache_stride) + lane
+        _store_cached(cache, x, in_x)
+        _store_cached(cache + half, y, in_y)
+        _store_cached(cache + cache_stride, tl.where(sound, value_x, 0.0), in_x)
+        _store_cached(cache + cache_stride + half, tl.where(sound, value_y, 0.0), in_y)
