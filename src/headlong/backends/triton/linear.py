@@ -114,7 +114,7 @@ def multiply(
         tile_rows=tiling.rows,
         tile_outputs=tiling.outputs,
         tile_inputs=tiling.inputs,
-        num_warps=4,
+        num_warps=tiling.warps,
         num_stages=tiling.stages,
         **staging_arguments(staging),
     )

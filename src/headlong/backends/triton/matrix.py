@@ -11,7 +11,7 @@ import torch
 
 from headlong.backends.triton import quantization
 from headlong.backends.triton.device import Device
-from headlong.backends.triton.kernels.matmul import GROUP
+from headlong.backends.triton.kernels.dequantize import GROUP
 from headlong.backends.triton.plans import divide_up
 from headlong.core.batch import Floats
 from headlong.core.precision import Precision
@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
     # Into how many runs the inputs are cut, each for a program of its own.
     splits: int
     stages: int
+    warps: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,9 +82,12 @@ class DeviceMatrix:
         outputs, tiles = 64 if narrow else 128, self.padded_inputs // inputs
         wanted = _PROGRAMS // divide_up(self.rows, outputs)
         most = max(1, min(wanted, tiles // _MIN_TILES_IN_SPLIT, _MAX_SPLITS))
-        stage_bytes = outputs * self.weights[0].nbytes // tiles + 2 * rows * inputs * self.pieces
+        stage_bytes = outputs * self.bytes // self.rows // tiles + 2 * rows * inputs * self.pieces
         stages = min(6, _SHARED_BYTES // stage_bytes)
-        return Tiling(rows, outputs, inputs, divide_up(tiles, divide_up(tiles, most)), stages)
+        # Dequantizing is arithmetic, whose latency more warps hide.
+        warps = 4 if self.scales is None else outputs // 16
+        splits = divide_up(tiles, divide_up(tiles, most))
+        return Tiling(rows, outputs, inputs, splits, stages, warps)
 
     def read(self, rows: Sequence[int], /) -> Floats:
         with self.device.running():

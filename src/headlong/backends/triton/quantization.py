@@ -6,7 +6,7 @@ first half in the low nibbles and the second in the high ones.
 
 import torch
 
-from headlong.backends.triton.kernels.matmul import GROUP
+from headlong.backends.triton.kernels.dequantize import GROUP
 
 NIBBLE_RUN: int = 4 * GROUP.value
 # Each grid puts a group's extreme weight at this code. There is one code more below zero.

@@ -1,7 +1,7 @@
 """Arithmetic in bfloat16, and float32 arithmetic that is built from it.
 
-Triton's interpreter holds bfloat16 as integers, and truncates to it. Whatever must differ there
-is in the first four functions.
+Triton's interpreter holds bfloat16 as integers, and truncates to it. So under INTERPRETED, what
+the hardware does in bfloat16 is done in float32, and rounded by hand.
 """
 
 import triton
@@ -24,20 +24,6 @@ def narrow(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def computable(value: tl.tensor) -> tl.tensor:
-    """A bfloat16 value that may be added and multiplied. `narrow` takes the result."""
-    if INTERPRETED:
-        value = value.to(tl.float32)
-    return value
-
-
-@triton.jit
-def from_byte(code: tl.tensor) -> tl.tensor:
-    """As `computable` would give it."""
-    return code.to(tl.float32 if INTERPRETED else tl.bfloat16)
-
-
-@triton.jit
 def product(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """sums + left @ right, on the tensor cores."""
     if INTERPRETED:
@@ -54,12 +40,22 @@ def product(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def upper_half(bits: tl.tensor) -> tl.tensor:
+    return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
 def pieces_of(value: tl.tensor) -> tl.tensor:
-    """Three bfloat16 values whose sum is this float32, largest first."""
-    high = narrow(value)
-    rest = value - high.to(tl.float32)
-    middle = narrow(rest)
-    return high, middle, narrow(rest - middle.to(tl.float32))
+    """Three bfloat16 values whose sum is this float32, largest first.
+
+    Integer instructions are several times as quick as conversions. Only the first piece is
+    rounded, so the second keeps a NaN.
+    """
+    high = (value.to(tl.int32, bitcast=True) + 0x8000) & -0x10000
+    rest = value - high.to(tl.float32, bitcast=True)
+    middle = rest.to(tl.int32, bitcast=True) & -0x10000
+    low = (rest - middle.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
+    return upper_half(high), upper_half(middle), upper_half(low)
 
 
 @triton.jit
@@ -97,9 +93,11 @@ def stage(
     if input_scales is not None:
         values *= tl.load(input_scales + column + 0 * row, mask, other=0)
     to = staged + row.to(tl.int64) * (pieces * stride) + column
-    high, middle, low = pieces_of(values)
-    tl.store(to, high, mask)
-    if pieces == 3:
+    if pieces == 1:
+        tl.store(to, narrow(values), mask)
+    else:
+        high, middle, low = pieces_of(values)
+        tl.store(to, high, mask)
         tl.store(to + stride, middle, mask)
         tl.store(to + 2 * stride, low, mask)
 

@@ -9,17 +9,12 @@ import triton.language as tl
 
 from headlong.backends.triton.kernels.arithmetic import (
     activate,
-    computable,
-    from_byte,
-    narrow,
     precise_product,
     product,
     stage,
 )
+from headlong.backends.triton.kernels.dequantize import GROUP, nibbles_of, scaled
 from headlong.backends.triton.kernels.indices import ROWS
-
-# So many neighbouring weights share a scale.
-GROUP = tl.constexpr(32)
 
 
 @triton.jit
@@ -28,20 +23,6 @@ def _inputs(at: tl.tensor, live: tl.tensor, left: tl.tensor, ragged: tl.constexp
     if ragged:
         live = live & (tl.arange(0, at.shape[1])[None, :] < left)
     return tl.trans(tl.load(at, live, other=0.0))
-
-
-@triton.jit
-def _scaled(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Two groups of whole numbers for each output, times their scales."""
-    first = tl.arange(0, 2 * GROUP)[None, :] < GROUP
-    low, high = computable(tl.load(scales)), computable(tl.load(scales + 1))
-    return narrow(codes * tl.where(first, low[:, None], high[:, None]))
-
-
-@triton.jit
-def _from_nibble(nibble: tl.tensor) -> tl.tensor:
-    """These are the bits of 128 + nibble. Converting an integer takes several times as long."""
-    return computable((nibble.to(tl.uint16) | 0x4300).to(tl.bfloat16, bitcast=True)) - 136.0
 
 
 @triton.jit
@@ -84,24 +65,30 @@ def matmul(
 
     nibbles: tl.constexpr = weights.dtype.element_ty == tl.uint8
     per_element: tl.constexpr = 2 if nibbles else 1
-    ragged: tl.constexpr = inputs < padded_inputs
     share: tl.constexpr = (padded_inputs // tile_inputs + splits - 1) // splits * tile_inputs
+    ragged: tl.constexpr = inputs < share * splits
     lane = tl.arange(0, tile_inputs // per_element)[None, :]
     source += row.to(tl.int64) * (source_pieces * padded_inputs) + lane
     weights += weight_row.to(tl.int64)[:, None] * (padded_inputs // per_element) + lane
-    begin = tl.program_id(2) * share
     sums = tl.zeros((tile_outputs, tile_rows), tl.float32)
-    for at in range(begin, tl.minimum(begin + share, padded_inputs), tile_inputs):
-        tile = tl.load(weights + tl.multiple_of(at // per_element, tile_inputs // per_element))
+    # Unless the count of steps is a constant, the assembler waits for each product to finish. So
+    # the last split may repeat its last weights, with zeros for inputs.
+    for step in range(0, share, tile_inputs):
+        at = tl.program_id(2) * share + step
+        number = tl.minimum(at, padded_inputs - tile_inputs) // tile_inputs
+        tile = tl.load(weights + number * (tile_inputs // per_element))
         x = _inputs(source + at, live, inputs - at, ragged)
         if scales is not None:
-            groups = scales + weight_row * (padded_inputs // GROUP) + at // GROUP
+            # Only loads of at least a word can be made ahead of their turn.
+            pairs = scales.to(tl.pointer_type(tl.int32)) + number * per_element
+            pairs += weight_row[:, None] * (padded_inputs // (2 * GROUP))
             if nibbles:
+                first, second = nibbles_of(tile)
                 later = _inputs(source + at + 2 * GROUP, live, inputs - at - 2 * GROUP, ragged)
-                sums = product(_scaled(_from_nibble(tile & 15), groups), x, sums)
-                sums = product(_scaled(_from_nibble(tile >> 4), groups + 2), later, sums)
+                sums = product(scaled(first, tl.load(pairs)), x, sums)
+                sums = product(scaled(second, tl.load(pairs + 1)), later, sums)
             else:
-                sums = product(_scaled(from_byte(tile), groups), x, sums)
+                sums = product(scaled(tile, tl.load(pairs)), x, sums)
         elif source_pieces == 3:
             middle = _inputs(source + padded_inputs + at, live, inputs - at, ragged)
             low = _inputs(source + 2 * padded_inputs + at, live, inputs - at, ragged)
