@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeAlias, cast, get_args
 
 from headlong.api.assistants import supply_assistants
@@ -13,7 +14,7 @@ from headlong.api.corpus import index_corpus, read_corpus
 from headlong.api.defaults import Defaults, read_defaults
 from headlong.api.examples import supply_examples
 from headlong.api.load_options import LOAD_FIELDS, LoadOptions
-from headlong.api.model import Model, runner_of
+from headlong.api.model import Model, runner_of, use_cpu_after_fork
 from headlong.api.placement import LoadedModel, place_checkpoint, place_object
 from headlong.api.prompts import PromptEncoder
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
@@ -74,9 +75,10 @@ def load(model: _Model, tokenizer: _Tokenizer = None, **keywords: Any) -> Model:
     options = replace(options, corpus=None)  # The model keeps the options, and needs no texts.
     adopted = None if tokenizer is None else adopt_tokenizer(tokenizer)
 
+    files = None
     # Whoever has a model object has imported PyTorch.
     if (torch := sys.modules.get("torch")) is None or not isinstance(model, torch.nn.Module):
-        result = _from_files(locate(model, options.revision), adopted, options)
+        result = _from_files(files := locate(model, options.revision), adopted, options)
     elif adopted is None:
         raise HeadlongError("A model object needs its tokenizer: load(model, tokenizer=...).")
     elif options.revision is not None:
@@ -85,8 +87,19 @@ def load(model: _Model, tokenizer: _Tokenizer = None, **keywords: Any) -> Model:
         result = _from_object(model, adopted, options)
     runner = runner_of(result)
     corpus = index_corpus(texts, runner.builder.prompts.tokenizer) if texts else None
-    runner.scheduler.target.supplies.put(RetrievalSettings(corpus, options.remember))
+    retrieval = RetrievalSettings(corpus, options.remember)
+    runner.scheduler.target.supplies.put(retrieval)
+    if files and result.backend == "triton" and options.backend == options.device == "auto":
+        use_cpu_after_fork(result, partial(_on_cpu, files, adopted, options, retrieval))
     return result
+
+
+def _on_cpu(
+    files: Files, tokenizer: Tokenizer | None, options: LoadOptions, retrieval: RetrievalSettings
+) -> Model:
+    model = _from_files(files, tokenizer, replace(options, device="cpu"))
+    runner_of(model).scheduler.target.supplies.put(retrieval)
+    return model
 
 
 def _from_files(files: Files, tokenizer: Tokenizer | None, options: LoadOptions) -> Model:

@@ -1,11 +1,13 @@
 """A loaded model, and the ways to ask it for answers."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import cached_property
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
-from headlong.api.assistants import register
+from headlong.api.assistants import AssistantHandle, register
 from headlong.api.placement import Placement
 from headlong.api.prompts import Prompt
 from headlong.api.runner import RequestRunner, Task
@@ -32,6 +34,24 @@ class Model:
         self._runner = runner
         self._placement = placement
         self._handle = register(runner.builder, placement)
+
+    # A forked child takes these from `_on_cpu`: see `use_cpu_after_fork`.
+
+    @cached_property
+    def _on_cpu(self) -> "Model":
+        return _reloads[self]()
+
+    @cached_property
+    def _runner(self) -> RequestRunner:
+        return self._on_cpu._runner
+
+    @cached_property
+    def _placement(self) -> Placement:
+        return self._on_cpu._placement
+
+    @cached_property
+    def _handle(self) -> AssistantHandle:
+        return self._on_cpu._handle
 
     @property
     def backend(self) -> str:
@@ -148,6 +168,26 @@ def _tasks(
 def runner_of(model: Model) -> RequestRunner:
     """The way into a model for the package's own applications. It is not public."""
     return model._runner
+
+
+_reloads: WeakKeyDictionary[Model, Callable[[], Model]] = WeakKeyDictionary()
+# A child may not even free what its parent has on a GPU.
+_inherited: list[object] = []
+
+
+def use_cpu_after_fork(model: Model, reload: Callable[[], Model]) -> None:
+    """CUDA does not survive a fork. A child loads the model again, when it first uses it."""
+    _reloads[model] = reload
+
+
+def _leave_gpus() -> None:
+    for model in _reloads:
+        if "_on_cpu" not in vars(model):
+            _inherited.append(vars(model).copy())
+            vars(model).clear()
+
+
+os.register_at_fork(after_in_child=_leave_gpus)
 
 
 def with_named_draft(options: dict[str, Any]) -> dict[str, Any]:

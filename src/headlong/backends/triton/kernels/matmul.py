@@ -81,7 +81,7 @@ def matmul(
         if scales is not None:
             # Only loads of at least a word can be made ahead of their turn.
             pairs = scales.to(tl.pointer_type(tl.int32)) + number * per_element
-            pairs += weight_row[:, None] * (padded_inputs // (2 * GROUP))
+            pairs += weight_row * (padded_inputs // (2 * GROUP))
             if nibbles:
                 first, second = nibbles_of(tile)
                 later = _inputs(source + at + 2 * GROUP, live, inputs - at - 2 * GROUP, ragged)
