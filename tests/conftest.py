@@ -14,12 +14,6 @@ import headlong
 
 pytest_plugins = ["browser", "draft_models"]
 
-# Models and training would take a GPU, and most tests are of the CPU.
-if not os.environ.get("HEADLONG_TEST_GPU"):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    # Triton reads it when it is first imported, which PyTorch may do at any time.
-    os.environ["TRITON_INTERPRET"] = "1"
-
 # PyTorch's threads crawl when anything else uses a core.
 torch.set_num_threads(1)
 

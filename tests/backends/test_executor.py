@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import psutil
 import pytest
-from numpy_executor import NumpyExecutor
+from backends.numpy_executor import NumpyExecutor
 from support import open_sequence, random_tree, run_rows, scheduler_of
 from tiny import VOCABULARY
 

@@ -63,7 +63,9 @@ def _on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu:
     require_fit(architecture, precision, executor.available_memory())
     backend = assemble(executor, architecture, precision)
     if _needs_trial(device.type):
-        if not trial.computes_alike([executor, NativeExecutor(options.threads)], architecture, precision):
+        if not trial.computes_alike(
+            [executor, NativeExecutor(options.threads)], architecture, precision
+        ):
             raise HeadlongError("Its first layer does not give the native engine's result.")
         if not trial.is_batch_invariant(backend, architecture.context_length):
             raise HeadlongError("One row and many do not give the same bits on this GPU.")

@@ -140,7 +140,9 @@ class Executor(Protocol):
     def quantize(self, matrix: Any, precision: Precision, smoothing: Floats) -> PackedMatrix:
         """Each input's weights are multiplied by its smoothing factor, and the input divided."""
 
-    def kv_cache(self, layers: int, heads: int, head_size: int, precision: Precision) -> KVStorage: ...
+    def kv_cache(
+        self, layers: int, heads: int, head_size: int, precision: Precision
+    ) -> KVStorage: ...
     def compile(self, steps: Sequence[Step], cache: Any) -> CompiledProgram:
         """Many programs are kept for long, so none should hold activations between passes."""
 

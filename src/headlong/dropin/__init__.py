@@ -35,7 +35,7 @@ def custom_generate(
         backend: "auto", "native", "triton" or "torch".
         remember: Whether anything of a call's text may stay in memory, to speed up later ones.
 
-    On the native and Triton back ends a model in 16 bits gives the float32 answer of the same weights.
+    On our own kernels, a model in 16 bits gives the float32 answer of the same weights.
     What Headlong cannot do goes to transformers' own loop, with a warning.
     """
     require_torch("headlong.custom_generate")

@@ -55,7 +55,9 @@ class NativeExecutor:
     ) -> _native.Matrix:
         return self._engine.quantize(matrix, _native.Precision[precision], smoothing)
 
-    def kv_cache(self, layers: int, heads: int, head_size: int, precision: Precision) -> _native.KVCache:
+    def kv_cache(
+        self, layers: int, heads: int, head_size: int, precision: Precision
+    ) -> _native.KVCache:
         return _native.KVCache(self._engine, layers, heads, head_size)
 
     def compile(self, steps: Sequence[Step], cache: _native.KVCache) -> CompiledProgram:

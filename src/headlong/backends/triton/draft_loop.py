@@ -22,7 +22,7 @@ class _GrowingTree:
     def __init__(self, root: SequenceRows, growth: TreeGrowth) -> None:
         self.rows, self.growth, self.nodes = root, growth, [ROOT]
         self._trunk = _native.SlotTable(root.table[:])
-        # For each expanded node: the answer's tokens after the root's, and its row after the root's.
+        # For each expanded node: its tokens and its row, both counted from after the root's.
         self._paths: dict[int, list[int]] = {ROOT: []}
         self._numbers, self._parents = {ROOT: ROOT}, list[int]()
         growth.tree.clear()

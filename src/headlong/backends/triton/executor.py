@@ -6,7 +6,7 @@ from typing import Any
 import numpy.typing as npt
 import torch
 
-from headlong.backends.executor import DeviceTraits, Step
+from headlong.backends.executor import DeviceTraits
 from headlong.backends.triton.cache import DeviceCache
 from headlong.backends.triton.device import open_device
 from headlong.backends.triton.draft_loop import DeviceDraftLoop
@@ -40,13 +40,17 @@ class TritonExecutor:
     ) -> DeviceMatrix:
         return pack(self.device, parts, gated, precision, smoothing)
 
-    def quantize(self, matrix: DeviceMatrix, precision: Precision, smoothing: Floats) -> DeviceMatrix:
+    def quantize(
+        self, matrix: DeviceMatrix, precision: Precision, smoothing: Floats
+    ) -> DeviceMatrix:
         copy = matrix.quantized(precision, smoothing)
         # Whoever builds a copy bit by bit times each.
         self.device.wait()
         return copy
 
-    def kv_cache(self, layers: int, heads: int, head_size: int, precision: Precision) -> DeviceCache:
+    def kv_cache(
+        self, layers: int, heads: int, head_size: int, precision: Precision
+    ) -> DeviceCache:
         dtype = torch.float32 if precision == "full" else torch.bfloat16
         with self.device.running():
             return DeviceCache(Workspace(self.device), layers, heads, head_size, dtype)

@@ -85,7 +85,9 @@ def _ending_in(store: op.StoreKV, before: list[Step], cache: DeviceCache) -> Fus
     heads = PrepareHeads(buffer, 0, queries, keys, size, rope.angles, store.kv_layer)
     norms = [
         one.norm
-        for (one, _, _), place in zip(before[-2:], [(0, queries), (store.offset, keys)], strict=False)
+        for (one, _, _), place in zip(
+            before[-2:], [(0, queries), (store.offset, keys)], strict=False
+        )
         if isinstance(one, op.Normalise)
         and one.source is one.out is buffer
         and (one.offset, one.groups, len(one.norm.weight)) == (*place, size)

@@ -52,7 +52,9 @@ class DeviceHead:
     def prepare(self, hidden: torch.Tensor, /) -> list[bool]:
         return self.prepare_sampled(hidden, {})
 
-    def prepare_sampled(self, hidden: torch.Tensor, wanted: Mapping[int, RowSampling]) -> list[bool]:
+    def prepare_sampled(
+        self, hidden: torch.Tensor, wanted: Mapping[int, RowSampling]
+    ) -> list[bool]:
         self._check(hidden)
         self._rows, self._samples, self._blocks = len(hidden), {}, self._blocks + 1
         if not self._rows:
@@ -187,7 +189,9 @@ class DeviceHead:
             edited = {"logits": logits, "out": self._logits("edited", rows)}
             stride = logits.stride(0)
             launches += [
-                launch(sampling.edit_logits, rows, indices=indices, stride=stride, **edited, **sweep),
+                launch(
+                    sampling.edit_logits, rows, indices=indices, stride=stride, **edited, **sweep
+                ),
                 scan("edited"),
                 launch(sampling.sample_rows, rows, results=results, **sweep, **operands("edited")),
             ]
@@ -202,7 +206,9 @@ class DeviceHead:
         self, indices: torch.Tensor, out: torch.Tensor, chosen: torch.Tensor | None = None
     ) -> list[Launch]:
         shape = len(out), self._layer.staged_width
-        staging = Staging(self._layer, self._workspace.array("staged", *shape, dtype=torch.bfloat16))
+        staging = Staging(
+            self._layer, self._workspace.array("staged", *shape, dtype=torch.bfloat16)
+        )
         return [
             finish(indices, self._hidden(len(out)), self._width, staging=staging),
             multiply(indices, staging, out, chosen=chosen),

@@ -139,7 +139,9 @@ def pack(
     precision: Precision,
     smoothing: Floats | None,
 ) -> DeviceMatrix:
-    if not parts or any(p.ndim != 2 or not p.size or p.shape[1] != parts[0].shape[1] for p in parts):
+    if not parts or any(
+        p.ndim != 2 or not p.size or p.shape[1] != parts[0].shape[1] for p in parts
+    ):
         raise ValueError("the parts of a matrix must have the same inputs")
     if gated and (len(parts) != 2 or parts[0].shape != parts[1].shape):
         raise ValueError("a gated matrix needs two parts of one size")

@@ -51,7 +51,9 @@ class Planner:
         table = step.table
         match step.operation:
             case op.Embed(_, scale, out) if table is not None:
-                looked_up = self._move(table, self._buffer(out), out.width, fields.TOKEN, scale=scale)
+                looked_up = self._move(
+                    table, self._buffer(out), out.width, fields.TOKEN, scale=scale
+                )
                 if self._vectors.shape[1] != out.width:
                     return [looked_up]
                 given = self._move(self._vectors, self._buffer(out), out.width, fields.VECTOR)

@@ -17,9 +17,9 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     arguments: Mapping[str, object]
 
-    def run(self) -> None:
+    def run(self) -> object:
         # Otherwise the compiler may fuse a multiplication and an addition in only some rows.
-        self.kernel[self.grid](**self.arguments, enable_fp_fusion=False)
+        return self.kernel[self.grid](**self.arguments, enable_fp_fusion=False)
 
 
 def launch(kernel: Any, *grid: int, **arguments: object) -> Launch:

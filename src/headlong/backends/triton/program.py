@@ -101,7 +101,9 @@ class DeviceProgram:
             # No transfer will wait for this pass, and its time must not count as the next one's.
             device.wait()
 
-    def _outputs(self, layout: PassLayout, batch: Sequence[SequenceRows]) -> dict[str, torch.Tensor]:
+    def _outputs(
+        self, layout: PassLayout, batch: Sequence[SequenceRows]
+    ) -> dict[str, torch.Tensor]:
         """Copies, since scores outlive their pass."""
         outputs = {}
         for (name, width), count in self._parts.items():

@@ -16,7 +16,7 @@ _MIN_MAGNITUDE = 1e-30
 
 
 def quantize(weights: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    groups = weights.unflatten(1, (-1, GROUP.value))
+    groups = weights.view(len(weights), -1, GROUP.value)
     if dtype is torch.int8:
         # The margin keeps the codes in range, however the scale is rounded.
         scales = (groups.abs().amax(2).clamp_min(_MIN_MAGNITUDE) * (1.004 / 127)).bfloat16()
@@ -30,9 +30,9 @@ def quantize(weights: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, t
 def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """The weights that the kernel multiplies, which are rounded to bfloat16."""
     if codes.dtype is torch.uint8:
-        runs = codes.unflatten(1, (-1, NIBBLE_RUN // 2))
+        runs = codes.view(len(codes), -1, NIBBLE_RUN // 2)
         codes = torch.cat([runs & 15, runs >> 4], 2).flatten(1).to(torch.int8) - 8
-    groups = codes.unflatten(1, (-1, GROUP.value)).float() * scales[..., None]
+    groups = codes.view(len(codes), -1, GROUP.value).float() * scales[..., None]
     return groups.flatten(1).bfloat16().float()
 
 

@@ -10,9 +10,7 @@ from headlong.speculative.target import Target
 
 def variants_of(target: Target) -> DecoderVariants:
     if (variants := target.backend.variants) is None:
-        raise HeadlongError(
-            "The torch back end cannot leave out layers. Choose another draft."
-        )
+        raise HeadlongError("The torch back end cannot leave out layers. Choose another draft.")
     return variants
 
 

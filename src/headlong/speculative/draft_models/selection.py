@@ -84,8 +84,8 @@ def _trained_decoder(name: str, target: Target) -> DecoderVariant | None:
 def _check_copy(name: str, target: Target) -> None:
     if (copy := find_copy(name, target)) is None:
         raise HeadlongError(
-            f"Only a model on the native or Triton back end, in a precision above {name}, has a copy in "
-            f"{name}. Choose another draft."
+            f"Only a model on the native or Triton back end, in a precision above {name}, has a "
+            f"copy in {name}. Choose another draft."
         )
     if not copy.has_room():
         raise HeadlongError(

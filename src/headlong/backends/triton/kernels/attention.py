@@ -203,7 +203,10 @@ def merge_splits(
     first = tl.min(tl.where(live, begin, _FAR)) // MERGED_SPLITS * MERGED_SPLITS
     for start in range(first, tl.max(end), MERGED_SPLITS):
         split = start + tl.arange(0, MERGED_SPLITS)[None, :]
-        partial, exists = (base + split).to(tl.int64) * heads + head, (begin <= split) & (split < end)
+        partial, exists = (
+            (base + split).to(tl.int64) * heads + head,
+            (begin <= split) & (split < end),
+        )
         peaks = tl.load(statistics + 2 * partial, exists, other=-INFINITY)
         totals = tl.load(statistics + 2 * partial + 1, exists, other=0.0)
         at = partials + partial[:, :, None] * cache_stride + lane[:, None, :]

@@ -7,8 +7,8 @@ from headlong.backends.triton.kernels.arithmetic import INTERPRETED, narrow, upp
 
 # So many neighbouring weights share a scale.
 GROUP = tl.constexpr(32)
-# Four bytes in $4 give their low nibbles in $0 and $1, and their high ones in $2 and $3, each as the
-# bfloat16 128 + nibble. The compiler's own code takes a byte at a time, and twice the instructions.
+# Four bytes in $4 give their low nibbles in $0 and $1, and their high ones in $2 and $3, each as
+# the bfloat16 128 + nibble. The compiler's own code takes a byte at a time.
 SPREAD_NIBBLES = tl.constexpr("""{
     .reg .b32 a, b, c, d;
     prmt.b32 a, $4, 0, 0x4140;

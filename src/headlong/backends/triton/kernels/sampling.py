@@ -59,10 +59,10 @@ def edit_logits(
     if tl.load(record + TOP_K) < 0:
         return
     logits, out = logits + row.to(tl.int64) * stride, out + row.to(tl.int64) * stride
-    allowed = tl.load(record + _BANS_ALL) == 0
+    allowed = tl.where(tl.load(record + _BANS_ALL) == 0, size, 0)
     for first in range(0, size, block):
         token = first + tl.arange(0, block)
-        tl.store(out + token, tl.load(logits + token, (token < size) & allowed, -INFINITY), token < size)
+        tl.store(out + token, tl.load(logits + token, token < allowed, -INFINITY), token < size)
     tl.debug_barrier()
     count, edits = tl.load(record + _EDITS), indices + tl.load(record + _EDITS + 1)
     for first in range(0, count, block):
@@ -71,7 +71,7 @@ def edit_logits(
         token = tl.load(edits + 3 * edit, edit < count, other=-1)
         leads = token != tl.load(edits + 3 * edit - 3, (edit > 0) & (edit < count), other=-1)
         leads &= (token >= 0) & (token < size)
-        logit, going = tl.load(logits + token, leads & allowed, other=-INFINITY), leads
+        logit, going = tl.load(logits + token, leads & (token < allowed), other=-INFINITY), leads
         while tl.max(going.to(tl.int32), 0) > 0:
             kind = tl.load(edits + 3 * edit + 1, going, other=0)
             amount = tl.load(edits + 3 * edit + 2, going, other=0).to(tl.float32, bitcast=True)
@@ -140,7 +140,10 @@ def _draw_above(
     for first in range(0, size, block):
         token = first + tl.arange(0, block)
         logit = tl.load(logits + token, token < size, other=0.0)
-        ranks, scaled = ranks_of(logit, token, token < size), _scaled(logit, logit_of(best), reciprocal)
+        ranks, scaled = (
+            ranks_of(logit, token, token < size),
+            _scaled(logit, logit_of(best), reciprocal),
+        )
         allowed = (ranks > floor) & (scaled >= lowest)
         if tl.max(allowed.to(tl.int32), 0) > 0:
             scores = tl.where(allowed, scaled + gumbel_noise(key, token), -INFINITY)

@@ -1,0 +1,10 @@
+"""What must be set before anything imports PyTorch or Triton."""
+
+import os
+
+ON_GPU = bool(os.environ.get("HEADLONG_TEST_GPU"))
+
+# Models and training would take a GPU, and most tests are of the CPU.
+if not ON_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TRITON_INTERPRET"] = "1"
