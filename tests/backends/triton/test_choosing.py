@@ -109,7 +109,7 @@ def test_a_broken_installation_leaves_the_cpu(checkpoint, on_trial, monkeypatch)
 
 @pytest.mark.parametrize("precision", ["full", "bfloat16", "int8", "int4"])
 def test_the_memory_that_weights_need_is_known_before_they_are_loaded(tmp_path, a_gpu, precision):
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4}
     settings = sizes | {"tie_word_embeddings": True, "max_position_embeddings": 2}
     folder = tiny.save_checkpoint(tmp_path, "llama", "bfloat16", settings=settings)
     with (

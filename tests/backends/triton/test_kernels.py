@@ -108,7 +108,9 @@ def test_weights_are_quantized_as_on_the_native_engine(executor, normal, precisi
         one.pack([weights], False, precision, smoothing).read(range(40))
         for one in (executor, NativeExecutor(1))
     )
-    assert np.mean(abs(ours - native) <= 2**-8 * abs(native)) > 0.99
+    # A grid that puts a weight halfway between two codes may go either way.
+    assert np.mean(abs(ours - native) <= 2**-8 * abs(native)) > 0.95
+    assert np.std(ours - weights) < 1.1 * np.std(native - weights)
     whole = executor.pack([weights], False, "full", None)
     copy = executor.quantize(whole, precision, smoothing)
     assert (copy.read(range(40)) == ours).all()

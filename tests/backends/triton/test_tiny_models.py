@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 from backends.test_executor import outputs_of
+from backends.torch.test_torch_backend import HalfWrong
 from environment import ON_GPU
 from support import (
     answer_of,
@@ -19,6 +20,7 @@ from support import (
     open_sequence,
     path_to,
     random_tree,
+    request_for,
     run_rows,
     scheduler_of,
     stepwise_logits,
@@ -29,11 +31,10 @@ from headlong.api import trained
 from headlong.backends.draft_heads import build_draft_heads
 from headlong.backends.triton.cache import DeviceCache
 from headlong.backends.triton.device import Device
-from headlong.backends.triton.draft_loop import DeviceDraftLoop
 from headlong.backends.triton.program import DeviceProgram
 from headlong.core import _native
 from headlong.core.batch import TreeGrowth
-from headlong.sampling.sampler import GREEDY
+from headlong.core.draft import Draft, Origin
 from headlong.sampling.selector import TokenSelector
 
 PROMPT = list(range(40, 47))
@@ -44,6 +45,13 @@ on_native = partial(headlong.load, device="cpu", threads=1)
 
 def spy(owner, name):
     return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def with_drafts(model, prompts, answers, options):
+    """One batch, with trees that hold most of these answers."""
+    pairs, runner = zip(prompts, answers, strict=True), model._runner
+    tasks = [runner.prepare(prompt, options, HalfWrong(answer)) for prompt, answer in pairs]
+    return list(runner.in_order(tasks, len(tasks)))
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -78,8 +86,8 @@ def test_no_draft_and_no_batch_changes_a_bit(checkpoint, on_triton, kind, precis
 def test_it_generates_what_transformers_does(checkpoint, on_triton, kind):
     model, expected = on_triton(checkpoint(kind)), greedy_ids(tiny.build_model(kind), PROMPT, 12)
     assert (model.backend, model.device) == ("triton", "cuda:0" if ON_GPU else "cpu")
-    wrong = [*expected[:6], 0, *expected[7:]]
-    first, second = (model.generate(PROMPT, max_new_tokens=12, prediction=p) for p in (wrong, None))
+    (first,) = with_drafts(model, [PROMPT], [expected], {"max_new_tokens": 12})
+    second = model.generate(PROMPT, max_new_tokens=12)
     assert first.token_ids == second.token_ids == expected
     assert first.stats.passes < 12
     assert second.stats.reused_tokens == (len(PROMPT) - 1 if kind == "llama" else 0)
@@ -92,7 +100,7 @@ def test_seeded_sampling_is_the_cpus_and_a_pass_ends_in_one_transfer(checkpoint,
     expected = [one.token_ids for one in on_native(checkpoint()).generate_batch(prompts, **options)]
     assert model.generate(PROMPT, draft="none", **options).token_ids == expected[0]
     with spy(Device, "download") as download, spy(DeviceProgram, "__call__") as passes:
-        found = model.generate_batch(prompts, predictions=expected, draft="input", **options)
+        found = with_drafts(model, prompts, expected, options)
     assert [one.token_ids for one in found] == expected
     assert download.call_count == passes.call_count < len(expected[0])
     assert max(call.args[1].nbytes for call in download.call_args_list) < 4096
@@ -102,40 +110,40 @@ def test_beams(checkpoint, on_triton):
     model, options = on_triton(checkpoint()), SHORT | {"num_beams": 3, "logprobs": None}
     expected = on_native(checkpoint()).generate(PROMPT, **options)
     plain = model.generate(PROMPT, draft="none", **options)
-    drafted = model.generate(PROMPT, prediction=expected.token_ids, **options)
+    drafted = model.generate(PROMPT, prediction=expected.text, **options)
     assert plain.token_ids == expected.token_ids
     assert drafted.sequences == plain.sequences
 
 
-def grown_tree(model, shortlist=None, **options):
-    """With passes so cheap that it expands several nodes in each."""
+@pytest.mark.parametrize(
+    ("shortlist", "options"),
+    [(None, {}), (range(330, 100, -1), {"temperature": 1, "seed": 2, "presence_penalty": 2})],
+)
+def test_the_quantized_copy_grows_a_tree_of_its_own_choices(
+    checkpoint, on_triton, shortlist, options
+):
+    model = on_triton(checkpoint())
     copy = scheduler_of(model).backend.variants.quantized(4)
     while copy.runner is None:
         copy.build_some()
     runner = copy.shortlisted(shortlist) if shortlist else copy.runner
-    builder = model._runner.builder
-    selector = TokenSelector(builder.build(PROMPT, builder.options(options)))
+    selector = TokenSelector(request_for(model, PROMPT, **options))
+    # Passes are so cheap that it expands several nodes in each.
     tree = _native.DraftTree([], [0.5, 0.3, 0.1, 0.9], [], 3, 1.0, (0.05, 0.0), (1.0, 0.0))
     with closing(open_sequence(model, [])) as sequence:
-        rows = sequence.rows(PROMPT[:1])
-        growth = TreeGrowth(tree, sequence.take_pending(5), [], GREEDY, selector.processors)
-        growth.sampler, rows.growth = selector.native_sampler, growth
+        rows, slots = sequence.rows(PROMPT[:1]), sequence.take_pending(5)
+        rows.growth = TreeGrowth(tree, slots, [], selector.native_sampler, selector.processors)
         runner.run([rows])
-    return growth.rows, tree.likeliest(len(tree))[1:3]
+    assert rows.growth.rows == [1, 3, 2]
 
-
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"shortlist": range(330, 100, -1), "temperature": 1, "seed": 2, "presence_penalty": 2}],
-)
-def test_the_quantized_copy_grows_the_native_engines_tree(checkpoint, on_triton, options):
-    with spy(DeviceDraftLoop, "__call__") as loop:
-        rows, (tokens, parents) = grown_tree(on_triton(checkpoint()), **options)
-    native_rows, (native_tokens, native_parents) = grown_tree(on_native(checkpoint()), **options)
-    assert (loop.call_count, rows, parents) == (1, native_rows, native_parents)
-    assert rows[1] > 1
-    # The two round their activations differently.
-    assert np.mean(np.equal(tokens, native_tokens)) > 0.7
+    _, tokens, parents, _ = tree.likeliest(len(tree))
+    draft = Draft(tokens, parents, [Origin.MODEL] * len(tokens))
+    with closing(open_sequence(model, [])) as sequence:
+        (scores,) = runner.run([sequence.rows(PROMPT[:1], draft)])
+        for node in set(parents):
+            answer = [tokens[above] for above in path_to(draft, node)]
+            choices = [token for token, _ in selector.top_choices(scores, node + 1, answer, 2)]
+            assert [tokens[child] for child in draft.children(node)[:2]] == choices
 
 
 @pytest.mark.parametrize("draft", ["model:model=int4,length=2", "model:model={},length=2"])

@@ -75,8 +75,9 @@ class Device:
         return None if array is None else self.tensor(np.asarray(array, np.float32))
 
     def upload(self, array: npt.NDArray[Any], to: torch.Tensor) -> None:
-        """It does not wait for earlier kernels. CUDA has read pageable memory when it returns."""
-        to[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
+        """It does not wait for earlier kernels. PyTorch keeps pinned memory until it is read."""
+        values = torch.from_numpy(array)
+        to[: len(array)].copy_(values.pin_memory() if self._stream else values, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> npt.NDArray[Any]:
         return tensor.to("cpu", copy=True).numpy()
