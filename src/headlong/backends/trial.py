@@ -25,7 +25,7 @@ _PROMPT, _DRAFTED = 254, 3
 _SOURCE, _NEIGHBOUR = 21, 7
 _SAMPLED_ROWS = 256
 # Of the root mean square of the logits. The lower precisions round otherwise on each back end.
-_FULL_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.15
+_FULL_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
 _SAMPLERS = (1.5, 0, 1.0, 0.0), (3.0, 20, 0.9, 0.0), (2.0, 0, 0.8, 0.001)
 
 
