@@ -36,7 +36,8 @@ test-arm: .venv/.tools
 
 # Needs a PyTorch that is built for CUDA.
 test-gpu: .venv/.built .venv/.dev
-	HEADLONG_TEST_GPU=1 $(BIN)/pytest tests/backends/torch/test_gpu.py
+	HEADLONG_TEST_GPU=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 \
+		tests/backends/triton tests/backends/torch/test_gpu.py
 
 # The lowest transformers that pyproject.toml allows, put in front of the one in .venv.
 # The newer hub client in .venv declares a pytest plugin that the older one lacks.

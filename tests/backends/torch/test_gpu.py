@@ -20,7 +20,7 @@ from support import scheduler_of
 from tiny import build_model
 
 import headlong
-from headlong import HeadlongError, HeadlongWarning
+from headlong import HeadlongError
 from headlong.core.draft import DraftShape
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a GPU")
@@ -50,12 +50,10 @@ def test_16_bits_take_trees(kind, dtype, tokenizer):
     assert scheduler_of(model).backend.drafts is DraftShape.TREE
 
 
-def test_the_gpu_is_taken_on_request_and_options_act_as_on_the_cpu(checkpoint, weaker):
-    with pytest.warns(HeadlongWarning, match="cannot run on cuda"):
-        model = headlong.load(checkpoint(), device="cuda")
+def test_options_act_as_on_the_cpu(checkpoint, weaker):
+    model = headlong.load(checkpoint(), backend="torch", device="cuda")
     assert (model.backend, model.device) == ("torch", "cuda:0")
-    native = headlong.load(checkpoint())
-    assert (native.backend, native.device) == ("native", "cpu")
+    native = headlong.load(checkpoint(), device="cpu")
     for options in (
         {"temperature": 0.8, "seed": 3, "repetition_penalty": 1.2, "logprobs": 3},
         {"num_beams": 3},
