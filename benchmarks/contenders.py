@@ -20,6 +20,7 @@ Contender: TypeAlias = Callable[[Sequence[str], int], list[Output]]
 
 
 def ours(name: str, threads: int, options: dict[str, Any], **loading: Any) -> Contender:
+    loading.setdefault("device", "cpu")
     model = headlong.load(name, threads=threads, **loading)
     settings: dict[str, Any] = {"num_beams": 1} | options
 

@@ -24,7 +24,9 @@ def quality(name: str, rows: list[dict[str, Any]], joined: int, precision: Any) 
         [" ".join(parts) for parts in zip(*(row["references"] for row in group), strict=True)]
         for group in groups
     ]
-    done = headlong.load(name, precision=precision).edit("\n\n".join(sources), kind="text")
+    done = headlong.load(name, precision=precision, device="cpu").edit(
+        "\n\n".join(sources), kind="text"
+    )
     answers = done.text.split("\n\n")
     changed = sum(map(str.__ne__, sources, answers))
     print(
@@ -55,7 +57,7 @@ def _document(sentences: list[str], words: int) -> str:
 
 def restraint(name: str, text: str, precision: Any) -> None:
     """The changes to a text that needs next to none."""
-    done = headlong.load(name, precision=precision).edit(text)
+    done = headlong.load(name, precision=precision, device="cpu").edit(text)
     old, new = text.split(), done.text.split()
     changes = [
         (" ".join(old[start:end]), " ".join(new[first:last]))
@@ -69,7 +71,7 @@ def speed(name: str, kind: str, text: str, batch_size: int, precision: Any) -> N
     """In the order plain, drafted, drafted, plain, each with a model of its own."""
     runs: dict[str, list[headlong.Edit]] = {"none": [], "auto": []}
     for draft in ("none", "auto", "auto", "none"):
-        model = headlong.load(name, precision=precision)
+        model = headlong.load(name, precision=precision, device="cpu")
         model.generate("Hello.", max_new_tokens=2)
         runs[draft].append(model.edit(text, draft=draft, batch_size=batch_size))
     plain, drafted = (sum(done.stats.seconds for done in both) / 2 for both in runs.values())

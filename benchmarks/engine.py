@@ -49,7 +49,7 @@ def bandwidth_meter(threads: int) -> Callable[[int], float]:
 def without_screen(name: str, threads: int) -> headlong.Model:
     """With a screened head, a pass would read and multiply less than its model's sizes say."""
     with mock.patch.object(assembly, "_MAX_SCREEN_SHARE", 0):
-        return headlong.load(name, threads=threads)
+        return headlong.load(name, threads=threads, device="cpu")
 
 
 def streaming(threads: int) -> None:
@@ -135,7 +135,7 @@ class _Stopwatch:
 
 
 def python_share(data: Path, draft: str, threads: int) -> None:
-    workload, model = WORKLOADS["translate"], headlong.load(SMALL_T5, threads=threads)
+    workload, model = WORKLOADS["translate"], headlong.load(SMALL_T5, threads=threads, device="cpu")
     decoder: Any = model._runner.scheduler.backend.decoder
     native = [0.0]
     # The executor's few lines that unpack the rows count as the engine's.

@@ -97,7 +97,7 @@ def main() -> None:
         seconds = time_passes(
             without_screen(workload.model, usable_cores())._runner.scheduler, [_PEAK_ROWS]
         )
-        model = headlong.load(workload.model)
+        model = headlong.load(workload.model, device="cpu")
         backend = model._runner.scheduler.backend
         peak = _PEAK_ROWS * backend.row_products / seconds[_PEAK_ROWS]
         machine = Machine(max(map(bandwidth, [1, 2, 4, 8] * 3)), peak)

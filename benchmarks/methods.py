@@ -74,7 +74,7 @@ def contender(model: headlong.Model, draft: str, entry: Entry) -> Contender:
 
 def measure(name: str, arguments: argparse.Namespace) -> dict[Entry, Lap]:
     workload, (rows, same, other) = WORKLOADS[name], _SAMPLES[name]
-    model = headlong.load(workload.model)
+    model = headlong.load(workload.model, device="cpu")
     for bits in (4, 8):
         model.generate("Hello.", max_new_tokens=3, draft=f"model:model=int{bits}")
     runnable = {repr(e): e for e in entries() if same or "{" not in e.draft}

@@ -27,9 +27,12 @@ def log_probabilities(model: headlong.Model, prompt: str, answer: Sequence[int])
 
 
 def compare(name: str, prompts: list[str], limit: int, precisions: list[Precision]) -> None:
-    full = headlong.load(name)
+    full = headlong.load(name, device="cpu")
     answers = [result.token_ids for result in full.generate_batch(prompts, max_new_tokens=limit)]
-    others = {precision: headlong.load(name, precision=precision) for precision in precisions}
+    others = {
+        precision: headlong.load(name, precision=precision, device="cpu")
+        for precision in precisions
+    }
     divergence, agreed = dict.fromkeys(others, 0.0), dict.fromkeys(others, 0)
     for prompt, answer in zip(prompts, answers, strict=True):
         expected = log_probabilities(full, prompt, answer)

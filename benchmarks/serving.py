@@ -23,7 +23,18 @@ _ROUNDS = {"proofread": 4, "code-edit": 1}
 @contextmanager
 def server(model: str, *flags: object) -> Iterator[tuple[str, int]]:
     """Its address and its process's id."""
-    command = [sys.executable, "-m", "headlong", "serve", model, "--port", 0, *flags]
+    command = [
+        sys.executable,
+        "-m",
+        "headlong",
+        "serve",
+        model,
+        "--port",
+        0,
+        "--device",
+        "cpu",
+        *flags,
+    ]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr or ():

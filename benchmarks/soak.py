@@ -58,7 +58,11 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=32)
     given = parser.parse_args()
-    rng, model, cases = random.Random(0), headlong.load(given.model, precision="int8"), []
+    rng, model, cases = (
+        random.Random(0),
+        headlong.load(given.model, precision="int8", device="cpu"),
+        [],
+    )
     for row in WORKLOADS["proofread"].read(given.data, given.first, given.rows or _DISTINCT):
         options: dict[str, Any] = rng.choice(_EXTRAS) | {"max_new_tokens": rng.randint(1, 16)}
         plain = model.generate(row["input"], draft="none", **options).text

@@ -45,7 +45,7 @@ Lines = Iterator[tuple[str, str]]
 
 @cache
 def model(name: str) -> headlong.Model:
-    return headlong.load(name, precision="bfloat16" if "Smol" in name else "full")
+    return headlong.load(name, precision="bfloat16" if "Smol" in name else "full", device="cpu")
 
 
 def rows(data: Path, name: str, count: int) -> list[dict[str, Any]]:

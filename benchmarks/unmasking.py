@@ -37,7 +37,7 @@ class Figures:
 
 def measure(folder: Path, rows: list[dict[str, str]], ways: dict[str, Any]) -> list[Figures]:
     """The ways take turns on each row. Each shuffle is sampled, since it has many right answers."""
-    models = {name: headlong.load(folder) for name in ways}
+    models = {name: headlong.load(folder, device="cpu") for name in ways}
     results: dict[str, list[headlong.Result]] = {name: [] for name in ways}
     for seed, row in enumerate(rows):
         sampling = {"temperature": int(row["category"] == "shuffle"), "seed": seed}
@@ -62,7 +62,7 @@ def contenders(given: argparse.Namespace) -> dict[str, Any]:
             f"specdiff:steps={steps}": {"draft": f"specdiff:model={given.model},steps={steps}"}
             for steps in (1, 4)
         }
-    masking = headlong.load(given.model)._runner.scheduler.backend.masking
+    masking = headlong.load(given.model, device="cpu")._runner.scheduler.backend.masking
     rules = {rule: rule for rule in ["stepwise", *_FOR_BOTH]}
     rules |= {rule: rule for rule in (["s2d2"] if masking and masking.block else _FOR_FULL)}
     rules |= {"learn2pd": f"learn2pd:filter={given.filter}"} if given.filter else {}

@@ -144,6 +144,18 @@ def test_a_model_works_on_after_a_broken_pass(llama, alone, monkeypatch, fault, 
     assert answer_of(llama.generate(PROMPTS[2], **OPTIONS)) == alone(PROMPTS[2])
 
 
+def test_a_pass_that_runs_out_of_memory_fails_only_its_largest_request(llama, alone, monkeypatch):
+    def fail_once(passes):
+        if len(passes) == 1:
+            raise MemoryError
+
+    spy_on_passes(llama, monkeypatch, fail_once)
+    tasks = [llama._runner.prepare(prompt, OPTIONS) for prompt in ([5] * 200, PROMPTS[0])]
+    large, small = llama._runner.in_order(tasks, 2)
+    assert "Out of memory" in str(large)
+    assert answer_of(small) == alone(PROMPTS[0])
+
+
 def test_an_interrupted_call_spares_an_open_stream(llama, alone, monkeypatch):
     def interrupt(passes):
         if len(passes) == 3:

@@ -1,11 +1,12 @@
 """Loads the draft models that requests name."""
 
-from contextlib import suppress
+import warnings
 from dataclasses import dataclass, replace
 from itertools import count
 from weakref import WeakValueDictionary
 
 from headlong.api.defaults import read_defaults
+from headlong.api.gpu import UnusableGpuError
 from headlong.api.load_options import LoadOptions
 from headlong.api.placement import LoadedModel, Placement, place_checkpoint
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
@@ -14,7 +15,7 @@ from headlong.backends.base import Backend
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, find_config, locate, model_config
 from headlong.core.draft import DraftShape
-from headlong.core.errors import HeadlongError
+from headlong.core.errors import HeadlongError, HeadlongWarning, OutOfMemoryError
 from headlong.models import ARCHITECTURES
 from headlong.models.design_files import is_drafter
 from headlong.speculative.draft_models.assistants import Assistant, Assistants
@@ -66,6 +67,8 @@ class _Loader:
             return self._from_handle(name) if name.startswith(_LOADED) else self._from_files(name)
         except HeadlongError as error:
             raise HeadlongError(f"The draft model cannot be used. {error}") from None
+        except MemoryError as error:
+            raise OutOfMemoryError.of(error) from None
 
     def _from_handle(self, name: str) -> Assistant:
         if (handle := _handles.get(name)) is None:
@@ -89,12 +92,17 @@ class _Loader:
 
     def _place(self, files: Files, config: Config) -> LoadedModel:
         options = self._options_for(config)
-        if self.placement.backend == "triton":
-            with suppress(HeadlongError):
-                return place_checkpoint(files, config, replace(options, backend="triton"))
-            # What the GPU cannot take runs where it would without one.
-            options = options if self.options.names_a_gpu else replace(options, device="cpu")
-        return place_checkpoint(files, config, options, self.placement.executor)
+        if self.placement.backend != "triton":
+            return place_checkpoint(files, config, options, self.placement.executor)
+        try:
+            return place_checkpoint(files, config, replace(options, backend="triton"))
+        except UnusableGpuError as error:
+            warnings.warn(f"{error} {files.name} runs on the CPU.", HeadlongWarning, stacklevel=2)
+        except HeadlongError:
+            # The torch back end may have its architecture. If not, that says what is wrong.
+            if self.options.names_a_gpu:
+                return place_checkpoint(files, config, options)
+        return place_checkpoint(files, config, replace(options, device="cpu"))
 
     def _options_for(self, config: Config) -> LoadOptions:
         precision = self.options.precision

@@ -1,7 +1,12 @@
 """Puts a model on the Triton back end, or says why not. PyTorch is imported only for a GPU."""
 
 import ctypes
+import gc
 import os
+import re
+import sys
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from typing import NamedTuple
 
 from headlong.api.load_options import LoadOptions
@@ -11,6 +16,13 @@ from headlong.backends.base import Backend
 from headlong.backends.native.executor import KERNELS_VARIABLE, NativeExecutor
 from headlong.core.errors import HeadlongError, first_line, missing_extra
 from headlong.models.operations import Architecture
+
+# As the extra `gpu` has them.
+_LOWEST = {"torch": (2, 11), "triton": (3, 6)}
+
+
+class UnusableGpuError(HeadlongError):
+    """The model is sound, and the Triton back end cannot run it on this machine."""
 
 
 class OnGpu(NamedTuple):
@@ -36,22 +48,31 @@ def has_gpu() -> bool:
     return driver.cuInit(0) == driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
-def on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu | str:
-    """Or why that cannot be. By then, the memory that it took is free again."""
+def why_no_triton() -> str | None:
     try:
-        from headlong.backends.triton.device import release_memory
-    except ImportError:
-        return f"{missing_extra('gpu', 'The Triton back end')}."
+        found = {name: re.findall(r"\d+", version(name))[:2] for name in _LOWEST}
+    except PackageNotFoundError:
+        found = {}
+    if found and all(tuple(map(int, found[name])) >= _LOWEST[name] for name in found):
+        return None
+    return f"{missing_extra('gpu', 'The Triton back end')}."
+
+
+def on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu:
+    """Raises UnusableGpuError, once the memory that it took is free again."""
+    if why := why_no_triton():
+        raise UnusableGpuError(why)
     try:
         return _on_gpu(architecture, options)
-    except ImportError:
-        return f"{missing_extra('gpu', 'The Triton back end')}."
     except MemoryError:
         cause = "The model does not fit in the GPU's memory."
-    except Exception as error:  # The driver, the compiler and the kernels may fail in any way.
+    except Exception as error:  # PyTorch, the driver, the compiler and the kernels fail in any way.
         cause = f"{first_line(error).rstrip('.')}."
-    release_memory()
-    return f"The Triton back end cannot run here. {cause}"
+    if torch := sys.modules.get("torch"):
+        gc.collect()
+        with suppress(RuntimeError):  # After a fault in a kernel, every call of CUDA fails.
+            torch.cuda.empty_cache()
+    raise UnusableGpuError(f"The Triton back end cannot run here. {cause}")
 
 
 def _on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu:

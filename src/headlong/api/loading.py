@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeAlias, cast, get_args
 
 from headlong.api.assistants import supply_assistants
@@ -20,7 +21,14 @@ from headlong.api.prompts import PromptEncoder
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
 from headlong.api.runner import RequestRunner
 from headlong.checkpoint.config import MAX_SIZE
-from headlong.checkpoint.files import Files, find_config, locate, model_config, require_checked
+from headlong.checkpoint.files import (
+    Files,
+    Folder,
+    find_config,
+    locate,
+    model_config,
+    require_checked,
+)
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, HeadlongWarning, brief
 from headlong.engine.scheduler import Scheduler
@@ -90,6 +98,8 @@ def load(model: _Model, tokenizer: _Tokenizer = None, **keywords: Any) -> Model:
     retrieval = RetrievalSettings(corpus, options.remember)
     runner.scheduler.target.supplies.put(retrieval)
     if files and result.backend == "triton" and options.backend == options.device == "auto":
+        if isinstance(files, Folder):
+            files = Folder(Path(files.name).absolute())
         use_cpu_after_fork(result, partial(_on_cpu, files, adopted, options, retrieval))
     return result
 
@@ -97,7 +107,12 @@ def load(model: _Model, tokenizer: _Tokenizer = None, **keywords: Any) -> Model:
 def _on_cpu(
     files: Files, tokenizer: Tokenizer | None, options: LoadOptions, retrieval: RetrievalSettings
 ) -> Model:
-    model = _from_files(files, tokenizer, replace(options, device="cpu"))
+    notice = f"A forked process cannot use its parent's GPU, so it loads {files.name} on the CPU."
+    try:
+        model = _from_files(files, tokenizer, replace(options, device="cpu"))
+    except HeadlongError as error:
+        raise HeadlongError(f"{notice} {error}") from None
+    warnings.warn(f"{notice} Set device to 'cpu' to share one copy.", HeadlongWarning, stacklevel=2)
     runner_of(model).scheduler.target.supplies.put(retrieval)
     return model
 

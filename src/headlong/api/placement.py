@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from headlong.api.gpu import asks_for_triton, on_gpu
+from headlong.api.gpu import UnusableGpuError, asks_for_triton, on_gpu, why_no_triton
 from headlong.api.load_options import LoadOptions
 from headlong.backends.assembly import assemble
 from headlong.backends.base import Backend
@@ -75,8 +75,9 @@ def place_checkpoint(
             return on(options.device)
         with suppress(MemoryError):
             return on("auto")
-        reason = f"{reason or ''} The model does not fit in the GPU's memory.".lstrip()
-        return on("cpu")
+        loaded = on("cpu")
+        why = "The model does not fit in the GPU's memory. Set device to 'cpu' to accept that."
+        return replace(loaded, why_fallback=f"{loaded.why_fallback or ''} {why}".lstrip())
 
 
 def place_object(model: Any, options: LoadOptions) -> LoadedModel:
@@ -93,6 +94,11 @@ def place_object(model: Any, options: LoadOptions) -> LoadedModel:
                 return _standing_in(model, options)
             except NotNativeError as error:
                 reason = _may_fall_back(error, options)
+            except MemoryError:
+                if device.type == "cpu":
+                    raise
+                lacking = NotNativeError("A copy of the model's weights does not fit in memory.")
+                reason = _may_fall_back(lacking, options)
         if options.precision not in ("full", _precision_of(model)):
             raise HeadlongError(
                 f"The model object is in {model.dtype}, and the torch back end runs it as it is. "
@@ -128,14 +134,16 @@ def _on_own_kernels(
         raise NotNativeError("The native engine cannot run on mps.")
     if not asks_for_triton(options):
         return _on_native(architecture, options, executor)
-    if not isinstance(found := on_gpu(architecture, options), str):
-        return _loaded(architecture, options, found.backend, "triton", found.device)
-    if options.backend == "triton":
-        raise HeadlongError(found)
-    if options.names_a_gpu:
-        raise NotNativeError(found)
-    why = f"{found} Using the CPU. Set device to 'cpu' to accept that."
-    return replace(_on_native(architecture, options, executor), why_fallback=why)
+    try:
+        backend, device = on_gpu(architecture, options)
+    except UnusableGpuError as error:
+        if options.backend == "triton" or (options.names_a_gpu and options.quantized):
+            raise
+        if options.names_a_gpu:
+            raise NotNativeError(str(error)) from None
+        why = f"{error} Using the CPU. Set device to 'cpu' to accept that."
+        return replace(_on_native(architecture, options, executor), why_fallback=why)
+    return _loaded(architecture, options, backend, "triton", device)
 
 
 def _on_native(
@@ -175,6 +183,8 @@ def _standing_in(model: Any, options: LoadOptions) -> LoadedModel:
         raise NotNativeError(f"The native engine cannot stand in for a model on {model.device}.")
     objects.require_stock(model)
     options = replace(options, device=str(model.device))
+    if asks_for_triton(options) and (why := why_no_triton()):  # Before the weights are copied.
+        raise NotNativeError(why)
     try:
         architecture = describe(config, objects.weights_of(model))
     except NotNativeError:
@@ -182,10 +192,10 @@ def _standing_in(model: Any, options: LoadOptions) -> LoadedModel:
     except HeadlongError as error:
         raise NotNativeError("The model's weights are not laid out as its config says.") from error
     # Quantized weights give other logits by design, so the check is of the full ones.
-    full = _on_own_kernels(architecture, replace(options, precision="full"))
+    full = _on_native(architecture, replace(options, precision="full"))
     if not probe.stands_in(full.backend, TorchModel(model, options.threads)):
         raise NotNativeError("The model's logits are not those of its plain architecture.")
-    if options.precision == "full":
+    if options.precision == "full" and not asks_for_triton(options):
         return full
     del full
     return _on_own_kernels(architecture, options)

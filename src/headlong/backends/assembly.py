@@ -59,5 +59,6 @@ class _PackedModel:
             variants=DecoderVariants(decoder, self.precision),
             twin=self.backend,
             masking=self.masking,
+            reserve=getattr(cache, "reserve", None),
             traits=self.executor.traits,
         )

@@ -46,4 +46,6 @@ class Backend:
     # Makes the same model with a KV cache of its own, which another thread may use.
     twin: "Callable[[], Backend] | None" = None
     masking: Masking | None = None
+    # Grows the KV cache to so many slots. Without it, the pass that writes them does.
+    reserve: Callable[[int], None] | None = None
     traits: DeviceTraits = field(default_factory=DeviceTraits)

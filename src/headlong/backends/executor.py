@@ -67,7 +67,10 @@ class Step(NamedTuple):
 
 
 class KVStorage(Protocol):
-    """The KV cache's memory. It grows to hold any slot that a pass writes."""
+    """The KV cache's memory. It grows to hold any slot that a pass writes.
+
+    If memory can run out, it also has a method for `Backend.reserve`.
+    """
 
     @property
     def slot_bytes(self) -> int: ...

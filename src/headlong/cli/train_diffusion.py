@@ -20,6 +20,7 @@ from headlong.training.diffusion.fitting import fit
 from headlong.training.diffusion.kinds import KINDS, Diffusion, Filter
 from headlong.training.folder import RunFolder
 from headlong.training.run import start_accelerator
+from headlong.training.teacher import answering_device
 
 _WEIGHTS = "model.safetensors"
 
@@ -65,7 +66,7 @@ def _train_model(kind: Diffusion, job: DiffusionJob, rows: Sequence[tuple[object
 def _train_filter(kind: Filter, job: DiffusionJob, prompts: Sequence[object]) -> None:
     folder = RunFolder(job.output, filters.FORMAT, _WEIGHTS)
     folder.check(job.overwrite)
-    runner = load_runner(job.model, job.loading)
+    runner = load_runner(job.model, job.loading | {"device": answering_device(job.device)})
     right = fit_filter(kind, runner, prompts, job.options, folder, job.budget, report)
     report(
         f"It is right about {right:.1%} of the proposals that it learned from. Use it with "

@@ -20,10 +20,21 @@ class TooLongError(HeadlongError):
     """An input has more tokens than the context length allows."""
 
 
+class GpuMemoryError(MemoryError):
+    """Users see it as an OutOfMemoryError."""
+
+
 class OutOfMemoryError(HeadlongError):
     def __init__(self, message: str = "") -> None:
         advice = "Use a shorter input, a smaller batch or a smaller model."
         super().__init__(message or f"Out of memory. {advice}")
+
+    @classmethod
+    def of(cls, error: MemoryError) -> "OutOfMemoryError":
+        advice = (
+            "Use a shorter input, a smaller batch or a lower precision, or set device to 'cpu'."
+        )
+        return cls(f"Out of memory on the GPU. {advice}" * isinstance(error, GpuMemoryError))
 
 
 class HeadlongWarning(UserWarning):

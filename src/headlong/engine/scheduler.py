@@ -78,7 +78,7 @@ class Scheduler:
         self.target = Target(
             backend, supplies or TenantState(), curves={backend.decoder: self.costs}
         )
-        self.slots = slots or SlotAllocator()
+        self.slots = slots or SlotAllocator(backend.reserve)
         self._reuses_prefixes = reuse_prefixes
         self._fixed_budget: int | None = None
         self.max_requests = sys.maxsize
@@ -251,10 +251,10 @@ class Scheduler:
         warm_ups = self.backend.traits.warm_ups()
         try:
             all_scores = self._forward(batch)
-        except MemoryError:
+        except MemoryError as error:
             # The largest goes, and the others try again.
             largest, _ = max(batch, key=lambda one: (len(one[1].tokens), one[0].slots))
-            self._end(largest, OutOfMemoryError())
+            self._end(largest, OutOfMemoryError.of(error))
             return
         except Exception:
             # If no request fails by itself, this came from a signal handler.
@@ -297,8 +297,8 @@ class Scheduler:
             job.rows = job.loop.send(cast("Scores", scores))
         except StopIteration:
             self._end(job)
-        except MemoryError:
-            self._end(job, OutOfMemoryError())
+        except MemoryError as error:
+            self._end(job, OutOfMemoryError.of(error))
         except HeadlongError as error:
             self._end(job, error)
         except BaseException as error:

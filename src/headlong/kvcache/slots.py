@@ -1,13 +1,15 @@
 """Allocates the slots of the KV cache, by reference counts."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class SlotAllocator:
     """The lowest free slots go first, which keeps the cache compact."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserve: Callable[[int], None] | None = None) -> None:
+        """`reserve` makes room for so many slots, so that a lack of memory fails their taker."""
+        self._reserve = reserve
         self._references: list[int] = []
         self._free: list[int] = []
 
@@ -16,6 +18,8 @@ class SlotAllocator:
         return len(self._references) - len(self._free)
 
     def take(self, count: int) -> list[int]:
+        if self._reserve and count > len(self._free):
+            self._reserve(self.in_use + count)
         slots = [heapq.heappop(self._free) for _ in range(min(count, len(self._free)))]
         self.share(slots)
         first_new, new = len(self._references), count - len(slots)

@@ -36,6 +36,12 @@ class Teacher:
         gc.collect()
 
 
+def answering_device(training_device: str) -> str:
+    """Only the first process answers. Unlike "cuda", "auto" never means the torch back end."""
+    first = os.environ.get("RANK", "0") == "0"
+    return "auto" if first and training_device in ("auto", "cuda") else "cpu"
+
+
 def load_teacher(name: str, loading: Mapping[str, Any], device: str = "cpu") -> Teacher:
     """`device` is the one that trains."""
     files = locate(name, loading.get("revision"))
@@ -44,9 +50,7 @@ def load_teacher(name: str, loading: Mapping[str, Any], device: str = "cpu") -> 
         architecture = find_architecture(config)(config, Weights.read(files))
     except NotNativeError as error:
         raise HeadlongError(f"{error} Trained drafters do not run on the torch back end.") from None
-    # Only the first process answers. If the Triton back end cannot, "auto" is the native engine.
-    on_gpu = device in ("auto", "cuda") and os.environ.get("RANK", "0") == "0"
-    model = load(name, device="auto" if on_gpu else "cpu", **loading)
+    model = load(name, device=answering_device(device), **loading)
     variants = runner_of(model).scheduler.backend.variants
     assert variants is not None
     return Teacher(model, architecture, TargetName(name, variants.fingerprint()))

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from importlib import metadata
 from unittest import mock
 
 import drafters
@@ -104,7 +105,13 @@ def test_a_broken_installation_leaves_the_cpu(checkpoint, on_trial, monkeypatch)
     monkeypatch.setattr(layout.PassLayout, "indices", mock.Mock(side_effect=OSError("No compiler")))
     falls_back(checkpoint(), "No compiler")
     monkeypatch.setitem(sys.modules, "headlong.backends.triton.executor", None)
-    falls_back(checkpoint(), "the extra 'gpu'")
+    falls_back(checkpoint(), "import of headlong.backends.triton.executor halted")
+    for version in (
+        {"torch": "2.9.1+cu128", "triton": "3.6.0"}.get,
+        lambda _: metadata.version("?"),
+    ):
+        monkeypatch.setattr(gpu, "version", version)
+        falls_back(checkpoint(), "the extra 'gpu'")
 
 
 @pytest.mark.parametrize("precision", ["full", "bfloat16", "int8", "int4"])
@@ -127,20 +134,41 @@ def test_the_memory_that_weights_need_is_known_before_they_are_loaded(tmp_path, 
 def test_a_draft_model_that_the_gpu_cannot_take_runs_on_the_cpu(checkpoint, weaker, a_gpu):
     model, options = headlong.load(checkpoint()), {"max_new_tokens": 2}
     expected = model.generate("the cat", **options).token_ids
-    with mock.patch.object(Device, "free_memory", return_value=0):
-        for other in (weaker, checkpoint("gpt_neox")):
-            draft = f"model:model={other}"
-            assert model.generate("the cat", draft=draft, **options).token_ids == expected
+    with (
+        mock.patch.object(Device, "free_memory", return_value=0),
+        pytest.warns(HeadlongWarning, match="0.0 free.*runs on the CPU"),
+    ):
+        assert model.generate("the cat", draft=str(weaker), **options).token_ids == expected
+    draft = str(checkpoint("gpt_neox"))
+    assert model.generate("the cat", draft=draft, **options).token_ids == expected
     with pytest.raises(HeadlongError, match="has a say in the answer"):
         model.generate("the cat", guides=f"contrastive:model={checkpoint('gpt_neox')}")
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
-def test_a_forked_child_goes_on_with_the_cpu(checkpoint, a_gpu):
-    model = headlong.load(checkpoint())
+def test_a_forked_child_goes_on_with_the_cpu(checkpoint, a_gpu, monkeypatch):
+    monkeypatch.chdir(checkpoint())
+    model = headlong.load(".")
     expected = model.generate("the cat", **ONE).token_ids
-    found = in_a_child(lambda: (model.generate("the cat", **ONE).token_ids, model.backend))
-    assert (found, model.backend) == ((expected, "native"), "triton")
+    monkeypatch.chdir("/")
+
+    def work():
+        with pytest.warns(HeadlongWarning, match="cannot use its parent's GPU"):
+            return model.generate("the cat", **ONE).token_ids, model.backend
+
+    assert (in_a_child(work), model.backend) == ((expected, "native"), "triton")
+
+
+def test_a_drafter_that_does_not_fit_fails_only_its_request(checkpoint, drafter_for, a_gpu):
+    with mock.patch.object(gpu, "has_gpu", return_value=False):
+        draft = str(drafter_for(checkpoint()))
+    model, full = headlong.load(checkpoint()), RuntimeError("CUDA error: out of memory")
+    with (
+        mock.patch.object(Device, "tensor", side_effect=full),
+        pytest.raises(HeadlongError, match="Out of memory on the GPU"),
+    ):
+        model.generate("the cat", draft=draft, **ONE)
+    assert model.generate("the cat", draft=draft, **ONE).token_ids
 
 
 def test_train_has_the_gpu_answer_its_prompts(checkpoint, a_gpu, tmp_path):
@@ -161,7 +189,7 @@ def test_train_has_the_gpu_answer_its_prompts(checkpoint, a_gpu, tmp_path):
     [
         ({"backend": "triton", "device": "mps"}, "needs CUDA"),
         ({"backend": "triton"}, "TRITON_INTERPRET is set"),
-        ({"device": "cuda", "precision": "int8"}, "cannot run here.*not in int8"),
+        ({"device": "cuda", "precision": "int8"}, "TRITON_INTERPRET is set.$"),
     ],
 )
 def test_asking_for_a_gpu_that_is_not_there(checkpoint, options, why):

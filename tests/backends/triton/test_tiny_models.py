@@ -206,11 +206,11 @@ def test_a_full_gpu_ends_only_the_request_that_does_not_fit(checkpoint, on_trito
         return allocate(cache, slots)
 
     monkeypatch.setattr(DeviceCache, "_layer", until_the_last_layer)
-    tasks = [runner.prepare(prompt, options) for prompt in (PROMPT, [5] * (before + 1))]
-    small, large = runner.in_order(tasks, 2)
+    tasks = [runner.prepare(prompt, options) for prompt in ([5] * (before + 1), PROMPT)]
+    large, small = runner.in_order(tasks, 2)
     assert answer_of(small) == expected
     assert isinstance(large, headlong.HeadlongError)
-    assert "Out of memory" in str(large)
+    assert "Out of memory on the GPU" in str(large)
     assert [len(layer) for layer in cache.layers] == [before] * 2
 
 

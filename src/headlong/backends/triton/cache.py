@@ -45,15 +45,15 @@ class DeviceCache:
         """It doubles if there is room, a layer at a time, so that it never exists twice."""
         if slots <= self.slots:
             return
-        self.workspace.forget_plans()
-        roomy = self.slots + self._device.free_memory() // 2 // self.slot_bytes
-        wanted = max(slots, min(roomy, max(_MIN_SLOTS, power_of_two(slots))))
-        try:
-            self._resize(wanted)
-        except torch.OutOfMemoryError:
-            # The layers that did grow would leave later requests no memory.
-            self._resize(self.slots)
-            raise
+        with self._device.running():
+            self.workspace.forget_plans()
+            roomy = self.slots + self._device.free_memory() // 2 // self.slot_bytes
+            try:
+                self._resize(max(slots, min(roomy, max(_MIN_SLOTS, power_of_two(slots)))))
+            except torch.OutOfMemoryError:
+                # The layers that did grow would leave later requests no memory.
+                self._resize(self.slots)
+                raise
 
     @contextmanager
     def editing_tables(self, places: Sequence[tuple[int, Integers]]) -> Iterator[Integers]:

@@ -1,9 +1,8 @@
 """A GPU as the kernels use it: one stream, and transfers to and from it."""
 
-import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,6 +11,7 @@ import numpy.typing as npt
 import torch
 
 from headlong.backends import machine
+from headlong.core.errors import GpuMemoryError
 
 _devices: "WeakValueDictionary[torch.device, Device]" = WeakValueDictionary()
 _opening = threading.Lock()
@@ -47,8 +47,11 @@ class Device:
                 stack.enter_context(np.errstate(all="ignore"))
             try:
                 yield
-            except torch.OutOfMemoryError:
-                raise MemoryError from None
+            except RuntimeError as error:
+                # The driver runs out too, as it loads a kernel or makes a graph.
+                if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                    raise GpuMemoryError from None
+                raise
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """A CUDA graph of kernels that have run before, and that allocate nothing."""
@@ -99,11 +102,3 @@ def open_device(where: torch.device) -> Device:
         if (device := _devices.get(where)) is None:
             device = _devices[where] = Device(where)
         return device
-
-
-def release_memory() -> None:
-    """Gives other programs what PyTorch has kept of freed tensors."""
-    gc.collect()
-    # After a fault in a kernel, every call of CUDA fails.
-    with suppress(RuntimeError):
-        torch.cuda.empty_cache()

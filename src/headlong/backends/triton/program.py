@@ -59,15 +59,15 @@ class DeviceProgram:
     ) -> dict[str, torch.Tensor]:
         layout = PassLayout(batch, self._band, self._crosses)
         vectors = self._check(layout, vectors)
-        with self._device.running():
-            try:
+        try:
+            with self._device.running():
                 if layout.rows:
                     self._run(layout, vectors)
                 return self._outputs(layout, batch)
-            except torch.OutOfMemoryError:
-                # What this pass made the buffers grow to would be missing for the next.
-                self._workspace.release()
-                raise
+        except MemoryError:
+            # What this pass made the buffers grow to would be missing for the next.
+            self._workspace.release()
+            raise
 
     def _check(self, layout: PassLayout, vectors: Floats | None) -> Floats:
         """Returns the vectors that the pass reads."""

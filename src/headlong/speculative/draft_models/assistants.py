@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakValueDictionary
 
@@ -37,7 +37,10 @@ class Assistant:
     reuses_prefixes: bool
     # Whether its logits depend on the other rows of a pass, while the target's do not.
     lacks_guarantee: bool = False
-    slots: SlotAllocator = field(default_factory=SlotAllocator)
+
+    @cached_property
+    def slots(self) -> SlotAllocator:
+        return SlotAllocator(self.backend.reserve)
 
     @cached_property
     def prefixes(self) -> PrefixCache:
