@@ -1,4 +1,5 @@
 import functools
+import math
 import os
 import shutil
 
@@ -11,6 +12,7 @@ import torch
 from support import CHAT, FLAN, T5
 
 import headlong
+from headlong.speculative import payoff
 
 pytest_plugins = ["browser", "draft_models"]
 
@@ -24,6 +26,14 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["HEADLONG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_rests(request, monkeypatch):
+    """Whether `auto` drafts must not depend on the clock, except where a test is of that."""
+    if not request.node.get_closest_marker("rests"):
+        monkeypatch.setattr(payoff, "_TRIAL_ROUNDS", math.inf)
+        monkeypatch.setattr(payoff, "_SPELL_TOKENS", math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,8 @@ from headlong.speculative.proposer_stats import ProposerStats
 from headlong.speculative.retrieval.proposer import RetrievalProposer
 from headlong.speculative.retrieval.retriever import CombinedRetriever
 
+pytestmark = pytest.mark.rests
+
 LENGTH = 30
 PASS = 1e-3
 

@@ -231,6 +231,7 @@ def test_auto_runs_a_trained_drafter_where_it_pays(
     assert ran == (used - {DraftHead} if kind == "prompt" else used)
 
 
+@pytest.mark.rests
 @pytest.mark.parametrize(("passes", "woken"), [(1, 0), (0.001, 16)])
 def test_retrieval_rests_behind_a_drafter_that_always_wins(
     checkpoint, drafter_for, free_rows, monkeypatch, passes, woken

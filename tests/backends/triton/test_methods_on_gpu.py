@@ -16,7 +16,6 @@ from headlong.engine import registry
 pytestmark = pytest.mark.skipif(
     not (ON_GPU or os.environ.get("HEADLONG_EFFORT")), reason="It needs a GPU, or time"
 )
-SHORT = {} if ON_GPU else {"max_new_tokens": 5}
 
 
 @pytest.mark.parametrize("method", registry.METHODS, ids=lambda method: method.name)
@@ -26,9 +25,10 @@ def test_it_runs(method, on_triton, checkpoint, drafter_for, judge, tmp_path_fac
         models.folder(family), precision="bfloat16", remember=False
     )
     case = Case(method, models, families_of(method)[0])
-    found = case.run("one two three", **SHORT)
+    short = {} if ON_GPU or "document" in method.uses else {"max_new_tokens": 5}
+    found = case.run("one two three", **short)
     assert found.token_ids
     assert scheduler_of(case.model).slots.in_use == 0
     if method.guarantee is Guarantee.SAME_TOKENS:
-        plain = case.plain("one two three", temperature=case.temperatures[-1], **SHORT)
+        plain = case.plain("one two three", temperature=case.temperatures[-1], **short)
         assert answer_of(found) == answer_of(plain)
