@@ -118,6 +118,7 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
         "instructions": re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z][A-Z0-9]+)", dump),
+        "barriers": len(re.findall(r"\.barrier\b", kernel.asm["ttir"])),
         "fuses": kernel.metadata.enable_fp_fusion,
     }
 

@@ -186,6 +186,7 @@ def test_every_architecture_is_among_the_families(folder_of):
     assert ARCHITECTURES.keys() <= left_to_right | others
 
 
+@pytest.mark.rests
 @over_seeds(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for, monkeypatch):

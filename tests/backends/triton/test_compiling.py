@@ -41,6 +41,9 @@ def test_every_kernel_compiles_once_for_any_count_of_rows(capability, tmp_path):
     assert [one["same"] for one in models] == [True] * len(MODELS[capability])
     kernels = [kernel for one in models for kernel in one["kernels"]]
     assert {kernel["name"] for kernel in kernels} == launched_kernels()
+    # These write in place, which the interpreter cannot get wrong.
+    guarded = {kernel["name"] for kernel in kernels if kernel["barriers"]}
+    assert guarded >= {"finish_rows", "prepare_heads", "edit_logits"}
     for kernel in kernels:
         name, instructions = kernel["name"], kernel["instructions"]
         assert kernel["shared"] <= SHARED_BYTES, name

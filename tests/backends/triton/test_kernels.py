@@ -3,6 +3,7 @@
 import random
 import re
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -221,6 +222,16 @@ def test_attention_gives_a_trees_rows_the_bits_of_plain_decoding(executor, norma
     assert layer.run([alone], x[1:][path[-1:]])["out"].tobytes() == found[1 + path[-1]].tobytes()
 
 
+def test_a_window_gives_the_same_bits_beside_a_short_sequence(executor, normal):
+    layer = Attention(executor, normal, "bfloat16", 2600, window=900)
+    long, x = layer.rows([-1]), normal(2, 200)
+    alone = layer.run([long], x[1:])["out"]
+    # Its table moves too, and the tables outgrow their buffer.
+    layer.table = _native.SlotTable([0, 1, 2])
+    short = [layer.rows([-1], 40)]
+    assert layer.run([*short * 3, long], x[[0, 0, 0, 1]])["out"][3].tobytes() == alone.tobytes()
+
+
 def test_attention_in_both_directions_within_a_radius(executor, normal):
     layer = Attention(executor, normal, "full", 245, radius=5)
     batch, x = [replace(layer.rows(range(-1, 19)), prefixes=[265] * 20)], normal(20, 200)
@@ -307,6 +318,25 @@ def test_an_operation_that_does_not_fit_is_refused(executor, normal, operation):
     matrix = executor.pack([normal(4, 8)], False, "full", None)
     with pytest.raises(ValueError, match="does not fit"):
         executor.compile([Step(operation, matrix)], executor.kv_cache(1, 1, 4, "full"))
+
+
+def test_a_pass_that_runs_out_of_memory_gives_back_its_buffers(executor, normal, monkeypatch):
+    rows, cache, x = op.Buffer(8), executor.kv_cache(1, 1, 4, "full"), normal(999, 8)
+    run = runner(executor, [op.Load(rows), Output("out", rows)], cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(executor.device, "capture", Mock(side_effect=RuntimeError("out of memory")))
+        with pytest.raises(MemoryError):
+            run([chain(999)], x)
+    assert not cache.workspace._buffers
+    assert (run([chain(2)], x)["out"] == x[:2]).all()
+
+
+def test_slot_tables_that_move_take_their_graphs_with_them(executor):
+    cache, plan = executor.kv_cache(1, 1, 4, "full"), Mock(return_value=[])
+    for length in (1, 2, 2**17):
+        with executor.device.running(), cache.editing_tables([(0, np.zeros(length, np.int32))]):
+            cache.workspace.run(cache, "key", plan)
+    assert plan.call_count == 2
 
 
 def test_only_the_changes_to_a_slot_table_are_sent(executor):

@@ -57,8 +57,8 @@ def attention_launches(
         "stride": queries.stride(0),
         "key_heads": cache.heads,
         "reach": 0 if step.table is None else step.table.shape[1] // 2,
-        # Two stages of keys and values must fit in shared memory.
-        "tile_keys": max(16, min(64, 2**14 // (block * cache.dtype.itemsize))),
+        # Three tiles of keys and values must fit in shared memory.
+        "tile_keys": max(16, min(64, 2**12 // block)),
     }
     # Programs share out the work items, so the grid need not know the lengths.
     programs = workspace.device.multiprocessors * min(2 * rows // 16, 16)
@@ -72,7 +72,8 @@ def attention_launches(
             statistics=statistics,
             tile_queries=_tile_queries(attend, cache),
             num_warps=4,
-            num_stages=3 if cache.dtype is torch.bfloat16 else 2,
+            # The slots are loaded two tiles ahead of their keys, and those two ahead of their use.
+            num_stages=5 if cache.dtype is torch.bfloat16 else 2,
             **scoring,
         ),
         launch(
@@ -99,6 +100,7 @@ def attention_launches(
 
 
 def _tile_queries(attend: op.Attend, cache: DeviceCache) -> int:
-    """Float32 takes six products for one, so fewer of its rows are free."""
-    wide = cache.dtype is torch.bfloat16 and cache.head_size <= 128
-    return max(64 if wide else 16, power_of_two(attend.heads // cache.heads))
+    """Up to 16 rows. More would be wasted on a tree's own items, and on float32's six products."""
+    group = attend.heads // cache.heads
+    most = 64 if cache.dtype is torch.bfloat16 and cache.head_size <= 128 else 16
+    return power_of_two(max(group, min(most, 16 * group)))

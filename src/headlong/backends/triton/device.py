@@ -11,12 +11,11 @@ import numpy.typing as npt
 import torch
 
 from headlong.backends import machine
+from headlong.backends.triton.graphs import CudaGraph
 from headlong.core.errors import GpuMemoryError
 
 _devices: "WeakValueDictionary[torch.device, Device]" = WeakValueDictionary()
 _opening = threading.Lock()
-# PyTorch's random generator serves one capture at a time, whatever the device.
-_capturing = threading.Lock()
 
 
 class Device:
@@ -54,18 +53,7 @@ class Device:
                 raise
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """A CUDA graph of kernels that have run before, and that allocate nothing."""
-        if self._stream is None:
-            return launch
-        graph = torch.cuda.CUDAGraph()
-        with _capturing:
-            # In a stricter mode, freeing an old graph or tensor would spoil the capture.
-            graph.capture_begin(capture_error_mode="relaxed")
-            try:
-                launch()
-            finally:
-                graph.capture_end()
-        return graph.replay
+        return CudaGraph(self._stream.cuda_stream, launch).replay if self._stream else launch
 
     def tensor(self, array: npt.NDArray[Any]) -> torch.Tensor:
         """A copy on the device. The bits of bfloat16 come as uint16."""
