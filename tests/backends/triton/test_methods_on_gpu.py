@@ -1,6 +1,6 @@
 """No method fails, or loses its guarantee, because the machine has a GPU.
 
-The interpreter takes ten minutes for these, so it runs them only if HEADLONG_EFFORT is set.
+The interpreter is slow, so it runs them only if HEADLONG_EFFORT is set.
 """
 
 import os
