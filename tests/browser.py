@@ -4,7 +4,6 @@ import os
 import shutil
 
 import pytest
-from selenium import webdriver
 
 _FLAGS = [
     "--headless",
@@ -20,6 +19,8 @@ _FLAGS = [
 
 
 def start_browser():
+    from selenium import webdriver  # Not every machine that runs some of the tests has it.
+
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium") or shutil.which("google-chrome")
     # Chromium's sandbox does not start for root.

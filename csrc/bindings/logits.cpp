@@ -1,5 +1,6 @@
 // The LM head, the logits processors, the sampler, the beam step and the draft loop, for Python.
 #include <bit>
+#include <numeric>
 
 #include "beam.h"
 #include "bindings/bindings.h"
@@ -33,10 +34,13 @@ auto row_as_array(LMHeadKernel& head, int row) {
 
 // For a kernel: three words for each edit. Those of one token lie together, in their order.
 auto edits_by_token(const Processors& processors, const Indices& answer) {
-  LogitEdits edits = processors.edits(answer);
-  std::ranges::stable_sort(edits.list, {}, &LogitEdit::token);
+  const LogitEdits edits = processors.edits(answer);
+  Indices order(edits.list.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int at) { return std::pair(edits.list[at].token, at); });
   Indices words;
-  for (const auto& [token, kind, amount] : edits.list) {
+  for (const int at : order) {
+    const auto& [token, kind, amount] = edits.list[at];
     words.insert(words.end(),
                  {token, static_cast<int>(kind), std::bit_cast<int>(static_cast<float>(amount))});
   }

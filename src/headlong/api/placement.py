@@ -46,9 +46,8 @@ def place_checkpoint(
     files: Files, config: Config, options: LoadOptions, executor: Executor | None = None
 ) -> LoadedModel:
     with _memory_for(files.name):
-        fills_masks = config.text("model_type") in NATIVE_ONLY and not config.values.get(
-            "is_decoder"
-        )
+        is_decoder = config.values.get("is_decoder")
+        fills_masks = config.text("model_type") in NATIVE_ONLY and not is_decoder
         reason = None
         if options.backend != "torch":
             try:
