@@ -9,21 +9,21 @@ from headlong.backends.runner import LMHead, PackedDecoder
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking
 from headlong.core.precision import Precision
-from headlong.models.operations import Architecture
+from headlong.models.operations import Architecture, KVShape, StateShape
 
 # The LM head's screen takes up to a byte for each weight, and no more than this of spare memory.
 _MAX_SCREEN_SHARE = 0.25
 
 
 def assemble(executor: Executor, architecture: Architecture, precision: Precision) -> Backend:
-    shape = architecture.kv_layers, architecture.heads.keys, architecture.heads.size
+    shapes = architecture.kv_shapes, architecture.state_shapes
     packer = Packer(executor, precision, {})
     head = packer.head(architecture.head)
     decoder = packer.program(architecture.decoder)
     encoder = packer.program(architecture.encoder) if architecture.encoder else None
     spare_bytes = max(0, executor.usable_memory() - packer.packed_bytes())
     return _PackedModel(
-        executor, shape, encoder, decoder, head, precision, spare_bytes, architecture.masking
+        executor, *shapes, encoder, decoder, head, precision, spare_bytes, architecture.masking
     ).backend()
 
 
@@ -32,7 +32,8 @@ class _PackedModel:
     """A model without its KV cache. Nothing here changes when it runs."""
 
     executor: Executor
-    cache_shape: tuple[int, int, int]
+    kv_shapes: list[KVShape]
+    state_shapes: list[StateShape]
     encoder: PackedProgram | None
     decoder: PackedProgram
     head: PackedLayer
@@ -41,7 +42,7 @@ class _PackedModel:
     masking: Masking | None
 
     def backend(self) -> Backend:
-        cache = self.executor.kv_cache(*self.cache_shape, self.precision)
+        cache = self.executor.kv_cache(self.kv_shapes, self.precision, self.state_shapes)
         decoder = PackedDecoder(self.executor, cache, self.decoder, self.head)
         weights = self.head.matrix.rows * self.head.matrix.inputs
         screened = weights <= _MAX_SCREEN_SHARE * self.spare_bytes

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
+import numpy as np
 import numpy.typing as npt
 
 from headlong.core import _native
@@ -17,12 +18,42 @@ from headlong.models import operations as op
 
 # A float32 matrix of the executor's own type. Others only index its rows and call `reshape`.
 DeviceArray: TypeAlias = Any
-# Runs one pass over these rows, with the vectors that they bring, and returns outputs by name.
-CompiledProgram: TypeAlias = Callable[
-    [Sequence[SequenceRows], Floats | None], Mapping[str, DeviceArray]
-]
 # Does what the `growth` of each of these rows asks for.
 TreeGrower: TypeAlias = Callable[[Sequence[SequenceRows]], None]
+
+
+# In a `Walks` step: no row, record or snapshot; as `load`, the state that the last step left.
+NONE = -1
+# As `load`: the state before a sequence's first token.
+ZEROS = -2
+# As `load` or `save`: the state at fork 0 of this walk. FORK - 1 is that at fork 1, and so on.
+FORK = -3
+
+
+class Walks(NamedTuple):
+    """The order in which every Convolve and Scan of a pass steps its state through the rows.
+
+    A step is (row, record, load, save). It first loads a state: a snapshot, ZEROS or a fork. With
+    a row of the pass, it then steps through that row, writes the row's output, and writes the row's
+    inputs to the record if there is one. Without a row it replays the record, to the same bits.
+    Last it saves the state as a snapshot or a fork. Snapshots and records are numbered places in
+    the cache. None is both written and read in one pass, and each row has exactly one step.
+    """
+
+    # [steps, 4] of int32.
+    steps: npt.NDArray[np.int32]
+    # The first step of each walk, and then the end. A walk starts from a snapshot or ZEROS, and
+    # shares no fork with another.
+    starts: Sequence[int]
+    # No walk has more forks.
+    forks: int
+
+
+class CompiledProgram(Protocol):
+    def __call__(
+        self, batch: Sequence[SequenceRows], vectors: Floats | None, walks: Walks | None = None, /
+    ) -> Mapping[str, DeviceArray]:
+        """Runs one pass, with the vectors that the rows bring, and returns outputs by name."""
 
 
 class PackedMatrix(Protocol):
@@ -67,7 +98,7 @@ class Step(NamedTuple):
 
 
 class KVStorage(Protocol):
-    """The KV cache's memory. It grows to hold any slot that a pass writes.
+    """The KV cache's memory. It grows to hold any slot, snapshot or record that a pass writes.
 
     If memory can run out, it also has a method for `Backend.reserve`.
     """
@@ -144,7 +175,10 @@ class Executor(Protocol):
         """Each input's weights are multiplied by its smoothing factor, and the input divided."""
 
     def kv_cache(
-        self, layers: int, heads: int, head_size: int, precision: Precision
+        self,
+        layers: Sequence[op.KVShape],
+        precision: Precision,
+        states: Sequence[op.StateShape] = (),
     ) -> KVStorage: ...
     def compile(self, steps: Sequence[Step], cache: Any) -> CompiledProgram:
         """Many programs are kept for long, so none should hold activations between passes."""

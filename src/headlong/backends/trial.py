@@ -103,10 +103,10 @@ def _first_layer(architecture: op.Architecture) -> op.Architecture:
     """With a sample of the vocabulary."""
     decoder, head = architecture.decoder, architecture.head
     (weights,) = head.weights
-    sample = slice(None, None, max(1, len(weights.stored) // _SAMPLED_ROWS))
+    sample = slice(None, None, max(1, weights.shape[0] // _SAMPLED_ROWS))
 
     def sampled(tensor: Tensor) -> Tensor:
-        return replace(tensor, stored=tensor.stored[: len(weights.stored)][sample])
+        return tensor.rows(slice(weights.shape[0])).rows(sample)
 
     end = op.layer_bounds(decoder.blocks, len(decoder.operations))[1]
     operations = [

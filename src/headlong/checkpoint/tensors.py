@@ -6,15 +6,16 @@ import math
 import mmap
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 
+from headlong.checkpoint.block_formats import block_format, dequantize, shape_of
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError, first_line, missing_extra
 
@@ -23,29 +24,60 @@ if TYPE_CHECKING:
 
 # numpy has no bfloat16, so its bits are held as uint16.
 FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+# An array of one of those, or of blocks: see block_formats.py.
+Stored: TypeAlias = npt.NDArray[Any]
 
 
-def widen(stored: npt.NDArray[Any]) -> Floats:
+def widen(stored: Stored) -> Floats:
+    if block_format(stored):
+        return dequantize(stored)
     if stored.dtype == np.uint16:
         return (stored.astype(np.uint32) << 16).view(np.float32)
     return stored.astype(np.float32)
+
+
+class Deferred(NamedTuple):
+    """Weights that are computed from stored ones. Packing needs only a few of them at a time."""
+
+    shape: tuple[int, ...]
+    compute: Callable[[], Stored]
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
     name: str
     dtype: str
-    # Empty unless the type is one of FLOAT_TYPES.
-    stored: npt.NDArray[Any]
+    # Empty unless the type is one of FLOAT_TYPES or BLOCK_FORMATS.
+    source: Stored | Deferred
     # Takes the file's pages out of this process's memory, once they have been copied.
     release: Callable[[], None] = lambda: None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stored.shape
+        """In weights, also where they are stored in blocks."""
+        return self.source.shape if isinstance(self.source, Deferred) else shape_of(self.source)
+
+    @property
+    def stored(self) -> Stored:
+        """Deferred weights are computed anew each time."""
+        return self.source.compute() if isinstance(self.source, Deferred) else self.source
+
+    def derived(
+        self, shape: tuple[int, ...], change: Callable[[Stored], Stored], dtype: str | None = None
+    ) -> "Tensor":
+        deferred = Deferred(shape, lambda: change(self.stored))
+        return Tensor(self.name, dtype or self.dtype, deferred, self.release)
+
+    def rows(self, index: slice | npt.NDArray[np.intp]) -> "Tensor":
+        count = len(range(self.shape[0])[index] if isinstance(index, slice) else index)
+        return self.derived((count, *self.shape[1:]), lambda stored: stored[index])
 
     def transposed(self) -> "Tensor":
-        return replace(self, stored=self.stored.T)
+        if block_format(self.dtype):
+            return self.derived(self.shape[::-1], lambda stored: widen(stored).T, "F32")
+        if isinstance(self.source, Deferred):
+            return self.derived(self.shape[::-1], np.transpose)
+        return Tensor(self.name, self.dtype, self.source.T, self.release)
 
 
 def read_safetensors(path: Path) -> list[Tensor]:

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from headlong.checkpoint.block_formats import BLOCK_FORMATS
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, find_config, missing, model_config
 from headlong.checkpoint.tensors import FLOAT_TYPES, Tensor, read_pickled, read_safetensors, widen
@@ -55,7 +56,7 @@ class Weights:
                 f"The checkpoint {self._name} lacks the weight {name}. It is incomplete, or not a "
                 "model for generating text."
             )
-        if tensor.dtype not in FLOAT_TYPES:
+        if tensor.dtype not in FLOAT_TYPES and tensor.dtype not in BLOCK_FORMATS:
             raise HeadlongError(
                 f"The weight {name} of {self._name} is stored as {tensor.dtype}. Use a checkpoint "
                 "in float32, bfloat16 or float16."

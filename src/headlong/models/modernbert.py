@@ -52,9 +52,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
             last=index == depth - 1,
         )
         up = linear(f"{layer}.mlp.Wi", width, 2 * inner, "mlp_bias", norm(f"{layer}.mlp_norm"))
-        halves = tuple(
-            replace(up.weights[0], stored=half) for half in np.split(up.weights[0].stored, 2)
-        )
+        halves = up.weights[0].rows(slice(inner)), up.weights[0].rows(slice(inner, None))
         activation = blocks.activation_named(config.text("hidden_activation", "gelu"), config)
         layers.feed_forward(
             replace(up, weights=halves, activation=activation, gated=True),

@@ -88,7 +88,10 @@ def test_two_linear_layers(executor, normal, name, splits):
         Step(op.Linear(layers[1], middle, source, add_to_out=True), down),
         Output("out", source),
     ]
-    run, x = runner(executor, steps, executor.kv_cache(1, 1, 2, precision)), normal(35, width)
+    run, x = (
+        runner(executor, steps, executor.kv_cache([op.KVShape(1, 2)], precision)),
+        normal(35, width),
+    )
     found = run([chain(35)], x)["out"]
 
     held = up.read([*range(0, up.rows, 2), *range(1, up.rows, 2)]), down.read(range(width))
@@ -156,7 +159,10 @@ def test_the_operations_that_no_architecture_leaves_unfused(executor, normal):
         )
     ]
     batch, x = [replace(chain(20, 40), outputs=3), chain(2)], normal(22, 52)
-    cache, reference = executor.kv_cache(1, 3, 7, "full"), naive.Cache(1, 3, 7, "full")
+    cache, reference = (
+        executor.kv_cache([op.KVShape(3, 7)], "full"),
+        naive.Cache([op.KVShape(3, 7)], "full"),
+    )
     found = runner(executor, steps, cache)(batch, x)["out"]
     assert_close(found, naive.run(steps, reference, batch, x)["out"].values, 1e-5)
     assert_close(cache.read(0, [59, 1]), reference.read(0, [59, 1]), 1e-5)
@@ -170,7 +176,10 @@ class Attention:
         store = [Step(op.Load(projected)), Step(op.StoreKV(projected, 6 * size, 0))]
         attend = op.Attend(projected, mixed, 0, 6, size**-0.5, **settings)
         self.steps = [*store, Step(attend), Step(Output("out", mixed))]
-        cache, self.reference = executor.kv_cache(1, 2, size, precision), naive.Cache(1, 2, size, 0)
+        cache, self.reference = (
+            executor.kv_cache([op.KVShape(2, size)], precision),
+            naive.Cache([op.KVShape(2, size)], 0),
+        )
         self.run = runner(executor, self.steps, cache)
         # Few slots can stand for many keys.
         x = normal(24, projected.width)
@@ -285,7 +294,7 @@ def test_rows_that_are_out_of_range_never_reach_a_kernel(executor, normal, fault
         op.StoreKV(rows, 0, 0),
         op.Attend(rows, mixed, 0, 1, 1.0, cross="source" in fault),
     ]
-    run = runner(executor, steps, executor.kv_cache(1, 1, 4, "full"))
+    run = runner(executor, steps, executor.kv_cache([op.KVShape(1, 4)], "full"))
     with pytest.raises(ValueError, match=r"range|fit|sees|slot"):
         run([replace(chain(2), **{"tokens": [5, 6]} | fault)], None)
 
@@ -317,11 +326,11 @@ EIGHT, FOUR, NORM = op.Buffer(8), op.Buffer(4), op.Norm(np.ones(4, np.float32), 
 def test_an_operation_that_does_not_fit_is_refused(executor, normal, operation):
     matrix = executor.pack([normal(4, 8)], False, "full", None)
     with pytest.raises(ValueError, match="does not fit"):
-        executor.compile([Step(operation, matrix)], executor.kv_cache(1, 1, 4, "full"))
+        executor.compile([Step(operation, matrix)], executor.kv_cache([op.KVShape(1, 4)], "full"))
 
 
 def test_a_pass_that_runs_out_of_memory_gives_back_its_buffers(executor, normal, monkeypatch):
-    rows, cache, x = op.Buffer(8), executor.kv_cache(1, 1, 4, "full"), normal(999, 8)
+    rows, cache, x = op.Buffer(8), executor.kv_cache([op.KVShape(1, 4)], "full"), normal(999, 8)
     run = runner(executor, [op.Load(rows), Output("out", rows)], cache)
     with monkeypatch.context() as patch:
         patch.setattr(executor.device, "capture", Mock(side_effect=RuntimeError("out of memory")))
@@ -332,7 +341,7 @@ def test_a_pass_that_runs_out_of_memory_gives_back_its_buffers(executor, normal,
 
 
 def test_slot_tables_that_move_take_their_graphs_with_them(executor):
-    cache, plan = executor.kv_cache(1, 1, 4, "full"), Mock(return_value=[])
+    cache, plan = executor.kv_cache([op.KVShape(1, 4)], "full"), Mock(return_value=[])
     for length in (1, 2, 2**17):
         with executor.device.running(), cache.editing_tables([(0, np.zeros(length, np.int32))]):
             cache.workspace.run(cache, "key", plan)
@@ -340,7 +349,7 @@ def test_slot_tables_that_move_take_their_graphs_with_them(executor):
 
 
 def test_only_the_changes_to_a_slot_table_are_sent(executor):
-    cache, table = executor.kv_cache(1, 1, 4, "full"), np.arange(5000, dtype=np.int32)
+    cache, table = executor.kv_cache([op.KVShape(1, 4)], "full"), np.arange(5000, dtype=np.int32)
 
     def edits(table, interrupted=False):
         with executor.device.running(), cache.editing_tables([(0, table)]) as found:

@@ -56,9 +56,12 @@ class NativeExecutor:
         return self._engine.quantize(matrix, _native.Precision[precision], smoothing)
 
     def kv_cache(
-        self, layers: int, heads: int, head_size: int, precision: Precision
+        self,
+        layers: Sequence[op.KVShape],
+        precision: Precision,
+        states: Sequence[op.StateShape] = (),
     ) -> _native.KVCache:
-        return _native.KVCache(self._engine, layers, heads, head_size)
+        return _native.KVCache(self._engine, len(layers), *layers[0])
 
     def compile(self, steps: Sequence[Step], cache: _native.KVCache) -> CompiledProgram:
         return _Compiled(_program(steps, cache))

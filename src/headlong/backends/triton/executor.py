@@ -49,11 +49,14 @@ class TritonExecutor:
         return copy
 
     def kv_cache(
-        self, layers: int, heads: int, head_size: int, precision: Precision
+        self,
+        layers: Sequence[op.KVShape],
+        precision: Precision,
+        states: Sequence[op.StateShape] = (),
     ) -> DeviceCache:
         dtype = torch.float32 if precision == "full" else torch.bfloat16
         with self.device.running():
-            return DeviceCache(Workspace(self.device), layers, heads, head_size, dtype)
+            return DeviceCache(Workspace(self.device), len(layers), *layers[0], dtype)
 
     def lm_head(
         self, matrix: DeviceMatrix, projection: op.Projection, screened: bool = False
