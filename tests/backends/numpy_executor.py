@@ -102,7 +102,7 @@ class NumpyExecutor:
         return None
 
     def pack(self, parts, gated, precision, smoothing):
-        matrix = Matrix(widen(np.concatenate(parts)), 32)
+        matrix = Matrix(np.concatenate([*map(widen, parts)]), 32)
         return matrix if smoothing is None else self.quantize(matrix, precision, smoothing)
 
     def quantize(self, matrix, precision, smoothing):

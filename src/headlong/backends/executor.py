@@ -169,7 +169,14 @@ class Executor(Protocol):
         precision: Precision,
         smoothing: Floats | None,
     ) -> PackedMatrix:
-        """Stacks [outputs, inputs] arrays of one type: float32, float16, or bfloat16 as uint16."""
+        """Stacks contiguous [outputs, inputs] arrays of float32, float16, or bfloat16 as uint16.
+
+        A part may instead be [outputs, blocks] of one of the BLOCK_FORMATS. The parts can then
+        differ in format, also those of a gated matrix, though all floats are of one type. Such a
+        matrix is `exact` and holds every part at its stored size. It gets no `smoothing`, and
+        `precision` says only how far its inputs may be rounded. Tables, LM heads and the stacked
+        weights of experts have a single format.
+        """
 
     def quantize(self, matrix: Any, precision: Precision, smoothing: Floats) -> PackedMatrix:
         """Each input's weights are multiplied by its smoothing factor, and the input divided."""

@@ -1,15 +1,17 @@
 """Programs whose weights an executor has packed. They keep nothing of the checkpoint alive."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from headlong.backends.executor import Executor, Output, PackedMatrix, Step
 from headlong.backends.smoothing import SAMPLE_ROWS, smoothing_factors
-from headlong.checkpoint.tensors import Tensor, widen
+from headlong.checkpoint.block_formats import block_format
+from headlong.checkpoint.tensors import Stored, Tensor, widen
 from headlong.core import _native
 from headlong.core.precision import Precision
 from headlong.models import operations as op
@@ -17,6 +19,8 @@ from headlong.models import operations as op
 # The names of outputs: the hidden states that the LM head reads, and attention weights.
 HIDDEN, ATTENTION = "hidden", "attention"
 _NO_TENSOR = Tensor("", "F32", np.zeros(0, np.float32))
+# With the scales of the groups.
+BITS_PER_WEIGHT = {"bfloat16": 16.0, "int8": 8.5, "int4": 4.5}
 
 
 class PackedLayer(NamedTuple):
@@ -101,6 +105,18 @@ class Packer:
         self._packed: dict[tuple[tuple[Tensor, ...], bool], PackedMatrix] = {}
         self._tables: dict[Tensor, PackedMatrix] = {}
 
+    @staticmethod
+    def planned_bytes(architecture: op.Architecture, precision: Precision) -> int:
+        """About what `packed_bytes` will be for a whole model. No weight is read.
+
+        Float32 weights count in full, although they are held in 16 bits if that loses nothing.
+        """
+        planner = _Planner(cast("Executor", None), precision, {})
+        planner.head(architecture.head)
+        for program in filter(None, (architecture.decoder, architecture.encoder)):
+            planner.program(program)
+        return planner.packed_bytes()
+
     def packed_bytes(self) -> int:
         return sum(matrix.bytes for matrix in {*self._packed.values(), *self._tables.values()})
 
@@ -121,6 +137,7 @@ class Packer:
 
     def _layer(self, projection: op.Projection, precision: Precision) -> PackedLayer:
         key = projection.weights, projection.gated
+        precision = precision if projection.quantizable else "full"
         matrix = self._shared.get(projection.weights[0].name, self._packed.get(key))
         if matrix is None:
             matrix = self._packed[key] = self._pack(projection, precision)
@@ -140,14 +157,43 @@ class Packer:
     def _pack(self, layer: op.Projection, precision: Precision) -> PackedMatrix:
         parts = [np.ascontiguousarray(tensor.stored) for tensor in layer.weights]
         factors = None
-        if precision in ("int8", "int4"):
+        # Blocks stay as they are: quantizing them again would add a second error to the first.
+        if precision in ("int8", "int4") and not any(map(block_format, parts)):
             samples = [widen(part[:: max(1, len(part) // SAMPLE_ROWS)]) for part in parts]
             factors = smoothing_factors(samples, layer.norm.weight if layer.norm else None)
         elif precision == "full":
             parts = list(narrowest(parts))
-        if len({part.dtype for part in parts}) > 1:
-            parts = [widen(part) for part in parts]
-        matrix = self._executor.pack(parts, layer.gated, precision, factors)
+        matrix = self._executor.pack(_with_floats_alike(parts), layer.gated, precision, factors)
         for tensor in layer.weights:
             tensor.release()
         return matrix
+
+
+def _with_floats_alike(parts: Sequence[Stored]) -> Sequence[Stored]:
+    if len({part.dtype for part in parts if not block_format(part)}) <= 1:
+        return parts
+    return [part if block_format(part) else widen(part) for part in parts]
+
+
+@dataclass(eq=False)
+class _PlannedMatrix:
+    bytes: int
+    exact: bool
+
+
+class _Planner(Packer):
+    """Shares matrices as a `Packer` does, but only counts their bytes."""
+
+    def _pack(self, layer: op.Projection, precision: Precision) -> PackedMatrix:
+        types = {tensor.dtype for tensor in layer.weights}
+        floats = {dtype for dtype in types if not block_format(dtype)}
+        exact = precision == "full" or floats != types
+        float_bits = 32 if "F32" in floats or len(floats) > 1 else 16
+        bits = 0.0
+        for tensor in layer.weights:
+            if blocks := block_format(tensor.dtype):
+                each = 8 * blocks.bytes / blocks.weights
+            else:
+                each = float_bits if exact else BITS_PER_WEIGHT[precision]
+            bits += each * math.prod(tensor.shape)
+        return cast("PackedMatrix", _PlannedMatrix(math.ceil(bits / 8), exact))
