@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from headlong.api.model import Model
     from headlong.dropin import custom_generate
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Chunk",
     "Context",
@@ -46,4 +48,4 @@ if not TYPE_CHECKING:
         return getattr(import_module(_LAZY[name]), name)
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "__version__"]

@@ -5,10 +5,13 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from headlong import __version__
 from headlong.cli.bench import bench
+from headlong.cli.chat import chat
 from headlong.cli.edit import edit
 from headlong.cli.flags import GroupedCommand
 from headlong.cli.generate import generate
@@ -26,8 +29,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, edit, run, serve, bench, train, methods):
+for command in (generate, chat, edit, run, serve, bench, train, methods):
     app.command(cls=GroupedCommand)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"headlong {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
@@ -39,6 +40,9 @@ PredictionTemplate = Annotated[
 ]
 FileFormat = Annotated[
     str | None, typer.Option("--format", help=f"{', '.join(FORMATS)}; by default, detected.")
+]
+ShowDrafts = Annotated[
+    bool, typer.Option("--show-drafts", help="Colour the accepted draft tokens.")
 ]
 BatchSize = Annotated[int, typer.Option(help="Requests to run at once.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
@@ -95,6 +99,16 @@ def split(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     registry.parse_unmasking(options)
     LoadOptions(**loading).checked()
     return loading, given
+
+
+def as_flag(name: str, text: str) -> Any:
+    """A value that was typed elsewhere than on the command line, as `split` takes it."""
+    kind = _flag_type(get_args(SHARED[name].type)[0])
+    value: Any = text
+    if kind not in (str, list[str]):
+        with suppress(ValueError, RecursionError):  # The option's own check says what it takes.
+            value = json.loads(text.lower())
+    return [value] if get_origin(kind) is list else value
 
 
 def load_runner(model: str, loading: Mapping[str, Any]) -> "RequestRunner":

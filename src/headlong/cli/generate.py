@@ -9,7 +9,7 @@ import typer
 import headlong
 from headlong.api.terms import with_terms_of
 from headlong.cli import flags
-from headlong.cli.terminal import harmless, report, speed
+from headlong.cli.terminal import print_chunk, report, speed
 from headlong.core.errors import HeadlongError
 from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.outputs import trace_path
@@ -31,9 +31,7 @@ def generate(
         str | None, typer.Option(help="Read --prediction from this file.")
     ] = None,
     encoding: flags.Encoding = None,
-    show_drafts: Annotated[
-        bool, typer.Option("--show-drafts", help="Colour the accepted draft tokens.")
-    ] = False,
+    show_drafts: flags.ShowDrafts = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     trace: flags.Trace = None,
     **shared: Any,
@@ -63,9 +61,7 @@ def generate(
 
     for chunk in headlong.load(model, **loading).stream(filled, trace=trace, **options):
         if not as_json:
-            text = harmless(chunk.text, sys.stdout)
-            coloured = show_drafts and chunk.from_draft and text
-            print(typer.style(text, fg="green") if coloured else text, end="", flush=True)
+            print_chunk(chunk, show_drafts)
         if (result := chunk.result) is not None:
             print(json_line(asdict(result)) if as_json else "\n", end="", flush=True)
             report(speed(len(result.token_ids), result.stats.seconds, result.stats.passes))

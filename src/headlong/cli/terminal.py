@@ -1,10 +1,15 @@
 """Terminal output. Control characters from a file or a model are escaped."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
+
+import typer
+
+from headlong.core.result import Chunk
 
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
@@ -16,8 +21,16 @@ def harmless(text: str, stream: TextIO) -> str:
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def report(message: str) -> None:
-    print(harmless(message, sys.stderr), file=sys.stderr, flush=True)
+def report(message: str, dim: bool = False) -> None:
+    text = harmless(message, sys.stderr)
+    styled = dim and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    print(typer.style(text, dim=True) if styled else text, file=sys.stderr, flush=True)
+
+
+def print_chunk(chunk: Chunk, show_drafts: bool) -> None:
+    text = harmless(chunk.text, sys.stdout)
+    coloured = show_drafts and chunk.from_draft and text
+    print(typer.style(text, fg="green") if coloured else text, end="", flush=True)
 
 
 def speed(tokens: int, seconds: float, passes: int) -> str:

@@ -40,6 +40,7 @@ FOR_METHOD = "is an error unless a search or a guide of the request lists it in 
 FOR_BEAMS = "acts only in beam search; as in transformers, it is ignored where there is no search"
 FOR_SAMPLING = "acts only at a temperature above 0"
 SPEED_ONLY = "changes no token under exact verification, so `run` may resume with another value"
+NO_CHAT = "is not for `chat`"
 NO_EDIT = "is not for `edit`"
 NO_SERVE = "is not for `serve`, where only a client may set it"
 NO_TRAIN = "is not for `train`"
@@ -83,13 +84,13 @@ class Options:
         "", check.prediction_text, "A text that the answer will probably resemble, to draft from."
     )
 
-    raw: Annotated[bool, PROMPT, NO_EDIT, NO_SERVE] = option(
+    raw: Annotated[bool, PROMPT, NO_EDIT, NO_SERVE, NO_CHAT] = option(
         False, checks.flag, "Do not apply the model's chat template."
     )
     chat_template_kwargs: Annotated[str | None, PROMPT] = option(
         None, check.template_kwargs, 'Chat template variables, as JSON: {"enable_thinking": false}'
     )
-    truncate: Annotated[bool, PROMPT, NO_EDIT] = option(
+    truncate: Annotated[bool, PROMPT, NO_EDIT, NO_CHAT] = option(
         False, checks.flag, "Cut an input that is too long, instead of refusing it."
     )
     source_language: Annotated[str | None, PROMPT] = option(
@@ -108,7 +109,7 @@ class Options:
     eos_token_id: Annotated[_Ids, OUTPUT, IN_CONFIG, TOKEN_IDS] = option(
         (), checks.token_ids, "End the answer at this token id."
     )
-    logprobs: Annotated[int | None, OUTPUT, NO_EDIT, NO_SERVE, NO_TRAIN] = option(
+    logprobs: Annotated[int | None, OUTPUT, NO_EDIT, NO_SERVE, NO_TRAIN, NO_CHAT] = option(
         None, check.logprobs, "Report each token's log-probability, and this many top tokens."
     )
 
@@ -195,7 +196,7 @@ class Options:
     renormalize_logits: Annotated[bool, SEARCH, IN_CONFIG] = option(
         False, checks.flag, "Renormalize the probabilities after penalties and bans."
     )
-    num_return_sequences: Annotated[int, SEARCH, CAUSAL, NO_EDIT, NO_SERVE] = option(
+    num_return_sequences: Annotated[int, SEARCH, CAUSAL, NO_EDIT, NO_SERVE, NO_CHAT] = option(
         1, check.positive, "How many of a search's answers to return."
     )
     required_words: Annotated[tuple[str, ...], SEARCH, CAUSAL, FOR_METHOD] = option(
