@@ -74,7 +74,7 @@ def test_missing_and_damaged_files(folder, name, content, message):
         ({"num_attention_heads": 0}, "at least 1"),
         ({"num_key_value_heads": 4}, "not a multiple"),
         ({"hidden_act": "mish"}, "lacks the activation 'mish'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "lacks the rope type 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "lacks the rope type 'dynamic'"),
         ({"rms_norm_eps": float("nan")}, "must be a number"),
     ],
     ids=str,

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from support import greedy_ids, scheduler_of
-from tiny import KINDS, build_model
+from tiny import KINDS, RELATIVES, build_model
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
@@ -46,7 +46,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS | RELATIVES)
 def test_a_plain_object_runs_on_the_native_engine(kind, tokenizer):
     reference = build_model(kind)
     model = headlong.load(reference, tokenizer=tokenizer)

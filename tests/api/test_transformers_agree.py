@@ -58,7 +58,7 @@ def reference_ids(path, prompt, **options):
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
-        *((kind, "float32") for kind in tiny.KINDS),
+        *((kind, "float32") for kind in tiny.KINDS | tiny.RELATIVES),
         *itertools.product(["llama-biased", "gpt2", "t5", "bart"], ["bfloat16", "float16"]),
     ],
 )

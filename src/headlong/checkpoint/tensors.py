@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 # An array of one of those, or of blocks: see block_formats.py.
 Stored: TypeAlias = npt.NDArray[Any]
+# gpt-oss keeps its MXFP4 weights in bytes.
+MAPPED_TYPES = {**FLOAT_TYPES, "U8": np.uint8}
 
 
 def widen(stored: Stored) -> Floats:
@@ -47,7 +49,7 @@ class Deferred(NamedTuple):
 class Tensor:
     name: str
     dtype: str
-    # Empty unless the type is one of FLOAT_TYPES or BLOCK_FORMATS.
+    # Empty unless the type is one of MAPPED_TYPES or BLOCK_FORMATS.
     source: Stored | Deferred
     # Takes the file's pages out of this process's memory, once they have been copied.
     release: Callable[[], None] = lambda: None
@@ -97,10 +99,10 @@ def read_safetensors(path: Path) -> list[Tensor]:
 
 def _mapped(name: str, entry: dict[str, Any], mapping: mmap.mmap, body: int) -> Tensor:
     dtype, shape = entry["dtype"], entry["shape"]
-    if dtype not in FLOAT_TYPES:
+    if dtype not in MAPPED_TYPES:
         return Tensor(name, dtype, np.empty(0))
     start, end = (body + offset for offset in entry["data_offsets"])
-    stored = np.frombuffer(mapping, FLOAT_TYPES[dtype], math.prod(shape), start).reshape(shape)
+    stored = np.frombuffer(mapping, MAPPED_TYPES[dtype], math.prod(shape), start).reshape(shape)
     page = start - start % mmap.PAGESIZE
     return Tensor(
         name, dtype, stored, partial(mapping.madvise, mmap.MADV_DONTNEED, page, end - page)

@@ -49,14 +49,19 @@ class Weights:
                 return other
         return own
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int, dtype: str | None = None) -> Tensor:
+        """Of floats or blocks, unless `dtype` names another type."""
         tensor = self._find(name)
         if tensor is None:
             raise HeadlongError(
                 f"The checkpoint {self._name} lacks the weight {name}. It is incomplete, or not a "
                 "model for generating text."
             )
-        if tensor.dtype not in FLOAT_TYPES and tensor.dtype not in BLOCK_FORMATS:
+        if dtype and tensor.dtype != dtype:
+            raise HeadlongError(
+                f"The weight {name} of {self._name} is stored as {tensor.dtype}, not {dtype}."
+            )
+        if not dtype and tensor.dtype not in FLOAT_TYPES and tensor.dtype not in BLOCK_FORMATS:
             raise HeadlongError(
                 f"The weight {name} of {self._name} is stored as {tensor.dtype}. Use a checkpoint "
                 "in float32, bfloat16 or float16."

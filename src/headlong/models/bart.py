@@ -11,7 +11,8 @@ from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, NotNativeError
-from headlong.models import blocks
+from headlong.models import blocks, settings
+from headlong.models.layers import Attention, Layers
 from headlong.models.operations import Architecture, Norm, Projection
 
 Doubles = npt.NDArray[np.float64]
@@ -72,8 +73,8 @@ class _Bart:
             raise NotNativeError("The native engine cannot run this decoder without its encoder.")
         self.width, self.vocabulary = config.size("d_model"), config.size("vocab_size")
         self.positions = config.size("max_position_embeddings", 1024, _MAX_POSITIONS)
-        self.heads = blocks.equal_heads(config, "decoder_attention_heads", self.width)
-        if self.heads != blocks.equal_heads(config, "encoder_attention_heads", self.width):
+        self.heads = settings.equal_heads(config, "decoder_attention_heads", self.width)
+        if self.heads != settings.equal_heads(config, "encoder_attention_heads", self.width):
             raise NotNativeError("The native engine needs the same heads in encoder and decoder.")
         if not config.flag("share_encoder_decoder_embeddings", True):
             raise HeadlongError(
@@ -82,7 +83,7 @@ class _Bart:
         self.linear = partial(blocks.projection, weights, bias=True)
 
     def architecture(self) -> Architecture:
-        depth = self.config.size("decoder_layers", high=blocks.MAX_EXTENT)
+        depth = self.config.size("decoder_layers", high=settings.MAX_EXTENT)
         encoder, decoder = self.layers("encoder"), self.layers("decoder")
         cross = [f"model.decoder.layers.{index}.encoder_attn" for index in range(depth)]
         final = self.final_norm("encoder")
@@ -99,26 +100,24 @@ class _Bart:
             positions=self.positions,
         )
 
-    def layers(self, module: str) -> blocks.Layers:
+    def layers(self, module: str) -> Layers:
         config, width = self.config, self.width
-        layers, scale = self.embed(module), self.heads.size**-0.5
+        layers = self.embed(module)
         inner = config.size(f"{module}_ffn_dim")
-        activation = blocks.activation_named(
+        activation = settings.activation_named(
             config.text("activation_function", self.variant.activation), config
         )
-        for index in range(config.size(f"{module}_layers", high=blocks.MAX_EXTENT)):
+        for index in range(config.size(f"{module}_layers", high=settings.MAX_EXTENT)):
             layer = f"model.{module}.layers.{index}"
             # No encoder layer's keys outlive it, so all use KV layer 0.
             kv_layer = index if module == "decoder" else 0
             before, after = self.norms(f"{layer}.self_attn_layer_norm")
-            layers.self_attention(
-                kv_layer, *self.attention(f"{layer}.self_attn", "qkv", before), scale=scale
-            )
+            layers.self_attention(kv_layer, self.attention(f"{layer}.self_attn", "qkv", before))
             layers.normalise(after)
             if module == "decoder":
                 before, after = self.norms(f"{layer}.encoder_attn_layer_norm")
-                parts = self.attention(f"{layer}.encoder_attn", "q", before)
-                layers.cross_attention(kv_layer, *parts, scale=scale)
+                cross = self.attention(f"{layer}.encoder_attn", "q", before)
+                layers.cross_attention(kv_layer, cross)
                 layers.normalise(after)
             before, after = self.norms(f"{layer}.final_layer_norm")
             layers.feed_forward(
@@ -128,10 +127,10 @@ class _Bart:
             layers.normalise(after)
         return layers
 
-    def embed(self, module: str) -> blocks.Layers:
+    def embed(self, module: str) -> Layers:
         scaled = self.config.flag("scale_embedding", self.variant.scales_embedding)
         table = self.table(f"model.{module}.embed_tokens")
-        layers = blocks.Layers(table, self.heads, self.width**0.5 if scaled else 1.0)
+        layers = Layers(table, self.heads, self.width**0.5 if scaled else 1.0)
         name = f"model.{module}.embed_positions.weight"
         if self.variant.angles is None:
             layers.add_positions(
@@ -162,10 +161,10 @@ class _Bart:
             self.width, {f"{name}.{part}_proj": self.width for part in parts}, norm=norm
         )
 
-    def attention(self, name: str, parts: str, norm: Norm | None) -> tuple[Projection, Projection]:
-        return self.fused(name, parts, norm), self.linear(
-            self.width, {f"{name}.out_proj": self.width}
-        )
+    def attention(self, name: str, parts: str, norm: Norm | None) -> Attention:
+        inputs = self.fused(name, parts, norm)
+        output = self.linear(self.width, {f"{name}.out_proj": self.width})
+        return Attention(inputs, output, scale=self.heads.size**-0.5)
 
     def norms(self, name: str) -> tuple[Norm | None, Norm | None]:
         """The norm before a block and the one after it, of which there is only one."""

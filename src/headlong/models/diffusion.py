@@ -3,16 +3,17 @@
 They are Llama's and Qwen2's blocks. Bidirectional attention comes from the masks of their rows.
 """
 
-import re
 from dataclasses import replace
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
 from headlong.core.batch import Masking
 from headlong.core.errors import HeadlongError, brief, unknown_name
+from headlong.models.blocks import renamed
 from headlong.models.llama import Llama
 from headlong.models.operations import Architecture
 from headlong.models.qwen import Qwen2
+from headlong.models.rotary import without_long_rope
 
 OWN_TYPE, FORMAT, FORMAT_VERSION = "headlong_diffusion", "headlong-diffusion", 1
 ATTENTIONS = ("block", "full", "causal")
@@ -59,13 +60,8 @@ def describe_llada(config: Config, weights: Weights) -> Architecture:
     }
     as_llama = Config({"rms_norm_eps": 1e-5, **config.values, **settings}, config.where)
 
-    def rename(name: str) -> str:
-        for pattern, ours in _LLADA_NAMES.items():
-            name = re.sub(pattern, ours, name)
-        return name
-
     masking = Masking(config.token("mask_token_id", 126336))
-    return replace(Llama.describe(as_llama, weights.renamed(rename)), masking=masking)
+    return _masked(Llama.describe(as_llama, renamed(weights, _LLADA_NAMES)), masking)
 
 
 def describe_dream(config: Config, weights: Weights) -> Architecture:
@@ -73,7 +69,7 @@ def describe_dream(config: Config, weights: Weights) -> Architecture:
     masking = Masking(config.token("mask_token_id", 151666), shift=1)
     if config.flag("use_sliding_window", False):
         raise HeadlongError(f"use_sliding_window in {config.where} is not supported.")
-    return replace(Qwen2.describe(config, weights), masking=masking)
+    return _masked(Qwen2.describe(config, weights), masking)
 
 
 def describe_own(config: Config, weights: Weights) -> Architecture:
@@ -87,4 +83,8 @@ def describe_own(config: Config, weights: Weights) -> Architecture:
     head = replace(llama.head, bias=weights.floats("lm_head.bias", config.size("vocab_size")))
     block = config.size("block_size") if attention == "block" else None
     masking = None if attention == "causal" else Masking(config.token("mask_token_id"), block=block)
-    return replace(llama, head=head, masking=masking)
+    return _masked(replace(llama, head=head), masking)
+
+
+def _masked(causal: Architecture, masking: Masking | None) -> Architecture:
+    return replace(causal, decoder=without_long_rope(causal.decoder), masking=masking)

@@ -2,7 +2,8 @@
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
-from headlong.models import blocks
+from headlong.models import blocks, settings
+from headlong.models.layers import Attention, Layers
 from headlong.models.operations import Activation, Architecture, Norm, Projection
 
 _ALIASES = {
@@ -16,9 +17,9 @@ _ALIASES = {
 def describe(config: Config, weights: Weights) -> Architecture:
     config = config.with_aliases(_ALIASES)
     width, positions = config.size("n_embd"), config.size("n_positions", 1024)
-    depth = config.size("n_layer", high=blocks.MAX_EXTENT)
-    inner, heads = config.size("n_inner", 4 * width), blocks.equal_heads(config, "n_head", width)
-    gelu = blocks.activation_named(config.text("activation_function", "gelu_new"), config)
+    depth = config.size("n_layer", high=settings.MAX_EXTENT)
+    inner, heads = config.size("n_inner", 4 * width), settings.equal_heads(config, "n_head", width)
+    gelu = settings.activation_named(config.text("activation_function", "gelu_new"), config)
     scale = heads.size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
 
@@ -34,17 +35,16 @@ def describe(config: Config, weights: Weights) -> Architecture:
 
     names = ["transformer.wte.weight", "lm_head.weight"]
     table, head = blocks.tied_pair(config, weights, names, width)
-    layers = blocks.Layers(table, heads)
+    layers = Layers(table, heads)
     layers.add_positions(weights.tensor("transformer.wpe.weight", positions, width))
     for index in range(depth):
         layer = f"transformer.h.{index}"
-        layers.self_attention(
-            index,
+        attention = Attention(
             linear(f"{layer}.attn.c_attn", width, 3 * width, norm(f"{layer}.ln_1")),
             linear(f"{layer}.attn.c_proj", width, width),
             scale=scale / (index + 1 if by_depth else 1),
-            last=index == depth - 1,
         )
+        layers.self_attention(index, attention, last=index == depth - 1)
         layers.feed_forward(
             linear(f"{layer}.mlp.c_fc", width, inner, norm(f"{layer}.ln_2"), gelu),
             linear(f"{layer}.mlp.c_proj", inner, width),

@@ -7,17 +7,18 @@ import numpy as np
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.weights import Weights
 from headlong.core import checks
-from headlong.core.batch import Floats, Masking
-from headlong.models import blocks
-from headlong.models.operations import Architecture, Norm, Projection
-from headlong.models.rotary import rope_of_layers, rotary_frequencies
+from headlong.core.batch import Masking
+from headlong.models import blocks, settings
+from headlong.models.layers import Attention, Layers
+from headlong.models.operations import Architecture, Norm, Projection, RopeTable
+from headlong.models.rotary import rope_of_layers, rope_table, without_long_rope
 
 
 def describe(config: Config, weights: Weights) -> Architecture:
     width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
-    depth = config.size("num_hidden_layers", high=blocks.MAX_EXTENT)
+    depth = config.size("num_hidden_layers", high=settings.MAX_EXTENT)
     inner = config.size("intermediate_size")
-    heads = blocks.equal_heads(config, "num_attention_heads", width)
+    heads = settings.equal_heads(config, "num_attention_heads", width)
 
     def norm(name: str) -> Norm:
         biased = config.flag("norm_bias", False)
@@ -34,36 +35,34 @@ def describe(config: Config, weights: Weights) -> Architecture:
     names = ["model.embeddings.tok_embeddings.weight", "decoder.weight"]
     table, decoder = blocks.tied_pair(config, weights, names, width)
     radius = config.size("sliding_window", max(1, config.size("local_attention", 128) // 2))
-    layers = blocks.Layers(table, heads)
+    layers = Layers(table, heads)
     layers.normalise(norm("model.embeddings.norm"))
-    angles = {
-        local: layers.rope_table(_frequencies(config, local, heads.size)) for local in (False, True)
-    }
+    ropes = {local: _rope(config, local, heads.size) for local in (False, True)}
+    layers.add(*ropes.values())
     for index, local in enumerate(_local_layers(config, depth)):
         layer = f"model.layers.{index}"
         before = norm(f"{layer}.attn_norm") if index else None
-        layers.self_attention(
-            index,
+        attention = Attention(
             linear(f"{layer}.attn.Wqkv", width, 3 * width, "attention_bias", before),
             linear(f"{layer}.attn.Wo", width, width, "attention_bias"),
             scale=heads.size**-0.5,
-            angles=angles[local],
+            angles=ropes[local].out,
             radius=radius if local else None,
-            last=index == depth - 1,
         )
+        layers.self_attention(index, attention, last=index == depth - 1)
         up = linear(f"{layer}.mlp.Wi", width, 2 * inner, "mlp_bias", norm(f"{layer}.mlp_norm"))
         halves = up.weights[0].rows(slice(inner)), up.weights[0].rows(slice(inner, None))
-        activation = blocks.activation_named(config.text("hidden_activation", "gelu"), config)
+        activation = settings.activation_named(config.text("hidden_activation", "gelu"), config)
         layers.feed_forward(
             replace(up, weights=halves, activation=activation, gated=True),
             linear(f"{layer}.mlp.Wo", inner, width, "mlp_bias"),
         )
     dense = linear("head.dense", width, width, "classifier_bias", norm("model.final_norm"))
-    activation = blocks.activation_named(config.text("classifier_activation", "gelu"), config)
+    activation = settings.activation_named(config.text("classifier_activation", "gelu"), config)
     layers.transform(replace(dense, activation=activation))
     bias = weights.floats("decoder.bias", vocabulary) if config.flag("decoder_bias", True) else None
     return Architecture(
-        decoder=layers.program(),
+        decoder=without_long_rope(layers.program()),
         head=Projection((decoder,), norm("head.norm"), bias),
         heads=heads,
         context_length=config.size("max_position_embeddings", 8192),
@@ -80,8 +79,8 @@ def _local_layers(config: Config, depth: int) -> list[bool]:
     return [kind == "sliding_attention" for kind in kinds]
 
 
-def _frequencies(config: Config, local: bool, head_size: int) -> Floats:
+def _rope(config: Config, local: bool, head_size: int) -> RopeTable:
     # Before transformers 5, the bases stood at the top of the config.
     key, usual = ("local_rope_theta", 1e4) if local else ("global_rope_theta", 16e4)
     rope = rope_of_layers(config, local, scaled=True)
-    return rotary_frequencies(rope, head_size, config.number(key, usual))
+    return rope_table(rope, head_size, config.number(key, usual))

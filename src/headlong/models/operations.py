@@ -351,7 +351,9 @@ class Architecture:
 
     @property
     def kv_layers(self) -> int:
-        return 1 + max(one.kv_layer for one in self.decoder.operations if isinstance(one, StoreKV))
+        programs = filter(None, [self.encoder, self.decoder])
+        operations = (one for program in programs for one in program.operations)
+        return 1 + max(one.kv_layer for one in operations if isinstance(one, StoreKV))
 
     @property
     def kv_shapes(self) -> list[KVShape]:

@@ -7,7 +7,8 @@ from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.batch import Masking
 from headlong.core.errors import NotNativeError
-from headlong.models import blocks
+from headlong.models import blocks, settings
+from headlong.models.layers import Attention, Layers
 from headlong.models.operations import Architecture, Projection
 
 
@@ -15,14 +16,14 @@ def describe(config: Config, weights: Weights) -> Architecture:
     if config.flag("is_decoder", False):
         raise NotNativeError("The native engine runs RoBERTa only as a model that fills gaps.")
     width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
-    depth = config.size("num_hidden_layers", high=blocks.MAX_EXTENT)
+    depth = config.size("num_hidden_layers", high=settings.MAX_EXTENT)
     inner = config.size("intermediate_size")
-    heads = blocks.equal_heads(config, "num_attention_heads", width)
+    heads = settings.equal_heads(config, "num_attention_heads", width)
     linear = partial(blocks.projection, weights, bias=True)
     norm = partial(
         blocks.layer_norm, weights, width=width, epsilon=config.number("layer_norm_eps", 1e-12)
     )
-    activation = blocks.activation_named(config.text("hidden_act", "gelu"), config)
+    activation = settings.activation_named(config.text("hidden_act", "gelu"), config)
 
     embeddings = "roberta.embeddings"
     names = [f"{embeddings}.word_embeddings.weight", "lm_head.decoder.weight"]
@@ -32,16 +33,15 @@ def describe(config: Config, weights: Weights) -> Architecture:
     positions = weights.floats(f"{embeddings}.position_embeddings.weight", rows, width)[first:]
     kinds = config.size("type_vocab_size", 2)
     kind = weights.floats(f"{embeddings}.token_type_embeddings.weight", kinds, width)[0]
-    layers = blocks.Layers(table, heads)
+    layers = Layers(table, heads)
     layers.add_positions(Tensor("positions", "F32", positions + kind))
     layers.normalise(norm(f"{embeddings}.LayerNorm"))
     for index in range(depth):
         layer = f"roberta.encoder.layer.{index}"
         parts = {f"{layer}.attention.self.{part}": width for part in ("query", "key", "value")}
         output = linear(width, {f"{layer}.attention.output.dense": width})
-        layers.self_attention(
-            index, linear(width, parts), output, scale=heads.size**-0.5, last=index == depth - 1
-        )
+        attention = Attention(linear(width, parts), output, scale=heads.size**-0.5)
+        layers.self_attention(index, attention, last=index == depth - 1)
         layers.normalise(norm(f"{layer}.attention.output.LayerNorm"))
         layers.feed_forward(
             linear(width, {f"{layer}.intermediate.dense": inner}, activation=activation),

@@ -13,8 +13,10 @@ from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
-from headlong.models.blocks import MAX_EXTENT, Layers, activation_named, projection
+from headlong.models.blocks import projection
+from headlong.models.layers import Attention, Layers
 from headlong.models.operations import Architecture, AttentionHeads, Norm, Program, Projection
+from headlong.models.settings import MAX_EXTENT, activation_named
 
 _ALIASES = {
     "head_dim": "d_kv",
@@ -88,8 +90,7 @@ class _T5:
         for index in range(self.encoder_depth):
             layer = f"encoder.block.{index}.layer"
             # No layer's keys outlive it, so all use KV layer 0.
-            parts = self.attention(f"{layer}.0", "SelfAttention", "qkv")
-            layers.self_attention(0, *parts, scale=1.0, distance_bias=bias)
+            layers.self_attention(0, self.attention(f"{layer}.0", "SelfAttention", "qkv", bias))
             layers.feed_forward(*self.feed_forward(f"{layer}.1"))
         norm = self.norm("encoder.final_layer_norm")
         cross = [f"decoder.block.{i}.layer.1.EncDecAttention" for i in range(self.decoder_depth)]
@@ -101,10 +102,8 @@ class _T5:
         bias = self.distance_bias("decoder")
         for index in range(self.decoder_depth):
             layer = f"decoder.block.{index}.layer"
-            parts = self.attention(f"{layer}.0", "SelfAttention", "qkv")
-            layers.self_attention(index, *parts, scale=1.0, distance_bias=bias)
-            parts = self.attention(f"{layer}.1", "EncDecAttention", "q")
-            layers.cross_attention(index, *parts, scale=1.0)
+            layers.self_attention(index, self.attention(f"{layer}.0", "SelfAttention", "qkv", bias))
+            layers.cross_attention(index, self.attention(f"{layer}.1", "EncDecAttention", "q"))
             layers.feed_forward(*self.feed_forward(f"{layer}.2"))
         return layers.program()
 
@@ -116,10 +115,12 @@ class _T5:
         outputs = {f"{name}.{part}": self.inner for part in parts}
         return projection(self.weights, self.width, outputs, norm=norm)
 
-    def attention(self, layer: str, kind: str, parts: str) -> tuple[Projection, Projection]:
-        return (
+    def attention(self, layer: str, kind: str, parts: str, bias: Floats | None = None) -> Attention:
+        return Attention(
             self.fused(f"{layer}.{kind}", parts, self.norm(f"{layer}.layer_norm")),
             projection(self.weights, self.inner, {f"{layer}.{kind}.o": self.width}),
+            scale=1.0,
+            distance_bias=bias,
         )
 
     def feed_forward(self, layer: str) -> tuple[Projection, Projection]:

@@ -249,7 +249,7 @@ def test_bench_times_only_the_passes_that_the_model_takes(kind, counts, tokenize
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("gpt_neox", "architecture 'gpt_neox'"), ("llama-yarn", "rope type 'yarn'")],
+    [("gpt_neox", "architecture 'gpt_neox'"), ("llama-dynamic", "rope type 'dynamic'")],
 )
 def test_auto_says_why_it_takes_torch(kind, reason, checkpoint):
     with pytest.warns(HeadlongWarning, match=f"lacks the {reason}.*torch back end on cpu"):
