@@ -71,11 +71,11 @@ std::size_t longest_table(const Pass& pass, bool cross) {
 }  // namespace
 
 void Attender::check(const KVCache& cache) const {
-  within(layer, 0, cache.layers() - 1, "the layer");
   within(heads, 1, 1 << 12, "the head count");
   within(window, 1, kMaxSize, "the window");
   within(ahead, 0, cross ? 0 : window - 1, "the keys ahead");
-  require(heads % cache.heads() == 0, "the key heads must divide the query heads");
+  require(heads % cache.heads(layer) == 0, "the key heads must divide the query heads");
+  require(sinks.empty() || size_of(sinks) == heads, "each head needs a sink");
   const int biases = size_of(distance_bias);
   require(biases == 0 || (biases % heads == 0 && biases / heads % 2 == 1),
           "a distance bias needs an odd number of values for each head");
@@ -83,16 +83,18 @@ void Attender::check(const KVCache& cache) const {
 
 void Attender::apply(Engine& engine, const KVCache& cache, Pass& pass, Strided queries, Strided out,
                      Output* weights) const {
-  const int group = heads / cache.heads();
+  const int key_heads = cache.heads(layer);
+  const int head_size = cache.head_size(layer);
+  const int group = heads / key_heads;
   // With many threads, shorter bands give each of them one.
-  const int bands_wanted = divide_up(engine.pool.threads(), cache.heads());
+  const int bands_wanted = divide_up(engine.pool.threads(), key_heads);
   const int tallest =
       std::clamp(divide_up(pass.rows(), bands_wanted), 1, divide_up(kBandQueries, group));
   const Banding& banding = banding_of(pass, cross, ahead, tallest);
   const std::vector<Band>& bands = banding.bands;
   for (const Band& band : bands) {
     const std::size_t floats =
-        engine.kernels.attention_scratch(band.rows * group, band.reach, cache.head_size());
+        engine.kernels.attention_scratch(band.rows * group, band.reach, head_size);
     for (Workspace& workspace : engine.workspaces) {
       workspace.floats.reserve(floats);
       workspace.pointers.reserve<const float*>(band.reach);
@@ -100,11 +102,11 @@ void Attender::apply(Engine& engine, const KVCache& cache, Pass& pass, Strided q
   }
 
   const int band_count = size_of(bands);
-  const int chunks = within(std::int64_t{band_count} * cache.heads(), 0, 1 << 30, "chunk count");
+  const int chunks = within(std::int64_t{band_count} * key_heads, 0, 1 << 30, "chunk count");
   const int bias_width = size_of(distance_bias) / heads;
   // Each key head has sums of its own, so that they are added in one order on any thread count.
   const std::size_t entries = weights == nullptr ? 0 : longest_table(pass, cross);
-  std::vector<float> sums(entries * pass.rows() * cache.heads());
+  std::vector<float> sums(entries * pass.rows() * key_heads);
   const auto sums_of = [data = sums.data(), rows = pass.rows(), entries](std::size_t key_head,
                                                                          int row) {
     return data + (key_head * rows + row) * entries;
@@ -120,8 +122,7 @@ void Attender::apply(Engine& engine, const KVCache& cache, Pass& pass, Strided q
     }
     const std::ptrdiff_t first_head = std::ptrdiff_t{key_head} * group;
     const auto corner = [&](Strided rows) {
-      return Strided{rows.data + band.first * rows.stride + first_head * cache.head_size(),
-                     rows.stride};
+      return Strided{rows.data + band.first * rows.stride + first_head * head_size, rows.stride};
     };
     const AttentionTask task{
         .queries = corner(queries),
@@ -129,17 +130,19 @@ void Attender::apply(Engine& engine, const KVCache& cache, Pass& pass, Strided q
         .masks = &masks[band.first],
         .rows = band.rows,
         .heads = group,
-        .head_size = cache.head_size(),
+        .head_size = head_size,
         .keys = keys,
         .key_count = band.reach,
-        .value_offset = cache.value_offset(),
+        .value_offset = cache.value_offset(layer),
         .scale = scale,
         .window = window,
         .ahead = ahead,
         .distance_bias = bias_width > 0 ? &distance_bias[first_head * bias_width] : nullptr,
         .bias_reach = bias_width / 2,
         .scratch = workspace.floats.data(),
-        .bfloat16 = bfloat16};
+        .bfloat16 = bfloat16,
+        .softcap = softcap,
+        .sinks = sinks.empty() ? nullptr : &sinks[first_head]};
     engine.kernels.attend(task);
     if (weights == nullptr) return;
     engine.kernels.add_attention_weights(
@@ -151,7 +154,7 @@ void Attender::apply(Engine& engine, const KVCache& cache, Pass& pass, Strided q
   *weights = {entries, std::vector<float>(entries * rows.size())};
   engine.pool.run(size_of(rows), [&](int row, int /*thread*/) {
     float* means = &weights->values[row * entries];
-    for (int key_head = 0; key_head < cache.heads(); ++key_head) {
+    for (int key_head = 0; key_head < key_heads; ++key_head) {
       const float* sum = sums_of(key_head, rows[row]);
       for (std::size_t at = 0; at < entries; ++at) means[at] += sum[at] / static_cast<float>(heads);
     }

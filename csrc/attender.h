@@ -19,6 +19,8 @@ struct Attender {
   int ahead = 0;
   // Lets kernels that gain by it round queries, keys, weights and values to bfloat16.
   bool bfloat16 = false;
+  float softcap = 0;
+  std::vector<float> sinks = {};  // One for each head, or none.
 
   void check(const KVCache& cache) const;
   // `weights`, unless null, gets for each output row the heads' mean attention to each entry of its

@@ -6,26 +6,46 @@
 #include <vector>
 
 #include "engine.h"
+#include "states.h"
+#include "walks.h"
 
 namespace headlong {
 
 class KVCache {
  public:
-  // A layer holds one attention layer's keys and values.
-  KVCache(std::shared_ptr<Engine> engine, int layers, int heads, int head_size)
-      : engine_(std::move(engine)),
-        layers_(within(layers, 1, 1 << 12, "the layer count")),
-        heads_(within(heads, 1, 1 << 12, "the key head count")),
-        head_size_(within(head_size, 1, 1 << 12, "the head size")),
-        padded_(pad_to(head_size, kLineFloats)) {}
+  // For each attention layer, its heads and their size. For each recurrent one, the floats of its
+  // state and of a record.
+  KVCache(std::shared_ptr<Engine> engine, const std::vector<std::pair<int, int>>& shapes,
+          const Indices& state_floats = {}, const Indices& record_floats = {})
+      : engine_(std::move(engine)), snapshots_(state_floats), records_(record_floats) {
+    within(size_of(shapes), 1, 1 << 12, "the layer count");
+    for (const auto& [heads, size] : shapes) {
+      within(heads, 1, 1 << 12, "the key head count");
+      const int padded = pad_to(within(size, 1, 1 << 12, "the head size"), kLineFloats);
+      layers_.push_back({heads, size, padded, slot_floats_ * kBlockSlots});
+      slot_floats_ += std::ptrdiff_t{2} * padded * heads;
+    }
+  }
 
   [[nodiscard]] const std::shared_ptr<Engine>& engine() const { return engine_; }
-  [[nodiscard]] int layers() const { return layers_; }
-  [[nodiscard]] int heads() const { return heads_; }
-  [[nodiscard]] int head_size() const { return head_size_; }
+  // These two throw unless there is such a layer.
+  [[nodiscard]] int heads(int layer) const { return checked(layer).heads; }
+  [[nodiscard]] int head_size(int layer) const { return checked(layer).size; }
   [[nodiscard]] int slots() const { return static_cast<int>(blocks_.size()) * kBlockSlots; }
-  [[nodiscard]] std::size_t slot_bytes() const {
-    return 2 * padded_ * layers_ * heads_ * sizeof(float);
+  [[nodiscard]] std::size_t slot_bytes() const { return slot_floats_ * sizeof(float); }
+  [[nodiscard]] const StatePool& snapshots() const { return snapshots_; }
+  [[nodiscard]] const StatePool& records() const { return records_; }
+
+  // Makes room for what the walks write, and throws if they read what none has written.
+  void reserve(const Walks& walks) {
+    for (const WalkStep& step : walks.steps) {
+      if (step.load >= 0) snapshots_.require_written(step.load);
+      if (step.row == kNone) records_.require_written(step.record);
+    }
+    for (const WalkStep& step : walks.steps) {
+      if (step.save >= 0) snapshots_.reserve(step.save);
+      if (step.record >= 0) records_.reserve(step.record);
+    }
   }
 
   // Grows by whole blocks, so nothing that is stored ever moves.
@@ -35,37 +55,51 @@ class KVCache {
 
   [[nodiscard]] float* key(int layer, int head, int slot) const {
     auto* block = reinterpret_cast<float*>(blocks_[slot / kBlockSlots].get());
-    return block + 2 * value_offset() * (layer * heads_ + head) + slot % kBlockSlots * padded_;
+    const Layer& one = layers_[layer];
+    return block + one.offset + (2 * kBlockSlots * head + slot % kBlockSlots) * one.padded;
   }
 
   // For each slot, the keys of all heads and then their values.
   [[nodiscard]] std::vector<float> read(int layer, const std::vector<int>& wanted) const {
-    within(layer, 0, layers_ - 1, "the layer");
+    const Layer& one = checked(layer);
     std::vector<float> floats;
-    floats.reserve(wanted.size() * 2 * heads_ * head_size_);
+    floats.reserve(wanted.size() * 2 * one.heads * one.size);
     for (const int slot : wanted) {
       within(slot, 0, slots() - 1, "a slot");
-      for (const std::ptrdiff_t offset : {std::ptrdiff_t{0}, value_offset()}) {
-        for (int head = 0; head < heads_; ++head) {
+      for (const std::ptrdiff_t offset : {std::ptrdiff_t{0}, value_offset(layer)}) {
+        for (int head = 0; head < one.heads; ++head) {
           const float* first = key(layer, head, slot) + offset;
-          floats.insert(floats.end(), first, first + head_size_);
+          floats.insert(floats.end(), first, first + one.size);
         }
       }
     }
     return floats;
   }
 
-  [[nodiscard]] std::ptrdiff_t value_offset() const { return kBlockSlots * padded_; }
+  [[nodiscard]] std::ptrdiff_t value_offset(int layer) const {
+    return kBlockSlots * layers_[layer].padded;
+  }
 
  private:
   // One head's keys in a block are several pages in a row, which hardware prefetchers follow.
   static constexpr int kBlockSlots = 64;
 
+  struct Layer {
+    int heads;
+    int size;
+    std::ptrdiff_t padded;
+    std::ptrdiff_t offset;  // In a block.
+  };
+
+  [[nodiscard]] const Layer& checked(int layer) const {
+    return layers_[within(layer, 0, size_of(layers_) - 1, "the layer")];
+  }
+
   std::shared_ptr<Engine> engine_;
-  int layers_;
-  int heads_;
-  int head_size_;
-  std::ptrdiff_t padded_;
+  std::vector<Layer> layers_;
+  std::ptrdiff_t slot_floats_ = 0;
+  StatePool snapshots_;
+  StatePool records_;
   std::vector<Memory> blocks_;
 };
 

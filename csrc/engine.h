@@ -19,6 +19,7 @@ constexpr int kMaxThreads = 1024;
 struct alignas(128) Workspace {
   Scratch floats;
   Scratch pointers;
+  Scratch gathered;
   // The job and the block whose rows `floats` holds. The caller reads the line above all the time.
   alignas(128) std::pair<std::uint64_t, int> staged;
 };
@@ -39,6 +40,7 @@ struct Engine {
   // The rows of the running program, by buffer number. They grow to fit the longest prompt, so all
   // programs share them, and one that is kept idle costs no memory.
   std::vector<Scratch> buffers;
+  Scratch expert_results;
   // What follows is written often, and no worker reads it.
   alignas(128) std::uint64_t jobs = 0;
   Arena arena;

@@ -19,8 +19,15 @@ AttentionMask checked_mask(const Segment& segment, int row) {
 
 }  // namespace
 
-Pass::Pass(const std::vector<Segment>& segments, Vectors vectors) : vectors_(vectors) {
+Pass::Pass(const std::vector<Segment>& segments, Vectors vectors, const Walks* walks)
+    : vectors_(vectors), walks_(walks) {
   for (const Segment& segment : segments) add(segment);
+  if (walks != nullptr) walks->check(rows());
+}
+
+const Walks& Pass::walks() const {
+  require(walks_ != nullptr, "a recurrent layer needs walks through all rows of the pass");
+  return *walks_;
 }
 
 const float* Pass::vector(int index, int width) const {
@@ -69,6 +76,7 @@ Indices Pass::keep_outputs() {
   narrow(slots_);
   narrow(masks_);
   bandings_.clear();
+  walks_ = nullptr;
   return kept;
 }
 

@@ -9,6 +9,7 @@
 
 #include "kernels/api.h"
 #include "slot_table.h"
+#include "walks.h"
 
 namespace headlong {
 
@@ -67,7 +68,7 @@ using Bandings = std::map<std::tuple<bool, int, int>, Banding>;
 class Pass {
  public:
   // Borrows `segments`. Throws unless every index in them is in range.
-  Pass(const std::vector<Segment>& segments, Vectors vectors);
+  Pass(const std::vector<Segment>& segments, Vectors vectors, const Walks* walks);
 
   [[nodiscard]] int rows() const { return static_cast<int>(tokens_.size()); }
   [[nodiscard]] const std::vector<Span>& spans() const { return spans_; }
@@ -78,6 +79,8 @@ class Pass {
   [[nodiscard]] Bandings& bandings() { return bandings_; }
   // Throws unless the pass has such a vector, of this width.
   [[nodiscard]] const float* vector(int index, int width) const;
+  // Throws unless the pass has them, and still has all its rows.
+  [[nodiscard]] const Walks& walks() const;
   // One more than the highest slot written, and than the highest slot read.
   [[nodiscard]] int slots_written() const { return slots_written_; }
   [[nodiscard]] int slots_read() const { return slots_read_; }
@@ -91,6 +94,7 @@ class Pass {
   void add(const Segment& segment);
 
   Vectors vectors_;
+  const Walks* walks_;
   std::vector<Span> spans_;
   Indices tokens_;
   Indices slots_;

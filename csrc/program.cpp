@@ -29,6 +29,19 @@ float* Program::row_of(int buffer, int row) const {
   return rows.data + row * rows.stride;
 }
 
+Strided Program::rows_of(Columns columns) const {
+  return {row_of(columns, 0), rows_of(columns.buffer).stride};
+}
+
+float* Program::row_of(Columns columns, int row) const {
+  return row_of(columns.buffer, row) + columns.offset;
+}
+
+void Program::check(Columns columns, std::int64_t wanted) const {
+  within(columns.offset, 0, width(columns.buffer) - std::int64_t{columns.width}, "the offset");
+  require(columns.width > 0 && columns.width == wanted, "the columns have the wrong width");
+}
+
 template <class Body>
 void Program::for_each_row(const Pass& pass, const Body& body) const {
   engine_->pool.run(divide_up(pass.rows(), kChunkRows), [&](int chunk, int /*thread*/) {
@@ -43,12 +56,15 @@ int Program::add_buffer(int floats) {
   return size_of(widths_) - 1;
 }
 
-void Program::add_embed(const Matrix& table, float scale, int out) {
+void Program::add_embed(const Matrix& table, float scale, int out, bool takes_vectors) {
   check_table(table, out);
-  operations_.emplace_back([this, table, scale, out](const Pass& pass) {
+  operations_.emplace_back([this, table, scale, out, takes_vectors](const Pass& pass) {
     for (int row = 0, given = 0; row < pass.rows(); ++row) {
-      if (within(pass.tokens()[row], kGiven, table.outputs() - 1, "a token id") == kGiven) {
+      if (within(pass.tokens()[row], kGiven, table.outputs() - 1, "a token id") != kGiven) continue;
+      if (takes_vectors) {
         std::copy_n(pass.vector(given++, table.inputs()), table.inputs(), row_of(out, row));
+      } else {
+        std::fill_n(row_of(out, row), table.inputs(), 0.0F);
       }
     }
     for_each_row(pass, [&](int row) {
@@ -121,44 +137,127 @@ void Program::add_linear(Projection projection, int in, int out, bool accumulate
       });
 }
 
-void Program::add_rope_table(const std::vector<float>& frequencies, int out) {
+void Program::add_multiply(Columns in, Columns out, const std::optional<Columns>& gate,
+                           Activation activation, float scale, bool accumulate) {
+  check(in, out.width);
+  check(out, in.width);
+  if (gate) check(*gate, gate->width == 1 ? 1 : in.width);
+  operations_.emplace_back([=, this](const Pass& pass) {
+    const Kernels& kernels = engine_->kernels;
+    for_each_row(pass, [&](int row) {
+      const float* gates = gate ? row_of(*gate, row) : nullptr;
+      const bool shared = gate && gate->width == 1;
+      const float factor = shared ? scale * kernels.activate_one(*gates, activation) : scale;
+      kernels.multiply_row(row_of(in, row), shared ? nullptr : gates, in.width, activation, factor,
+                           row_of(out, row), accumulate);
+    });
+  });
+}
+
+void Program::add_scale_by_position(Columns columns, float slope, int period) {
+  check(columns, columns.width);
+  within(period, 1, kMaxSize, "the period");
+  operations_.emplace_back([=, this](const Pass& pass) {
+    for_each_row(pass, [&](int row) {
+      const int periods = pass.masks()[row].position / period;
+      const float factor = 1.0F + slope * std::log1p(static_cast<float>(periods));
+      float* values = row_of(columns, row);
+      engine_->kernels.multiply_row(values, nullptr, columns.width, Activation::kNone, factor,
+                                    values, false);
+    });
+  });
+}
+
+void Program::add_route(int logits, int out, bool renormalise, const std::vector<float>& scales) {
+  const int experts = width(logits);
+  const int active = within(width(out) / 2, 1, experts, "the count of active experts");
+  require(logits != out && width(out) % 2 == 0 && (scales.empty() || size_of(scales) == experts),
+          "the router does not fit its buffers");
+  operations_.emplace_back([=, this](const Pass& pass) {
+    for_each_row(pass, [&](int row) {
+      route(row_of(logits, row), experts, active, renormalise,
+            scales.empty() ? nullptr : scales.data(), row_of(out, row));
+    });
+  });
+}
+
+void Program::add_experts(const Experts& experts, int in, int routes, int out, bool accumulate) {
+  experts.matrix().check_packed_for(*engine_);
+  require(width(in) == experts.input_width() && width(out) == experts.output_width() &&
+              width(routes) == 2 * experts.active() && routes != out,
+          "the experts do not fit their buffers");
+  rectified_.reset();
+  operations_.emplace_back([=, this](const Pass& pass) {
+    experts.apply(*engine_, rows_of(in), rows_of(routes), pass.rows(), rows_of(out), accumulate);
+  });
+}
+
+void Program::add_convolve(const Convolution& convolution, Columns in, int out) {
+  check(in, width(out));
+  require(in.buffer != out, "a convolution needs a buffer of its own");
+  convolution.check(*cache_, in.width);
+  operations_.emplace_back([=, this](const Pass& pass) {
+    convolution.apply(*engine_, *cache_, pass.walks(), rows_of(in), rows_of(out));
+  });
+}
+
+void Program::add_scan(const Scan& scan, Columns queries, Columns keys, Columns values,
+                       Columns time_steps, const std::optional<Columns>& betas, int out) {
+  scan.check(*cache_);
+  const Columns gains = betas.value_or(time_steps);
+  for (const Columns one : {queries, keys})
+    check(one, std::int64_t{scan.key_heads} * scan.key_size);
+  for (const Columns one : {time_steps, gains}) check(one, scan.heads());
+  check(values, std::int64_t{scan.heads()} * scan.value_size);
+  for (const Columns one : {queries, keys, values, time_steps, gains}) {
+    require(one.buffer != out && width(out) == values.width, "a scan needs a buffer of its own");
+  }
+  operations_.emplace_back([=, this](const Pass& pass) {
+    const ScanInputs in{rows_of(queries), rows_of(keys), rows_of(values), rows_of(time_steps),
+                        rows_of(gains)};
+    scan.apply(*engine_, *cache_, pass.walks(), in, rows_of(out));
+  });
+}
+
+void Program::add_rope_table(const std::vector<float>& frequencies, int out, float scale) {
   const int count = size_of(frequencies);
   require(width(out) == 2 * count, "the angles do not fit their buffer");
-  operations_.emplace_back([this, frequencies, count, out](const Pass& pass) {
+  operations_.emplace_back([this, frequencies, count, out, scale](const Pass& pass) {
     for_each_row(pass, [&](int row) {
       float* angles = row_of(out, row);
       for (int at = 0; at < count; ++at) {
         // The product is rounded to float, as it was when the model was trained.
         const double angle = static_cast<float>(pass.masks()[row].position) * frequencies[at];
-        angles[at] = static_cast<float>(std::cos(angle));
-        angles[at + count] = static_cast<float>(std::sin(angle));
+        angles[at] = static_cast<float>(std::cos(angle)) * scale;
+        angles[at + count] = static_cast<float>(std::sin(angle)) * scale;
       }
     });
   });
 }
 
-void Program::add_rope(int buffer, int heads, int angles) {
-  const int head_size = width(angles);
+void Program::add_rope(int buffer, int heads, int angles, int head_size) {
+  within(head_size, width(angles), kMaxSize, "the head size");
   within(heads, 1, width(buffer) / head_size, "the count of heads to rotate");
   operations_.emplace_back([this, buffer, heads, head_size, angles](const Pass& pass) {
     for_each_row(pass, [&](int row) {
-      engine_->kernels.rotate(row_of(buffer, row), heads, head_size, row_of(angles, row));
+      engine_->kernels.rotate(row_of(buffer, row), heads, head_size, widths_[angles],
+                              row_of(angles, row));
     });
   });
 }
 
 void Program::add_store(int buffer, int offset, int layer) {
-  const std::ptrdiff_t size = cache_->head_size();
-  const std::ptrdiff_t keys_width = cache_->heads() * size;
+  const std::ptrdiff_t size = cache_->head_size(layer);
+  const int heads = cache_->heads(layer);
+  const std::ptrdiff_t keys_width = heads * size;
   within(offset, 0, width(buffer) - 2 * keys_width, "the keys' offset");
-  within(layer, 0, cache_->layers() - 1, "the layer");
-  operations_.emplace_back([this, buffer, offset, layer, size, keys_width](const Pass& pass) {
+  operations_.emplace_back([=, this](const Pass& pass) {
     for_each_row(pass, [&](int row) {
       const float* from = row_of(buffer, row) + offset;
-      for (int head = 0; head < cache_->heads(); ++head, from += size) {
+      for (int head = 0; head < heads; ++head, from += size) {
         float* key = cache_->key(layer, head, pass.slots()[row]);
         std::copy_n(from, size, key);
-        std::copy_n(from + keys_width, size, key + cache_->value_offset());
+        std::copy_n(from + keys_width, size, key + cache_->value_offset(layer));
       }
     });
   });
@@ -167,7 +266,7 @@ void Program::add_store(int buffer, int offset, int layer) {
 void Program::add_attend(const Attender& attender, int queries, int out,
                          const std::optional<std::string>& weights) {
   attender.check(*cache_);
-  const int floats = attender.heads * cache_->head_size();
+  const int floats = attender.heads * cache_->head_size(attender.layer);
   require(queries != out && width(queries) >= floats && width(out) == floats,
           "the heads do not fit their buffers");
   require(!weights || output_widths_.try_emplace(*weights, 0).second,
@@ -204,8 +303,9 @@ void Program::add_output(const std::string& name, int buffer) {
   });
 }
 
-Outputs Program::run(const std::vector<Segment>& segments, Vectors vectors) {
-  Pass pass(segments, vectors);
+Outputs Program::run(const std::vector<Segment>& segments, Vectors vectors, const Walks* walks) {
+  Pass pass(segments, vectors, walks);
+  if (walks != nullptr) cache_->reserve(*walks);
   cache_->reserve(pass.slots_written());
   require(pass.slots_read() <= cache_->slots(), "a row sees a slot that was never written");
   for (int buffer = 0; buffer < size_of(widths_); ++buffer) {

@@ -69,8 +69,13 @@ Norm::Norm(std::vector<float> weight, std::vector<float> bias, float epsilon)
 }
 
 Projection::Projection(const Matrix& matrix, std::optional<Norm> norm,
-                       const std::optional<std::vector<float>>& bias, Activation activation)
-    : matrix_(matrix), weights_(matrix.panels()), norm_(std::move(norm)), activation_(activation) {
+                       const std::optional<std::vector<float>>& bias, Activation activation,
+                       float scale)
+    : matrix_(matrix),
+      weights_(matrix.panels()),
+      norm_(std::move(norm)),
+      activation_(activation),
+      scale_(scale) {
   require(!norm_ || norm_->size() == matrix.inputs(), "a norm needs one weight for each input");
   if (bias) bias_ = matrix.in_panel_order(*bias);
 }
@@ -153,7 +158,8 @@ Product Projection::product(const float* staged, int rows, Strided out, bool acc
           .activation = activation_,
           .gated = matrix_.gated(),
           .accumulate = accumulate,
-          .out = out};
+          .out = out,
+          .scale = scale_};
 }
 
 }  // namespace headlong

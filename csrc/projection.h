@@ -27,7 +27,7 @@ class Norm {
 class Projection {
  public:
   Projection(const Matrix& matrix, std::optional<Norm> norm,
-             const std::optional<std::vector<float>>& bias, Activation activation);
+             const std::optional<std::vector<float>>& bias, Activation activation, float scale = 1);
 
   [[nodiscard]] const Matrix& matrix() const { return matrix_; }
 
@@ -45,15 +45,16 @@ class Projection {
   void apply_to_panels_of(Engine& engine, float* in, const std::vector<int>& outputs,
                           float* out) const;
 
- private:
   [[nodiscard]] NormView norm_view() const { return norm_ ? norm_->view() : NormView{}; }
   [[nodiscard]] Product product(const float* staged, int rows, Strided out, bool accumulate) const;
 
+ private:
   Matrix matrix_;
   Panels weights_;
   std::optional<Norm> norm_;
   std::vector<float> bias_;
   Activation activation_;
+  float scale_;
 };
 
 // Room for the widest panel, and an odd number of lines so that rows spread over the cache's sets.

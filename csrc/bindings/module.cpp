@@ -3,7 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "narrow.h"
-#include "program.h"
+#include "projection.h"
 
 namespace headlong {
 
@@ -51,23 +51,6 @@ Matrix quantize(Engine& engine, const Matrix& source, Precision precision,
   return exclusively(engine, [&] { return Matrix(engine, engine.arena, source, quantization); });
 }
 
-nb::dict run(Program& program, std::vector<SegmentFields> fields,
-             const std::optional<Floats>& given) {
-  require(!given || given->ndim() == 2, "the vectors must be a matrix");
-  const Vectors vectors =
-      given ? Vectors{given->data(), extent(*given, 0), extent(*given, 1)} : Vectors{};
-  std::vector<Segment> segments;
-  segments.reserve(fields.size());
-  for (SegmentFields& one : fields) segments.push_back(segment_of(one));
-  Outputs outputs = exclusively(program.engine(), [&] { return program.run(segments, vectors); });
-  nb::dict arrays;
-  for (auto& [name, output] : outputs) {
-    const std::size_t rows = output.values.size() / output.width;
-    arrays[name.c_str()] = to_array(std::move(output.values), {rows, output.width});
-  }
-  return arrays;
-}
-
 template <auto Convert>
 bool narrow(const Floats& values,
             const nb::ndarray<std::uint16_t, nb::c_contig, nb::device::cpu>& halves) {
@@ -83,7 +66,10 @@ void bind_weights(nb::module_& module) {
       .value("relu", Activation::kRelu)
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("tanh", Activation::kTanh)
+      .value("clamped_swiglu", Activation::kClampedSwiglu);
   nb::enum_<Precision>(module, "Precision")
       .value("full", Precision::kFull)
       .value("bfloat16", Precision::kBFloat16)
@@ -108,12 +94,12 @@ void bind_weights(nb::module_& module) {
       .def(
           "__init__",
           [](Projection* self, const Matrix& matrix, std::optional<Norm> norm,
-             const std::optional<Floats>& bias, Activation activation) {
-            new (self)
-                Projection(matrix, std::move(norm),
-                           bias ? std::optional(to_vector(*bias)) : std::nullopt, activation);
+             const std::optional<Floats>& bias, Activation activation, float scale) {
+            new (self) Projection(matrix, std::move(norm),
+                                  bias ? std::optional(to_vector(*bias)) : std::nullopt, activation,
+                                  scale);
           },
-          nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
+          nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg("scale") = 1.0F);
 }
 
 void bind_slot_table(nb::module_& module) {
@@ -146,43 +132,6 @@ void bind_slot_table(nb::module_& module) {
         return std::tuple(std::move(layout.positions), std::move(layout.prefixes),
                           std::move(layout.extras));
       });
-}
-
-void bind_program(nb::module_& module) {
-  nb::class_<KVCache>(module, "KVCache")
-      .def(nb::init<std::shared_ptr<Engine>, int, int, int>())
-      .def_prop_ro("slot_bytes", &KVCache::slot_bytes)
-      .def("read", [](const KVCache& cache, int layer, const std::vector<int>& slots) {
-        return to_array(exclusively(*cache.engine(), [&] { return cache.read(layer, slots); }),
-                        {slots.size(), 2, static_cast<std::size_t>(cache.heads()),
-                         static_cast<std::size_t>(cache.head_size())});
-      });
-  nb::class_<Attender>(module, "Attender")
-      .def(
-          "__init__",
-          [](Attender* self, int layer, int heads, float scale, int window, bool cross,
-             const Floats& bias, int ahead, bool bfloat16) {
-            new (self)
-                Attender{layer, heads, scale, window, cross, to_vector(bias), ahead, bfloat16};
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-          nb::arg("bfloat16") = false);
-  nb::class_<Program>(module, "NativeProgram")
-      .def(nb::init<std::shared_ptr<KVCache>>())
-      .def("add_buffer", exclusive(&Program::add_buffer))
-      .def("add_embed", exclusive(&Program::add_embed))
-      .def("add_load", exclusive(&Program::add_load))
-      .def("add_positions", exclusive(&Program::add_positions))
-      .def("add_normalise", exclusive(&Program::add_normalise))
-      .def("add_linear", exclusive(&Program::add_linear))
-      .def("add_rope_table", exclusive(&Program::add_rope_table))
-      .def("add_rope", exclusive(&Program::add_rope))
-      .def("add_store", exclusive(&Program::add_store))
-      .def("add_attend", exclusive(&Program::add_attend), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg("weights") = nb::none())
-      .def("add_keep_outputs", exclusive(&Program::add_keep_outputs))
-      .def("add_output", exclusive(&Program::add_output))
-      .def("run", run, nb::arg(), nb::arg("vectors") = nb::none());
 }
 
 void bind(nb::module_& module) {

@@ -24,7 +24,16 @@ constexpr float kMinMagnitude = 1e-30F;
 
 // The first three are exact, and are multiplied with every bit of a float32 input.
 enum class Storage : std::uint8_t { kFloat32, kBFloat16, kFloat16, kBFloat16Pairs, kInt8, kInt4 };
-enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh };
+enum class Activation : std::uint8_t {
+  kNone,
+  kRelu,
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kSigmoid,
+  kTanh,
+  kClampedSwiglu
+};
 
 // Rows of floats, `stride` apart.
 struct Strided {
@@ -73,6 +82,7 @@ struct Product {
   Strided out;
   // What will be read after the last panel, if not the bytes behind it. Only to prefetch.
   const std::byte* following = nullptr;
+  float scale = 1.0F;  // Of the outputs, after the activation.
 };
 
 // A row sees the first `prefix` entries of its table, then the entries that `extras` lists.
@@ -100,7 +110,39 @@ struct AttentionTask {
   const float* distance_bias;  // [heads][2 * bias_reach + 1], or null.
   int bias_reach;
   float* scratch;
-  bool bfloat16;  // Whether the operands of the two products may be rounded to bfloat16.
+  bool bfloat16;      // Whether the operands of the two products may be rounded to bfloat16.
+  float softcap = 0;  // If not 0, a score becomes softcap * tanh(score / softcap).
+  const float* sinks = nullptr;  // For each head, a logit that joins the softmax.
+};
+
+// `count` columns of one row. The state is their last inputs: [taps - 1][count].
+struct ConvolutionStep {
+  float* state;
+  const float* in;
+  int count;
+  const float* weights;
+  int taps;
+  std::ptrdiff_t tap_stride;
+  const float* bias;  // Or null.
+  Activation activation;
+  float* out;  // Null in a replay.
+};
+
+// `count` columns of one head, whose state is [key_size][count]. The state is multiplied by
+// `decay`, and gains outer(key, gain * value). The delta rule first takes key @ state from the
+// value.
+struct ScanStep {
+  float* state;
+  int key_size;
+  int count;
+  bool delta;
+  const float* query = nullptr;
+  const float* key = nullptr;
+  const float* value = nullptr;
+  float decay = 0;
+  float gain = 0;
+  float skip = 0;
+  float* out = nullptr;  // Null in a replay, which needs no query.
 };
 
 struct Kernels {
@@ -130,7 +172,14 @@ struct Kernels {
   // Right after `attend`: adds each head's weights to its row of `out`, by table entry.
   void (*add_attention_weights)(const AttentionTask& task, Strided out);
   void (*normalise)(const float* in, int count, NormView norm, float* out, bool accumulate);
-  void (*rotate)(float* row, int heads, int head_size, const float* cosines_then_sines);
+  void (*rotate)(float* row, int heads, int head_size, int rotated,
+                 const float* cosines_then_sines);
+  // in * activation(gates) * scale. `gates` may be null, and `out` may be either of the two.
+  void (*multiply_row)(const float* in, const float* gates, int count, Activation activation,
+                       float scale, float* out, bool accumulate);
+  float (*activate_one)(float value, Activation activation);
+  void (*convolve)(const ConvolutionStep& step);
+  void (*scan)(const ScanStep& step);
 
   LogitKernels logits;
 };

@@ -6,6 +6,7 @@
 namespace headlong::HEADLONG_TARGET {
 
 constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kSwigluLimit = 7;
 
 // e^x within two units in the last place; 0 below -87, and capped at e^88.
 inline Vec exponential(Vec x) {
@@ -37,6 +38,14 @@ inline Vec gelu(Vec x) {
   return x * (x < 0.0F ? tail : 1.0F - tail);
 }
 
+// Within 2e-7. Near 0 that would be a large share, so a series serves there.
+inline Vec hyperbolic_tangent(Vec x) {
+  const Vec square = x * x;
+  const Vec series = multiply_add(square, splat(2.0F / 15), splat(-1.0F / 3));
+  return square < 0.005F ? multiply_add(series * square, x, x)
+                         : 1.0F - 2.0F / (1.0F + exponential(x + x));
+}
+
 inline Vec activate(Vec x, Activation activation) {
   switch (activation) {
     case Activation::kRelu:
@@ -50,10 +59,29 @@ inline Vec activate(Vec x, Activation activation) {
       const Vec twice_u = multiply_add(x * x * 0.044715F, x, x) * 1.5957691216F;
       return x / (1.0F + exponential(-twice_u));
     }
+    case Activation::kSigmoid:
+      return 1.0F / (1.0F + exponential(-x));
+    case Activation::kTanh:
+      return hyperbolic_tangent(x);
+    case Activation::kClampedSwiglu: {
+      const Vec gate = least(x, splat(kSwigluLimit));
+      return gate / (1.0F + exponential(gate * -1.702F));
+    }
     case Activation::kNone:
       break;
   }
   return x;
+}
+
+inline Vec activate_gated(Vec gate, Vec value, Activation activation) {
+  if (activation == Activation::kClampedSwiglu) {
+    value = least(most(value, splat(-kSwigluLimit)), splat(kSwigluLimit)) + 1.0F;
+  }
+  return activate(gate, activation) * value;
+}
+
+inline float activate_one(float value, Activation activation) {
+  return activate(splat(value), activation)[0];
 }
 
 }  // namespace headlong::HEADLONG_TARGET

@@ -4,6 +4,7 @@
 #include "kernels/attention.h"
 #include "kernels/linear.h"
 #include "kernels/logits.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #include "kernels/sparse.h"
 
@@ -91,6 +92,10 @@ constinit const Kernels kKernels = {
     .add_attention_weights = add_attention_weights,
     .normalise = normalise,
     .rotate = rotate,
+    .multiply_row = multiply_row,
+    .activate_one = activate_one,
+    .convolve = convolve,
+    .scan = scan,
     .logits = kLogitKernels,
 };
 

@@ -34,6 +34,7 @@ void stage_for_vectors(Strided in, int rows, int inputs, NormView norm, const Pa
 inline void finish_panel(const Product& product, Strided sums, std::ptrdiff_t panel, int first_row,
                          int rows) {
   const auto emit = [&](float* to, Vec value) {
+    value *= product.scale;
     store(to, product.accumulate ? load(to) + value : value);
   };
   for (int row = 0; row < rows; ++row) {
@@ -45,7 +46,7 @@ inline void finish_panel(const Product& product, Strided sums, std::ptrdiff_t pa
     }
     float* out = product.out.data + (first_row + row) * product.out.stride;
     if (product.gated) {
-      emit(out + panel * kLanes, activate(first, product.activation) * second);
+      emit(out + panel * kLanes, activate_gated(first, second, product.activation));
     } else {
       emit(out + panel * kPanelOutputs, activate(first, product.activation));
       emit(out + panel * kPanelOutputs + kLanes, activate(second, product.activation));

@@ -61,9 +61,21 @@ inline void normalise(const float* in, int count, NormView norm, float* out, boo
   }
 }
 
-// RoPE: element i of a head rotates with element i + head_size / 2.
-inline void rotate(float* row, int heads, int head_size, const float* cosines_then_sines) {
-  const int half = head_size / 2;
+inline void multiply_row(const float* in, const float* gates, int count, Activation activation,
+                         float scale, float* out, bool accumulate) {
+  for (int at = 0; at < count; at += kLanes) {
+    const int left = count - at;
+    Vec value = load_up_to(in + at, left);
+    if (gates != nullptr) value *= activate(load_up_to(gates + at, left), activation);
+    value *= scale;
+    store_up_to(out + at, left, accumulate ? load_up_to(out + at, left) + value : value);
+  }
+}
+
+// RoPE: element i of a head rotates with element i + rotated / 2.
+inline void rotate(float* row, int heads, int head_size, int rotated,
+                   const float* cosines_then_sines) {
+  const int half = rotated / 2;
   const float* cosines = cosines_then_sines;
   const float* sines = cosines_then_sines + half;
   for (int head = 0; head < heads; ++head, row += head_size) {

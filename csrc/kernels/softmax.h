@@ -90,10 +90,14 @@ class Softmax {
     if (task_.distance_bias != nullptr) add_distance_bias(query, scores, count);
     // Vectors are counted from position 0, also where a window starts inside one.
     const int first = begin(seen) - begin(seen) % kLanes;
+    for (int at = first; task_.softcap > 0 && at < count; at += kLanes) {
+      store(scores + at, hyperbolic_tangent(load(scores + at) / task_.softcap) * task_.softcap);
+    }
     for (int key = first; key < begin(seen); ++key) scores[key] = -kInfinity;
     store(scores + count, splat(-kInfinity));
     const int padded_count = round_up(count, kLanes);
-    const float peak = maximum(scores + first, padded_count - first);
+    const float sink = task_.sinks == nullptr ? -kInfinity : task_.sinks[query % task_.heads];
+    const float peak = most(maximum(scores + first, padded_count - first), sink);
     Vec total{};
     for (int at = first; at < padded_count; at += kLanes) {
       const Vec weight = exponential(load(scores + at) - peak);
@@ -101,6 +105,7 @@ class Softmax {
       total += weight;
     }
     totals_[query] = sum_lanes(total);
+    if (task_.sinks != nullptr) totals_[query] += exponential(splat(sink - peak))[0];
   }
 
   AttentionTask task_;

@@ -116,6 +116,9 @@ class NumpyExecutor:
     def to_host(self, array):
         return array.values.copy()
 
+    def concatenate(self, arrays):
+        return OnDevice(np.concatenate([array.values for array in arrays]))
+
     def usable_memory(self):
         return 2**30
 

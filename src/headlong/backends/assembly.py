@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from headlong.backends.base import Backend
+from headlong.backends.cache_programs import cache_programs
 from headlong.backends.executor import Executor
 from headlong.backends.packing import PackedLayer, PackedProgram, Packer
 from headlong.backends.runner import LMHead, PackedDecoder
@@ -42,8 +43,10 @@ class _PackedModel:
     masking: Masking | None
 
     def backend(self) -> Backend:
-        cache = self.executor.kv_cache(self.kv_shapes, self.precision, self.state_shapes)
-        decoder = PackedDecoder(self.executor, cache, self.decoder, self.head)
+        shapes = self.kv_shapes, self.state_shapes
+        programs = cache_programs(self.executor, self.decoder.steps, *shapes, self.precision)
+        cache = programs.storage
+        decoder = PackedDecoder(self.executor, programs, self.decoder, self.head)
         weights = self.head.matrix.rows * self.head.matrix.inputs
         screened = weights <= _MAX_SCREEN_SHARE * self.spare_bytes
         runner = decoder.runner(self.decoder, LMHead(self.executor, self.head, screened=screened))
@@ -52,7 +55,8 @@ class _PackedModel:
             encoder=decoder.runner(self.encoder, runner.head) if self.encoder else None,
             vocabulary_size=self.head.matrix.rows,
             slot_bytes=cache.slot_bytes,
-            slot_budget=self.spare_bytes // 2 // cache.slot_bytes,
+            slot_budget=self.spare_bytes // 2 // (programs.copies * cache.slot_bytes),
+            state_slots=programs.sequence_bytes // cache.slot_bytes,
             pass_bytes=runner.pass_bytes,
             row_products=runner.row_products,
             head_share=(runner.row_products - runner.layer_products) / runner.row_products,

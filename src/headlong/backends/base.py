@@ -35,6 +35,8 @@ class Backend:
     row_products: int
     # The share of those multiply-adds that only rows with scores need.
     head_share: float
+    # What a running sequence's recurrent state takes of that budget.
+    state_slots: int = 0
     # The widest draft that the decoder can verify and roll back.
     drafts: DraftShape = DraftShape.TREE
     # Whether one sequence's KV cache slots can serve another.

@@ -206,6 +206,9 @@ class Executor(Protocol):
     def to_host(self, array: DeviceArray) -> Floats:
         """A copy."""
 
+    def concatenate(self, arrays: Sequence[DeviceArray]) -> DeviceArray:
+        """Their rows, in a copy that later passes leave alone."""
+
     def usable_memory(self) -> int:
         """The bytes that weights and caches may take in all."""
 

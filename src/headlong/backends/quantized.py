@@ -85,6 +85,7 @@ class QuantizedRunner:
     ) -> None:
         self._executor, self._head = original.executor, original.head._replace(matrix=head)
         self._original_head = self._executor.lm_head(*original.head)
+        self._has_loop = original.cache.direct
         program = original.program.with_linear_layers(layers)
         self._use(original.runner(program, LMHead(self._executor, self._head)))
 
@@ -115,7 +116,8 @@ class QuantizedRunner:
     def _use(self, runner: ProgramRunner) -> None:
         head = runner.head
         parts = runner.program, head.kernel, head.shortlist or (), self._original_head
-        self._runner, self._grow = runner, self._executor.draft_loop(*parts)
+        self._runner = runner
+        self._grow = self._executor.draft_loop(*parts) if self._has_loop else None
 
     def run(self, batch: ForwardBatch) -> list[Scores]:
         stepping = [rows for rows in batch if rows.growth is None]

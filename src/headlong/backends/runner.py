@@ -6,18 +6,18 @@ from typing import cast
 
 import numpy as np
 
+from headlong.backends.cache_programs import CachePrograms
 from headlong.backends.executor import (
     CompiledProgram,
     DeviceArray,
     Executor,
-    KVStorage,
     Output,
     SamplingKernel,
     Step,
 )
 from headlong.backends.packing import HIDDEN, PackedLayer, PackedProgram
 from headlong.core import _native
-from headlong.core.batch import Floats, ForwardBatch, RowSampling, Scores
+from headlong.core.batch import Floats, ForwardBatch, RowSampling, Scores, given_vectors
 from headlong.core.errors import NotFiniteError
 
 
@@ -140,9 +140,8 @@ class ProgramRunner:
 
     def run(self, batch: ForwardBatch, spread: int = 1) -> list[ProgramScores]:
         """Each output row gives `spread` hidden states, and each is a row of the scores."""
-        given = [rows.vectors for rows in batch if rows.vectors is not None]
         parts = [part for rows in batch for part in rows.parts]
-        outputs = self.program(parts, np.concatenate(given) if given else None)
+        outputs = self.program(parts, given_vectors(batch))
         hidden, head = outputs[HIDDEN], self.head
         if spread > 1:
             hidden = hidden.reshape(-1, head.matrix.inputs)
@@ -162,7 +161,7 @@ class PackedDecoder:
     """All that a variant of the decoder is made from."""
 
     executor: Executor
-    cache: KVStorage
+    cache: CachePrograms
     program: PackedProgram
     head: PackedLayer
 
@@ -171,7 +170,7 @@ class PackedDecoder:
         steps = [*program.steps, Step(Output(HIDDEN, program.hidden))]
         matrices = [layer.matrix for layer in program.linear_layers()]
         return ProgramRunner(
-            self.executor.compile(steps, self.cache),
+            self.cache.compile(steps),
             head or LMHead(self.executor, self.head),
             sum(matrix.bytes for matrix in matrices),
             sum(matrix.rows * matrix.inputs for matrix in matrices),

@@ -27,6 +27,9 @@ class Activation(Enum):
     silu = ...
     gelu = ...
     gelu_tanh = ...
+    sigmoid = ...
+    tanh = ...
+    clamped_swiglu = ...
 
 class Precision(Enum):
     full = ...
@@ -59,6 +62,7 @@ class NativeProjection:
         bias: _Floats | None,
         activation: Activation,
         /,
+        scale: float = 1.0,
     ) -> None: ...
 
 class Engine:
@@ -74,7 +78,14 @@ class Engine:
     def quantize(self, source: Matrix, precision: Precision, smoothing: _Floats, /) -> Matrix: ...
 
 class KVCache:
-    def __init__(self, engine: Engine, layers: int, heads: int, head_size: int, /) -> None: ...
+    def __init__(
+        self,
+        engine: Engine,
+        shapes: Sequence[tuple[int, int]],
+        /,
+        state_floats: _Ids = (),
+        record_floats: _Ids = (),
+    ) -> None: ...
     @property
     def slot_bytes(self) -> int: ...
     def read(self, layer: int, slots: _Ids, /) -> _Floats: ...
@@ -107,12 +118,44 @@ class Attender:
         ahead: int,
         /,
         bfloat16: bool = False,
+        softcap: float = 0.0,
+        sinks: Sequence[float] = (),
+    ) -> None: ...
+
+class NativeColumns:
+    def __init__(self, buffer: int, offset: int, width: int, /) -> None: ...
+
+class NativeExperts:
+    def __init__(
+        self, projection: NativeProjection, count: int, active: int, sums: bool, /
+    ) -> None: ...
+
+class NativeConvolution:
+    def __init__(
+        self, layer: int, taps: int, weights: _Floats, bias: _Floats, activation: Activation, /
+    ) -> None: ...
+
+class NativeScan:
+    def __init__(
+        self,
+        layer: int,
+        key_heads: int,
+        key_size: int,
+        value_size: int,
+        rates: _Floats,
+        time_step_bias: _Floats,
+        skip: _Floats,
+        delta: bool,
+        tiled: bool,
+        /,
     ) -> None: ...
 
 class NativeProgram:
     def __init__(self, cache: KVCache, /) -> None: ...
     def add_buffer(self, width: int, /) -> int: ...
-    def add_embed(self, table: Matrix, scale: float, out: int, /) -> None: ...
+    def add_embed(
+        self, table: Matrix, scale: float, out: int, /, takes_vectors: bool = True
+    ) -> None: ...
     def add_load(self, out: int, /) -> None: ...
     def add_positions(self, table: Matrix, offset: int, out: int, /) -> None: ...
     def add_normalise(
@@ -121,8 +164,43 @@ class NativeProgram:
     def add_linear(
         self, projection: NativeProjection, source: int, out: int, add: bool, /
     ) -> None: ...
-    def add_rope_table(self, frequencies: Sequence[float], out: int, /) -> None: ...
-    def add_rope(self, buffer: int, heads: int, angles: int, /) -> None: ...
+    def add_multiply(
+        self,
+        source: NativeColumns,
+        out: NativeColumns,
+        gate: NativeColumns | None,
+        activation: Activation,
+        scale: float,
+        add: bool,
+        /,
+    ) -> None: ...
+    def add_scale_by_position(
+        self, columns: NativeColumns, slope: float, period: int, /
+    ) -> None: ...
+    def add_route(
+        self, logits: int, out: int, renormalise: bool, scales: Sequence[float], /
+    ) -> None: ...
+    def add_experts(
+        self, experts: NativeExperts, source: int, routes: int, out: int, add: bool, /
+    ) -> None: ...
+    def add_convolve(
+        self, convolution: NativeConvolution, source: NativeColumns, out: int, /
+    ) -> None: ...
+    def add_scan(
+        self,
+        scan: NativeScan,
+        queries: NativeColumns,
+        keys: NativeColumns,
+        values: NativeColumns,
+        time_steps: NativeColumns,
+        betas: NativeColumns | None,
+        out: int,
+        /,
+    ) -> None: ...
+    def add_rope_table(
+        self, frequencies: Sequence[float], out: int, /, scale: float = 1.0
+    ) -> None: ...
+    def add_rope(self, buffer: int, heads: int, angles: int, head_size: int, /) -> None: ...
     def add_store(self, buffer: int, offset: int, layer: int, /) -> None: ...
     def add_attend(
         self, attender: Attender, queries: int, out: int, /, weights: str | None = None
@@ -130,7 +208,11 @@ class NativeProgram:
     def add_keep_outputs(self, buffers: _Ids, /) -> None: ...
     def add_output(self, name: str, buffer: int, /) -> None: ...
     def run(
-        self, segments: Sequence[_Segment], /, vectors: _Floats | None = None
+        self,
+        segments: Sequence[_Segment],
+        /,
+        vectors: _Floats | None = None,
+        walks: tuple[npt.NDArray[np.int32], _Ids, int] | None = None,
     ) -> dict[str, _Floats]: ...
 
 class LogitsProcessors:

@@ -82,6 +82,20 @@ class SequenceState:
     def release(self) -> None:
         """The last call. Rows may still be pending."""
 
+    # The rest is for the prefix cache.
+
+    def reusable(self, length: int) -> int:
+        """How many of the first `length` tokens a branch can take over without running them."""
+        return length
+
+    def expect_fork(self, length: int) -> None:
+        """Later requests may well share so many tokens, which this one has yet to run."""
+
+    @property
+    def held_slots(self) -> float:
+        """Its memory, as a count of slots."""
+        return 0
+
 
 Kind = TypeVar("Kind", bound=SequenceState)
 
@@ -100,6 +114,9 @@ class SequenceStates(dict[type[SequenceState], SequenceState]):
 
     def branch(self, length: int) -> "SequenceStates":
         return SequenceStates({kind: state.branch(length) for kind, state in self.items()})
+
+    def reusable(self, length: int) -> int:
+        return min((state.reusable(length) for state in self.values()), default=length)
 
     def release(self) -> None:
         while self:
@@ -176,6 +193,12 @@ class SequenceRows:
 
 
 ForwardBatch: TypeAlias = Sequence[SequenceRows]
+
+
+def given_vectors(batch: ForwardBatch) -> Floats | None:
+    given = [rows.vectors for rows in batch if rows.vectors is not None]
+    return np.concatenate(given) if given else None
+
 
 Value = TypeVar("Value")
 # Work that needs a model: it yields rows, is sent their scores, and returns a value.

@@ -205,7 +205,8 @@ class Scheduler:
         self.running = [job for job in self.running if not job.done]
         if not self.waiting:
             return
-        free = self.slot_budget - sum(job.slots for job in self.running)
+        state = self.backend.state_slots
+        free = self.slot_budget - sum(job.slots + state for job in self.running)
         # These wait for slots, and each keeps its place in the batch meanwhile.
         blocked: list[Job] = []
         for job in list(self.waiting):
@@ -214,14 +215,14 @@ class Scheduler:
                 self.waiting.remove(job)
             elif self.requests + len(blocked) >= self.max_requests or not job.may_start():
                 continue
-            elif job.slots > free and self.running:
+            elif job.slots + state > free and self.running:
                 blocked.append(job)
             elif not blocked or blocked[0].overtaken < _MAX_OVERTAKES:
                 # It leaves the queue last, so that an interrupt can neither lose nor double it.
                 if job not in self.running:
                     self.running.append(job)
                 self.waiting.remove(job)
-                free -= job.slots
+                free -= job.slots + state
                 if blocked:
                     blocked[0].overtaken += 1
 

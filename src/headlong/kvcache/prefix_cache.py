@@ -10,6 +10,8 @@ from headlong.kvcache.slots import SlotAllocator
 
 # Each kept sequence is compared with each new prompt.
 _MAX_KEPT_SEQUENCES = 32
+# A recurrent state is worth keeping where prompts part, if it saves so many tokens.
+_MIN_FORK_GAIN = 16
 
 
 class _CachedPrefix(NamedTuple):
@@ -45,11 +47,21 @@ class PrefixCache:
         ]
         if not any(lengths):
             return [], SequenceStates()
+        reusable = [
+            kept.states.reusable(length) if length else 0
+            for kept, length in zip(self._kept, lengths, strict=True)
+        ]
         # Among equals, the most recent.
-        length, index = max(zip(lengths, range(len(lengths)), strict=True))
-        self._kept.append(found := self._kept.pop(index))
+        length, _, index = max(zip(reusable, lengths, range(len(lengths)), strict=True))
+        found = self._kept[index]
+        if length:
+            self._kept.append(self._kept.pop(index))
         self._slots.share(slots := found.slots[:length])
-        return slots, found.states.branch(length)
+        states = found.states.branch(length)
+        if max(lengths) - length >= _MIN_FORK_GAIN:
+            for state in states.values():
+                state.expect_fork(max(lengths))
+        return slots, states
 
     def keep(self, tokens: list[int], slots: list[int], states: SequenceStates) -> None:
         """The newest sequence stays even if it alone is over the limit: its memory is spent."""
@@ -66,7 +78,9 @@ class PrefixCache:
             self._drop(0)
 
     def _over_limit(self) -> bool:
-        tokens = sum(len(kept.tokens) for kept in self._kept)
+        tokens = sum(len(kept.tokens) for kept in self._kept) + sum(
+            state.held_slots for kept in self._kept for state in kept.states.values()
+        )
         return len(self._kept) > _MAX_KEPT_SEQUENCES or tokens > self._max_tokens
 
     def _drop(self, index: int) -> None:

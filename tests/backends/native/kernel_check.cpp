@@ -171,11 +171,12 @@ class Layer {
   static constexpr int kMixed = kHeads * kSize;
 
   Layer(const std::string& kernels, int threads, const Floats& table, int window, bool bfloat16)
-      : program_(std::make_shared<KVCache>(std::make_shared<Engine>(kernels, threads), 1, kKeyHeads,
-                                           kSize)) {
+      : program_(std::make_shared<KVCache>(std::make_shared<Engine>(kernels, threads),
+                                           std::vector{std::pair(kKeyHeads, kSize)})) {
     const int projected = program_.add_buffer(kWidth);
     const int out = program_.add_buffer(kMixed);
-    program_.add_embed(pack(program_.engine(), table, kWidth, Storage::kBFloat16), 1, projected);
+    program_.add_embed(pack(program_.engine(), table, kWidth, Storage::kBFloat16), 1, projected,
+                       true);
     program_.add_store(projected, kMixed, 0);
     program_.add_attend({0, kHeads, 0.5F, window, false, {}, 0, bfloat16}, projected, out, {});
     program_.add_output("out", out);

@@ -103,7 +103,7 @@ def test_operations_that_do_not_fit_are_refused(engine):
     weights = np.ones((8, 4), np.float32)
     matrix = engine.pack([weights], False)
     projection = _native.NativeProjection(matrix, None, None, NONE)
-    program = _native.NativeProgram(_native.KVCache(engine, 2, 2, 4))
+    program = _native.NativeProgram(_native.KVCache(engine, [(2, 4)] * 2))
     four, eight = program.add_buffer(4), program.add_buffer(8)
     head, none = _native.LMHeadKernel(engine, projection), np.zeros(0, np.float32)
     int8, attender = _native.Precision.int8, _native.Attender(0, 2, 1.0, 9, False, none, 0)
@@ -132,7 +132,7 @@ def test_operations_that_do_not_fit_are_refused(engine):
         lambda: program.add_linear(projection, eight, four, False),
         lambda: program.add_linear(projection, four, 9, False),
         lambda: program.add_rope_table([1.0], four),
-        lambda: program.add_rope(eight, 3, four),
+        lambda: program.add_rope(eight, 3, four, 4),
         lambda: program.add_store(eight, 0, 0),
         lambda: program.add_attend(_native.Attender(2, 2, 1.0, 9, False, none, 0), eight, four),
         lambda: program.add_attend(attender, four, eight),
@@ -142,8 +142,8 @@ def test_operations_that_do_not_fit_are_refused(engine):
         lambda: program.add_attend(attender, eight, program.add_buffer(8), "out"),
         lambda: program.run([], weights[0]),
         lambda: program.add_load(5),
-        lambda: _native.KVCache(engine, 2, 2, 4).read(0, [0]),
-        lambda: _native.KVCache(engine, 2, 2, 4).read(2, []),
+        lambda: _native.KVCache(engine, [(2, 4)] * 2).read(0, [0]),
+        lambda: _native.KVCache(engine, [(2, 4)] * 2).read(2, []),
         lambda: head.prepare(np.ones((1, 5), np.float32)),
         lambda: head.logits(0),
         lambda: _native.Engine("no such set", 1),

@@ -128,7 +128,7 @@ class Caller:
         rng, off = self.rng, self.off
         width, size, key_heads = rng.choice(SIZES), rng.choice(SIZES[1:-2]), rng.randint(1, 3)
         heads = key_heads * rng.choice([1, 1, 2, 5])
-        cache = _native.KVCache(self.engine, 2, key_heads, size)
+        cache = _native.KVCache(self.engine, [(key_heads, size)] * 2)
         program, widths = _native.NativeProgram(cache), [width, (heads + 2 * key_heads) * size]
         hidden, qkv, mixed, angles = (
             program.add_buffer(off(one)) for one in (*widths, heads * size, size - size % 2)
@@ -147,7 +147,7 @@ class Caller:
             (program.add_linear, lambda: self.linear(widths[1], width), hidden, qkv, False),
             (program.add_normalise, lambda: self.norm(size), qkv, qkv, size, heads, cross),
             (program.add_rope_table, lambda: self.floats(size // 2).tolist(), angles),
-            (program.add_rope, qkv, heads + key_heads, angles),
+            (program.add_rope, qkv, heads + key_heads, angles, size),
             (program.add_store, qkv, heads * size, kv_layer),
             (program.add_output, name, rng.choice([hidden, qkv])),
             (program.add_keep_outputs, lambda: [off(hidden), off(qkv)]),

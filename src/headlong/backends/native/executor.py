@@ -3,15 +3,21 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from operator import attrgetter
-from typing import Any, assert_never
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from headlong.backends import machine
-from headlong.backends.executor import CompiledProgram, DeviceTraits, Output, Step, TreeGrower
+from headlong.backends.executor import (
+    CompiledProgram,
+    DeviceTraits,
+    Step,
+    TreeGrower,
+    Walks,
+)
+from headlong.backends.native.program import build_program, native_norm, native_projection
 from headlong.core import _native, checks
 from headlong.core.batch import Floats, SequenceRows
 from headlong.core.errors import unknown_name
@@ -19,7 +25,6 @@ from headlong.core.precision import Precision
 from headlong.models import operations as op
 
 KERNELS_VARIABLE = "HEADLONG_KERNELS"
-_NO_BIAS = np.zeros(0, np.float32)
 _segment = attrgetter(
     "tokens", "positions", "slots", "table", "prefixes", "extras", "source", "outputs"
 )
@@ -61,18 +66,20 @@ class NativeExecutor:
         precision: Precision,
         states: Sequence[op.StateShape] = (),
     ) -> _native.KVCache:
-        return _native.KVCache(self._engine, len(layers), *layers[0])
+        floats = [one.state for one in states], [one.record for one in states]
+        return _native.KVCache(self._engine, layers, *floats)
 
     def compile(self, steps: Sequence[Step], cache: _native.KVCache) -> CompiledProgram:
-        return _Compiled(_program(steps, cache))
+        return _Compiled(build_program(steps, cache))
 
     def lm_head(
         self, matrix: _native.Matrix, projection: op.Projection, screened: bool = False
     ) -> _native.LMHeadKernel:
-        head = _native.LMHeadKernel(self._engine, _projection(matrix, projection))
-        if screened and projection.activation == "none" and not projection.gated:
+        head = _native.LMHeadKernel(self._engine, native_projection(matrix, projection))
+        linear = projection.activation == "none" and projection.scale == 1
+        if screened and linear and not projection.gated:
             head.allow_screening(
-                _norm(projection.norm) if projection.norm else None, projection.bias
+                native_norm(projection.norm) if projection.norm else None, projection.bias
             )
         return head
 
@@ -99,66 +106,15 @@ class NativeExecutor:
     def to_host(self, array: Floats) -> Floats:
         return array.copy()
 
+    def concatenate(self, arrays: Sequence[Floats]) -> Floats:
+        return np.concatenate(arrays)
+
 
 @dataclass(frozen=True)
 class _Compiled:
     native: _native.NativeProgram
 
-    def __call__(self, batch: Sequence[SequenceRows], vectors: Floats | None) -> dict[str, Floats]:
-        return self.native.run([*map(_segment, batch)], vectors)
-
-
-def _program(steps: Sequence[Step], kv_cache: _native.KVCache) -> _native.NativeProgram:
-    program = _native.NativeProgram(kv_cache)
-
-    @cache
-    def number(buffer: op.Buffer) -> int:
-        return program.add_buffer(buffer.width)
-
-    # Attention may round its operands only where the linear layers round theirs.
-    rounds = any(isinstance(s.operation, op.Linear) and not s.matrix.exact for s in steps)
-    for operation, matrix, attention_output in steps:
-        match operation:
-            case op.Embed(_, scale, out):
-                program.add_embed(matrix, scale, number(out))
-            case op.Load(out):
-                program.add_load(number(out))
-            case op.AddPositions(_, offset, out):
-                program.add_positions(matrix, offset, number(out))
-            case op.Normalise(norm, source, out, add, offset, groups):
-                program.add_normalise(_norm(norm), number(source), number(out), offset, groups, add)
-            case op.Linear(linear, source, out, add):
-                program.add_linear(_projection(matrix, linear), number(source), number(out), add)
-            case op.RopeTable(frequencies, out):
-                program.add_rope_table(frequencies.tolist(), number(out))
-            case op.Rope(buffer, heads, angles):
-                program.add_rope(number(buffer), heads, number(angles))
-            case op.StoreKV(buffer, offset, kv_layer):
-                program.add_store(number(buffer), offset, kv_layer)
-            case op.Attend(queries, out, layer, heads, scale, cross, bias, window, radius):
-                bias = _NO_BIAS if bias is None else bias
-                reach = 2 * radius + 1 if radius is not None else window or _native.MAX_SIZE
-                attender = _native.Attender(
-                    layer, heads, scale, reach, cross, bias, radius or 0, rounds
-                )
-                program.add_attend(attender, number(queries), number(out), attention_output)
-            case op.KeepOutputs(kept):
-                program.add_keep_outputs([number(buffer) for buffer in kept])
-            case Output(name, buffer):
-                program.add_output(name, number(buffer))
-            case _:
-                assert_never(operation)
-    return program
-
-
-def _projection(matrix: _native.Matrix, projection: op.Projection) -> _native.NativeProjection:
-    norm, activation = projection.norm, _native.Activation[projection.activation]
-    return _native.NativeProjection(
-        matrix, _norm(norm) if norm else None, projection.bias, activation
-    )
-
-
-def _norm(norm: op.Norm) -> _native.NativeNorm:
-    return _native.NativeNorm(
-        norm.weight, _NO_BIAS if norm.bias is None else norm.bias, norm.epsilon
-    )
+    def __call__(
+        self, batch: Sequence[SequenceRows], vectors: Floats | None, walks: Walks | None = None
+    ) -> dict[str, Floats]:
+        return self.native.run([*map(_segment, batch)], vectors, walks)

@@ -1,0 +1,1 @@
+"""Recurrent layers under draft trees, rollback and prefix reuse, on any executor."""
