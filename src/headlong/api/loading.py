@@ -24,6 +24,7 @@ from headlong.checkpoint.config import MAX_SIZE
 from headlong.checkpoint.files import (
     Files,
     Folder,
+    GgufFiles,
     find_config,
     locate,
     model_config,
@@ -70,10 +71,11 @@ def _with_keywords_of(declared: Callable[P, LoadOptions]) -> Callable[[Any], _Lo
 
 @_with_keywords_of(LoadOptions)
 def load(model: _Model, tokenizer: _Tokenizer = None, **keywords: Any) -> Model:
-    """Loads a Hugging Face checkpoint, by its hub name or from a folder, or takes a model object.
+    """Loads a Hugging Face checkpoint or a GGUF file, or takes a model object.
 
     Args:
-        model: A hub name such as "google/flan-t5-base", a folder, or a model of transformers.
+        model: A hub name such as "google/flan-t5-base", a folder, or a model of transformers. In
+            GGUF: a file, "owner/repo-GGUF:Q4_K_M" or "ollama:qwen3:4b".
         tokenizer: A tokenizer of transformers. A model object needs one.
     """
     for name in keywords:
@@ -130,6 +132,9 @@ def _from_files(files: Files, tokenizer: Tokenizer | None, options: LoadOptions)
             "make the newest of those files its config.json."
         )
     generation = find_config(files, "generation_config.json")
+    if tokenizer is None and isinstance(files, GgufFiles):
+        # Before the weights: it may be refused, and they reuse the memory that building it took.
+        tokenizer = load_tokenizer(files)
     loaded = place_checkpoint(files, config, options)
     require_checked(files, ["generation_config.json"])
     defaults = read_defaults(config, generation, loaded.backend)

@@ -13,7 +13,8 @@ from headlong.backends.base import Backend
 from headlong.backends.executor import Executor
 from headlong.backends.native.executor import NativeExecutor
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files
+from headlong.checkpoint.files import Files, GgufFiles
+from headlong.checkpoint.gguf.model import NO_FALLBACK
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, NotNativeError, missing_extra
 from headlong.models import NATIVE_ONLY, find_architecture
@@ -58,7 +59,11 @@ def place_checkpoint(
             except NotNativeError as error:
                 if fills_masks:
                     raise
+                if isinstance(files, GgufFiles):
+                    raise HeadlongError(f"{error} {NO_FALLBACK}") from None
                 reason = _may_fall_back(error, options)
+        if isinstance(files, GgufFiles):
+            raise HeadlongError(f"{files.name} is in GGUF. {NO_FALLBACK} Leave backend out.")
         if fills_masks:
             raise HeadlongError(f"{files.name} runs only on the native and Triton back ends.")
         require_torch(f"{reason} The torch back end" if reason else "The torch back end")

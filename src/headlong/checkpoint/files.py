@@ -3,14 +3,20 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from headlong.checkpoint.config import Config
+from headlong.checkpoint.gguf import local, ollama
+from headlong.checkpoint.gguf.choosing import is_gguf
+from headlong.checkpoint.gguf.hub import HubSnapshot, parts_on_hub
+from headlong.checkpoint.gguf.model import GgufModel
+from headlong.checkpoint.hub_failures import hub_failure
 from headlong.core.errors import HeadlongError, first_line
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
+_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
 
 
 class Files(ABC):
@@ -31,6 +37,17 @@ class Folder(Files):
     def find(self, filename: str) -> Path | None:
         path = Path(self.name, filename)
         return path if os.path.isfile(path) else None  # noqa: PTH113 (it never raises)
+
+
+class GgufFiles(Files):
+    """All that other checkpoints have in files of their own is in `gguf`."""
+
+    def __init__(self, gguf: GgufModel) -> None:
+        super().__init__(gguf.name)
+        self.gguf = gguf
+
+    def find(self, filename: str) -> Path | None:
+        return None
 
 
 class HubRepository(Files):
@@ -61,7 +78,7 @@ class HubRepository(Files):
             try:
                 return self._download(filename)
             except Exception as error:  # The hub's client lets its transports' own errors through.
-                self._failure = self._cause(error)
+                self._failure = hub_failure(error, self.revision)
         if filename == "config.json" or listing is not None:
             raise self._cannot_get(filename, self._failure)
         self.unchecked[filename] = self._failure
@@ -100,21 +117,6 @@ class HubRepository(Files):
                 )
         return None
 
-    def _cause(self, error: Exception) -> str:
-        from huggingface_hub import errors
-
-        match error:
-            case errors.LocalEntryNotFoundError():
-                cause = first_line(error.__cause__ or error).rstrip(".")
-                return f"it is not in the cache, and the hub did not give it ({cause})"
-            case errors.GatedRepoError():
-                return "the model is gated. Accept its terms on the hub, then run `hf auth login`"
-            case errors.RepositoryNotFoundError():
-                return "there is no such folder, and the hub has no such public model"
-            case errors.RevisionNotFoundError():
-                return f"the hub has no revision {self.revision!r} of it"
-        return first_line(error).rstrip(".")
-
     def _cannot_get(self, filename: str, cause: str) -> HeadlongError:
         return HeadlongError(f"Cannot get {filename} of {self.name!r}: {cause}.")
 
@@ -141,6 +143,10 @@ def missing(files: Files, message: str) -> HeadlongError:
 
 
 def find_config(files: Files, filename: str) -> Config | None:
+    if isinstance(files, GgufFiles) and filename == "config.json":
+        return files.gguf.config
+    if isinstance(files, GgufFiles) and filename == "generation_config.json":
+        return files.gguf.generation
     return Config.read(path) if (path := files.find(filename)) else None
 
 
@@ -163,16 +169,69 @@ def require_checked(files: Files, filenames: Iterable[str]) -> None:
 
 def locate(model: object, revision: str | None) -> Files:
     if not isinstance(model, str | os.PathLike) or not str(model):
-        raise HeadlongError("Name the model by its hub name or by the path of its folder.")
+        raise HeadlongError("Name the model by its hub name or by its path.")
+    if (files := _on_disk(model)) is not None:
+        if revision is not None:
+            kind = "a folder" if isinstance(files, Folder) else "on disk"
+            raise HeadlongError(
+                f"{files.name} is {kind}, so it has no revisions: leave revision out."
+            )
+        return files
+    name, _, tag = str(model).partition(":")
+    if is_gguf(name):
+        raise HeadlongError(f"There is no file {name}. A file on the hub is OWNER/REPO:FILE.")
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(name := name.removeprefix("hf.co/")):
+        raise HeadlongError(f"There is no folder {model}, and that is not a hub name either.")
+    if tag and "/" not in name:
+        raise HeadlongError(
+            f"There is no folder {name}. For a model of Ollama, write {ollama.PREFIX}{model}."
+        )
+    if tag or not (files := _checkpoint_on_hub(name, revision)):
+        return GgufFiles(GgufModel(model, parts_on_hub(name, tag or None, revision)))
+    return files
+
+
+def _on_disk(model: str | os.PathLike[str]) -> Files | None:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (it never raises)
     if os.path.isdir(path):  # noqa: PTH112
-        if revision is not None:
-            raise HeadlongError(f"{path} is a folder, so it has no revisions: leave revision out.")
-        return Folder(path)
+        others = [one.name for one in path.glob("*")] if local.gguf_names(path) else None
+        if others is None or _is_checkpoint(others):
+            return Folder(path)
+        return GgufFiles(GgufModel(str(path), local.parts_in_folder(path, None)))
+    if local.is_gguf_file(path):
+        return GgufFiles(GgufModel(str(path), local.parts_of_file(path)))
     if os.path.exists(path):  # noqa: PTH110
         raise HeadlongError(
-            f"{path} is a file. Name the folder that holds the model's config.json."
+            f"{path} is a file, and not in GGUF. Name the folder that holds its config.json."
         )
-    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
-        raise HeadlongError(f"There is no folder {path}, and that is not a hub name either.")
-    return HubRepository(model, revision)
+    if isinstance(model, str) and model.startswith(ollama.PREFIX):
+        return GgufFiles(GgufModel(model, *ollama.find_in_ollama(model)))
+    folder, _, tag = str(path).rpartition(":")
+    if tag and os.path.isdir(folder):  # noqa: PTH112
+        return GgufFiles(GgufModel(str(path), local.parts_in_folder(Path(folder), tag)))
+    return None
+
+
+def _checkpoint_on_hub(name: str, revision: str | None) -> HubRepository | None:
+    """None for a repository of GGUF files. Many of those have a config.json too."""
+    if "gguf" not in name.lower():
+        files = HubRepository(name, revision)
+        if files.find("config.json") or files.find("adapter_config.json"):
+            return files
+    snapshot = HubSnapshot.cached(name, revision)
+    if snapshot is None or not any(
+        is_gguf(one) or _WEIGHTS.fullmatch(one) for one in snapshot.names
+    ):
+        try:
+            snapshot = HubSnapshot.listed(name, revision)
+        except HeadlongError:  # Not every mirror lists files.
+            return HubRepository(name, revision)
+    if _is_checkpoint(snapshot.names) or not any(map(is_gguf, snapshot.names)):
+        return HubRepository(name, revision)
+    return None
+
+
+def _is_checkpoint(names: Collection[str]) -> bool:
+    """Weights for transformers, or an adapter, come before any GGUF files beside them."""
+    has_weights = any(map(_WEIGHTS.fullmatch, names))
+    return "adapter_config.json" in names or ("config.json" in names and has_weights)

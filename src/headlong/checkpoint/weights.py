@@ -7,7 +7,8 @@ import numpy as np
 
 from headlong.checkpoint.block_formats import BLOCK_FORMATS
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files, find_config, missing, model_config
+from headlong.checkpoint.files import Files, GgufFiles, find_config, missing, model_config
+from headlong.checkpoint.gguf.model import NO_FALLBACK
 from headlong.checkpoint.tensors import FLOAT_TYPES, Tensor, read_pickled, read_safetensors, widen
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError, brief
@@ -25,6 +26,8 @@ class Weights:
 
     @staticmethod
     def read(files: Files) -> "Weights":
+        if isinstance(files, GgufFiles):
+            return Weights(files.name, files.gguf.fetch())
         read, paths = fetch_weights(files)
         return Weights(files.name, {tensor.name: tensor for path in paths for tensor in read(path)})
 
@@ -68,8 +71,8 @@ class Weights:
             )
         if tensor.shape != shape:
             raise HeadlongError(
-                f"The weight {name} of {self._name} has the shape {tensor.shape}, but config.json "
-                f"calls for {shape}. The two files are not of the same model."
+                f"The weight {name} of {self._name} has the shape {tensor.shape}, but its config "
+                f"calls for {shape}. The two are not of the same model."
             )
         return tensor
 
@@ -109,6 +112,8 @@ def fetch_weights(files: Files) -> tuple[Callable[[Path], list[Tensor]], list[Pa
 
 def fetch_folder(files: Files) -> Path:
     """Where transformers finds the config and the weights, which may lie in a subfolder."""
+    if isinstance(files, GgufFiles):
+        raise HeadlongError(f"{files.name} is in GGUF. {NO_FALLBACK}")
     config = model_config(files)
     fetch_weights(files)
     return Path(config.where).parent

@@ -29,8 +29,11 @@ def describe(config: Config, weights: Weights) -> Architecture:
     def linear(
         name: str, inputs: int, outputs: int, norm: Norm | None = None, then: Activation = "none"
     ) -> Projection:
-        # GPT-2 stores its matrices with the inputs first.
-        matrix = weights.tensor(f"{name}.weight", inputs, outputs).transposed()
+        # GPT-2 stores its matrices with the inputs first, except in GGUF.
+        if config.flag("outputs_first", False):
+            matrix = weights.tensor(f"{name}.weight", outputs, inputs)
+        else:
+            matrix = weights.tensor(f"{name}.weight", inputs, outputs).transposed()
         return Projection((matrix,), norm, weights.floats(f"{name}.bias", outputs), then)
 
     names = ["transformer.wte.weight", "lm_head.weight"]

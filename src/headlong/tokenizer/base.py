@@ -161,8 +161,10 @@ class CompiledTokenizer(Tokenizer):
             return []
 
 
-def _compile(source: str, splits_special_tokens: bool) -> tokenizers.Tokenizer:
-    tokenizer = tokenizers.Tokenizer.from_str(source)
+def _compile(
+    source: str | tokenizers.Tokenizer, splits_special_tokens: bool
+) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer.from_str(source) if isinstance(source, str) else source
     tokenizer.no_truncation()
     tokenizer.no_padding()
     # The library does not save this setting with the others.

@@ -19,11 +19,12 @@ from pathlib import Path
 from typing import Any
 
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files, find_config, missing, require_checked
+from headlong.checkpoint.files import Files, GgufFiles, find_config, missing, require_checked
 from headlong.core.atomic import replace_file
 from headlong.core.errors import HeadlongError, first_line
 from headlong.tokenizer import export
 from headlong.tokenizer.base import CompiledTokenizer, PythonTokenizer, Tokenizer
+from headlong.tokenizer.gguf import GgufTokenizer
 
 CACHE_VARIABLE = "HEADLONG_CACHE"
 
@@ -56,6 +57,8 @@ _RARER_VOCABULARIES = [
 
 
 def load_tokenizer(files: Files, trusted: bool = False) -> Tokenizer:
+    if isinstance(files, GgufFiles):
+        return GgufTokenizer(files.gguf)
     if trusted and _settings(files, "tokenizer_config.json").has("auto_map"):
         return _load_with_its_code(files)
     settings = _present(files, _SETTINGS)

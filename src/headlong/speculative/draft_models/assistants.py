@@ -7,6 +7,8 @@ from functools import cached_property
 from weakref import WeakValueDictionary
 
 from headlong.backends.base import Backend
+from headlong.checkpoint.gguf import ollama
+from headlong.checkpoint.gguf.choosing import is_gguf
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.memo import Memo
 from headlong.kvcache.prefix_cache import PrefixCache
@@ -88,6 +90,7 @@ def find_trained(name: str, target: Target) -> LoadedDrafter | None:
 
 
 def names_checkpoint(text: str) -> bool:
-    """A folder, or a hub name with its owner. A bare word is more likely a misspelt method."""
-    is_folder = os.path.isdir(os.path.expanduser(text))  # noqa: PTH111, PTH112 (they never raise)
-    return is_folder or "/" in text.partition(":")[0]
+    """A path, a hub name with its owner, or Ollama's. A bare word is likely a misspelt method."""
+    name = text.partition(":")[0]
+    is_folder = any(map(os.path.isdir, map(os.path.expanduser, (text, name))))
+    return is_folder or "/" in name or is_gguf(name) or text.startswith(ollama.PREFIX)

@@ -10,7 +10,7 @@ import tokenizers
 import transformers
 
 from headlong.api.prompts import PromptEncoder
-from headlong.checkpoint.files import locate
+from headlong.checkpoint.files import GgufFiles, locate
 from headlong.core.errors import HeadlongError, first_line
 from headlong.core.options import Options
 from headlong.tokenizer.loading import adopt_tokenizer
@@ -51,10 +51,10 @@ def build_corpus(model: str, texts: Sequence[tuple[object, str]], raw: bool) -> 
 
 
 def _of_checkpoint(name: str) -> Any:
+    if isinstance(files := locate(name, None), GgufFiles):
+        raise HeadlongError(f"{name} is in GGUF. Name the original checkpoint for its tokenizer.")
     try:
-        return transformers.AutoTokenizer.from_pretrained(
-            locate(name, None).name, trust_remote_code=False
-        )
+        return transformers.AutoTokenizer.from_pretrained(files.name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise HeadlongError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from None
 
