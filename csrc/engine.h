@@ -44,6 +44,8 @@ struct Engine {
   // What follows is written often, and no worker reads it.
   alignas(128) std::uint64_t jobs = 0;
   Arena arena;
+  // The raw sums of a matrix that mixes formats.
+  Scratch section_sums;
   // Held by every call from Python, since calls run without the interpreter's lock.
   std::mutex mutex;
 };

@@ -70,6 +70,7 @@ Experts::Experts(Projection projection, int count, int active, bool sums)
       outputs_(matrix().outputs() / count),
       panel_width_(matrix().panel_outputs() / (matrix().gated() ? 2 : 1)) {
   require(matrix().outputs() % count == 0, "the experts must divide the matrix");
+  require(matrix().sections().empty(), "experts have a single format");
 }
 
 Experts::Assignment Experts::assign(Strided routes, int rows, int block_rows) const {

@@ -48,12 +48,14 @@ class LMHeadKernel::Rescorer final : public ExactLogits {
 LMHeadKernel::LMHeadKernel(std::shared_ptr<Engine> engine, Projection projection)
     : engine_(std::move(engine)), projection_(std::move(projection)) {
   projection_.matrix().check_packed_for(*engine_);
+  require(projection_.matrix().sections().empty(), "an LM head has a single format");
 }
 
 void LMHeadKernel::allow_screening(std::optional<Norm> norm,
                                    std::optional<std::vector<float>> bias) {
   rows_ = 0;
   screen_ = nullptr;
+  if (!Screening::serves(projection_.matrix())) return;
   screening_.emplace(projection_.matrix(), std::move(norm), std::move(bias));
 }
 

@@ -7,6 +7,7 @@ namespace headlong {
 namespace {
 
 Storage storage_for(Precision precision, Storage stored, const Kernels& kernels) {
+  if (in_blocks(stored)) return stored;
   switch (precision) {
     case Precision::kBFloat16:
       if (kernels.multiplies_pairs) return Storage::kBFloat16Pairs;
@@ -24,6 +25,17 @@ Storage storage_for(Precision precision, Storage stored, const Kernels& kernels)
 
 }  // namespace
 
+BlockFormat block_format(Storage stored) {
+  if (!in_blocks(stored)) return {"", 1, stored == Storage::kFloat32 ? 4 : 2};
+  return kBlockFormats[static_cast<int>(stored) - static_cast<int>(kFirstBlockStorage)];
+}
+
+Storage block_storage(const std::string& name) {
+  const auto* found = std::ranges::find(kBlockFormats, name, &BlockFormat::name);
+  require(found != std::end(kBlockFormats), "no format of blocks has that name");
+  return static_cast<Storage>(static_cast<int>(kFirstBlockStorage) + (found - kBlockFormats));
+}
+
 Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
                const Quantization& quantization)
     : kernels_(&engine.kernels), gated_(gated) {
@@ -32,20 +44,29 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
           "a gated matrix needs two parts of one shape");
   inputs_ = within(parts[0].inputs, 1, kMaxSize, "a matrix's input count");
   const Storage storage = parts[0].storage;
-  const std::ptrdiff_t weight_bytes = storage == Storage::kFloat32 ? 4 : 2;
+  const bool any_blocks = std::ranges::any_of(parts, in_blocks, &MatrixPart::storage);
+  require(
+      quantization.smoothing.empty() || (quantization.precision >= Precision::kInt8 && !any_blocks),
+      "only weights that are quantized to integers can be smoothed");
 
   std::vector<const std::byte*> rows;
   for (const MatrixPart& part : parts) {
-    require(part.inputs == inputs_ && part.storage == storage,
+    require(part.inputs == inputs_ && (part.storage == storage || any_blocks),
             "a matrix's parts must have the same input count and type");
-    for (int row = 0; row < part.outputs; ++row) {
-      rows.push_back(part.data + row * weight_bytes * inputs_);
-    }
+    const BlockFormat format = block_format(part.storage);
+    require(inputs_ % format.weights == 0, "a row must consist of whole blocks");
+    const std::ptrdiff_t row_bytes = std::ptrdiff_t{format.bytes} * (inputs_ / format.weights);
+    for (int row = 0; row < part.outputs; ++row) rows.push_back(part.data + row * row_bytes);
   }
   outputs_ = within(size_of(rows) / (gated ? 2 : 1), 1, kMaxSize, "a matrix's output count");
+  if (std::ranges::count(parts, storage, &MatrixPart::storage) < size_of(parts)) {
+    pack_sections(engine, parts, quantization);
+    return;
+  }
 
   panels_ =
       kernels_->empty_panels(storage_for(quantization.precision, storage, *kernels_), inputs_);
+  panels_.byte_inputs = any_blocks && quantization.precision >= Precision::kInt8;
   const std::ptrdiff_t width = panels_.outputs;
   std::vector<const std::byte*> sources(panel_count() * width);
   for (std::size_t lane = 0; lane < sources.size(); ++lane) {
@@ -53,8 +74,6 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
     sources[lane] = row < 0 ? nullptr : rows[row];
   }
 
-  require(quantization.smoothing.empty() || quantization.precision >= Precision::kInt8,
-          "only integer weights can be smoothed");
   const std::vector<float> factors = scale_inputs(quantization.smoothing);
   memory_ = engine.arena.take(bytes());
   panels_.data = memory_.get();
@@ -76,6 +95,19 @@ Matrix::Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
   });
 }
 
+void Matrix::pack_sections(Engine& engine, const std::vector<MatrixPart>& parts,
+                           const Quantization& quantization) {
+  for (auto first = parts.begin(); first != parts.end();) {
+    const Storage storage = first->storage;
+    const auto last = std::find_if(first, parts.end(),
+                                   [&](const MatrixPart& part) { return part.storage != storage; });
+    sections_.emplace_back(engine, std::vector(first, last), false,
+                           in_blocks(storage) ? quantization : Quantization{});
+    first = last;
+  }
+  panels_ = kernels_->empty_panels(parts[0].storage, inputs_);
+}
+
 Matrix::Matrix(Engine& engine, Arena& arena, const Matrix& source, const Quantization& quantization,
                const float* centre)
     : kernels_(&engine.kernels),
@@ -85,6 +117,10 @@ Matrix::Matrix(Engine& engine, Arena& arena, const Matrix& source, const Quantiz
   source.check_packed_for(engine);
   require(quantization.precision >= Precision::kInt8, "a copy must be in integers");
   panels_ = kernels_->empty_panels(storage_for(quantization.precision, {}, *kernels_), inputs_);
+  for (const Matrix& section : source.sections_) {
+    sections_.emplace_back(engine, arena, section, quantization, centre);
+  }
+  if (!sections_.empty()) return;
   const std::vector<float> factors = scale_inputs(quantization.smoothing);
   memory_ = arena.take(bytes());
   panels_.data = memory_.get();
@@ -97,7 +133,7 @@ Matrix::Matrix(Engine& engine, Arena& arena, const Matrix& source, const Quantiz
 }
 
 Matrix Matrix::select(const std::vector<int>& rows, const Matrix* earlier) const {
-  require(panels_.storage == Storage::kInt4 && !gated_ && !selected_,
+  require(panels().storage == Storage::kInt4 && !gated_ && !selected_,
           "only a whole matrix in 4 bits, without gates, has selections");
   require(earlier == nullptr || (earlier->selected_ && earlier->input_scales_ == input_scales_),
           "the earlier selection must be from the same matrix");
@@ -119,8 +155,11 @@ Matrix Matrix::select(const std::vector<int>& rows, const Matrix* earlier) const
 std::vector<float> Matrix::read(const std::vector<int>& rows) const {
   std::vector<float> weights(rows.size() * inputs_);
   float* next = weights.data();
-  for (const int row : rows) {
-    kernels_->unpack(panels_, within(row, 0, this->rows() - 1, "the row"), inputs_, next);
+  for (int row : rows) {
+    within(row, 0, this->rows() - 1, "the row");
+    const Matrix* holder = sections_.empty() ? this : sections_.data();
+    for (; row >= holder->rows(); ++holder) row -= holder->rows();
+    kernels_->unpack(holder->panels_, row, inputs_, next);
     next += inputs_;
   }
   return weights;
@@ -138,6 +177,12 @@ std::vector<float> Matrix::scale_inputs(const std::vector<float>& smoothing) {
   }
   panels_.input_scales = input_scales_->data();
   return factors;
+}
+
+std::size_t Matrix::bytes() const {
+  std::size_t total = sections_.empty() ? panel_count() * panels_.panel_bytes : 0;
+  for (const Matrix& section : sections_) total += section.bytes();
+  return total;
 }
 
 int Matrix::panel_count() const { return divide_up(rows(), panels_.outputs); }

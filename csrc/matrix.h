@@ -1,11 +1,18 @@
 // A weight matrix, packed once for one kernel set.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "engine.h"
 
 namespace headlong {
+
+constexpr bool in_blocks(Storage storage) { return storage >= kFirstBlockStorage; }
+
+// Floats count as blocks of one weight.
+BlockFormat block_format(Storage stored);
+Storage block_storage(const std::string& name);
 
 // A row-major [outputs][inputs] array that the caller keeps alive while it is packed.
 struct MatrixPart {
@@ -26,7 +33,8 @@ struct Quantization {
 class Matrix {
  public:
   // The parts' outputs follow each other. A gated matrix has two parts of one shape, the gate and
-  // the values, and as many outputs as one of them.
+  // the values, and as many outputs as one of them. If a part is in blocks, all stay as they are,
+  // and may differ in format.
   Matrix(Engine& engine, const std::vector<MatrixPart>& parts, bool gated,
          const Quantization& quantization = {});
   // A copy in integers, in memory from `arena`. `centre`, of whole groups of inputs, is subtracted
@@ -45,7 +53,17 @@ class Matrix {
   [[nodiscard]] int inputs() const { return inputs_; }
   [[nodiscard]] int outputs() const { return outputs_; }
   [[nodiscard]] bool gated() const { return gated_; }
-  [[nodiscard]] bool exact() const { return panels_.storage <= Storage::kFloat16; }
+  // Whether it holds the weights as they were stored.
+  [[nodiscard]] bool exact() const {
+    return panels_.storage <= Storage::kFloat16 || in_blocks(panels_.storage);
+  }
+  // If the parts differ in format, each run of one format is a matrix without gates, and this one
+  // has no panels of its own. Otherwise there are none.
+  [[nodiscard]] const std::vector<Matrix>& sections() const { return sections_; }
+  // What a product with it reads first.
+  [[nodiscard]] const Matrix& first_section() const {
+    return sections_.empty() ? *this : sections_[0];
+  }
   [[nodiscard]] int panel_count() const;
   // The rows of the parts that one panel holds.
   [[nodiscard]] int panel_outputs() const { return panels_.outputs; }
@@ -53,8 +71,11 @@ class Matrix {
   [[nodiscard]] std::vector<int> panels_of(const std::vector<int>& outputs) const;
   // See Blocking.
   [[nodiscard]] int free_rows() const { return kernels_->blocking(panels_).free_rows; }
-  [[nodiscard]] std::size_t bytes() const { return panel_count() * panels_.panel_bytes; }
-  [[nodiscard]] const Panels& panels() const { return panels_; }
+  [[nodiscard]] std::size_t bytes() const;
+  [[nodiscard]] const Panels& panels() const {
+    require(sections_.empty(), "only a linear layer without experts can mix formats");
+    return panels_;
+  }
 
   void check_packed_for(const Engine& engine) const {
     require(kernels_ == &engine.kernels, "the matrix was packed for another kernel set");
@@ -67,6 +88,9 @@ class Matrix {
   // Which of the parts' rows a lane of the panels holds, or -1 for padding.
   [[nodiscard]] int source_row(int lane) const;
 
+  void pack_sections(Engine& engine, const std::vector<MatrixPart>& parts,
+                     const Quantization& quantization);
+
   // Returns the factors by which the weights are to be multiplied.
   std::vector<float> scale_inputs(const std::vector<float>& smoothing);
 
@@ -77,7 +101,8 @@ class Matrix {
   bool selected_ = false;
   Memory memory_;
   std::shared_ptr<std::vector<float>> input_scales_;
-  Panels panels_{};
+  Panels panels_{};  // With sections, those of the first, without their data.
+  std::vector<Matrix> sections_;
 };
 
 }  // namespace headlong

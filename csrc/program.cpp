@@ -104,7 +104,7 @@ void Program::add_positions(const Matrix& table, int offset, int out) {
 
 void Program::check_table(const Matrix& table, int out) const {
   table.check_packed_for(*engine_);
-  require(table.exact(), "a table's rows can be read only from floats");
+  require(table.exact() && table.sections().empty(), "a table must be as stored, in one format");
   require(!table.gated() && width(out) == table.inputs(), "the table does not fit its buffer");
 }
 

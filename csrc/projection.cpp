@@ -72,12 +72,15 @@ Projection::Projection(const Matrix& matrix, std::optional<Norm> norm,
                        const std::optional<std::vector<float>>& bias, Activation activation,
                        float scale)
     : matrix_(matrix),
-      weights_(matrix.panels()),
+      weights_(matrix.first_section().panels()),
       norm_(std::move(norm)),
       activation_(activation),
       scale_(scale) {
   require(!norm_ || norm_->size() == matrix.inputs(), "a norm needs one weight for each input");
   if (bias) bias_ = matrix.in_panel_order(*bias);
+  for (const Matrix& section : matrix.sections()) {
+    sections_.emplace_back(section, norm_, std::nullopt, Activation::kNone);
+  }
 }
 
 void Projection::expect_sparse_inputs(Engine& engine) {
@@ -93,6 +96,8 @@ void Projection::expect_sparse_inputs(Engine& engine) {
 void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool accumulate,
                        const Matrix* following) const {
   if (rows == 0) return;
+  if (!sections_.empty()) return apply_sections(engine, in, rows, out, accumulate, following);
+  if (following != nullptr) following = &following->first_section();
   const Kernels& kernels = engine.kernels;
   const Chunking chunking(engine, matrix_, rows);
   engine.reserve_floats(kernels.staged_floats(weights_, chunking.block_rows()));
@@ -126,6 +131,34 @@ void Projection::apply(Engine& engine, Strided in, int rows, Strided out, bool a
         const auto [first_panel, last_panel] = chunking.panels_of(chunk);
         kernels.multiply(part, first_panel, last_panel);
       });
+}
+
+void Projection::apply_sections(Engine& engine, Strided in, int rows, Strided out, bool accumulate,
+                                const Matrix* following) const {
+  // A section writes whole panels, and the next one overwrites what is too much.
+  const std::ptrdiff_t stride = padded_stride(matrix_.rows() + matrix_.panel_outputs());
+  const Strided sums{engine.section_sums.reserve(rows * stride), stride};
+  float* next = sums.data;
+  for (const Projection& section : sections_) {
+    const bool last = &section == &sections_.back();
+    section.apply(engine, in, rows, {next, stride}, false,
+                  last ? following : &(&section + 1)->matrix_);
+    next += section.matrix_.outputs();
+  }
+  engine.reserve_floats(stride);
+  engine.pool.run(rows, [&](int row, int thread) {
+    float* ordered = sums.data + row * stride;
+    if (matrix_.gated()) {
+      const float* gates = std::exchange(ordered, engine.workspaces[thread].floats.data());
+      const std::ptrdiff_t half = matrix_.panel_outputs() / 2;
+      for (std::ptrdiff_t at = 0; at < matrix_.outputs(); at += half) {
+        std::copy_n(gates + at, half, ordered + 2 * at);
+        std::copy_n(gates + matrix_.outputs() + at, half, ordered + 2 * at + half);
+      }
+    }
+    engine.kernels.finish(product(nullptr, 1, {out.data + row * out.stride, 0}, accumulate),
+                          {ordered, 0}, matrix_.panel_count());
+  });
 }
 
 void Projection::apply_to_panels_of(Engine& engine, float* in, const std::vector<int>& outputs,

@@ -49,10 +49,15 @@ class Projection {
   [[nodiscard]] Product product(const float* staged, int rows, Strided out, bool accumulate) const;
 
  private:
+  void apply_sections(Engine& engine, Strided in, int rows, Strided out, bool accumulate,
+                      const Matrix* following) const;
+
   Matrix matrix_;
   Panels weights_;
   std::optional<Norm> norm_;
   std::vector<float> bias_;
+  // Of the matrix's sections, with only the norm.
+  std::vector<Projection> sections_;
   Activation activation_;
   float scale_;
 };

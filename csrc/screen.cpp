@@ -91,10 +91,10 @@ Screen::Screen(Engine& engine, const Matrix& head, const std::optional<std::vect
 }
 
 double Screen::rounding_of(const float* row, const Matrix& weights) const {
-  if (weights.exact()) return 0;
   const Panels& panels = weights.panels();
-  const bool narrow = panels.storage == Storage::kInt4;
-  const bool integers = narrow || panels.storage == Storage::kInt8;
+  if (panels.storage <= Storage::kFloat16) return 0;
+  const bool narrow = panels.storage == Storage::kInt4 || panels.byte_inputs;
+  const bool integers = panels.storage != Storage::kBFloat16Pairs;
   double squares = 0;
   for (int first = 0; first < head_.inputs(); first += kGroup) {
     const int end = std::min(first + kGroup, head_.inputs());

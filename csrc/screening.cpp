@@ -24,6 +24,13 @@ Screening::Screening(const Matrix& head, std::optional<Norm> norm,
           "the norm and the bias do not fit the head");
 }
 
+// Other blocks are hardly larger than a screen. And where they have minimums, a sum's terms can be
+// far larger than its weights, which the bound on its rounding does not allow for.
+bool Screening::serves(const Matrix& head) {
+  const Storage storage = head.panels().storage;
+  return !in_blocks(storage) || storage == Storage::kQ8_0 || storage == Storage::kQ6_K;
+}
+
 const Screen* Screening::choose(Engine& engine, Strided hidden, int rows, Strided normalised) {
   if (std::exchange(whole_needed_, false)) return nullptr;
   if (resting_ > 0) {

@@ -14,6 +14,8 @@ class Screening {
  public:
   Screening(const Matrix& head, std::optional<Norm> norm, std::optional<std::vector<float>> bias);
 
+  static bool serves(const Matrix& head);
+
   // The screen for these hidden states, if they are to have one. They go to `normalised`.
   const Screen* choose(Engine& engine, Strided hidden, int rows, Strided normalised);
   // Somebody needed all logits of the last rows, and is likely to need those of the next.

@@ -1,6 +1,8 @@
 // The Python face of the engine. headlong/core/_native.pyi states its types.
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "bindings/bindings.h"
 #include "narrow.h"
 #include "projection.h"
@@ -32,14 +34,23 @@ Storage storage_of(const Weights& weights) {
   return Storage::kFloat16;
 }
 
+// Blocks arrive as bytes, with the name of their format.
+MatrixPart part_of(const Weights& weights, const std::string& format) {
+  const auto* data = static_cast<const std::byte*>(weights.data());
+  if (format.empty()) return {data, extent(weights, 0), extent(weights, 1), storage_of(weights)};
+  const Storage storage = block_storage(format);
+  const BlockFormat blocks = block_format(storage);
+  require(weights.dtype() == nb::dtype<std::uint8_t>() && extent(weights, 1) % blocks.bytes == 0,
+          "a row of blocks must be the bytes of whole ones");
+  return {data, extent(weights, 0), extent(weights, 1) / blocks.bytes * blocks.weights, storage};
+}
+
 Matrix pack(Engine& engine, const std::vector<Weights>& arrays, bool gated, Precision precision,
-            const std::optional<Floats>& smoothing) {
-  std::vector<MatrixPart> parts;
-  parts.reserve(arrays.size());
-  for (const Weights& array : arrays) {
-    parts.push_back({static_cast<const std::byte*>(array.data()), extent(array, 0),
-                     extent(array, 1), storage_of(array)});
-  }
+            const std::optional<Floats>& smoothing, std::vector<std::string> formats) {
+  require(formats.empty() || formats.size() == arrays.size(), "each part needs a format");
+  formats.resize(arrays.size());
+  std::vector<MatrixPart> parts(arrays.size());
+  std::ranges::transform(arrays, formats, parts.begin(), part_of);
   const Quantization quantization{precision,
                                   smoothing ? to_vector(*smoothing) : std::vector<float>()};
   return exclusively(engine, [&] { return Matrix(engine, parts, gated, quantization); });
@@ -148,7 +159,7 @@ void bind(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const std::string&, int>())
       .def("pack", pack, nb::arg(), nb::arg(), nb::arg("precision") = Precision::kFull,
-           nb::arg("smoothing") = nb::none())
+           nb::arg("smoothing") = nb::none(), nb::arg("formats") = std::vector<std::string>())
       .def("quantize", quantize);
   bind_slot_table(module);
   bind_program(module);

@@ -15,23 +15,6 @@ namespace headlong::HEADLONG_TARGET {
 // Weights are asked for this far ahead, into the L2 cache, which can await more lines than the L1.
 constexpr std::ptrdiff_t kAmxPrefetchBytes = 8192;
 
-// The order in which a thread reads weights: its panels, then the product's `following`.
-class ReadingOrder {
- public:
-  ReadingOrder(const Product& product, std::ptrdiff_t last_panel)
-      : end_(address_of(product.weights.data + last_panel * product.weights.panel_bytes)),
-        jump_(product.following != nullptr ? address_of(product.following) - end_ : 0) {}
-
-  // What is read in the turn that `address` would have, if the panels went on.
-  [[nodiscard]] std::uintptr_t at(std::uintptr_t address) const {
-    return address < end_ ? address : address + jump_;
-  }
-
- private:
-  std::uintptr_t end_;
-  std::uintptr_t jump_;
-};
-
 template <int Pieces>
 void stage_for_amx(AmxPaired<Pieces> format, Strided in, int rows, int inputs, NormView norm,
                    const Panels& weights, float* staged) {

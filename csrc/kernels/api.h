@@ -22,8 +22,40 @@ constexpr float kInt4InputTop = 127;
 // No group counts as smaller, which keeps the reciprocal of its scale finite.
 constexpr float kMinMagnitude = 1e-30F;
 
-// The first three are exact, and are multiplied with every bit of a float32 input.
-enum class Storage : std::uint8_t { kFloat32, kBFloat16, kFloat16, kBFloat16Pairs, kInt8, kInt4 };
+enum class Storage : std::uint8_t {
+  // As a checkpoint has them, and multiplied with every bit of a float32 input.
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  // Quantized here.
+  kBFloat16Pairs,
+  kInt8,
+  kInt4,
+  // GGML's blocks, as a checkpoint has them, in the order of kBlockFormats.
+  kQ8_0,
+  kQ4_0,
+  kQ5_0,
+  kQ5_1,
+  kQ4_K,
+  kQ5_K,
+  kQ6_K,
+  kIQ4_NL,
+  kIQ4_XS,
+  kMXFP4
+};
+
+struct BlockFormat {
+  const char* name;
+  int weights;
+  int bytes;
+};
+
+constexpr Storage kFirstBlockStorage = Storage::kQ8_0;
+constexpr BlockFormat kBlockFormats[] = {
+    {"Q8_0", 32, 34},     {"Q4_0", 32, 18},   {"Q5_0", 32, 22},   {"Q5_1", 32, 24},
+    {"Q4_K", 256, 144},   {"Q5_K", 256, 176}, {"Q6_K", 256, 210}, {"IQ4_NL", 32, 18},
+    {"IQ4_XS", 256, 136}, {"MXFP4", 32, 17}};
+
 enum class Activation : std::uint8_t {
   kNone,
   kRelu,
@@ -51,6 +83,8 @@ struct Panels {
   int outputs;                // Of one panel.
   // Whether zeros among the inputs are worth skipping. Every weight must then be finite.
   bool sparse_inputs = false;
+  // Of blocks: whether the inputs are rounded as for 4-bit weights, and not as for 8-bit ones.
+  bool byte_inputs = false;
 };
 
 // How a format's products are best cut into calls. No bit depends on it.
@@ -166,6 +200,8 @@ struct Kernels {
   void (*stage)(Strided in, int rows, int inputs, NormView norm, const Panels& weights,
                 float* staged);
   void (*multiply)(const Product& product, int first_panel, int last_panel);
+  // Only the end of `multiply`, from the bias on, for sums in the order of so many panels.
+  void (*finish)(const Product& product, Strided sums, int panels);
 
   std::size_t (*attention_scratch)(int queries, int keys, int head_size);
   void (*attend)(const AttentionTask& task);

@@ -12,6 +12,13 @@ using Shorts = std::int16_t __attribute__((vector_size(kLanes * 4)));
 // four weights in [0, 15] with four signed bytes, and after at most eight such steps quad_totals
 // turns the sums into one 32-bit number a lane.
 
+// Whether dot_quads sums in 32 bits. Its weights may then be any bytes: unsigned, or on Arm signed.
+#if defined(HEADLONG_AVX512_VNNI) || defined(HEADLONG_NEON)
+constexpr bool kWideQuadSums = true;
+#else
+constexpr bool kWideQuadSums = false;
+#endif
+
 // The last operand is one word for all lanes, from here. Arm's dot products take it from the first.
 inline Ints word_operand(const float* staged) {
 #ifdef HEADLONG_NEON

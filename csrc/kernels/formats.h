@@ -3,10 +3,11 @@
 // A format takes kStepInputs inputs in a step, for which a panel holds kStepBytes. It lays out a
 // row of inputs (stage_row), and multiplies a tile of such rows with one or two panels (multiply).
 // It reads one weight or a group of them as floats. It packs a checkpoint's weights if it holds
-// them exactly, and writes a group if it quantizes them.
+// them exactly, and writes a group if it quantizes them. GGML's blocks have a kernel of their own.
 #pragma once
 
 #include "kernels/amx_formats.h"
+#include "kernels/blocks.h"
 #include "kernels/mmla.h"
 #include "kernels/paired.h"
 #include "kernels/quantized.h"
@@ -47,20 +48,24 @@ inline void with_format(Storage storage, const Use& use) {
 #else
     case Storage::kBFloat16:
       return use(Widened<Storage::kBFloat16>{});
-    case Storage::kBFloat16Pairs:
 #ifdef HEADLONG_BFLOAT16_DOT
+    case Storage::kBFloat16Pairs:
       return use(Paired{});
-#else
-      break;
 #endif
 #endif
+    default:
+      __builtin_trap();
   }
-  __builtin_trap();
+}
+
+template <class Use>
+inline void with_any_format(Storage storage, const Use& use) {
+  if (!with_blocks(storage, use)) with_format(storage, use);
 }
 
 inline Panels empty_panels(Storage storage, int inputs) {
   Panels panels{nullptr, 0, 0, storage, nullptr, kPanelOutputs};
-  with_format(storage, [&]<class Format>(Format) {
+  with_any_format(storage, [&]<class Format>(Format) {
     panels.padded_inputs = round_up(inputs, most(kLineFloats, Format::kStepInputs));
     panels.panel_bytes =
         std::ptrdiff_t{Format::kStepBytes} * (panels.padded_inputs / Format::kStepInputs);
@@ -70,13 +75,13 @@ inline Panels empty_panels(Storage storage, int inputs) {
 
 inline Blocking blocking(const Panels& weights) {
   Blocking found{};
-  with_format(weights.storage,
-              [&](auto format) { found = format.blocking(weights.padded_inputs); });
+  with_any_format(weights.storage,
+                  [&](auto format) { found = format.blocking(weights.padded_inputs); });
   return found;
 }
 
 inline void pack(const std::byte* const* sources, int inputs, Storage storage, std::byte* panel) {
-  with_format(storage, [&]<class Format>(Format) {
+  with_any_format(storage, [&]<class Format>(Format) {
     if constexpr (requires { Format::pack(sources, inputs, panel); }) {
       Format::pack(sources, inputs, panel);
     } else {
@@ -87,7 +92,7 @@ inline void pack(const std::byte* const* sources, int inputs, Storage storage, s
 
 // The weights of inputs [first, first + kGroup) in a panel, as floats.
 inline void read_group(const Panels& panel, int first, WeightGroup& group) {
-  with_format(panel.storage, [&]<class Format>(Format) {
+  with_any_format(panel.storage, [&]<class Format>(Format) {
     const std::ptrdiff_t step = first / Format::kStepInputs;
     Format::read(panel, panel.data + step * Format::kStepBytes, first, group);
   });
@@ -97,8 +102,9 @@ inline void read_group(const Panels& panel, int first, WeightGroup& group) {
 inline void unpack(const Panels& weights, int output, int inputs, float* out) {
   Panels panel = weights;
   panel.data += output / kPanelOutputs * weights.panel_bytes;
+  const int place = output % kPanelOutputs;
+  if (with_blocks(panel.storage, [&](auto blocks) { blocks.unpack(panel, place, out); })) return;
   with_format(panel.storage, [&]<class Format>(Format) {
-    const int place = output % kPanelOutputs;
     for (int input = 0; input < inputs; ++input) out[input] = Format::weight(panel, place, input);
   });
 }

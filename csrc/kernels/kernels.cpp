@@ -2,6 +2,7 @@
 #include "kernels/amx_attention.h"
 #include "kernels/amx_linear.h"
 #include "kernels/attention.h"
+#include "kernels/block_linear.h"
 #include "kernels/linear.h"
 #include "kernels/logits.h"
 #include "kernels/recurrent.h"
@@ -13,6 +14,7 @@ namespace headlong::HEADLONG_TARGET {
 namespace {
 
 std::size_t staged_floats(const Panels& weights, int rows) {
+  if (weights.storage >= kFirstBlockStorage) return staged_block_floats(weights, rows);
   std::size_t floats = 0;
   with_format(weights.storage, [&]<class Format>(Format) {
     floats = Format::staged_floats(weights.padded_inputs, rows);
@@ -26,6 +28,10 @@ std::size_t staged_floats(const Panels& weights, int rows) {
 // AMX takes the work that it is faster at, and leaves the rest to the vector kernels.
 
 void stage(Strided in, int rows, int inputs, NormView norm, const Panels& weights, float* staged) {
+  const auto for_blocks = [&](auto kernel) {
+    kernel.stage(in, rows, inputs, norm, weights, staged);
+  };
+  if (with_block_kernel(weights, for_blocks)) return;
   with_format(weights.storage, [&]<class Format>(Format format) {
     if constexpr (Format::kVectorRows != kAnyRows) {
       if (rows > Format::kVectorRows) {
@@ -41,6 +47,8 @@ void stage(Strided in, int rows, int inputs, NormView norm, const Panels& weight
 }
 
 void multiply(const Product& product, int first_panel, int last_panel) {
+  const auto on_blocks = [&](auto kernel) { kernel.multiply(product, first_panel, last_panel); };
+  if (with_block_kernel(product.weights, on_blocks)) return;
   with_format(product.weights.storage, [&]<class Format>(Format format) {
     if constexpr (Format::kVectorRows != kAnyRows) {
       if (product.rows > Format::kVectorRows) {
@@ -51,6 +59,12 @@ void multiply(const Product& product, int first_panel, int last_panel) {
     if (with_sparse<Format>(product.weights, product.rows, skipping)) return;
     multiply_on_vectors<Format>(product, first_panel, last_panel);
   });
+}
+
+void finish(const Product& product, Strided sums, int panels) {
+  for (std::ptrdiff_t panel = 0; panel < panels; ++panel) {
+    finish_panel(product, {sums.data + panel * kPanelOutputs, sums.stride}, panel, 0, product.rows);
+  }
 }
 
 std::size_t attention_scratch(int queries, int keys, int head_size) {
@@ -87,6 +101,7 @@ constinit const Kernels kKernels = {
     .staged_floats = staged_floats,
     .stage = stage,
     .multiply = multiply,
+    .finish = finish,
     .attention_scratch = attention_scratch,
     .attend = attend,
     .add_attention_weights = add_attention_weights,

@@ -12,6 +12,23 @@ constexpr int kPrefetchBytes = 4096;
 // start of every second one would be missed, and that is much of a short panel.
 constexpr int kShortPanelBytes = 24 * 1024;
 
+// The order in which a thread reads weights: its panels, then the product's `following`.
+class ReadingOrder {
+ public:
+  ReadingOrder(const Product& product, std::ptrdiff_t last_panel)
+      : end_(address_of(product.weights.data + last_panel * product.weights.panel_bytes)),
+        jump_(product.following != nullptr ? address_of(product.following) - end_ : 0) {}
+
+  // What is read in the turn that `address` would have, if the panels went on.
+  [[nodiscard]] std::uintptr_t at(std::uintptr_t address) const {
+    return address < end_ ? address : address + jump_;
+  }
+
+ private:
+  std::uintptr_t end_;
+  std::uintptr_t jump_;
+};
+
 template <class Format>
 void stage_for_vectors(Strided in, int rows, int inputs, NormView norm, const Panels& weights,
                        float* staged) {

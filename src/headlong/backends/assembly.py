@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from headlong.backends.base import Backend
 from headlong.backends.cache_programs import cache_programs
 from headlong.backends.executor import Executor
-from headlong.backends.packing import PackedLayer, PackedProgram, Packer
+from headlong.backends.packing import BITS_PER_WEIGHT, PackedLayer, PackedProgram, Packer
 from headlong.backends.runner import LMHead, PackedDecoder
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking
@@ -14,6 +14,8 @@ from headlong.models.operations import Architecture, KVShape, StateShape
 
 # The LM head's screen takes up to a byte for each weight, and no more than this of spare memory.
 _MAX_SCREEN_SHARE = 0.25
+# Whoever runs a file in blocks is short of memory. A screen may add no more than this to it.
+_MAX_SCREEN_GROWTH = 0.1
 
 
 def assemble(executor: Executor, architecture: Architecture, precision: Precision) -> Backend:
@@ -47,9 +49,8 @@ class _PackedModel:
         programs = cache_programs(self.executor, self.decoder.steps, *shapes, self.precision)
         cache = programs.storage
         decoder = PackedDecoder(self.executor, programs, self.decoder, self.head)
-        weights = self.head.matrix.rows * self.head.matrix.inputs
-        screened = weights <= _MAX_SCREEN_SHARE * self.spare_bytes
-        runner = decoder.runner(self.decoder, LMHead(self.executor, self.head, screened=screened))
+        head = LMHead(self.executor, self.head, screened=self._has_room_for_screen())
+        runner = decoder.runner(self.decoder, head)
         return Backend(
             decoder=runner,
             encoder=decoder.runner(self.encoder, runner.head) if self.encoder else None,
@@ -67,3 +68,12 @@ class _PackedModel:
             reserve=getattr(cache, "reserve", None),
             traits=self.executor.traits,
         )
+
+    def _has_room_for_screen(self) -> bool:
+        head = self.head.matrix
+        weights = head.rows * head.inputs
+        if head.exact and head.bytes < 2 * weights:
+            whole = head.bytes + sum(layer.matrix.bytes for layer in self.decoder.linear_layers())
+            if weights * BITS_PER_WEIGHT["int4"] / 8 > _MAX_SCREEN_GROWTH * whole:
+                return False
+        return weights <= _MAX_SCREEN_SHARE * self.spare_bytes

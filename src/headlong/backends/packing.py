@@ -129,7 +129,9 @@ class Packer:
 
     def _step(self, operation: op.Operation) -> Step:
         if isinstance(operation, op.Linear):
-            matrix, projection = self._layer(operation.projection, self._precision)
+            layer = operation.projection
+            layer = _of_one_format(layer) if operation.routing else layer
+            matrix, projection = self._layer(layer, self._precision)
             return Step(replace(operation, projection=projection), matrix)
         if isinstance(operation, op.Embed | op.AddPositions):
             return Step(replace(operation, table=_NO_TENSOR), self._table(operation.table))
@@ -167,6 +169,14 @@ class Packer:
         for tensor in layer.weights:
             tensor.release()
         return matrix
+
+
+def _of_one_format(projection: op.Projection) -> op.Projection:
+    """Experts whose gates and values differ in format are widened, which keeps their values."""
+    if len({tensor.dtype for tensor in projection.weights}) == 1:
+        return projection
+    widened = [tensor.derived(tensor.shape, widen, "F32") for tensor in projection.weights]
+    return replace(projection, weights=tuple(widened))
 
 
 def _with_floats_alike(parts: Sequence[Stored]) -> Sequence[Stored]:

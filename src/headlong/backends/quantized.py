@@ -11,14 +11,14 @@ from typing import cast
 import numpy as np
 
 from headlong.backends.executor import DeviceArray, LogitsKernel, PackedMatrix
-from headlong.backends.packing import PackedLayer
+from headlong.backends.packing import BITS_PER_WEIGHT, PackedLayer
 from headlong.backends.runner import LMHead, PackedDecoder, ProgramRunner, ProgramScores
 from headlong.backends.smoothing import SAMPLE_ROWS, smoothing_factors
 from headlong.core.batch import Floats, ForwardBatch, Scores
 from headlong.core.precision import Precision
 
-# A group of 32 weights has a scale of 16 bits.
-_SCALE_BITS = 0.5
+# A copy with more than this share of the original's bytes is too slow to draft for it.
+_MAX_BYTES_SHARE = 2 / 3
 # The copy takes no more than this share of the free memory. The KV cache needs the rest.
 _MAX_MEMORY_SHARE = 0.5
 # No more than this share of the weights gets 8 bits in a copy of 4.
@@ -43,32 +43,45 @@ class QuantizedDecoder:
 
     def __init__(self, original: PackedDecoder, bits: int) -> None:
         self._original = original
-        self._layers = [
-            layer.matrix for layer in (*original.program.linear_layers(), original.head)
-        ]
+        layers = [*original.program.linear_layers(), original.head]
+        self._layers = [layer.matrix for layer in layers]
         sizes = [matrix.rows * matrix.inputs for matrix in self._layers]
-        self._bits = [bits] * (len(sizes) - 1) + [4]
+        precisions: list[Precision] = ["int4" if bits == 4 else "int8" for _ in sizes[1:]]
         # No later layer evens out the errors of the last feed-forward block, which come to as much
         # as two fifths of the copy's divergence.
         if sum(sizes[-3:-1]) <= _MAX_PRECISE_SHARE * sum(sizes[:-1]):
-            self._bits[-3:-1] = 8, 8
+            precisions[-2:] = "int8", "int8"
+        # For each matrix, its precision and bytes. Without a precision the original serves.
+        self._plan: list[tuple[Precision | None, int]] = []
+        for layer, size, precision in zip(layers, sizes, [*precisions, "int4"], strict=True):
+            planned = int(size * BITS_PER_WEIGHT[precision] / 8)
+            gains = layer.projection.quantizable and planned < layer.matrix.bytes
+            quantized = gains or layer is original.head
+            self._plan.append((precision, planned) if quantized else (None, layer.matrix.bytes))
         self._quantized: list[PackedMatrix] = []
         self.runner: QuantizedRunner | None = None
-        self.bytes = int(np.dot(sizes, np.add(self._bits, _SCALE_BITS)) / 8)
+        # That a pass reads.
+        self.bytes = sum(planned for _, planned in self._plan)
+
+    @property
+    def is_smaller(self) -> bool:
+        """By enough to draft. Weights that are stored in few bits leave little to save."""
+        return self.bytes <= _MAX_BYTES_SHARE * sum(matrix.bytes for matrix in self._layers)
 
     def has_room(self) -> bool:
         if self.runner is not None:
             return True
-        missing = self.bytes - sum(matrix.bytes for matrix in self._quantized)
+        missing = sum(size for precision, size in self._plan[len(self._quantized) :] if precision)
         return missing <= _MAX_MEMORY_SHARE * self._original.executor.available_memory()
 
     def build_some(self) -> None:
         """Quantizes one matrix. Once all are done, `runner` is set."""
         original, done = self._original, len(self._quantized)
         if done < len(self._layers):
-            matrix, quantize = self._layers[done], original.executor.quantize
-            precision: Precision = "int4" if self._bits[done] == 4 else "int8"
-            self._quantized.append(quantize(matrix, precision, _smoothing_of(matrix)))
+            matrix, (precision, _) = self._layers[done], self._plan[done]
+            if precision:
+                matrix = original.executor.quantize(matrix, precision, _smoothing_of(matrix))
+            self._quantized.append(matrix)
         elif self.runner is None:
             self.runner = QuantizedRunner(original, self._quantized[:-1], self._quantized[-1])
 

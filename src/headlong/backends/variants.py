@@ -38,7 +38,8 @@ class DecoderVariants:
         # For each attention or feed-forward block in turn, its layer. Both count from 0.
         self.block_layers = [block.layer for block in decoder.program.blocks]
         narrower = [bits for bits in _BITS.values() if bits < _BITS.get(precision, 16)]
-        self._copies = {bits: QuantizedDecoder(decoder, bits) for bits in narrower}
+        copies = {bits: QuantizedDecoder(decoder, bits) for bits in narrower}
+        self._copies = {bits: copy for bits, copy in copies.items() if copy.is_smaller}
         self._shortened = Memo[ProgramRunner](_MAX_SHORTENED)
 
     @cached_property
@@ -75,7 +76,7 @@ class DecoderVariants:
         return table.read(tokens) * np.float32(embed.scale)
 
     def quantized(self, bits: int) -> QuantizedDecoder | None:
-        """The one copy with 4 or 8 bits, or None if the model's own weights have no more."""
+        """The one copy with 4 or 8 bits, or None if the model's own weights have hardly more."""
         return self._copies.get(bits)
 
     def fingerprint(self) -> str:

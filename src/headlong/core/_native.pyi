@@ -74,6 +74,7 @@ class Engine:
         /,
         precision: Precision = ...,
         smoothing: _Floats | None = None,
+        formats: Sequence[str] = (),
     ) -> Matrix: ...
     def quantize(self, source: Matrix, precision: Precision, smoothing: _Floats, /) -> Matrix: ...
 

@@ -161,6 +161,67 @@ void check_sparse(const std::string& kernels, Storage storage, Precision precisi
   }
 }
 
+// Blocks of random bits whose scales, wherever a format has them, are small and finite.
+std::vector<std::byte> random_blocks(Storage storage, int rows, int inputs) {
+  std::mt19937 generator(11);
+  const BlockFormat format = block_format(storage);
+  std::vector<std::byte> bytes(rows * inputs / format.weights * format.bytes);
+  for (std::size_t at = 0; at < bytes.size(); ++at) {
+    const std::size_t place = at % format.bytes;
+    const bool scale = storage == Storage::kQ6_K ? place == 209 : place == 1 || place == 3;
+    bytes[at] = std::byte(scale ? (generator() & 0x83) | 0x10 : generator());
+    if (storage == Storage::kMXFP4 && place == 0) bytes[at] = std::byte(120 + generator() % 4);
+  }
+  return bytes;
+}
+
+// Of those blocks' weights as they are read on x86, where test_blocks.py compares them with GGML's.
+constexpr std::uint32_t kBlockDigests[] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0};
+
+void check_blocks(const std::string& kernels, int format, Precision precision) {
+  constexpr int kInputs = 512;
+  constexpr int kOutputs = 41;
+  constexpr int kRows = 5;
+  constexpr std::ptrdiff_t kStride = padded_stride(kOutputs);
+  const std::string name = kernels + ": " + kBlockFormats[format].name;
+  const Storage storage = block_storage(kBlockFormats[format].name);
+  const std::vector<std::byte> blocks = random_blocks(storage, kOutputs, kInputs);
+  Engine engine(kernels, 2);
+  const Matrix matrix(engine, {{blocks.data(), kOutputs, kInputs, storage}}, false,
+                      {precision, {}});
+  std::vector<int> all(kOutputs);
+  std::iota(all.begin(), all.end(), 0);
+  const Floats weights = matrix.read(all);
+  std::uint32_t digest = 0;
+  for (const float weight : weights)
+    digest = (std::rotl(digest, 5) ^ std::bit_cast<std::uint32_t>(weight)) * 0x9e3779b1;
+  expect(digest == kBlockDigests[format],
+         name + "'s weights have the digest " + std::to_string(digest));
+
+  // With the largest input of each group at 127 steps, both precisions hold the inputs exactly.
+  Floats rows = random_floats(kRows * kInputs);
+  for (std::size_t at = 0; at < rows.size(); at += kGroup) rows[at] = 127.0F / 64;
+  // In 16 bits, this reaches the low bytes too.
+  for (std::size_t at = 1; precision == Precision::kFull && at < rows.size(); at += 2) {
+    rows[at] += static_cast<float>(at % 251) / (64 * 256);
+  }
+  const Projection projection(matrix, {}, {}, Activation::kNone);
+  Floats together(kRows * kStride);
+  Floats alone(kStride);
+  projection.apply(engine, {rows.data(), kInputs}, kRows, {together.data(), kStride}, false);
+  for (int row = 0; row < kRows; ++row) {
+    float* input = &rows[row * kInputs];
+    Doubles expected(kOutputs);
+    for (int at = 0; at < kOutputs * kInputs; ++at) {
+      expected[at / kInputs] += double{input[at % kInputs]} * weights[at];
+    }
+    projection.apply(engine, {input, kInputs}, 1, {alone.data(), kStride}, false);
+    expect(close(alone.data(), expected), name + "'s products");
+    expect(same_bits(alone.data(), &together[row * kStride], kOutputs),
+           name + "'s bits among rows");
+  }
+}
+
 // One attention layer, whose embedding table holds each token's queries, keys and values.
 class Layer {
  public:
@@ -255,6 +316,10 @@ int main(int count, char** arguments) {
     }
     headlong::check_head(kernels, Storage::kFloat32, false, Precision::kInt8, 0.02);
     headlong::check_head(kernels, Storage::kBFloat16, false, Precision::kInt4, 0.12);
+    for (int format = 0; format < std::ssize(headlong::kBlockFormats); ++format) {
+      headlong::check_blocks(kernels, format, Precision::kFull);
+      headlong::check_blocks(kernels, format, Precision::kInt8);
+    }
     for (const int window : {5, 37, headlong::kMaxSize})
       headlong::check_attention(kernels, window, false);
     headlong::check_attention(kernels, 37, true);

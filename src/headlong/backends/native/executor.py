@@ -53,7 +53,9 @@ class NativeExecutor:
         precision: Precision,
         smoothing: Floats | None,
     ) -> _native.Matrix:
-        return self._engine.pack(parts, gated, _native.Precision[precision], smoothing)
+        formats = [(part.dtype.names or [""])[0] for part in parts]
+        arrays = [part.view(np.uint8) if part.dtype.names else part for part in parts]
+        return self._engine.pack(arrays, gated, _native.Precision[precision], smoothing, formats)
 
     def quantize(
         self, matrix: _native.Matrix, precision: Precision, smoothing: Floats

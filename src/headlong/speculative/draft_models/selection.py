@@ -85,7 +85,8 @@ def _check_copy(name: str, target: Target) -> None:
     if (copy := find_copy(name, target)) is None:
         raise HeadlongError(
             f"Only a model on the native or Triton back end, in a precision above {name}, has a "
-            f"copy in {name}. Choose another draft."
+            f"copy in {name}, and only if that saves a third of its weights' bytes. Choose another "
+            "draft."
         )
     if not copy.has_room():
         raise HeadlongError(
