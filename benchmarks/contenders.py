@@ -7,6 +7,9 @@ from typing import Any, TypeAlias
 
 import headlong
 
+# A model that would think first must answer at once, as the workloads expect.
+NO_THINKING = {"enable_thinking": False}
+
 
 @dataclass(frozen=True)
 class Output:
@@ -44,7 +47,7 @@ def from_clients(answer: Callable[[str, int], Output], clients: int) -> Contende
 def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
-        encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **NO_THINKING)
     else:
         encoded = tokenizer(prompt)
     return list(encoded["input_ids"])

@@ -14,13 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
+from huggingface_hub import snapshot_download
 
 from benchmarks.contenders import Contender, Output, from_clients, prompt_ids
 from headlong.core.options import DEFAULT_BATCH_SIZE
 
 OPENVINO_NGRAM = 3
 _START_SECONDS = 120
+_CONVERTER_TYPES = ("bf16", "q8_0")
+_CHECKPOINT_FILES = ["*.safetensors", "*.json", "*.jinja", "merges.txt"]
 
 
 def ctranslate2(
@@ -88,6 +90,22 @@ def openvino(name: str, threads: int, draft_tokens: int, exported: Path) -> Cont
     return generate
 
 
+def gguf_file(name: str, kind: str, source: Path, converted: Path) -> Path:
+    """The model as llama.cpp's own tools write it."""
+    weights = converted / f"{Path(name).name}-{kind.upper()}.gguf"
+    if not weights.exists():
+        command: list[object]
+        if kind.lower() in _CONVERTER_TYPES:
+            folder = snapshot_download(name, allow_patterns=_CHECKPOINT_FILES)
+            command = [sys.executable, source / "convert_hf_to_gguf.py", folder]
+            command += ["--outtype", kind.lower(), "--outfile", weights]
+        else:
+            exact = gguf_file(name, "bf16", source, converted)
+            command = [source / "build/bin/llama-quantize", exact, weights, kind]
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    return weights
+
+
 @contextmanager
 def llama_cpp(
     name: str,
@@ -102,15 +120,7 @@ def llama_cpp(
     import transformers
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-    weights = converted / f"{Path(name).name}-{kind}.gguf"
-    if not weights.exists():
-        checkpoint = Path(hf_hub_download(name, "model.safetensors")).parent
-        convert = [sys.executable, source / "convert_hf_to_gguf.py", checkpoint]
-        subprocess.run(
-            [*map(str, convert), "--outtype", kind, "--outfile", str(weights)],
-            check=True,
-            capture_output=True,
-        )
+    weights = gguf_file(name, kind, source, converted)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = f"http://127.0.0.1:{port}"

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import headlong
-from benchmarks.contenders import Contender, hugging_face, ours, prompt_ids
-from benchmarks.peer_programs import OPENVINO_NGRAM, ctranslate2, llama_cpp, openvino
+from benchmarks.contenders import NO_THINKING, Contender, hugging_face, ours, prompt_ids
+from benchmarks.peer_programs import OPENVINO_NGRAM, ctranslate2, gguf_file, llama_cpp, openvino
 from benchmarks.race import race
-from benchmarks.workloads import SMALL_CHAT, WORKLOADS, Workload, add_row_arguments
+from benchmarks.workloads import CHAT_3B, SMALL_CHAT, WORKLOADS, Workload, add_row_arguments
 from headlong.backends.machine import usable_cores
 from headlong.core.options import DEFAULT_BATCH_SIZE
 
@@ -25,6 +25,7 @@ LLAMA_SETTINGS: dict[str, dict[str, list[str]]] = {
     "chat": {"plain": [], "n-grams 2, 4": [*_SHORT_NGRAMS, "4"]},
     "prefill": {"plain": []},
 }
+_LLAMA_TASKS = ("chat", "proofread", "code-edit")
 # The best draft lengths found, on a processor with AMX.
 _OPENVINO_DRAFT_TOKENS = {"chat": 5, "proofread": 10, "code-edit": 32}
 _PREFILL = Workload(SMALL_CHAT, "news-articles", "{input}", 1, rows=3)
@@ -42,10 +43,14 @@ class Match:
     draft: str = "auto"
     batched: bool = False
     backend: str = "native"
+    # A model of which Headlong runs llama.cpp's very file, in place of the workload's checkpoint.
+    gguf: str | None = None
 
     @property
     def title(self) -> str:
+        model = Path(self.gguf or "").name.removesuffix("-Instruct")
         notes = {
+            f"{model} {self.peer_precision}": self.gguf,
             "drafting off": self.draft == "none" and self.workload != "prefill",
             f"batches of {DEFAULT_BATCH_SIZE}": self.batched,
             "torch back end": self.backend == "torch",
@@ -69,8 +74,14 @@ MATCHES = [
     Match("summarise", "CTranslate2", "int8", "int8"),
     *(
         Match(workload, "llama.cpp", theirs, precision, "none" if workload == "prefill" else "auto")
-        for workload in ("chat", "proofread", "code-edit", "prefill")
+        for workload in (*_LLAMA_TASKS, "prefill")
         for theirs, precision in (("bf16", "bfloat16"), ("q8_0", "int8"))
+    ),
+    *(
+        Match(workload, "llama.cpp", kind, draft=draft, gguf=model)
+        for model in (SMALL_CHAT, CHAT_3B)
+        for kind in ("Q4_K_M", "Q8_0")
+        for workload, draft in (*((task, "auto") for task in _LLAMA_TASKS), ("chat", "none"))
     ),
     # OpenVINO computes in bfloat16 or float32, as suits the processor. In 8 bits it was slower.
     *(
@@ -103,11 +114,12 @@ def peer_settings(
         tokens = _OPENVINO_DRAFT_TOKENS[match.workload]
         setting = f"n-grams {OPENVINO_NGRAM}, {tokens}"
         return {setting: openvino(model, threads, tokens, arguments.openvino)}
+    settings = {"plain": []} if match.draft == "none" else LLAMA_SETTINGS[match.workload]
     return {
         name: stack.enter_context(
             llama_cpp(model, threads, kind, flags, arguments.llama_cpp, converted)
         )
-        for name, flags in LLAMA_SETTINGS[match.workload].items()
+        for name, flags in settings.items()
     }
 
 
@@ -122,8 +134,14 @@ def play(match: Match, arguments: argparse.Namespace) -> str:
         prompts = workload.prompts(workload.read(arguments.data, arguments.first, count))
     loading = {"precision": match.precision, "backend": match.backend}
     with ExitStack() as stack:
-        peers = peer_settings(match, workload.model, arguments, stack)
-        us = ours(workload.model, arguments.threads, {"draft": match.draft}, **loading)
+        model = match.gguf or workload.model
+        peers = peer_settings(match, model, arguments, stack)
+        options: dict[str, Any] = {"draft": match.draft}
+        if match.gguf:
+            places = arguments.llama_cpp, arguments.converted
+            model = str(gguf_file(model, match.peer_precision, *places))
+            options |= {"temperature": 0, "chat_template_kwargs": NO_THINKING}
+        us = ours(model, arguments.threads, options, **loading)
         laps = race({"": us} | peers, prompts, workload.max_new_tokens, turn)
     lap = laps.pop("")
     setting = max(laps, key=lambda name: laps[name].rate)

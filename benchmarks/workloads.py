@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SMALL_CHAT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CHAT_3B = "HuggingFaceTB/SmolLM3-3B"
 SMALL_T5 = "google-t5/t5-small"
 
 
