@@ -8,6 +8,8 @@ namespace headlong {
 DraftTree::DraftTree(Settings settings) : settings_(std::move(settings)) {
   require(settings_.rates.size() == (settings_.margins.size() + 1) * kRanks + 1,
           "every bucket needs a rate for each rank");
+  require(!settings_.drafting.streaming.empty() && !settings_.verifying.streaming.empty(),
+          "a pass needs a cost");
   clear();
 }
 

@@ -1,6 +1,7 @@
 // A draft model's tree: each node's chance of being accepted, and which nodes are worth expanding.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <utility>
@@ -12,10 +13,12 @@ namespace headlong {
 
 // The seconds of a pass by its rows: see headlong.core.costs.CostCurve.
 struct PassCost {
-  double streaming;
+  std::vector<double> streaming;  // For 1, 2, ... rows. The last also serves any more.
   double per_row;
 
-  double operator()(int rows) const { return std::hypot(streaming, per_row * rows); }
+  double operator()(int rows) const {
+    return std::hypot(streaming[std::clamp(rows, 1, size_of(streaming)) - 1], per_row * rows);
+  }
 };
 
 class DraftTree {

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+EFFORT = int(os.environ.get("HEADLONG_EFFORT", "1"))
+
 
 def over_seeds(count):
-    return pytest.mark.parametrize(
-        "seed", range(count * int(os.environ.get("HEADLONG_EFFORT", "1")))
-    )
+    return pytest.mark.parametrize("seed", range(count * EFFORT))

@@ -11,7 +11,6 @@ namespace {
 
 using Logits = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = nb::ndarray<const std::int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Pair = std::pair<double, double>;
 using DraftingFields =
     std::tuple<SegmentFields, Indices, Indices, const Sampler*, const Processors*, DraftTree*>;
 
@@ -165,17 +164,19 @@ void bind_head(nb::module_& module) {
 }
 
 void bind_drafting(nb::module_& module) {
+  using CostTerms = std::pair<std::vector<double>, double>;
   nb::class_<DraftTree>(module, "DraftTree")
       .def("__init__",
            [](DraftTree* self, std::vector<double> margins, std::vector<double> rates,
-              Indices end_tokens, int max_depth, double saving, Pair drafting, Pair verifying) {
+              Indices end_tokens, int max_depth, double saving, CostTerms drafting,
+              CostTerms verifying) {
              new (self) DraftTree({std::move(margins),
                                    std::move(rates),
                                    std::move(end_tokens),
                                    max_depth,
                                    saving,
-                                   {drafting.first, drafting.second},
-                                   {verifying.first, verifying.second}});
+                                   {std::move(drafting.first), drafting.second},
+                                   {std::move(verifying.first), verifying.second}});
            })
       .def_ro_static("RANKS", &DraftTree::kRanks)
       .def("__len__", &DraftTree::size)

@@ -87,7 +87,7 @@ def test_any_history_of_a_sequence_gives_the_bits_of_single_steps(checkpoint, ki
             new = rng.choices(range(VOCABULARY), k=rng.choice([1, 1, 1, 3, 21]))
             asked.append((sequences[at], new, random_tree(rng, rng.choice([0, 4, 12]), VOCABULARY)))
         results = run_rows(*(sequence.rows(new, draft) for sequence, new, draft in asked))
-        for (sequence, new, draft), logits in zip(asked, results, strict=True):
+        for (sequence, _, draft), logits in zip(asked, results, strict=True):
             path = path_to(draft, rng.randint(ROOT, len(draft) - 1))
             sequence.accept(path)
             seen[tuple(sequence.tokens)] = logits[[0, *(node + 1 for node in path)]]
@@ -150,7 +150,9 @@ def test_states_count_against_the_budgets_of_slots(checkpoint):
     scheduler.slot_budget, prefixes._max_tokens, running = 3 * state_slots, state_slots, []
     step = scheduler._run
     scheduler._run = lambda batch: (running.append(len(batch)), step(batch))
-    model.generate_many([some_tokens(20, seed) for seed in range(6)], max_new_tokens=9, draft="none")
+    model.generate_batch(
+        [some_tokens(20, seed) for seed in range(6)], max_new_tokens=9, draft="none"
+    )
     assert max(running) == 2
     assert len(prefixes._kept) * 29 < state_slots / 2
     assert all(kept.states[RecurrentState].held_slots > 0 for kept in prefixes._kept)

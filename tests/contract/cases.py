@@ -44,6 +44,7 @@ SETTINGS = {
     "trained": Needs({"model": "{trained}", "shape": "chain"}),
     "scd": Needs(options={"guides": "contrastive:model={self}"}),
     "specdiff": Needs({"model": "{diffusion}"}, families=DECODER_ONLY),
+    "hot-experts": Needs(families=("granitemoe", "gpt-oss")),
     "tli": Needs({"model": "{self}"}),
     "slem": Needs({"model": "{self}"}),
     # Its answer depends on the drafts. Those of a second model depend only on the request.

@@ -19,7 +19,8 @@ FREE, DEAR = (0.0, 0.0), (0.0, 1.0)
 
 
 def new_tree(rates=(0.9, 0.0, 0.0), depth=8, drafting=(0.01, 0.0), verifying=FREE, ends=()):
-    return _native.DraftTree([], [*rates, 1.0], ends, depth, 1.0, drafting, verifying)
+    costs = [([streaming], per_row) for streaming, per_row in (drafting, verifying)]
+    return _native.DraftTree([], [*rates, 1.0], ends, depth, 1.0, *costs)
 
 
 def paths_of(tree):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from headlong.backends.base import Backend
 from headlong.backends.cache_programs import cache_programs
 from headlong.backends.executor import Executor
+from headlong.backends.mixtures import priced_runner
 from headlong.backends.packing import BITS_PER_WEIGHT, PackedLayer, PackedProgram, Packer
 from headlong.backends.runner import LMHead, PackedDecoder
 from headlong.backends.variants import DecoderVariants
@@ -50,7 +51,7 @@ class _PackedModel:
         cache = programs.storage
         decoder = PackedDecoder(self.executor, programs, self.decoder, self.head)
         head = LMHead(self.executor, self.head, screened=self._has_room_for_screen())
-        runner = decoder.runner(self.decoder, head)
+        runner, experts = priced_runner(decoder, head)
         return Backend(
             decoder=runner,
             encoder=decoder.runner(self.encoder, runner.head) if self.encoder else None,
@@ -62,6 +63,7 @@ class _PackedModel:
             row_products=runner.row_products,
             head_share=(runner.row_products - runner.layer_products) / runner.row_products,
             free_rows=self.decoder.linear_layers()[0].matrix.free_rows or None,
+            experts=experts,
             variants=DecoderVariants(decoder, self.precision),
             twin=self.backend,
             masking=self.masking,

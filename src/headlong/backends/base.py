@@ -7,6 +7,7 @@ from typing import Protocol
 from headlong.backends.executor import DeviceTraits
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking, ModelRunner
+from headlong.core.costs import ExpertCosts
 from headlong.core.draft import DraftShape
 
 
@@ -43,6 +44,8 @@ class Backend:
     shares_slots: bool = True
     # How many rows a pass carries for free, where the bytes of the weights do not tell.
     free_rows: float | None = None
+    # Of a mixture, for which `pass_bytes` is that of one row.
+    experts: ExpertCosts | None = None
     # Every back end that is an `Executor` has these two.
     variants: DecoderVariants | None = None
     # Makes the same model with a KV cache of its own, which another thread may use.

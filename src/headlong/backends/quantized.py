@@ -85,6 +85,13 @@ class QuantizedDecoder:
         elif self.runner is None:
             self.runner = QuantizedRunner(original, self._quantized[:-1], self._quantized[-1])
 
+    def decoder(self) -> PackedDecoder:
+        """The whole copy, with the original's LM head."""
+        while self.runner is None:
+            self.build_some()
+        original = self._original
+        return replace(original, program=original.program.with_linear_layers(self._quantized[:-1]))
+
     def shortlisted(self, tokens: Sequence[int]) -> "QuantizedRunner":
         assert self.runner is not None
         runner = copy.copy(self.runner)

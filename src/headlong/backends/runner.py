@@ -19,6 +19,7 @@ from headlong.backends.packing import HIDDEN, PackedLayer, PackedProgram
 from headlong.core import _native
 from headlong.core.batch import Floats, ForwardBatch, RowSampling, Scores, given_vectors
 from headlong.core.errors import NotFiniteError
+from headlong.models import operations as op
 
 
 class LMHead:
@@ -126,7 +127,7 @@ class ProgramScores(Scores):
 class ProgramRunner:
     program: CompiledProgram
     head: LMHead
-    # The bytes of weights, and the multiply-adds of one row, without the head.
+    # The bytes of weights and the multiply-adds that one row needs, without the head.
     layer_bytes: int
     layer_products: int
 
@@ -168,10 +169,14 @@ class PackedDecoder:
     def runner(self, program: PackedProgram, head: LMHead | None = None) -> ProgramRunner:
         """Runs any program on the decoder's KV cache, by default with its LM head."""
         steps = [*program.steps, Step(Output(HIDDEN, program.hidden))]
-        matrices = [layer.matrix for layer in program.linear_layers()]
+        used = [
+            (matrix, one.routing.active / one.routing.experts if one.routing else 1)
+            for one, matrix, _ in program.steps
+            if isinstance(one, op.Linear)
+        ]
         return ProgramRunner(
             self.cache.compile(steps),
             head or LMHead(self.executor, self.head),
-            sum(matrix.bytes for matrix in matrices),
-            sum(matrix.rows * matrix.inputs for matrix in matrices),
+            round(sum(matrix.bytes * share for matrix, share in used)),
+            round(sum(matrix.rows * matrix.inputs * share for matrix, share in used)),
         )

@@ -281,8 +281,8 @@ class DraftTree:
         end_tokens: _Ids,
         max_depth: int,
         saving: float,
-        drafting: tuple[float, float],
-        verifying: tuple[float, float],
+        drafting: tuple[Sequence[float], float],
+        verifying: tuple[Sequence[float], float],
         /,
     ) -> None: ...
     def __len__(self) -> int: ...

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 # Rows that a pass carries for free, for each byte of a weight. It is the ratio of a core's
 # multiply-adds to its memory bandwidth, which is much the same on laptops and servers.
@@ -17,6 +18,32 @@ _STEPPED_ROWS = 32
 _STEP_RATE = 0.2
 _STEP_KEPT = 0.9
 _FADE_PASSES = 64
+# Neighbouring tokens choose many of the same experts: n rows count as n to about this power.
+_USUAL_DIVERSITY, _DIVERSITY_RATE = 0.8, 0.1
+
+
+class ExpertCosts:
+    """A mixture's pass reads each expert that any of its rows chose."""
+
+    def __init__(self, experts: int, active: int, share: float) -> None:
+        """`share` is the experts' share of the bytes that one row reads."""
+        self._missed = 1 - active / experts
+        self._shared, self._all = 1 - share, share * experts / active
+        self._diversity = _USUAL_DIVERSITY
+
+    def touched(self, rows: float) -> float:
+        """The share of a layer's experts."""
+        return float(1 - self._missed ** (max(rows, 1) ** self._diversity))
+
+    def reading(self, rows: float) -> float:
+        """The bytes that so many rows read, over those of one."""
+        return self._shared + self._all * self.touched(rows)
+
+    def observe(self, rows: int, touched: float) -> None:
+        if rows > 1 and touched < 1 and self._missed:
+            independent = max(math.log(1 - touched, self._missed), 1)
+            diversity = min(math.log(independent, rows), 1)
+            self._diversity += (diversity - self._diversity) * _DIVERSITY_RATE
 
 
 class CostCurve:
@@ -25,11 +52,17 @@ class CostCurve:
     The curve is a smooth maximum of those two. A Kalman filter tracks their logarithms, and takes
     most changes for a change in the machine's speed, which moves both alike. Kernels work in
     tiles of rows, so the real cost has steps: small passes also learn a factor for each row count.
+    In a mixture, more rows also stream more experts.
     """
 
     def __init__(
-        self, bytes_per_weight: float, head_share: float, free_rows: float | None = None
+        self,
+        bytes_per_weight: float,
+        head_share: float,
+        free_rows: float | None = None,
+        experts: ExpertCosts | None = None,
     ) -> None:
+        self.experts = experts
         self._context_row = 1.0 - head_share
         self._streaming = 1.0
         self._per_row = 1.0 / (free_rows or _FREE_ROWS_PER_BYTE * bytes_per_weight)
@@ -38,9 +71,11 @@ class CostCurve:
         self._steps = dict.fromkeys(range(2, _STEPPED_ROWS + 1), 1.0)
         self._excluded = 0.0
 
-    def scaled(self, streaming: float, per_row: float) -> "CostCurve":
+    def scaled(
+        self, streaming: float, per_row: float, experts: ExpertCosts | None = None
+    ) -> "CostCurve":
         """A prior for the curve of a cheaper model, whose costs are these shares of ours."""
-        curve = CostCurve(1.0, 1.0 - self._context_row)
+        curve = CostCurve(1.0, 1.0 - self._context_row, experts=experts)
         curve._streaming, curve._per_row = self._streaming * streaming, self._per_row * per_row
         return curve
 
@@ -60,11 +95,22 @@ class CostCurve:
 
     def smooth_seconds(self, scored_rows: int, context_rows: int = 0) -> float:
         computing = self._per_row * (scored_rows + context_rows * self._context_row)
-        return math.hypot(self._streaming, computing)
+        return math.hypot(self._reading(scored_rows + context_rows), computing)
 
-    def terms(self, requests: int) -> tuple[float, float]:
-        """`smooth_seconds` for n rows of each request is hypot(first, n * second)."""
-        return self._streaming, self._per_row * requests
+    def _reading(self, rows: int) -> float:
+        return self._streaming * self.experts.reading(rows) if self.experts else self._streaming
+
+    def terms(
+        self, requests: int, most_rows: int, scale: float = 1.0
+    ) -> tuple[Sequence[float], float]:
+        """`smooth_seconds` for n rows of each request is hypot(first[n - 1], n * second).
+
+        The last entry of `first` also serves any further rows.
+        """
+        counts = range(1, most_rows + 1 if self.experts else 2)
+        return [
+            scale * self._reading(n * requests) for n in counts
+        ], scale * self._per_row * requests
 
     def start_timing(self) -> float:
         self._excluded = 0.0
@@ -83,7 +129,8 @@ class CostCurve:
             return
         self._drift(_COMMON_DRIFT, _OWN_DRIFT)
         streaming, both, computing = self._variances
-        share = (self._streaming / self.smooth_seconds(scored_rows, context_rows)) ** 2
+        reading = self._reading(scored_rows + context_rows)
+        share = (reading / self.smooth_seconds(scored_rows, context_rows)) ** 2
         cov_streaming = streaming * share + both * (1 - share)
         cov_computing = both * share + computing * (1 - share)
         variance = cov_streaming * share + cov_computing * (1 - share) + _TIMING_NOISE

@@ -73,7 +73,10 @@ class Scheduler:
     ) -> None:
         self.backend = backend
         self.costs = CostCurve(
-            backend.pass_bytes / backend.row_products, backend.head_share, backend.free_rows
+            backend.pass_bytes / backend.row_products,
+            backend.head_share,
+            backend.free_rows,
+            backend.experts,
         )
         self.target = Target(
             backend, supplies or TenantState(), curves={backend.decoder: self.costs}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -55,6 +55,21 @@ _STORED_NAMES = {kind: name for name, (kind, _) in _STORED.items()}
 class TargetName:
     name: str
     fingerprint: str
+
+
+def can_store(part: object) -> bool:
+    """Whether the format has an operation or a projection, with every field that it sets."""
+    if type(part) not in _STORED_NAMES:
+        return False
+    kind, stored = _STORED[_STORED_NAMES[type(part)]]
+    others = (one for one in fields(kind) if one.name not in stored.values())
+    return all(_is_default(getattr(part, one.name), one.default) for one in others) and (
+        not isinstance(part, op.Linear) or can_store(part.projection)
+    )
+
+
+def _is_default(value: object, default: object) -> bool:
+    return value is None if default is None else value == default
 
 
 def is_drafter(config: Config) -> bool:

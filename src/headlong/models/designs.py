@@ -44,7 +44,7 @@ def shared_names(decoder: Iterable[object]) -> dict[int, str]:
     """What a drafter calls the weights of the target's decoder, by their operation's number."""
     names, linear = {}, 0
     for number, operation in enumerate(decoder):
-        if isinstance(operation, op.Embed):
+        if isinstance(operation, op.Embed) and operation.takes_vectors:
             names[number] = f"{SHARED}tokens"
         elif isinstance(operation, op.AddPositions):
             names[number] = f"{SHARED}positions"

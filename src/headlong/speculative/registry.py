@@ -10,6 +10,7 @@ from headlong.speculative.baselines.block_skipping import KnnSsd
 from headlong.speculative.baselines.early_exit import DynamicExit
 from headlong.speculative.baselines.graft import Graft
 from headlong.speculative.baselines.heap_tree import DySpec
+from headlong.speculative.baselines.hot_experts import HotExperts
 from headlong.speculative.baselines.longest_suffix import LongestSuffix
 from headlong.speculative.baselines.lookahead import Lookahead
 from headlong.speculative.baselines.ngram_backoff import NgramBackoff
@@ -49,6 +50,7 @@ DRAFTERS: list[type[DraftMethod]] = [
     StringMatch,
     DynamicExit,
     KnnSsd,
+    HotExperts,
     jacobi.Jacobi,
     jacobi.BlockJacobi,
     jacobi.HybridJacobi,

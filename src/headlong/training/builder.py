@@ -9,8 +9,9 @@ import numpy.typing as npt
 
 from headlong.checkpoint.tensors import Tensor, widen
 from headlong.core.batch import Floats
+from headlong.core.errors import HeadlongError
 from headlong.models import operations as op
-from headlong.models.design_files import read_design
+from headlong.models.design_files import can_store, read_design
 from headlong.models.designs import SHARED, DrafterDesign, shared_names
 from headlong.training.teacher import Teacher
 
@@ -63,9 +64,9 @@ class NetworkBuilder:
         self.architecture = architecture = teacher.architecture
         decoder = architecture.decoder
         self.hidden, self.width = decoder.hidden, decoder.hidden.width
-        self.heads, self.depth = architecture.heads, architecture.kv_layers
         self._operations = decoder.operations
         self._bounds = op.layer_bounds(decoder.blocks, len(decoder.operations))
+        self.heads, self.depth = architecture.heads, len(self._bounds) - 1
         self._names = shared_names(decoder.operations)
         self._random = np.random.default_rng(0)
 
@@ -77,7 +78,7 @@ class NetworkBuilder:
                 return Tensor(name, "F32", np.concatenate([widen(part.stored) for part in parts]))
             return Tensor(name, first.dtype, np.concatenate([part.stored for part in parts]))
         assert isinstance(operation, op.Embed | op.AddPositions)
-        return replace(operation.table, name=name)
+        return Tensor(name, operation.table.dtype, operation.table.stored)
 
     def earlier_design(self, name: str) -> DrafterDesign:
         """That of a drafter which was trained for the same target."""
@@ -85,6 +86,7 @@ class NetworkBuilder:
 
     def first_layers(self, count: int) -> list[op.Operation]:
         """The target's own embedding and layers, which stay as they are."""
+        self._require_storable(self._operations[: self._bounds[count]])
         return _on_all_rows(map(self._shared, range(self._bounds[count])))
 
     def copied_layer(self, layer: int, feed_forward: bool = True) -> list[op.Operation]:
@@ -93,7 +95,9 @@ class NetworkBuilder:
         if not feed_forward:
             blocks = self.architecture.decoder.blocks
             end = max(block.operations.start for block in blocks if block.layer == layer)
-        return trainable(_on_all_rows(self._operations[self._bounds[layer] : end]))
+        operations = [*map(_with_scale_in_weights, self._operations[self._bounds[layer] : end])]
+        self._require_storable(operations)
+        return trainable(_on_all_rows(operations))
 
     def rope_tables(self) -> list[op.Operation]:
         return [one for one in self.first_layers(0) if isinstance(one, op.RopeTable)]
@@ -112,7 +116,11 @@ class NetworkBuilder:
         whole = self.architecture.head
         bias = np.zeros(len(shortlist), np.float32) if whole.bias is None else whole.bias[shortlist]
         rows = _read_only(widen(whole.weights[0].stored[shortlist]))
-        return op.Projection((matrix(rows),), trainable(whole.norm), bias)
+        # A soft cap is left out: scale * tanh(x) is near scale * x, and ranks tokens alike.
+        norm = whole.norm and replace(
+            whole.norm, weight=whole.norm.weight * np.float32(whole.scale)
+        )
+        return op.Projection((matrix(rows),), trainable(norm), bias)
 
     def random(self, outputs: int, inputs: int, size: float = 1.0) -> Tensor:
         """It turns inputs of size 1 into outputs of this size."""
@@ -141,6 +149,15 @@ class NetworkBuilder:
         down = op.Projection((self.random(out.width, inner, self.state_size / 2),))
         return [op.Linear(up, source, middle), op.Linear(down, middle, out, add_to_out=True)]
 
+    def _require_storable(self, operations: Iterable[op.Operation]) -> None:
+        for one in operations:
+            odd = isinstance(one, op.Attend) and one.kv_layer in self.architecture.other_kv_shapes
+            if odd or not can_store(one):
+                raise HeadlongError(
+                    "This kind of drafter is made of the target's layers, and cannot hold those of "
+                    f"{self._teacher.name.name}. Train the kind mlp or heads."
+                )
+
     def _shared(self, number: int) -> op.Operation:
         operation = self._operations[number]
         if isinstance(operation, op.Embed | op.AddPositions):
@@ -151,6 +168,17 @@ class NetworkBuilder:
                 operation, projection=replace(operation.projection, weights=weights)
             )
         return frozen(operation)
+
+
+def _with_scale_in_weights(operation: op.Operation) -> op.Operation:
+    if not isinstance(operation, op.Linear) or (layer := operation.projection).scale == 1:
+        return operation
+    if layer.activation != "none" or layer.gated:
+        return operation
+    scale = np.float32(layer.scale)
+    weights = tuple(matrix(widen(part.stored) * scale) for part in layer.weights)
+    bias = None if layer.bias is None else layer.bias * scale
+    return replace(operation, projection=replace(layer, weights=weights, bias=bias, scale=1.0))
 
 
 def _on_all_rows(operations: Iterable[op.Operation]) -> list[op.Operation]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, assert_never
+from typing import Any
 
 import numpy.typing as npt
 import torch
@@ -153,7 +153,7 @@ class Student(torch.nn.Module):
             case op.KeepOutputs():
                 pass
             case _:
-                assert_never(operation)
+                raise AssertionError(f"No drafter is built with {operation}.")
 
     def _normalise(self, norm: op.Norm, values: torch.Tensor) -> torch.Tensor:
         shape, weight = values.shape[-1:], self.tensor(norm.weight)

@@ -94,7 +94,7 @@ class Caller:
         for _ in range(rng.randint(0, 3)):
             slot, slots = free.pop(), [free.pop() for _ in range(rng.choice([0, 3, 12]))]
             root = self.ids(1, 50), self.ids(1, 300), [slot], [slot], [1], [()], [slot], self.off(1)
-            costs = (rng.choice([0, 0.1]), rng.choice([0, 0.05])), (1, 0.1)
+            costs = ([rng.choice([0, 0.1])], rng.choice([0, 0.05])), ([1, 1.2], 0.1)
             tree = _native.DraftTree([1], [0.5, 0.3, 0.1] * 2 + [0.9], [3], self.off(6), 9, *costs)
             batch.append((root, slots, self.ids(3, 50), *self.selection(50), tree))
         self.outputs.append(loop.grow(batch))

@@ -129,7 +129,7 @@ def test_the_quantized_copy_grows_a_tree_of_its_own_choices(
     runner = copy.shortlisted(shortlist) if shortlist else copy.runner
     selector = TokenSelector(request_for(model, PROMPT, **options))
     # Passes are so cheap that it expands several nodes in each.
-    tree = _native.DraftTree([], [0.5, 0.3, 0.1, 0.9], [], 3, 1.0, (0.05, 0.0), (1.0, 0.0))
+    tree = _native.DraftTree([], [0.5, 0.3, 0.1, 0.9], [], 3, 1.0, ([0.05], 0.0), ([1.0], 0.0))
     with closing(open_sequence(model, [])) as sequence:
         rows, slots = sequence.rows(PROMPT[:1]), sequence.take_pending(5)
         rows.growth = TreeGrowth(tree, slots, [], selector.native_sampler, selector.processors)

@@ -52,7 +52,7 @@ class AssistantModel(DraftModel):
         """With `own_scores`, the scores are over the second model's vocabulary instead."""
         ours, theirs = assistant.backend, target.backend
         shares = ours.pass_bytes / theirs.pass_bytes, ours.row_products / theirs.row_products
-        super().__init__(target, assistant, *shares)
+        super().__init__(target, assistant, *shares, ours.experts)
         self._assistant, self._request = assistant, request
         self._own_scores = own_scores
         self._runner: ModelRunner = assistant.backend.decoder if own_scores else assistant.mapped

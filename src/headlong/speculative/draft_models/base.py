@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from headlong.core.batch import ModelRunner, Scores, Steps
-from headlong.core.costs import CostCurve
+from headlong.core.costs import CostCurve, ExpertCosts
 from headlong.core.draft import Draft
 from headlong.kvcache.sequence import CachedSequence
 from headlong.speculative.drafter import DraftContext
@@ -28,9 +28,16 @@ class _Measured:
 class DraftModel(ABC):
     """One request's use of a draft model. Its scores are over the target's vocabulary."""
 
-    def __init__(self, target: Target, model: object, bytes_share: float, row_share: float) -> None:
+    def __init__(
+        self,
+        target: Target,
+        model: object,
+        bytes_share: float,
+        row_share: float,
+        experts: ExpertCosts | None = None,
+    ) -> None:
         """Until `model` has been timed, a pass and a row cost these shares of the target's."""
-        self._target, self._shares = target, (bytes_share, row_share)
+        self._target, self._shares = target, (bytes_share, row_share, experts)
         self._target_costs = target.curves[target.backend.decoder]
         self._measured = target.tenant_state.about(model).of(_Measured)
         self._timed: set[ModelRunner] = set()

@@ -125,17 +125,17 @@ class DraftModelProposer(Proposer):
 
     def _new_tree(self, context: DraftContext) -> _native.DraftTree:
         rates = list(self._acceptance.estimates.values())
-        streaming, per_row = self._model.costs.terms(context.requests)
+        costs, requests = self._model.costs, context.requests
         # The curve is bent through the estimate of one step, which knows of a stage.
-        scale = self._step / math.hypot(streaming, per_row)
+        scale = self._step / costs.smooth_seconds(requests)
         return _native.DraftTree(
             _MARGINS,
             rates,
             self._selector.end_tokens,
             min(context.depth, _MAX_NODES),
             self._tpot,
-            (streaming * scale, per_row * scale),
-            context.costs.terms(context.requests),
+            costs.terms(requests, _MAX_NODES, scale),
+            context.costs.terms(requests, _MAX_NODES),
         )
 
     def _grow_in_back_end(

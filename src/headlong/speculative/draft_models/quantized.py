@@ -1,5 +1,6 @@
 """A quantized copy of the target's decoder, whose head scores a shortlist of the vocabulary."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +39,11 @@ class _CopyStats:
 
 class QuantizedModel(SelfDraftModel):
     def __init__(self, copy: QuantizedDecoder, request: Request, target: Target) -> None:
-        super().__init__(target, copy, copy.bytes / target.backend.pass_bytes, _ROW_SHARE)
+        backend = target.backend
+        # The passes of one row that would read all of the weights.
+        self._whole = backend.experts.reading(math.inf) if backend.experts else 1.0
+        share = copy.bytes / (self._whole * backend.pass_bytes)
+        super().__init__(target, copy, share, _ROW_SHARE, backend.experts)
         self._copy = copy
         by_copy = target.tenant_state.of(dict[QuantizedDecoder, _CopyStats])
         if copy not in by_copy:
@@ -61,7 +66,7 @@ class QuantizedModel(SelfDraftModel):
         """As in ski rental: it is built once doing without has cost as much as building."""
         one_pass = self._target_costs.seconds(1)
         self._learned.missed_passes += seconds / one_pass
-        if self._learned.missed_passes < _BUILDING_PASSES:
+        if self._learned.missed_passes < _BUILDING_PASSES * self._whole:
             return
         if not self._copy.has_room():
             self._learned.missed_passes = 0.0
