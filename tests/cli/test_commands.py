@@ -7,14 +7,18 @@ import pty
 import re
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 from support import T5
 
+from headlong import __version__
 from headlong.cli.terminal import harmless
 from headlong.core.options import FIELDS
 from headlong.engine.registry import METHODS
 
+ROOT = Path(__file__).parents[2]
 TO_GERMAN = "translate English to German: {input}"
 COMMAND = [sys.executable, "-m", "headlong"]
 
@@ -167,6 +171,12 @@ def test_bench(tmp_path):
     assert set(perfect["by_category"]) == {"[b]short", "long"}
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
     assert "exists" in headlong("bench", T5, "-", *outputs, status=2).stderr
+
+
+def test_the_version_is_the_one_that_a_build_reads():
+    (source,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["dynamic-metadata"]
+    assert f'__version__ = "{__version__}"' in (ROOT / source["input"]).read_text()
+    assert headlong("--version").stdout == f"headlong {__version__}\n"
 
 
 def test_methods():
