@@ -13,7 +13,7 @@ from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
 from headlong.api.trained import load_trained
 from headlong.backends.base import Backend
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files, find_config, locate, model_config
+from headlong.checkpoint.opening import ModelCheckpoint, open_checkpoint
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError, HeadlongWarning, OutOfMemoryError
 from headlong.models import ARCHITECTURES
@@ -23,7 +23,7 @@ from headlong.speculative.draft_models.token_map import ABSENT, MappedRunner, To
 from headlong.speculative.target import Target
 from headlong.speculative.trained.loaded import LoadedDrafter
 from headlong.tokenizer.base import Tokenizer
-from headlong.tokenizer.loading import load_tokenizer
+from headlong.tokenizer.loading import tokenizer_of
 
 _LOADED = "<loaded>/"
 _numbers = count(1)
@@ -79,30 +79,31 @@ class _Loader:
         return self._fit(loaded, builder.prompts.tokenizer, builder.defaults.start_token)
 
     def _from_files(self, name: str) -> Assistant | LoadedDrafter:
-        files = locate(name, None)
-        config = model_config(files)
+        checkpoint = open_checkpoint(name, None)
+        config = checkpoint.config
         if is_drafter(config):
-            return load_trained(files, config, self.target)
-        loaded = self._place(files, config)
-        start = None
-        if loaded.backend.encoder:
-            generation = find_config(files, "generation_config.json")
-            start = read_defaults(config, generation, loaded.backend).start_token
-        return self._fit(loaded, load_tokenizer(files, self.options.trust_remote_code), start)
+            return load_trained(checkpoint.files, config, self.target)
+        with checkpoint.naming_failures():
+            loaded = self._place(checkpoint)
+            start = None
+            if loaded.backend.encoder:
+                start = read_defaults(config, checkpoint.generation, loaded.backend).start_token
+            tokenizer = tokenizer_of(checkpoint, self.options.trust_remote_code)
+        return self._fit(loaded, tokenizer, start)
 
-    def _place(self, files: Files, config: Config) -> LoadedModel:
-        options = self._options_for(config)
+    def _place(self, checkpoint: ModelCheckpoint) -> LoadedModel:
+        options, name = self._options_for(checkpoint.config), checkpoint.files.name
         if self.placement.backend != "triton":
-            return place_checkpoint(files, config, options, self.placement.executor)
+            return place_checkpoint(checkpoint, options, self.placement.executor)
         try:
-            return place_checkpoint(files, config, replace(options, backend="triton"))
+            return place_checkpoint(checkpoint, replace(options, backend="triton"))
         except UnusableGpuError as error:
-            warnings.warn(f"{error} {files.name} runs on the CPU.", HeadlongWarning, stacklevel=2)
+            warnings.warn(f"{error} {name} runs on the CPU.", HeadlongWarning, stacklevel=2)
         except HeadlongError:
             # The torch back end may have its architecture. If not, that says what is wrong.
             if self.options.names_a_gpu:
-                return place_checkpoint(files, config, options)
-        return place_checkpoint(files, config, replace(options, device="cpu"))
+                return place_checkpoint(checkpoint, options)
+        return place_checkpoint(checkpoint, replace(options, device="cpu"))
 
     def _options_for(self, config: Config) -> LoadOptions:
         precision = self.options.precision
@@ -116,6 +117,7 @@ class _Loader:
             backend="torch" if self.placement.backend == "torch" else "auto",
             device=self.placement.device.replace("mps:0", "mps"),
             context_length=None,
+            lora=None,
         )
 
     def _fit(self, loaded: LoadedModel, tokenizer: Tokenizer, start_token: int | None) -> Assistant:

@@ -28,6 +28,12 @@ def _device(name: str, value: object) -> str:
     return value
 
 
+def _adapter(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fsdecode(value):
+        raise checks.refuse(name, "one adapter's folder or hub name", value)
+    return os.fsdecode(value)
+
+
 def _corpus(name: str, value: object) -> CorpusSource:
     if isinstance(value, str | os.PathLike):
         return os.fsdecode(value)
@@ -46,6 +52,9 @@ class LoadOptions:
     )
     backend: Annotated[str, LOADING, NO_TRAIN] = option(
         "auto", _backend, "triton (GPU), native (CPU), torch, or auto: the first that can run it."
+    )
+    lora: Annotated[str | os.PathLike[str] | None, LOADING] = option(
+        None, _adapter, "A LoRA adapter to merge: the folder that PEFT saved, or a hub name."
     )
     revision: Annotated[str | None, LOADING] = option(
         None, checks.text, "A branch, tag or commit on the Hugging Face hub."

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeAlias, cast, get_args
 
 from headlong.api.assistants import supply_assistants
@@ -16,27 +15,23 @@ from headlong.api.defaults import Defaults, read_defaults
 from headlong.api.examples import supply_examples
 from headlong.api.load_options import LOAD_FIELDS, LoadOptions
 from headlong.api.model import Model, runner_of, use_cpu_after_fork
-from headlong.api.placement import LoadedModel, place_checkpoint, place_object
+from headlong.api.placement import LoadedModel, Placer, place_object
 from headlong.api.prompts import PromptEncoder
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
 from headlong.api.runner import RequestRunner
 from headlong.checkpoint.config import MAX_SIZE
 from headlong.checkpoint.files import (
-    Files,
-    Folder,
     GgufFiles,
-    find_config,
-    locate,
-    model_config,
     require_checked,
 )
+from headlong.checkpoint.opening import ModelCheckpoint, open_checkpoint
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, HeadlongWarning, brief
 from headlong.engine.scheduler import Scheduler
 from headlong.models.design_files import is_drafter, read_target
 from headlong.speculative.retrieval.stores import RetrievalSettings
 from headlong.tokenizer.base import Tokenizer
-from headlong.tokenizer.loading import adopt_tokenizer, load_tokenizer
+from headlong.tokenizer.loading import adopt_tokenizer, tokenizer_of
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -75,7 +70,8 @@ def load(model: _Model, tokenizer: _Tokenizer = None, **keywords: Any) -> Model:
 
     Args:
         model: A hub name such as "google/flan-t5-base", a folder, or a model of transformers. In
-            GGUF: a file, "owner/repo-GGUF:Q4_K_M" or "ollama:qwen3:4b".
+            GGUF: a file, "owner/repo-GGUF:Q4_K_M" or "ollama:qwen3:4b". A LoRA adapter's name or
+            folder loads its base model too.
         tokenizer: A tokenizer of transformers. A model object needs one.
     """
     for name in keywords:
@@ -85,33 +81,39 @@ def load(model: _Model, tokenizer: _Tokenizer = None, **keywords: Any) -> Model:
     options = replace(options, corpus=None)  # The model keeps the options, and needs no texts.
     adopted = None if tokenizer is None else adopt_tokenizer(tokenizer)
 
-    files = None
+    checkpoint = None
     # Whoever has a model object has imported PyTorch.
     if (torch := sys.modules.get("torch")) is None or not isinstance(model, torch.nn.Module):
-        result = _from_files(files := locate(model, options.revision), adopted, options)
+        checkpoint = open_checkpoint(model, options.revision, options.lora)
+        result = from_checkpoint(checkpoint, adopted, options)
     elif adopted is None:
         raise HeadlongError("A model object needs its tokenizer: load(model, tokenizer=...).")
     elif options.revision is not None:
         raise HeadlongError("A model object has no revisions: leave revision out.")
+    elif options.lora is not None:
+        raise HeadlongError("A model object takes its adapter from peft: leave lora out.")
     else:
         result = _from_object(model, adopted, options)
     runner = runner_of(result)
     corpus = index_corpus(texts, runner.builder.prompts.tokenizer) if texts else None
     retrieval = RetrievalSettings(corpus, options.remember)
     runner.scheduler.target.supplies.put(retrieval)
-    if files and result.backend == "triton" and options.backend == options.device == "auto":
-        if isinstance(files, Folder):
-            files = Folder(Path(files.name).absolute())
-        use_cpu_after_fork(result, partial(_on_cpu, files, adopted, options, retrieval))
+    if checkpoint and result.backend == "triton" and options.backend == options.device == "auto":
+        reload = partial(_on_cpu, checkpoint.anchored(), adopted, options, retrieval)
+        use_cpu_after_fork(result, reload)
     return result
 
 
 def _on_cpu(
-    files: Files, tokenizer: Tokenizer | None, options: LoadOptions, retrieval: RetrievalSettings
+    checkpoint: ModelCheckpoint,
+    tokenizer: Tokenizer | None,
+    options: LoadOptions,
+    retrieval: RetrievalSettings,
 ) -> Model:
-    notice = f"A forked process cannot use its parent's GPU, so it loads {files.name} on the CPU."
+    name = checkpoint.files.name
+    notice = f"A forked process cannot use its parent's GPU, so it loads {name} on the CPU."
     try:
-        model = _from_files(files, tokenizer, replace(options, device="cpu"))
+        model = from_checkpoint(checkpoint, tokenizer, replace(options, device="cpu"))
     except HeadlongError as error:
         raise HeadlongError(f"{notice} {error}") from None
     warnings.warn(f"{notice} Set device to 'cpu' to share one copy.", HeadlongWarning, stacklevel=2)
@@ -119,8 +121,13 @@ def _on_cpu(
     return model
 
 
-def _from_files(files: Files, tokenizer: Tokenizer | None, options: LoadOptions) -> Model:
-    config = model_config(files)
+def from_checkpoint(
+    checkpoint: ModelCheckpoint,
+    tokenizer: Tokenizer | None,
+    options: LoadOptions,
+    placer: Placer | None = None,
+) -> Model:
+    files, config = checkpoint.files, checkpoint.config
     if is_drafter(config):
         raise HeadlongError(
             f"{files.name} is a trained drafter. Load the model that it was trained for, "
@@ -131,17 +138,18 @@ def _from_files(files: Files, tokenizer: Tokenizer | None, options: LoadOptions)
             f"configuration_files in {config.where} is not supported. In a copy of the checkpoint, "
             "make the newest of those files its config.json."
         )
-    generation = find_config(files, "generation_config.json")
-    if tokenizer is None and isinstance(files, GgufFiles):
-        # Before the weights: it may be refused, and they reuse the memory that building it took.
-        tokenizer = load_tokenizer(files)
-    loaded = place_checkpoint(files, config, options)
-    require_checked(files, ["generation_config.json"])
-    defaults = read_defaults(config, generation, loaded.backend)
-    if tokenizer is None:
-        tokenizer = load_tokenizer(files, options.trust_remote_code)
-        if tokenizer.chat_template is None:
-            require_checked(files, ["chat_template.jinja"])
+    with checkpoint.naming_failures():
+        generation, trusted = checkpoint.generation, options.trust_remote_code
+        if tokenizer is None and isinstance(files, GgufFiles):
+            # Before the weights: it may be refused, and they reuse the memory that it took.
+            tokenizer = tokenizer_of(checkpoint, trusted)
+        loaded = (placer or Placer(options)).place(checkpoint)
+        require_checked(files, ["generation_config.json"])
+        defaults = read_defaults(config, generation, loaded.backend)
+        if tokenizer is None:
+            tokenizer = tokenizer_of(checkpoint, trusted)
+            if tokenizer.chat_template is None:
+                require_checked(checkpoint.tokenizer_files, ["chat_template.jinja"])
     return _assemble(loaded, tokenizer, defaults, options)
 
 
@@ -167,7 +175,7 @@ def _assemble(
         backend = replace(backend, masking=replace(masking, token=mask))
     if options.context_length:
         checks.integer("This model's context_length", context_length, high=positions or MAX_SIZE)
-    for notice in filter(None, [loaded.why_fallback, loaded.why_plain]):
+    for notice in filter(None, [*loaded.notices, loaded.why_plain]):
         warnings.warn(notice, HeadlongWarning, stacklevel=4)
     prompts = PromptEncoder(
         tokenizer,

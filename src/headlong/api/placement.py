@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -12,9 +13,13 @@ from headlong.backends.assembly import assemble
 from headlong.backends.base import Backend
 from headlong.backends.executor import Executor
 from headlong.backends.native.executor import NativeExecutor
+from headlong.checkpoint import foreign
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files, GgufFiles
+from headlong.checkpoint.files import GgufFiles
 from headlong.checkpoint.gguf.model import NO_FALLBACK
+from headlong.checkpoint.lora import AdaptedWeights
+from headlong.checkpoint.opening import ModelCheckpoint
+from headlong.checkpoint.shapes import UnknownShapesError
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, NotNativeError, missing_extra
 from headlong.models import NATIVE_ONLY, find_architecture
@@ -38,50 +43,123 @@ class LoadedModel:
     context_length: int
     # The positions that a table of embeddings holds, if the model has one.
     positions: int | None
-    # For the user: why `auto` passed over a better back end, and why the model takes no drafts.
-    why_fallback: str | None = None
+    # For the user, such as why `auto` passed over a better back end.
+    notices: tuple[str, ...] = ()
+    # Why the model takes no drafts.
     why_plain: str | None = None
 
+    def noting(self, *notices: str) -> "LoadedModel":
+        return replace(self, notices=(*self.notices, *notices))
 
-def place_checkpoint(
-    files: Files, config: Config, options: LoadOptions, executor: Executor | None = None
-) -> LoadedModel:
-    with _memory_for(files.name):
+
+class Placer:
+    """Chooses a back end, and builds the model on it. `info` overrides the building."""
+
+    def __init__(self, options: LoadOptions, executor: Executor | None = None) -> None:
+        self.options, self._executor = options, executor
+
+    def place(self, checkpoint: ModelCheckpoint) -> LoadedModel:
+        files, config, options = checkpoint.files, checkpoint.config, self.options
         is_decoder = config.values.get("is_decoder")
         fills_masks = config.text("model_type") in NATIVE_ONLY and not is_decoder
         reason = None
-        if options.backend != "torch":
+        with _memory_for(files.name):
+            if options.backend != "torch":
+                try:
+                    if options.trust_remote_code and config.has("auto_map") and not fills_masks:
+                        raise NotNativeError(
+                            "The native engine cannot run a checkpoint's own code."
+                        )
+                    find_architecture(config)  # Before any weights are fetched.
+                    architecture, notices = describe_checkpoint(config, self.weights(checkpoint))
+                    return self.on_own_kernels(architecture).noting(*notices)
+                except NotNativeError as error:
+                    if fills_masks:
+                        raise
+                    if isinstance(files, GgufFiles):
+                        raise HeadlongError(f"{error} {NO_FALLBACK}") from None
+                    reason = _may_fall_back(error, options)
+            if isinstance(files, GgufFiles):
+                raise HeadlongError(f"{files.name} is in GGUF. {NO_FALLBACK} Leave backend out.")
+            if fills_masks:
+                raise HeadlongError(f"{files.name} runs only on the native and Triton back ends.")
+            require_torch(f"{reason} The torch back end" if reason else "The torch back end")
             try:
-                if options.trust_remote_code and config.has("auto_map") and not fills_masks:
-                    raise NotNativeError("The native engine cannot run a checkpoint's own code.")
-                architecture = find_architecture(config)(config, Weights.read(files))
-                return _on_own_kernels(architecture, options, executor)
-            except NotNativeError as error:
-                if fills_masks:
-                    raise
-                if isinstance(files, GgufFiles):
-                    raise HeadlongError(f"{error} {NO_FALLBACK}") from None
-                reason = _may_fall_back(error, options)
-        if isinstance(files, GgufFiles):
-            raise HeadlongError(f"{files.name} is in GGUF. {NO_FALLBACK} Leave backend out.")
-        if fills_masks:
-            raise HeadlongError(f"{files.name} runs only on the native and Triton back ends.")
-        require_torch(f"{reason} The torch back end" if reason else "The torch back end")
+                return self._on_any_torch_device(checkpoint, reason)
+            except HeadlongError as error:
+                if kind := foreign.of_quantization(config, str(error)):
+                    raise kind.error(files.name) from None
+                raise
+
+    def on_own_kernels(self, architecture: Architecture) -> LoadedModel:
+        options = self.options
+        if options.device == "mps":
+            raise NotNativeError("The native engine cannot run on mps.")
+        if not asks_for_triton(options):
+            return self.on_native(architecture)
+        try:
+            return self.on_triton(architecture)
+        except UnusableGpuError as error:
+            if options.backend == "triton" or (options.names_a_gpu and options.quantized):
+                raise
+            if options.names_a_gpu:
+                raise NotNativeError(str(error)) from None
+            why = f"{error} Using the CPU. Set device to 'cpu' to accept that."
+        return self.on_native(architecture).noting(why)
+
+    def _on_any_torch_device(self, checkpoint: ModelCheckpoint, reason: str | None) -> LoadedModel:
+        from headlong.backends.torch.devices import find_device
+
+        if self.options.device != "auto" or find_device("auto").type == "cpu":
+            return self.on_torch(checkpoint, self.options.device, reason)
+        with suppress(MemoryError):
+            return self.on_torch(checkpoint, "auto", reason)
+        why = "The model does not fit in the GPU's memory. Set device to 'cpu' to accept that."
+        return self.on_torch(checkpoint, "cpu", reason).noting(why)
+
+    def weights(self, checkpoint: ModelCheckpoint) -> Weights:
+        if checkpoint.is_on_hub:
+            # What the headers tell against the model need not wait for its download.
+            with suppress(UnknownShapesError):
+                describe_checkpoint(checkpoint.config, checkpoint.shapes()[0])
+        return checkpoint.weights()
+
+    def on_native(self, architecture: Architecture) -> LoadedModel:
+        executor = self._executor or NativeExecutor(self.options.threads)
+        backend = assemble(executor, architecture, self.options.precision)
+        return loaded_on("native", "cpu", backend, architecture, self.options, executor)
+
+    def on_triton(self, architecture: Architecture) -> LoadedModel:
+        backend, device = on_gpu(architecture, self.options)
+        return loaded_on("triton", device, backend, architecture, self.options)
+
+    def on_torch(self, checkpoint: ModelCheckpoint, name: str, reason: str | None) -> LoadedModel:
+        from headlong.backends.torch.adapters import load_adapted
         from headlong.backends.torch.devices import find_device
         from headlong.backends.torch.pretrained import load_pretrained
 
-        def on(name: str) -> LoadedModel:
-            device, trust = find_device(name), options.trust_remote_code
-            model = load_pretrained(files, config, options.precision, device, trust)
-            return _on_torch(model, options, reason, options.reuse_prefixes)
+        options, device, notices = self.options, find_device(name), list[str]()
+        files, config, trusted = checkpoint.files, checkpoint.config, options.trust_remote_code
+        load = partial(load_pretrained, files, config, options.precision, trusted=trusted)
+        if adapter := checkpoint.adapter:
+            model, notices = load_adapted(load, adapter, device)
+        else:
+            model = load(device)
+        return _on_torch(model, options, reason, options.reuse_prefixes).noting(*notices)
 
-        if options.device != "auto" or find_device("auto").type == "cpu":
-            return on(options.device)
-        with suppress(MemoryError):
-            return on("auto")
-        loaded = on("cpu")
-        why = "The model does not fit in the GPU's memory. Set device to 'cpu' to accept that."
-        return replace(loaded, why_fallback=f"{loaded.why_fallback or ''} {why}".lstrip())
+
+def describe_checkpoint(config: Config, weights: Weights) -> tuple[Architecture, list[str]]:
+    """With what users should know of its adapter."""
+    if not isinstance(weights, AdaptedWeights):
+        return find_architecture(config)(config, weights), []
+    architecture = find_architecture(config)(weights.adapter.config_for(config), weights)
+    return architecture, weights.finish()
+
+
+def place_checkpoint(
+    checkpoint: ModelCheckpoint, options: LoadOptions, executor: Executor | None = None
+) -> LoadedModel:
+    return Placer(options, executor).place(checkpoint)
 
 
 def place_object(model: Any, options: LoadOptions) -> LoadedModel:
@@ -131,39 +209,12 @@ def _may_fall_back(error: NotNativeError, options: LoadOptions) -> str:
     return str(error)
 
 
-def _on_own_kernels(
-    architecture: Architecture, options: LoadOptions, executor: Executor | None = None
-) -> LoadedModel:
-    if options.device == "mps":
-        raise NotNativeError("The native engine cannot run on mps.")
-    if not asks_for_triton(options):
-        return _on_native(architecture, options, executor)
-    try:
-        backend, device = on_gpu(architecture, options)
-    except UnusableGpuError as error:
-        if options.backend == "triton" or (options.names_a_gpu and options.quantized):
-            raise
-        if options.names_a_gpu:
-            raise NotNativeError(str(error)) from None
-        why = f"{error} Using the CPU. Set device to 'cpu' to accept that."
-        return replace(_on_native(architecture, options, executor), why_fallback=why)
-    return _loaded(architecture, options, backend, "triton", device)
-
-
-def _on_native(
-    architecture: Architecture, options: LoadOptions, executor: Executor | None = None
-) -> LoadedModel:
-    executor = executor or NativeExecutor(options.threads)
-    backend = assemble(executor, architecture, options.precision)
-    return _loaded(architecture, options, backend, "native", "cpu", executor)
-
-
-def _loaded(
-    architecture: Architecture,
-    options: LoadOptions,
-    backend: Backend,
+def loaded_on(
     name: str,
     device: str,
+    backend: Backend,
+    architecture: Architecture,
+    options: LoadOptions,
     executor: Executor | None = None,
 ) -> LoadedModel:
     assert backend.twin is not None
@@ -196,13 +247,13 @@ def _standing_in(model: Any, options: LoadOptions) -> LoadedModel:
     except HeadlongError as error:
         raise NotNativeError("The model's weights are not laid out as its config says.") from error
     # Quantized weights give other logits by design, so the check is of the full ones.
-    full = _on_native(architecture, replace(options, precision="full"))
+    full = Placer(replace(options, precision="full")).on_native(architecture)
     if not probe.stands_in(full.backend, TorchModel(model, options.threads)):
         raise NotNativeError("The model's logits are not those of its plain architecture.")
     if options.precision == "full" and not asks_for_triton(options):
         return full
     del full
-    return _on_own_kernels(architecture, options)
+    return Placer(options).on_own_kernels(architecture)
 
 
 def _on_torch(
@@ -214,10 +265,7 @@ def _on_torch(
     context_length = options.context_length or limits.context_length(model.config)
     backend, why_plain = build_backend(network, context_length, reuse_prefixes)
     if reason:
-        reason = (
-            f"{reason} Using the torch back end on {network.device}, where a near tie between two "
-            "tokens may go otherwise than in plain decoding. Set backend to 'torch' to accept that."
-        )
+        reason = why_on_torch(reason, network.device)
     if why_plain:
         why_plain = f"{network.name} is decoded plainly, without drafts: {why_plain}."
     placement = Placement(
@@ -227,7 +275,16 @@ def _on_torch(
         lambda: build_backend(network, context_length, reuse_prefixes).backend,
     )
     positions = limits.table_length(model.config)
-    return LoadedModel(backend, placement, context_length, positions, reason, why_plain)
+    return LoadedModel(
+        backend, placement, context_length, positions, (reason,) if reason else (), why_plain
+    )
+
+
+def why_on_torch(reason: str, device: object) -> str:
+    return (
+        f"{reason} Using the torch back end on {device}, where a near tie between two tokens may "
+        "go otherwise than in plain decoding. Set backend to 'torch' to accept that."
+    )
 
 
 def _precision_of(model: Any) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from headlong.checkpoint import foreign
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.gguf import local, ollama
 from headlong.checkpoint.gguf.choosing import is_gguf
@@ -58,7 +59,7 @@ class HubRepository(Files):
         # Why the hub cannot be asked, once it has failed.
         self._failure: str | None = None
         self._asked_for_listing = False
-        if config := self.find("config.json"):
+        if config := self.find("config.json") or self.find("adapter_config.json"):
             # A snapshot's folder is named after its commit. All files must come from that one.
             self.revision = config.parent.name
 
@@ -83,6 +84,14 @@ class HubRepository(Files):
             raise self._cannot_get(filename, self._failure)
         self.unchecked[filename] = self._failure
         return None
+
+    def would_download(self, filename: str) -> bool:
+        """Whether `find` would ask the hub for it."""
+        import huggingface_hub as hub
+
+        cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+        listing = self._listing()
+        return cached is None and self._failure is None and (listing is None or filename in listing)
 
     def _listing(self) -> set[str] | None:
         """The names of all the commit's files, which `hf download` leaves in the cache."""
@@ -177,6 +186,8 @@ def locate(model: object, revision: str | None) -> Files:
                 f"{files.name} is {kind}, so it has no revisions: leave revision out."
             )
         return files
+    if url := foreign.of_url(str(model)):
+        raise url.error(model)
     name, _, tag = str(model).partition(":")
     if is_gguf(name):
         raise HeadlongError(f"There is no file {name}. A file on the hub is OWNER/REPO:FILE.")
@@ -201,9 +212,7 @@ def _on_disk(model: str | os.PathLike[str]) -> Files | None:
     if local.is_gguf_file(path):
         return GgufFiles(GgufModel(str(path), local.parts_of_file(path)))
     if os.path.exists(path):  # noqa: PTH110
-        raise HeadlongError(
-            f"{path} is a file, and not in GGUF. Name the folder that holds its config.json."
-        )
+        raise foreign.of_file(path).error(path)
     if isinstance(model, str) and model.startswith(ollama.PREFIX):
         return GgufFiles(GgufModel(model, *ollama.find_in_ollama(model)))
     folder, _, tag = str(path).rpartition(":")

@@ -100,14 +100,13 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 def fetch_weights(files: Files) -> tuple[Callable[[Path], list[Tensor]], list[Path]]:
     """The reader for the checkpoint's format, and the files to give it."""
-    found = _find_weights(files)
     if files.find("adapter_config.json"):
         raise HeadlongError(
-            f"{files.name} has an adapter_config.json, and Headlong does not apply an adapter from "
-            "files. Save the model after peft's merge_and_unload(), or pass load a model object "
-            "that has the adapter."
+            f"{files.name} has an adapter_config.json where a whole model is expected. If its "
+            "weights have the adapter merged in, remove that file. If not, move the adapter to a "
+            "folder of its own, and give that as lora."
         )
-    return found
+    return _find_weights(files)
 
 
 def fetch_folder(files: Files) -> Path:

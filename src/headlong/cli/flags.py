@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
@@ -19,7 +20,11 @@ if TYPE_CHECKING:
     from headlong.api.runner import RequestRunner
 
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A hub name, a folder, a GGUF file, OWNER/REPO:QUANTIZATION or ollama:NAME.",
+    ),
 ]
 Encoding = Annotated[str | None, typer.Option(help="The input's encoding; by default, detected.")]
 Trace = Annotated[
@@ -69,17 +74,21 @@ class GroupedCommand(typer.core.TyperCommand):
 
 def with_shared(*left_out: str) -> Callable[[Any], Any]:
     """Gives a command's `**shared` all options but those with one of these groups or traits."""
+    return partial(_with_flags, left_out=tagged(SHARED, *left_out))
 
-    def decorate(command: Any) -> Any:
-        signature = inspect.signature(command)
-        *parameters, _ = signature.parameters.values()
-        taken = {*signature.parameters, *tagged(SHARED, *left_out)}
-        parameters += [flag for flag in _FLAGS if flag.name not in taken]
-        command.__signature__ = signature.replace(parameters=parameters)
-        command.__annotations__ = {one.name: one.annotation for one in parameters}
-        return command
 
-    return decorate
+def with_loading(command: Any) -> Any:
+    """Gives a command's `**shared` the options of `load`."""
+    return _with_flags(command, list(FIELDS))
+
+
+def _with_flags(command: Any, left_out: list[str]) -> Any:
+    signature = inspect.signature(command)
+    *parameters, _ = signature.parameters.values()
+    parameters += [flag for flag in _FLAGS if flag.name not in (*signature.parameters, *left_out)]
+    command.__signature__ = signature.replace(parameters=parameters)
+    command.__annotations__ = {one.name: one.annotation for one in parameters}
+    return command
 
 
 def split(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

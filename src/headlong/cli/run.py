@@ -69,6 +69,7 @@ def run(
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
         layout, version = ResultLayout.of(output, inputs.columns), version_of(source)
         given = {"model": model, "input": inputs.digest, "template": template}
+        given |= _adapter_of(loading.get("lora", model))
         identity = _identity(given | {"prediction": prediction} | loading | options)
         if output is not None:
             read_bookmark(output, identity, overwrite)
@@ -119,6 +120,15 @@ def _asked(inputs: Inputs, record: Record, options: dict[str, Any]) -> "Asked":
         return inputs.request(record, options)
     except HeadlongError as error:
         return error
+
+
+def _adapter_of(name: str) -> dict[str, str]:
+    """What is on the hub is known by its name, as a model is. A folder may be written anew."""
+    from headlong.checkpoint.files import Folder
+    from headlong.checkpoint.opening import adapter_digest
+
+    digest = adapter_digest(Folder(Path(os.path.expanduser(name))))  # noqa: PTH111 (never raises)
+    return {"adapter": digest} if digest else {}
 
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:

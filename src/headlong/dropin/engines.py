@@ -72,8 +72,8 @@ def _build(model: Any, load_options: LoadOptions) -> tuple[DropinEngine | str, b
         return str(error), True
     if placed.why_plain:
         return placed.why_plain, False
-    if placed.why_fallback:
-        warnings.warn(placed.why_fallback, HeadlongWarning, stacklevel=2)
+    for notice in placed.notices:
+        warnings.warn(notice, HeadlongWarning, stacklevel=2)
     longest = placed.positions or limits.steady_length(model.config)
     scheduler = Scheduler(placed.backend, load_options.reuse_prefixes)
     tokenizer = _find_tokenizer(model)

@@ -32,10 +32,8 @@ class Tokenizer(ABC):
         self.special_tokens: set[int] = set(exported["special_ids"])
         # A multilingual model's tokens for its languages, by their codes.
         self.languages: dict[str, int] = exported["languages"]
-        template = exported["chat_template"]
-        self.chat_template = (
-            ChatTemplate(template, exported["special_tokens"]) if template else None
-        )
+        template, self._special_names = exported["chat_template"], exported["special_tokens"]
+        self.chat_template = ChatTemplate(template, self._special_names) if template else None
         # Whether a prompt that is a string stands for a user's message.
         self.is_chat_model: bool = exported["is_chat_model"]
 
@@ -60,6 +58,9 @@ class Tokenizer(ABC):
     def count(self, text: str) -> int:
         """How many tokens a piece of text has. It need not be a valid prompt."""
         return len(self.encode(text, special=False))
+
+    def use_template(self, source: str) -> None:
+        self.chat_template, self.is_chat_model = ChatTemplate(source, self._special_names), True
 
     def encode_answer(self, text: str) -> list[int]:
         """As output tokens, which for a translation model differ from input tokens."""
@@ -203,6 +204,10 @@ class PythonTokenizer(Tokenizer):
         except Exception as error:  # A template is a program, and can fail in any way.
             raise template_failure(error) from None
         return list(encoded["input_ids"])
+
+    def use_template(self, source: str) -> None:
+        super().use_template(source)
+        self._tokenizer.chat_template = source
 
     def encode_answer(self, text: str) -> list[int]:
         # Marian's text_target= would switch the tokenizer's mode while other threads use it.

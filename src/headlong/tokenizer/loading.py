@@ -20,6 +20,7 @@ from typing import Any
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import Files, GgufFiles, find_config, missing, require_checked
+from headlong.checkpoint.opening import ModelCheckpoint
 from headlong.core.atomic import replace_file
 from headlong.core.errors import HeadlongError, first_line
 from headlong.tokenizer import export
@@ -54,6 +55,18 @@ _RARER_VOCABULARIES = [
     "tiktoken.model",
     "prophetnet.tokenizer",
 ]
+
+
+def tokenizer_of(checkpoint: ModelCheckpoint, trusted: bool) -> Tokenizer:
+    """An adapter may bring a tokenizer of its own, or only a chat template."""
+    files, adapter = checkpoint.tokenizer_files, checkpoint.adapter_files
+    tokenizer = load_tokenizer(files, trusted)
+    if adapter and adapter is not files and (path := adapter.find("chat_template.jinja")):
+        try:
+            tokenizer.use_template(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise HeadlongError(f"Cannot read {path}: {first_line(error)}.") from None
+    return tokenizer
 
 
 def load_tokenizer(files: Files, trusted: bool = False) -> Tokenizer:

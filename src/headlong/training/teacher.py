@@ -9,9 +9,10 @@ from typing import Any
 
 from headlong.api.loading import load
 from headlong.api.model import Model, runner_of
+from headlong.api.placement import describe_checkpoint
 from headlong.api.trained import find_weights
-from headlong.checkpoint.files import find_config, locate, model_config
-from headlong.checkpoint.weights import Weights
+from headlong.checkpoint.files import find_config, locate
+from headlong.checkpoint.opening import adapter_digest, open_checkpoint
 from headlong.core.errors import HeadlongError, NotNativeError
 from headlong.models import find_architecture
 from headlong.models.design_files import TargetName, is_drafter
@@ -23,6 +24,8 @@ class Teacher:
     model: Model
     architecture: Architecture
     name: TargetName
+    # The digest of its LoRA adapter, which the fingerprint does not see.
+    adapter: str | None = None
 
     def drafter_weights(self, name: str) -> Path:
         files = locate(name, None)
@@ -44,13 +47,15 @@ def answering_device(training_device: str) -> str:
 
 def load_teacher(name: str, loading: Mapping[str, Any], device: str = "cpu") -> Teacher:
     """`device` is the one that trains."""
-    files = locate(name, loading.get("revision"))
-    config = model_config(files)
+    checkpoint = open_checkpoint(name, loading.get("revision"), loading.get("lora"))
     try:
-        architecture = find_architecture(config)(config, Weights.read(files))
+        with checkpoint.naming_failures():
+            find_architecture(checkpoint.config)  # Before any weights are fetched.
+            architecture, _ = describe_checkpoint(checkpoint.config, checkpoint.weights())
     except NotNativeError as error:
         raise HeadlongError(f"{error} Trained drafters do not run on the torch back end.") from None
     model = load(name, device=answering_device(device), **loading)
     variants = runner_of(model).scheduler.backend.variants
     assert variants is not None
-    return Teacher(model, architecture, TargetName(name, variants.fingerprint()))
+    adapter = adapter_digest(checkpoint.adapter_files) if checkpoint.adapter_files else None
+    return Teacher(model, architecture, TargetName(name, variants.fingerprint()), adapter)

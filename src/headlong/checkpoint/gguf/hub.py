@@ -8,6 +8,7 @@ from typing import NamedTuple
 from headlong.checkpoint.gguf.choosing import choose, listed, split_names
 from headlong.checkpoint.gguf.parts import GgufPart, LocalPart
 from headlong.checkpoint.hub_failures import hub_failure
+from headlong.checkpoint.hub_ranges import read_range
 from headlong.core.errors import HeadlongError, brief
 
 
@@ -108,31 +109,14 @@ class _RemotePart(GgufPart):
         self._snapshot, self._filename = snapshot, filename
 
     def read(self, start: int, stop: int) -> bytes:
-        from huggingface_hub import hf_hub_url, utils
-
-        snapshot, data = self._snapshot, bytearray()
+        repository, commit = self._snapshot.repository, self._snapshot.folder.name
         try:
-            url = hf_hub_url(snapshot.repository, self._filename, revision=snapshot.folder.name)
-            headers = utils.build_hf_headers() | {
-                "Range": f"bytes={start}-{stop - 1}",
-                "Accept-Encoding": "identity",
-            }
-            with utils.http_stream_backoff(
-                "GET", url, headers=headers, follow_redirects=True, timeout=30, max_retries=2
-            ) as response:
-                utils.hf_raise_for_status(response)
-                # A mirror may ignore the range, and send the file from its start.
-                skip = 0 if response.status_code == 206 else start
-                for chunk in response.iter_bytes():
-                    data += chunk[skip:]
-                    skip = max(0, skip - len(chunk))
-                    if len(data) >= stop - start:
-                        break
+            data = read_range(repository, self._filename, commit, start, stop)
         except Exception as error:  # The hub's client lets its transports' own errors through.
             raise self._cannot_get(error) from None
         if len(data) < stop - start:
             raise HeadlongError(f"Cannot get {self.name}: the hub sent only a part of it.")
-        return bytes(data[: stop - start])
+        return data
 
     def fetch(self) -> Path:
         from huggingface_hub import hf_hub_download
