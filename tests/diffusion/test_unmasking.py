@@ -399,7 +399,7 @@ def test_what_cannot_work_is_refused_with_the_reason(model_of, kind, options, re
 
 
 def test_only_the_native_engine_and_only_such_models_fill_masks(folder_of, llama):
-    with pytest.raises(HeadlongError, match="only on the native back end"):
+    with pytest.raises(HeadlongError, match="only on the native and Triton back ends"):
         headlong.load(folder_of("llada"), backend="torch")
     with pytest.raises(HeadlongError, match="are for diffusion models"):
         llama.generate(PROMPT, unmask="threshold")

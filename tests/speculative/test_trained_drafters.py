@@ -333,7 +333,7 @@ def test_mistakes_say_what_to_change(checkpoint, drafter_for, llama, folder, tmp
     tuned = load(checkpoint("llama-biased"))
     cases = [
         (tuned, block, "was trained for .* not this model's"),
-        (load(checkpoint(), backend="torch"), block, "only on the native back end"),
+        (load(checkpoint(), backend="torch"), block, "do not run on the torch back end"),
         (llama, "trained", "no drafter that headlong train made"),
         (llama, f"trained:model={folder}", "no drafter that headlong train made"),
         (llama, f"svip:model={block}", "kind block, which this method cannot run"),

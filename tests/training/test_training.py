@@ -317,5 +317,5 @@ def test_a_lack_of_memory_says_what_to_change(checkpoint, out, monkeypatch):
 
 
 def test_only_a_native_model_can_have_a_drafter(checkpoint, out):
-    with pytest.raises(HeadlongError, match="only on the native engine"):
+    with pytest.raises(HeadlongError, match="do not run on the torch back end"):
         train(checkpoint("opt"), out)

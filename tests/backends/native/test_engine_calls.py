@@ -167,6 +167,64 @@ class Caller:
             self.keep(cache.read, off(kv_layer), self.ids(3, 64))
         self.use_a_draft_loop(program, width)
 
+    def use_experts_and_states(self):
+        rng, off = self.rng, self.off
+        width, inner, size = (rng.choice(SIZES[1:-2]) for _ in range(3))
+        experts, heads, taps = rng.randint(2, 5), rng.choice([1, 2]), rng.randint(1, 3)
+        states, records = (
+            [(taps - 1) * width, 2 * size * inner],
+            [width, heads * size + 2 * inner + 4],
+        )
+        cache = _native.KVCache(self.engine, [(1, 1)], [*map(off, states)], [*map(off, records)])
+        program, widths = _native.NativeProgram(cache), [width, width, experts, 4, 2 * inner, 300]
+        hidden, mixed, logits, routes, wide, table = map(program.add_buffer, widths)
+        activation = rng.choice(list(_native.Activation))
+
+        def part(buffer, count, offset=0):
+            return lambda: _native.NativeColumns(buffer, off(offset), off(count))
+
+        def stack(outputs, inputs, sums):
+            return lambda: _native.NativeExperts(
+                self.linear(experts * outputs, inputs), off(experts), off(2), sums
+            )
+
+        def convolution():
+            weights, bias = self.floats(taps, width), self.floats(width)
+            return _native.NativeConvolution(off(0), off(taps), weights, bias, activation)
+
+        def scan():
+            numbers = off(1), off(heads), off(size), off(inner), *(self.floats(2) for _ in range(3))
+            return _native.NativeScan(*numbers, rng.random() < 0.5, rng.random() < 0.5)
+
+        keys, own, pair = part(table, heads * size, 3), part(hidden, width), part(table, 2)
+        for add, *arguments in [
+            (program.add_embed, lambda: self.matrix(50, width, exact=True), 1.0, hidden),
+            (program.add_embed, lambda: self.matrix(50, 300, exact=True), 1.0, table, False),
+            (program.add_convolve, convolution, own, mixed),
+            (program.add_scan, scan, keys, keys, part(table, 2 * inner), pair, pair, wide),
+            (program.add_output, "scanned", wide),
+            (program.add_multiply, own, own, part(mixed, 1), activation, 0.5, True),
+            (program.add_scale_by_position, own, 0.1, 7),
+            (program.add_linear, lambda: self.linear(experts, width), hidden, logits, False),
+            (program.add_route, logits, routes, True, lambda: self.floats(experts).tolist()),
+            (program.add_experts, stack(inner, width, False), hidden, routes, wide, False),
+            (program.add_experts, stack(width, inner, True), wide, routes, hidden, True),
+            (program.add_output, "hidden", hidden),
+        ]:
+            add(*(a() if callable(a) else off(a) if type(a) is int else a for a in arguments))
+        for turn in range(3):
+            segment = self.segment(rng.sample(range(400), 400))
+            # Each turn replays the last one's record, from the snapshot before that.
+            steps = [[-1, turn - 1, turn - 1, -3]] if turn else []
+            steps += [[row, -1, rng.choice([-1, -2]), -1] for row in range(len(segment[0]))]
+            if segment[0]:
+                steps[-1][1:] = turn, -2, turn
+                steps[0][3] = rng.choice([-3, -3, -3, -4, -2]) if len(steps) > 1 else turn
+            with suppress(*REFUSALS):
+                walks = np.int32(steps).reshape(-1, 4), [0, off(len(steps))], off(1)
+                outputs = program.run([segment], self.floats(9, width), walks)
+                self.outputs += [rows.tobytes() for rows in outputs.values()]
+
     def linear(self, outputs, inputs):
         return self.projection(self.matrix(outputs, inputs))
 
@@ -193,7 +251,7 @@ def test_calls_are_refused_or_give_the_same_bits_on_any_thread_count(seed):
     one, three = Caller(seed, 1), Caller(seed, 3)
     for caller in (one, three):
         for _ in range(30):
-            for use in (caller.use_a_head, caller.use_a_program):
+            for use in (caller.use_a_head, caller.use_a_program, caller.use_experts_and_states):
                 with suppress(*REFUSALS):
                     use()
     assert len(one.outputs) > 300

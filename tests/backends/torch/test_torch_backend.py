@@ -293,7 +293,7 @@ def test_a_gpu_that_is_merely_there_is_not_taken(gpu, checkpoint, weaker, tokeni
 def test_a_gpu_is_taken_on_request_or_where_there_is_no_guarantee_to_keep(gpu, checkpoint):
     device, loads = gpu
     headlong.load(checkpoint(), backend="torch")
-    with pytest.warns(HeadlongWarning, match=f"cannot run on {device}.*near tie"):
+    with pytest.warns(HeadlongWarning, match="cannot run (on mps|here).*near tie"):
         headlong.load(checkpoint(), device=device)
     with pytest.warns(HeadlongWarning, match="lacks the architecture.*near tie"):
         headlong.load(checkpoint("gpt_neox"))
