@@ -77,6 +77,7 @@ class GgufTokenizer(CompiledTokenizer):
                 "chat_template": None,
                 "is_chat_model": bool(template),
                 "special_ids": added,
+                "special_tokens": special_tokens,
                 "unknown_token": None if ids["unk"] in (ids["bos"], ids["eos"]) else ids["unk"],
                 "mask_token": None,
                 "languages": {},
