@@ -1,74 +1,25 @@
 """Models in the hub's cache, while a mock hub serves them, fails or cannot be reached."""
 
-import hashlib
-import http.server
 import json
-import threading
 
 import huggingface_hub
 import pytest
 import tiny
 import transformers
+from mock_hub import go_offline, serving_hub
 from support import request_for
 
 import headlong
 from headlong import HeadlongError
 
-NAME, COMMIT = "someone/tiny", "1" * 40
+NAME = "someone/tiny"
 TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        hub = self.server
-        hub.requests.append(self.path)
-        path, status, body = self.path.partition("?")[0], 200, b""
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(path.encode()).hexdigest()}
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
-        if hub.failure:
-            status, headers = hub.failure, {}
-        elif "/tree/" in path and hub.lists:
-            entries = [
-                {"type": "file", "path": name, "size": len(content), "oid": "2" * 40}
-                for name, content in files.items()
-            ]
-            body = json.dumps(entries).encode()
-        elif path.startswith("/api/") and hub.lists:
-            body = json.dumps({"id": hub.name, "sha": COMMIT}).encode()
-        elif (name := path.rpartition("/")[2]) in files:
-            body = files[name]
-        else:
-            status = 404
-            headers = {} if hub.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def do_GET(self):
-        self.do_HEAD()
 
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.name, server.folder, server.requests = NAME, folder, []
-        server.failure, server.is_mirror, server.lists = None, False, True
-        endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with serving_hub(NAME, folder, tmp_path / "hub", monkeypatch) as server:
         yield server
-        server.shutdown()
-
-
-def go_offline(monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
 def ids_of(model):

@@ -35,7 +35,9 @@ class GraniteMoeHybrid(GraniteMoe, Hybrid):
     def add_feed_forward(self, layers: Layers, index: int) -> None:
         norm, _ = self.feed_forward_norms(index)
         size = self.config.size("shared_intermediate_size", 1024)
-        up, down = self.mlp(index, "shared_mlp", size, norm)
+        # A GGUF file has its gate and up matrices apart, under Llama's names.
+        apart = self.weights.has(self.name(index, "mlp.gate_proj.weight"))
+        up, down = self.mlp(index, "mlp" if apart else "shared_mlp", size, norm)
         shared = layers.project(up)
         if self.config.token("num_local_experts"):
             super().add_feed_forward(layers, index)

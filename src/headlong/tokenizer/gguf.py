@@ -55,10 +55,10 @@ class GgufTokenizer(CompiledTokenizer):
         self._start = [ids["bos"]] if adds_start and ids["bos"] is not None else []
         self._end = [ids["eos"]] if adds_end and ids["eos"] is not None else []
 
-        tokens = vocabulary.tokens()
+        tokens = vocabulary.tokens
         special_tokens = {f"{name}_token": tokens[t] for name, t in ids.items() if t is not None}
         try:
-            compiled = _BUILDERS[kind](vocabulary, tokens)
+            compiled = _BUILDERS[kind](vocabulary)
             added = _add_tokens(
                 compiled, model, strips=(model.architecture, kind) == ("phi3", "llama")
             )
@@ -160,28 +160,30 @@ def _split_rules(vocabulary: GgufVocabulary) -> SplitRules:
     return PRE_TOKENIZERS[name]
 
 
-def _ids(vocabulary: GgufVocabulary, tokens: list[str]) -> dict[str, int]:
+def _ids(vocabulary: GgufVocabulary) -> dict[str, int]:
     """Without the rows that only pad the table."""
     used = np.flatnonzero(vocabulary.types != TokenType.UNUSED).tolist()
-    return {tokens[token]: token for token in used} | vocabulary.added
+    return {vocabulary.tokens[token]: token for token in used} | vocabulary.added
 
 
-def _listed_merges(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
-    # Equal strings are one object here, which halves the memory that loading takes.
-    same = {token: token for token in ids}
-    merges = []
-    for merge in vocabulary.strings("merges"):
-        middle = merge.find(" ", 1)
-        left, right = same.get(merge[:middle]), same.get(merge[middle + 1 :])
-        if middle < 0 or not left or not right or left + right not in same:
-            where = vocabulary.metadata.where
-            raise HeadlongError(f"The merge {brief(merge)} in {where} is not of its tokens.")
-        merges.append((left, right))
-    return merges
+def _listed_merges(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
+    merges = vocabulary.strings("merges")
+    # The library checks that each makes a token, but panics at one that is longer than any.
+    longest = vocabulary.strings("tokens").lengths[: vocabulary.size][
+        vocabulary.types != TokenType.UNUSED
+    ]
+    words = merges.words()
+    if (
+        len(words) != 2 * len(merges.lengths)
+        or merges.lengths.max(initial=0) > longest.max(initial=0) + 1
+    ):
+        raise HeadlongError(f"The merges of {vocabulary.metadata.where} are not of its tokens.")
+    return list(zip(words[::2], words[1::2], strict=True))
 
 
-def _scored_merges(vocabulary: GgufVocabulary, tokens: list[str]) -> list[tuple[str, str]]:
+def _scored_merges(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours that make the token with the highest score."""
+    tokens = vocabulary.tokens
     normal = np.flatnonzero(vocabulary.types == TokenType.NORMAL)
     scores = vocabulary.numbers("scores", 0)[normal].astype(np.float64)
     if len(set(scores.tolist())) == 1:  # Converted from tokenizer.json, whose ids are in order.
@@ -202,9 +204,9 @@ def _scored_merges(vocabulary: GgufVocabulary, tokens: list[str]) -> list[tuple[
     return [merge[2:] for merge in ranked]
 
 
-def _byte_level(vocabulary: GgufVocabulary, tokens: list[str]) -> tokenizers.Tokenizer:
-    rules, ids = _split_rules(vocabulary), _ids(vocabulary, tokens)
-    merges = _listed_merges(vocabulary, ids)
+def _byte_level(vocabulary: GgufVocabulary) -> tokenizers.Tokenizer:
+    rules, ids = _split_rules(vocabulary), _ids(vocabulary)
+    merges = _listed_merges(vocabulary)
     compiled = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_pieces))
     if vocabulary.metadata.flag("tokenizer.ggml.normalizer.nfc", rules.composes):
         compiled.normalizer = normalizers.NFC()
@@ -215,10 +217,10 @@ def _byte_level(vocabulary: GgufVocabulary, tokens: list[str]) -> tokenizers.Tok
     return compiled
 
 
-def _sentencepiece(vocabulary: GgufVocabulary, tokens: list[str]) -> tokenizers.Tokenizer:
-    metadata, ids = vocabulary.metadata, _ids(vocabulary, tokens)
+def _sentencepiece(vocabulary: GgufVocabulary) -> tokenizers.Tokenizer:
+    metadata, tokens, ids = vocabulary.metadata, vocabulary.tokens, _ids(vocabulary)
     is_gemma4 = metadata.text("tokenizer.ggml.model") == "gemma4"
-    merges = _listed_merges(vocabulary, ids) if is_gemma4 else _scored_merges(vocabulary, tokens)
+    merges = _listed_merges(vocabulary) if is_gemma4 else _scored_merges(vocabulary)
     unknown = next(iter(np.flatnonzero(vocabulary.types == TokenType.UNKNOWN)), None)
     known = {"unk_token": tokens[unknown]} if unknown is not None and tokens[unknown] else {}
     compiled = tokenizers.Tokenizer(
@@ -237,15 +239,19 @@ def _sentencepiece(vocabulary: GgufVocabulary, tokens: list[str]) -> tokenizers.
     return compiled
 
 
-def _unigram(vocabulary: GgufVocabulary, tokens: list[str]) -> tokenizers.Tokenizer:
+def _unigram(vocabulary: GgufVocabulary) -> tokenizers.Tokenizer:
     # No text is to be spelt with the rows that only pad the table.
     scores = np.where(vocabulary.types == TokenType.UNUSED, -1e4, vocabulary.numbers("scores", 0))
-    pieces = list(zip(tokens, scores.tolist(), strict=True))
+    pieces = list(zip(vocabulary.tokens, scores.tolist(), strict=True))
     unknown = vocabulary.special("unknown")
     compiled = tokenizers.Tokenizer(
         models.Unigram(pieces, 2 if unknown is None else unknown, False)
     )
     if table := vocabulary.blob("precompiled_charsmap"):
+        if not _is_sound(table):
+            raise HeadlongError(
+                f"The precompiled_charsmap of {vocabulary.metadata.where} is damaged."
+            )
         compiled.normalizer = normalizers.Precompiled(table)
     words = pre_tokenizers.WhitespaceSplit()
     compiled.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace()])
@@ -253,8 +259,23 @@ def _unigram(vocabulary: GgufVocabulary, tokens: list[str]) -> tokenizers.Tokeni
     return compiled
 
 
+def _is_sound(charsmap: bytes) -> bool:
+    """It is a double-array trie, and then its strings. The library follows its offsets blindly."""
+    size = int.from_bytes(charsmap[:4], "little")
+    if not size or size % 1024 or 4 + size >= len(charsmap):
+        return False
+    units = np.frombuffer(charsmap, "<u4", size // 4, 4).astype(np.int64)
+    strings = np.frombuffer(charsmap, np.uint8, offset=4 + size)
+    nodes = np.union1d([0], np.flatnonzero(units >> 31 == 0))
+    children = nodes ^ (units[nodes] >> 10 << ((units[nodes] & 512) >> 6))
+    if children.max() >= len(units):
+        return False
+    starts = units[children[units[nodes] & 256 != 0]] & (2**31 - 1)
+    return bool((starts < len(strings)).all() and (strings[starts] >> 6 != 2).all())
+
+
 # By tokenizer.ggml.model.
-_BUILDERS: dict[str, Callable[[GgufVocabulary, list[str]], tokenizers.Tokenizer]] = {
+_BUILDERS: dict[str, Callable[[GgufVocabulary], tokenizers.Tokenizer]] = {
     "gemma4": _sentencepiece,
     "gpt2": _byte_level,
     "llama": _sentencepiece,

@@ -37,7 +37,7 @@ def choose(names: Collection[str], tag: str | None, where: str) -> str:
     models = _models(names)
     if tag is not None:
         found = [tag] if is_gguf(tag) and tag in names else _matching(models, tag)
-    elif len(models) == 1:
+    elif len(models) == 1 or len(set(map(_without_quantization, models))) > 1:
         found = models
     else:
         found = next(filter(None, (_matching(models, default) for default in DEFAULTS)), [])
@@ -73,6 +73,11 @@ def _models(names: Iterable[str]) -> list[str]:
 def _quantization(name: str) -> str | None:
     found = _QUANTIZATION.findall(name)
     return found[-1].upper() if found else None
+
+
+def _without_quantization(name: str) -> str:
+    whole = _SPLIT.sub(r"\1\4", PurePosixPath(name).name)
+    return re.sub(r"[\W_]", "", _QUANTIZATION.sub("", whole)).lower()
 
 
 def _matching(models: list[str], tag: str) -> list[str]:

@@ -6,8 +6,8 @@ from headlong.checkpoint.gguf.hyperparameters import Hyperparameters
 from headlong.core.errors import HeadlongError
 
 _Values = dict[str, Any]
-# The 27B model alone scales its queries by the width over the heads, and a file does not say so.
-_LAYERS_OF_GEMMA3_27B = 62
+# Gemma's 27B models alone scale queries by the width over the heads, and a file does not say so.
+_LAYERS_OF_27B = {"gemma2": 46, "gemma3_text": 62}
 
 
 def _decoder(model_type: str, of: Hyperparameters) -> _Values:
@@ -45,11 +45,9 @@ def _rope_by_layer_type(full: _Values, sliding_base: float) -> _Values:
 
 
 def llama(of: Hyperparameters) -> _Values:
+    """Mistral and Mixtral have this name too. The file does not keep a sliding window."""
     if of.has("ffn_gate_inp.weight"):
-        raise HeadlongError(
-            f"{of.keys.where} has Mixtral's architecture, which Headlong cannot run from GGUF. "
-            "The torch back end runs the original checkpoint."
-        )
+        return _decoder("mixtral", of) | _experts(of, "num_local_experts", "intermediate_size")
     return _decoder("llama", of)
 
 
@@ -78,11 +76,10 @@ def qwen3(of: Hyperparameters) -> _Values:
 
 
 def qwen3_moe(of: Hyperparameters) -> _Values:
-    dense = [layer for layer, has in enumerate(of.layers_with("ffn_down.weight")) if has]
     return (
         _decoder("qwen3_moe", of)
         | _experts(of, "num_experts", "moe_intermediate_size")
-        | {"norm_topk_prob": True, "mlp_only_layers": dense}
+        | {"norm_topk_prob": True}
     )
 
 
@@ -112,41 +109,44 @@ def qwen3_5_moe(of: Hyperparameters) -> _Values:
     )
 
 
-def gemma3(of: Hyperparameters) -> _Values:
-    scalar = of.width // of.heads if of.depth == _LAYERS_OF_GEMMA3_27B else of.head_size
+def _gemma(model_type: str, of: Hyperparameters, period: int) -> _Values:
+    is_27b = of.depth == _LAYERS_OF_27B.get(model_type)
+    caps = [f"{where}_logit_softcapping" for where in ("attn", "final")]
     return (
-        _decoder("gemma3_text", of)
-        | _windows(of, period=6)
-        | _rope_by_layer_type(of.rope(1e6), of.keys.number("rope.freq_base_swa", 1e4))
-        | of.numbers({"final_logit_softcapping": "final_logit_softcapping"})
-        | {"query_pre_attn_scalar": scalar}
+        _decoder(model_type, of)
+        | _windows(of, period)
+        | of.numbers({cap: cap for cap in caps})
+        | {"query_pre_attn_scalar": of.width // of.heads if is_27b else of.head_size}
     )
 
 
+def gemma2(of: Hyperparameters) -> _Values:
+    return _gemma("gemma2", of, period=2)
+
+
+def gemma3(of: Hyperparameters) -> _Values:
+    rope = _rope_by_layer_type(of.rope(1e6), of.keys.number("rope.freq_base_swa", 1e4))
+    return _gemma("gemma3_text", of, period=6) | rope
+
+
 def gemma4(of: Hyperparameters) -> _Values:
-    keys, windows = of.keys, _windows(of, period=6)
-    heads = dict(zip(windows["layer_types"], of.by_layer("attention.head_count_kv"), strict=True))
+    keys, config = of.keys, _gemma("gemma4_text", of, period=6)
+    heads = dict(zip(config["layer_types"], of.by_layer("attention.head_count_kv"), strict=True))
     shared = keys.token("attention.shared_kv_layers", 0)
     inner = of.shape("ffn_down.weight")[1]
     own_values = of.layers_with("attn_v.weight")[: max(0, of.depth - shared)]
     full = of.rope(1e6) | {"frequency_divisors": of.vector("rope_freqs.weight")}
-    config = (
-        _decoder("gemma4_text", of)
-        | windows
-        | _rope_by_layer_type(full, keys.number("rope.freq_base_swa", 1e4))
-        | of.numbers({"final_logit_softcapping": "final_logit_softcapping"})
-        | {
-            "head_dim": keys.size("attention.key_length_swa"),
-            "global_head_dim": of.head_size,
-            "num_key_value_heads": heads.get("sliding_attention", max(heads.values())),
-            "num_global_key_value_heads": heads.get("full_attention"),
-            "attention_k_eq_v": not all(own_values),
-            "num_kv_shared_layers": shared,
-            "use_double_wide_mlp": max(of.by_layer("feed_forward_length", inner)) > inner,
-            "hidden_size_per_layer_input": keys.token("embedding_length_per_layer_input", 0),
-            "enable_moe_block": of.has("ffn_down_exps.weight"),
-        }
-    )
+    config |= _rope_by_layer_type(full, keys.number("rope.freq_base_swa", 1e4)) | {
+        "head_dim": keys.size("attention.key_length_swa"),
+        "global_head_dim": of.head_size,
+        "num_key_value_heads": heads.get("sliding_attention", max(heads.values())),
+        "num_global_key_value_heads": heads.get("full_attention"),
+        "attention_k_eq_v": not all(own_values),
+        "num_kv_shared_layers": shared,
+        "use_double_wide_mlp": max(of.by_layer("feed_forward_length", inner)) > inner,
+        "hidden_size_per_layer_input": keys.token("embedding_length_per_layer_input", 0),
+        "enable_moe_block": of.has("ffn_down_exps.weight"),
+    }
     if of.has("per_layer_token_embd.weight"):
         config["vocab_size_per_layer_input"] = of.shape("per_layer_token_embd.weight")[0]
     if config["enable_moe_block"]:

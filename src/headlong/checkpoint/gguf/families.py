@@ -9,6 +9,7 @@ from headlong.checkpoint.gguf import configs, layouts
 from headlong.checkpoint.gguf.hyperparameters import Hyperparameters, stem_of
 
 _Names = dict[str, str]
+_LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,3})\.")
 
 
 class GgufFamily(NamedTuple):
@@ -17,11 +18,11 @@ class GgufFamily(NamedTuple):
     names: Mapping[str, str]
     restorations: Sequence[Callable[[layouts.Tensors, Config], None]] = ()
 
-    def name_of(self, tensor: str) -> str | None:
-        if (name := self.names.get(stem_of(tensor))) is None:
+    def name_of(self, tensor: str, layers: int) -> str | None:
+        name, layer = self.names.get(stem_of(tensor)), _LAYER.search(tensor)
+        if name is None or bool(layer) != ("{}" in name) or (layer and int(layer[1]) >= layers):
             return None
-        layer = re.search(r"blk\.([0-9]+)\.", tensor)
-        return name.format(layer and layer[1]) if bool(layer) == ("{}" in name) else None
+        return name.format(layer and layer[1])
 
 
 def _modules(modules: _Names, under: str = "model.layers.{}.", *, bias: bool = False) -> _Names:
@@ -70,7 +71,7 @@ _OUTPUT_NORMS = _modules(
 
 _LLAMA = _ENDS | _NORMS | _ATTENTION | _mlp("mlp", bias=True)
 _MISTRAL = _ENDS | _NORMS | _modules(_QKV | _OUTPUT) | _mlp("mlp")
-_QWEN3 = _ENDS | _NORMS | _ATTENTION | _HEAD_NORMS | _mlp("mlp")
+_QWEN3 = _ENDS | _NORMS | _ATTENTION | _HEAD_NORMS
 _QWEN3_5 = (
     _ENDS
     | _OTHER_NORMS
@@ -96,7 +97,10 @@ _QWEN3_5_MOE = (
     | _mlp("mlp.shared_expert", "_shexp")
     | _modules({"ffn_gate_inp_shexp": "mlp.shared_expert_gate"})
 )
-_GEMMA3 = _QWEN3 | _OUTPUT_NORMS | _modules({"ffn_norm": "pre_feedforward_layernorm"})
+_GEMMA2 = (
+    _MISTRAL | _ATTENTION | _OUTPUT_NORMS | _modules({"ffn_norm": "pre_feedforward_layernorm"})
+)
+_GEMMA3 = _GEMMA2 | _HEAD_NORMS
 _GEMMA4 = (
     _GEMMA3
     | _experts("experts", "router.proj")
@@ -217,12 +221,14 @@ _T5 = (
 
 _APART = layouts.separate_fused, layouts.separate_attention
 _HALVED = *_APART, layouts.halve_rotary_pairs
-_DELTA_NET = *_APART, layouts.subtract_one_from_norms, layouts.restore_recurrent
+_OFFSET = *_APART, layouts.subtract_one_from_norms
+_DELTA_NET = *_OFFSET, layouts.restore_recurrent
 _ANY_GRANITE = GgufFamily(configs.granite, _GRANITE, (*_HALVED, layouts.restore_recurrent))
 
 # By general.architecture.
 FAMILIES = {
-    "gemma3": GgufFamily(configs.gemma3, _GEMMA3, (*_APART, layouts.subtract_one_from_norms)),
+    "gemma2": GgufFamily(configs.gemma2, _GEMMA2, _OFFSET),
+    "gemma3": GgufFamily(configs.gemma3, _GEMMA3, _OFFSET),
     "gemma4": GgufFamily(configs.gemma4, _GEMMA4, _APART),
     "gpt-oss": GgufFamily(configs.gpt_oss, _GPT_OSS, _APART),
     "gpt2": GgufFamily(configs.gpt2, _GPT2),
@@ -230,14 +236,14 @@ FAMILIES = {
     "granitehybrid": _ANY_GRANITE,
     "granitemoe": _ANY_GRANITE,
     "lfm2": GgufFamily(configs.lfm2, _LFM2, (*_APART, layouts.restore_recurrent)),
-    "llama": GgufFamily(configs.llama, _LLAMA, _HALVED),
+    "llama": GgufFamily(configs.llama, _LLAMA | _experts("mlp.experts", "mlp.gate"), _HALVED),
     "mistral3": GgufFamily(configs.mistral3, _MISTRAL, _HALVED),
     "olmo2": GgufFamily(
         configs.olmo2, _ENDS | _OUTPUT_NORMS | _ATTENTION | _HEAD_NORMS | _mlp("mlp"), _APART
     ),
     "phi3": GgufFamily(configs.phi3, _PHI3),
     "qwen2": GgufFamily(configs.qwen2, _MISTRAL | _modules(_QKV, bias=True), _APART),
-    "qwen3": GgufFamily(configs.qwen3, _QWEN3, _APART),
+    "qwen3": GgufFamily(configs.qwen3, _QWEN3 | _mlp("mlp"), _APART),
     "qwen35": GgufFamily(configs.qwen3_5, _QWEN3_5 | _mlp("mlp"), _DELTA_NET),
     "qwen35moe": GgufFamily(configs.qwen3_5_moe, _QWEN3_5_MOE, _DELTA_NET),
     "qwen3moe": GgufFamily(configs.qwen3_moe, _QWEN3 | _experts("mlp.experts", "mlp.gate"), _APART),

@@ -6,8 +6,8 @@ needs the whole file.
 
 import math
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,19 +50,27 @@ _TENSOR_TYPES = {
 }
 
 
-@dataclass(frozen=True)
 class StringArray:
     """Decoded only when it is read, since a vocabulary as objects takes five times the memory."""
 
-    count: int
-    data: bytes = field(repr=False)
+    def __init__(self, data: bytes, lengths: Sequence[int]) -> None:
+        # As in the file: each string follows its length.
+        self._data = data
+        self.lengths = np.array(lengths, np.int32)
 
     def __iter__(self) -> Iterator[str]:
-        data, length_at, end = self.data, _LENGTH.unpack_from, 0
-        for _ in range(self.count):
-            start = end + _LENGTH.size
-            end = start + length_at(data, end)[0]
-            yield data[start:end].decode(errors="replace")
+        data, ends = self._data, np.cumsum(self.lengths + _LENGTH.size)
+        spans = zip((ends - self.lengths).tolist(), ends.tolist(), strict=True)
+        return iter([data[start:end].decode("utf-8", "replace") for start, end in spans])
+
+    def words(self) -> list[str]:
+        """All strings, split at their spaces. No Python runs for each of them."""
+        data, kept = np.frombuffer(self._data, np.uint8).copy(), np.ones(len(self._data), bool)
+        starts = np.cumsum(self.lengths + _LENGTH.size) - self.lengths
+        data[starts - 1] = ord(" ")
+        for back in range(2, _LENGTH.size + 1):
+            kept[starts - back] = False
+        return data[kept].tobytes().decode(errors="replace").split(" ")[1:]
 
 
 class TensorEntry(NamedTuple):
@@ -192,11 +200,15 @@ class _Cursor:
 
     def _strings(self, count: int) -> StringArray:
         data, length_at, end = self._data, _LENGTH.unpack_from, self.at
-        for _ in range(count):
-            if end + 8 > len(data):
-                self._fetch_to(end + 8)
-            end += 8 + length_at(data, end)[0]
-        return StringArray(count, self.take(end - self.at))
+        lengths: list[int] = []
+        while len(lengths) < count:
+            self._fetch_to(end + _LENGTH.size)
+            with suppress(struct.error, OverflowError):  # At the end of what has been fetched.
+                for _ in range(count - len(lengths)):
+                    (length,) = length_at(data, end)
+                    lengths.append(length)
+                    end += 8 + length
+        return StringArray(self.take(end - self.at), lengths)
 
     def _code(self, kind: int) -> str:
         if kind not in _NUMBERS:

@@ -38,7 +38,9 @@ class Hyperparameters:
         self.width = keys.size("embedding_length")
         # Qwen3.5's predictor of further tokens is stored as more layers.
         self.blocks = keys.size("block_count", high=MAX_LAYERS)
-        self.depth = self.blocks - keys.token("nextn_predict_layers", 0)
+        name, further = "nextn_predict_layers", keys.token("nextn_predict_layers", 0)
+        checks.integer(f"{name!r} in {keys.where}", further, high=self.blocks - 1)
+        self.depth = self.blocks - further
 
     def has(self, tensor: str) -> bool:
         return tensor in self._first

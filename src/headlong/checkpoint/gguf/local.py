@@ -17,11 +17,11 @@ def is_gguf_file(path: Path) -> bool:
 
 
 def gguf_names(folder: Path) -> list[str]:
-    """Those in the folder, and in the folders that publishers give to split files."""
+    """Publishers give some quantizations a folder of their own."""
     paths = (
-        path for pattern in ("*.[gG][gG][uU][fF]", "*/*-of-*.gguf") for path in folder.glob(pattern)
+        path for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}.[gG][gG][uU][fF]")
     )
-    return [path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)]  # noqa: PTH113
+    return [path.relative_to(folder).as_posix() for path in filter(os.path.isfile, paths)]
 
 
 def parts_of_file(path: Path) -> list[GgufPart]:

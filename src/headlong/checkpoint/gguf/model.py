@@ -113,9 +113,9 @@ class GgufModel:
         }
         for restore in self._family.restorations:
             restore(tensors, self.config)
-        translated = {}
+        translated, layers = {}, max(depth, self.config.size("num_decoder_layers", depth))
         for name, tensor in tensors.items():
-            if (theirs := self._family.name_of(name)) is None:
+            if (theirs := self._family.name_of(name, layers)) is None:
                 raise HeadlongError(
                     f"{self.name} has the tensor {brief(name)}, for which Headlong's "
                     f"{self.architecture} has no use. Without it the answers would be wrong."

@@ -46,18 +46,15 @@ class GgufVocabulary:
         self.metadata = metadata
         if not metadata.has("tokenizer.ggml.tokens"):
             raise HeadlongError(f"{metadata.where} has no tokenizer.")
-        self._tokens = self.strings("tokens")
-        self.size = min(size, self._tokens.count)
+        self.tokens = list(self.strings("tokens"))[:size]
+        self.size = len(self.tokens)
         self.types = self.numbers("token_type", TokenType.NORMAL)
-
-    def tokens(self) -> list[str]:
-        return list(self._tokens)[: self.size]
 
     @cached_property
     def added(self) -> dict[str, int]:
         """Those that are found in a text before it is split."""
         added = np.isin(self.types, [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED])
-        tokens = self.tokens()
+        tokens = self.tokens
         return {tokens[token]: token for token in np.flatnonzero(added).tolist() if tokens[token]}
 
     def special(self, role: str) -> int | None:
