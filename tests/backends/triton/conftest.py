@@ -3,6 +3,7 @@
 import functools
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 from environment import ON_GPU
@@ -28,6 +29,12 @@ def executor():
     from headlong.backends.triton.executor import TritonExecutor
 
     return TritonExecutor(torch.device("cuda:0" if ON_GPU else "cpu"))
+
+
+@pytest.fixture
+def normal():
+    rng = np.random.default_rng(0)
+    return lambda *shape: rng.standard_normal(shape, np.float32)
 
 
 @pytest.fixture

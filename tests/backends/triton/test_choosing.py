@@ -68,8 +68,8 @@ def test_the_driver_tells_whether_there_is_a_gpu():
 
 
 def test_one_bit_that_depends_on_the_batch_rules_it_out(checkpoint, on_trial, monkeypatch):
-    def off_in_a_batch(program, batch, vectors, run=DeviceProgram.__call__):
-        outputs = run(program, batch, vectors)
+    def off_in_a_batch(program, batch, *more, run=DeviceProgram.__call__):
+        outputs = run(program, batch, *more)
         with program._device.running():
             outputs["hidden"][-1].view(torch.int32)[::2] ^= len(batch) - 1
         return outputs
@@ -80,8 +80,8 @@ def test_one_bit_that_depends_on_the_batch_rules_it_out(checkpoint, on_trial, mo
 
 
 def test_a_wrong_result_rules_it_out(checkpoint, on_trial, monkeypatch):
-    def without_activation(matrix, projection, of=linear.DeviceLinear.of):
-        return of(matrix, replace(projection, activation="none"))
+    def without_activation(matrix, projection, *routing, of=linear.DeviceLinear.of):
+        return of(matrix, replace(projection, activation="none"), *routing)
 
     monkeypatch.setattr(linear.DeviceLinear, "of", without_activation)
     falls_back(checkpoint(), "native engine's result", precision="bfloat16")

@@ -69,6 +69,17 @@ def test_it_tells_of_a_logit_that_is_not_finite(executor, fault):
     assert executor.lm_head(matrix, op.Projection((), None, bias)).prepare(hidden) == [False] * 2
 
 
+def test_soft_capped_logits(executor):
+    weights, hidden = random_logits(200, 4), np.float32([[1, 2, 3, 4]])
+    capped = op.Projection((), activation="tanh", scale=30.0)
+    head = executor.lm_head(executor.pack([weights / 8], False, "full", None), capped)
+    with executor.device.running():
+        on_device = executor.device.tensor(hidden)
+    head.prepare(on_device)
+    np.testing.assert_allclose(head.logits(0), 30 * np.tanh(weights @ hidden[0] / 8), atol=2e-5)
+    assert head.logits_of(on_device, 0, [7]) == [head.logits(0)[7]]
+
+
 @triton.jit
 def _noise(key, out, size: tl.constexpr):
     token = tl.arange(0, size)

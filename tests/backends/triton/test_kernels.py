@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from backends import numpy_executor as naive
+from backends.triton.small_programs import assert_close, chain, runner, stored
 from environment import ON_GPU
 from support import path_to, random_tree
 
@@ -33,36 +34,6 @@ FORMATS = {
 }
 
 
-@pytest.fixture
-def normal():
-    rng = np.random.default_rng(0)
-    return lambda *shape: rng.standard_normal(shape, np.float32)
-
-
-def stored(weights, dtype):
-    return (weights.view(np.uint32) >> 16 if dtype is np.uint16 else weights).astype(dtype)
-
-
-def chain(count, first=0):
-    """Rows that follow the slots before them."""
-    own, end = range(first, first + count), first + count
-    prefixes = [position + 1 for position in own]
-    return SequenceRows(
-        None, [GIVEN] * count, own, own, range(end), prefixes, [()] * count, (), count
-    )
-
-
-def runner(executor, steps, cache):
-    program = executor.compile([one if type(one) is Step else Step(one) for one in steps], cache)
-    return lambda batch, vectors: {
-        name: executor.to_host(output) for name, output in program(batch, vectors).items()
-    }
-
-
-def assert_close(found, expected, tolerance):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
-
-
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("splits", [False, True])
 def test_two_linear_layers(executor, normal, name, splits):
@@ -72,9 +43,9 @@ def test_two_linear_layers(executor, normal, name, splits):
     source, middle = op.Buffer(width), op.Buffer(inner)
     layers = [
         op.Projection(
-            (), op.Norm(normal(width), 1e-5, normal(width)), normal(2 * inner), "gelu", True
+            (), op.Norm(normal(width), 1e-5, normal(width)), normal(2 * inner), "gelu", True, 0.6
         ),
-        op.Projection((), None, normal(width)),
+        op.Projection((), None, normal(width), scale=1.5),
     ]
     weights = [normal(2 * inner, width) / width**0.5, normal(width, inner)]
     weights = [stored(one, dtype) for one in weights]
@@ -168,6 +139,51 @@ def test_the_operations_that_no_architecture_leaves_unfused(executor, normal):
     assert_close(cache.read(0, [59, 1]), reference.read(0, [59, 1]), 1e-5)
 
 
+@pytest.mark.parametrize("activation", [*naive.ACTIVATIONS])
+def test_gates(executor, normal, activation):
+    rows, other = op.Buffer(41), op.Buffer(20)
+    first, second, last = rows.columns(0, 20), rows.columns(20, 20), rows.columns(40)
+    steps = [
+        op.Load(rows),
+        op.Multiply(first, other.columns(), second, activation),
+        op.Multiply(first, second, last, activation, 0.5, add_to_out=True),
+        op.Multiply(second, first, first, activation),
+        Output("gated", other),
+        Output("in place", rows),
+    ]
+    x = normal(3, 41) * np.float32([[1e-4], [1], [60]])
+    found, expected = (
+        runner(one, steps)([chain(3)], x) for one in (executor, naive.NumpyExecutor())
+    )
+    for name, results in expected.items():
+        for row, result in enumerate(results):
+            assert_close(found[name][row], result, 2e-6)
+
+
+def test_positions_and_a_second_table(executor, normal):
+    """The rotation covers part of each head, so the cache's kernel must not take it over."""
+    rows, more, angles, table = op.Buffer(48), op.Buffer(48), op.Buffer(4), normal(5, 48)
+    batch, x = [replace(chain(4, 6), tokens=[4, GIVEN, 0, GIVEN])], normal(2, 48)
+
+    def results(executor):
+        matrix = executor.pack([table], False, "full", None)
+        steps = [
+            Step(op.Embed(None, 2.0, rows), matrix),
+            Step(op.Embed(None, 3.0, more, takes_vectors=False), matrix),
+            op.RopeTable(np.float32([1, 0.3]), angles, 1.2),
+            op.ScaleByPosition(rows.columns(3, 20), 0.4, 4),
+            op.Rope(rows, 4, angles, head_size=10),
+            op.StoreKV(rows, 12, 1),
+            Output("out", rows),
+            Output("out", more),
+        ]
+        cache = executor.kv_cache([op.KVShape(2, 9), op.KVShape(1, 4)], "full")
+        return runner(executor, steps, cache)(batch, x)["out"], cache.read(1, [9, 6])
+
+    for found, expected in zip(results(executor), results(naive.NumpyExecutor()), strict=True):
+        assert_close(found, expected, 1e-5)
+
+
 class Attention:
     """Six query heads on two key heads, behind a cached prefix."""
 
@@ -209,6 +225,8 @@ ATTENTIONS = {
     ),
     "cross-attention": ("bfloat16", 300, {"cross": True}),
     "no prefix, wide heads": ("bfloat16", 0, {"size": 200}),
+    "the widest heads, a chunk at a time": ("full", 2, {"size": 300}),
+    "a soft cap and sinks": ("full", 9, {"softcap": 1.5, "sinks": np.float32(np.mgrid[-2:4])}),
 }
 
 
@@ -319,7 +337,18 @@ EIGHT, FOUR, NORM = op.Buffer(8), op.Buffer(4), op.Norm(np.ones(4, np.float32), 
         op.Attend(FOUR, EIGHT, 0, 2, 1.0),
         op.Attend(EIGHT, FOUR, -1, 1, 1.0),
         op.Attend(EIGHT, FOUR, 0, 1, 1.0, distance_bias=np.ones((2, 3))),
+        op.Attend(EIGHT, FOUR, 0, 1, 1.0, sinks=np.ones(2)),
         op.Load(op.Buffer(0)),
+        op.Linear(op.Projection((), activation="clamped_swiglu"), EIGHT, FOUR),
+        op.Linear(op.Projection(()), EIGHT, op.Buffer(2), routing=op.Routing(FOUR, 3)),
+        op.Linear(op.Projection(()), EIGHT, op.Buffer(2), routing=op.Routing(FOUR, 2, sums=True)),
+        op.Route(op.Buffer(3), EIGHT),
+        op.Multiply(EIGHT.columns(0, 4), EIGHT.columns(2, 4)),
+        op.Multiply(EIGHT.columns(5, 4), FOUR.columns()),
+        op.Multiply(EIGHT.columns(), EIGHT.columns(), FOUR.columns()),
+        op.ScaleByPosition(EIGHT.columns(), 1.0, 0),
+        op.Rope(EIGHT, 2, FOUR, head_size=5),
+        op.Convolve(EIGHT.columns(4), FOUR, np.ones((2, 4)), 0),
     ],
     ids=lambda operation: type(operation).__name__,
 )

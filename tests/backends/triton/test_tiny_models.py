@@ -29,7 +29,7 @@ from support import (
 import headlong
 from headlong.api import trained
 from headlong.backends.draft_heads import build_draft_heads
-from headlong.backends.triton.cache import DeviceCache
+from headlong.backends.triton.cache import LayerPool
 from headlong.backends.triton.device import Device
 from headlong.backends.triton.program import DeviceProgram
 from headlong.core import _native
@@ -196,16 +196,16 @@ def test_a_model_object(on_triton, tokenizer):
 def test_a_full_gpu_ends_only_the_request_that_does_not_fit(checkpoint, on_triton, monkeypatch):
     model, options = on_triton(checkpoint(), reuse_prefixes=False), SHORT | {"draft": "none"}
     expected, runner = answer_of(model.generate(PROMPT, **options)), model._runner
-    cache, allocate = scheduler_of(model).backend.variants.decoder.cache, DeviceCache._layer
-    before = cache.slots
+    cache = scheduler_of(model).backend.variants.decoder.cache.entries
+    before, allocate = cache.places, LayerPool._layer
 
-    def until_the_last_layer(cache, slots):
+    def until_the_last_layer(cache, at, slots):
         if slots > before and len(cache.layers[0]) == slots:
             torch.empty(2**60, dtype=torch.uint8, device="cuda") if ON_GPU else None
             raise torch.OutOfMemoryError
-        return allocate(cache, slots)
+        return allocate(cache, at, slots)
 
-    monkeypatch.setattr(DeviceCache, "_layer", until_the_last_layer)
+    monkeypatch.setattr(LayerPool, "_layer", until_the_last_layer)
     tasks = [runner.prepare(prompt, options) for prompt in ([5] * (before + 1), PROMPT)]
     large, small = runner.in_order(tasks, 2)
     assert answer_of(small) == expected

@@ -1,5 +1,6 @@
-"""The KV cache, and the slot tables of the sequences that use it."""
+"""The KV cache, the recurrent states, and the slot tables of the sequences that use them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,51 +10,93 @@ import torch
 
 from headlong.backends.triton.plans import Workspace, power_of_two, stride_of
 from headlong.core.batch import Floats
+from headlong.models import operations as op
 
 Integers = npt.NDArray[np.int32]
 
 _MIN_SLOTS = 1024
+# A snapshot of all layers may take 150 MB, and a record a hundredth of that.
+_MIN_SNAPSHOTS, _MIN_RECORDS = 2, 32
 _MIN_TABLE_ENTRIES = 2**16
 _UNKNOWN = -1
 
 
-class DeviceCache:
-    """Each layer is [slots, heads, keys and values, padded head size], and zero until written."""
+class LayerPool:
+    """For each layer, a tensor of numbered places, which are zero until written."""
 
     def __init__(
-        self, workspace: Workspace, layers: int, heads: int, head_size: int, dtype: torch.dtype
+        self,
+        workspace: Workspace,
+        shapes: Sequence[tuple[int, ...]],
+        dtype: torch.dtype,
+        least: int,
+    ) -> None:
+        self._workspace, self._shapes, self._dtype, self._least = workspace, shapes, dtype, least
+        self.places, self.place_bytes = 0, sum(map(math.prod, shapes)) * dtype.itemsize
+        self.layers = [self._layer(at, 0) for at in range(len(shapes))]
+
+    def reserve(self, places: int) -> None:
+        """It doubles if there is room, a layer at a time, so that it never exists twice."""
+        if places <= self.places:
+            return
+        with self._workspace.device.running():
+            self._workspace.forget_plans()
+            free = self._workspace.device.free_memory()
+            roomy = self.places + free // 2 // max(1, self.place_bytes)
+            try:
+                self._resize(max(places, min(roomy, max(self._least, power_of_two(places)))))
+            except torch.OutOfMemoryError:
+                # The layers that did grow would leave later requests no memory.
+                self._resize(self.places)
+                raise
+
+    def _layer(self, at: int, places: int) -> torch.Tensor:
+        shape = places, *self._shapes[at]
+        return torch.zeros(shape, dtype=self._dtype, device=self._workspace.device.where)
+
+    def _resize(self, places: int) -> None:
+        for at in range(len(self.layers)):
+            if len(self.layers[at]) != places:
+                layer = self._layer(at, places)
+                layer[: self.places] = self.layers[at][: self.places]
+                self.layers[at] = layer
+        self.places = places
+
+
+class DeviceCache:
+    """A layer of `entries` is [slots, heads, keys and values, padded head size]."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        shapes: Sequence[op.KVShape],
+        dtype: torch.dtype,
+        states: Sequence[op.StateShape],
     ) -> None:
         # That of all programs on this cache, which never run at once.
         self.workspace, self._device = workspace, workspace.device
-        self.heads, self.head_size, self.stride = heads, head_size, stride_of(head_size)
-        self.dtype, self.slots = dtype, 0
-        self.slot_bytes = layers * heads * 2 * self.stride * dtype.itemsize
-        self.layers = [self._layer(0)] * layers
+        self.shapes, self.states, self.dtype = shapes, states, dtype
+        padded = [(heads, 2, stride_of(size)) for heads, size in shapes]
+        self.entries = LayerPool(workspace, padded, dtype, _MIN_SLOTS)
+        self.slot_bytes, self.reserve = self.entries.place_bytes, self.entries.reserve
+        # A state adds up the whole sequence, so it is never rounded.
+        self.snapshots = LayerPool(
+            workspace, [(stride_of(one.state),) for one in states], torch.float32, _MIN_SNAPSHOTS
+        )
+        self.records = LayerPool(
+            workspace, [(stride_of(one.record),) for one in states], torch.float32, _MIN_RECORDS
+        )
         self.tables = torch.empty(0, dtype=torch.int32, device=self._device.where)
         # What `tables` is known to hold.
         self._known: Integers = np.empty(0, np.int32)
 
     def read(self, layer: int, slots: Sequence[int], /) -> Floats:
-        numbers = np.asarray(slots[:], np.int64)
-        if not 0 <= layer < len(self.layers) or ((numbers < 0) | (numbers >= self.slots)).any():
+        numbers, layers = np.asarray(slots[:], np.int64), self.entries.layers
+        if not 0 <= layer < len(layers) or ((numbers < 0) | (numbers >= self.entries.places)).any():
             raise ValueError("the cache has no such layer or slot")
         with self._device.running():
-            entries = self.layers[layer][self._device.tensor(numbers), ..., : self.head_size]
+            entries = layers[layer][self._device.tensor(numbers), ..., : self.shapes[layer].size]
             return self._device.download(entries.transpose(1, 2).float().contiguous())
-
-    def reserve(self, slots: int) -> None:
-        """It doubles if there is room, a layer at a time, so that it never exists twice."""
-        if slots <= self.slots:
-            return
-        with self._device.running():
-            self.workspace.forget_plans()
-            roomy = self.slots + self._device.free_memory() // 2 // self.slot_bytes
-            try:
-                self._resize(max(slots, min(roomy, max(_MIN_SLOTS, power_of_two(slots)))))
-            except torch.OutOfMemoryError:
-                # The layers that did grow would leave later requests no memory.
-                self._resize(self.slots)
-                raise
 
     @contextmanager
     def editing_tables(self, places: Sequence[tuple[int, Integers]]) -> Iterator[Integers]:
@@ -73,15 +116,3 @@ class DeviceCache:
         self._known[edits[:, 0]] = _UNKNOWN
         yield edits
         self._known[edits[:, 0]] = edits[:, 1]
-
-    def _layer(self, slots: int) -> torch.Tensor:
-        shape = slots, self.heads, 2, self.stride
-        return torch.zeros(shape, dtype=self.dtype, device=self._device.where)
-
-    def _resize(self, slots: int) -> None:
-        for at in range(len(self.layers)):
-            if len(self.layers[at]) != slots:
-                layer = self._layer(slots)
-                layer[: self.slots] = self.layers[at][: self.slots]
-                self.layers[at] = layer
-        self.slots = slots

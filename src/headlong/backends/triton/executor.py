@@ -11,7 +11,7 @@ from headlong.backends.triton.cache import DeviceCache
 from headlong.backends.triton.device import open_device
 from headlong.backends.triton.draft_loop import DeviceDraftLoop
 from headlong.backends.triton.head import DeviceHead
-from headlong.backends.triton.matrix import DeviceMatrix, pack
+from headlong.backends.triton.matrix import AnyMatrix, DeviceMatrix, pack, quantized_copy
 from headlong.backends.triton.plans import Workspace
 from headlong.backends.triton.program import DeviceProgram
 from headlong.core.batch import Floats
@@ -37,13 +37,11 @@ class TritonExecutor:
         gated: bool,
         precision: Precision,
         smoothing: Floats | None,
-    ) -> DeviceMatrix:
+    ) -> AnyMatrix:
         return pack(self.device, parts, gated, precision, smoothing)
 
-    def quantize(
-        self, matrix: DeviceMatrix, precision: Precision, smoothing: Floats
-    ) -> DeviceMatrix:
-        copy = matrix.quantized(precision, smoothing)
+    def quantize(self, matrix: AnyMatrix, precision: Precision, smoothing: Floats) -> DeviceMatrix:
+        copy = quantized_copy(matrix, precision, smoothing)
         # Whoever builds a copy bit by bit times each.
         self.device.wait()
         return copy
@@ -56,12 +54,16 @@ class TritonExecutor:
     ) -> DeviceCache:
         dtype = torch.float32 if precision == "full" else torch.bfloat16
         with self.device.running():
-            return DeviceCache(Workspace(self.device), len(layers), *layers[0], dtype)
+            return DeviceCache(Workspace(self.device), layers, dtype, states)
 
     def lm_head(
         self, matrix: DeviceMatrix, projection: op.Projection, screened: bool = False
     ) -> DeviceHead:
         return DeviceHead(matrix, projection)
+
+    def concatenate(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
+        with self.device.running():
+            return torch.cat(list(arrays))
 
     def to_host(self, array: torch.Tensor) -> Floats:
         with self.device.running():

@@ -1,7 +1,7 @@
 """Joins neighbouring operations that one kernel does, and puts their constants on the device."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 from headlong.backends.executor import Output, Step
 from headlong.backends.triton.cache import DeviceCache
 from headlong.backends.triton.linear import DeviceLinear, DeviceNorm
+from headlong.backends.triton.matrix import DeviceMatrix
+from headlong.core.batch import Floats
 from headlong.models import operations as op
 
 
@@ -24,13 +26,16 @@ class PrepareHeads:
     size: int
     angles: op.Buffer | None = None
     kv_layer: int | None = None
+    # Of heads that are wider than the `size` that is rotated.
+    head_size: int | None = None
 
 
 @dataclass(frozen=True)
 class FusedStep:
     operation: op.Operation | Output | PrepareHeads
-    # An embedding table, RoPE's frequencies or a distance bias.
-    table: torch.Tensor | None = None
+    # The operation's arrays of floats, by the name of their field.
+    arrays: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    table: DeviceMatrix | None = None
     linear: DeviceLinear | None = None
     norm: DeviceNorm | None = None
     attention_output: str | None = None
@@ -43,41 +48,45 @@ def fuse(steps: Sequence[Step], cache: DeviceCache) -> FusedSteps:
     """KeepOutputs is left out: it saves only a part of the last layer, and only in a prefill."""
     device, fused = cache.workspace.device, FusedSteps()
     # Layers share their distance bias.
-    biases: dict[int, torch.Tensor | None] = {}
+    uploaded: dict[int, torch.Tensor] = {}
+
+    def upload(array: Floats) -> torch.Tensor:
+        if id(array) not in uploaded:
+            uploaded[id(array)] = device.tensor(np.asarray(array, np.float32))
+        return uploaded[id(array)]
+
     rest = [step for step in steps if not isinstance(step.operation, op.KeepOutputs)]
     while rest:
         operation, matrix, attention_output = rest.pop()
         match operation:
             case op.StoreKV():
                 fused.append(_ending_in(operation, rest, cache))
-            case op.Rope(buffer, heads, angles):
-                fused.append(FusedStep(PrepareHeads(buffer, 0, heads, 0, angles.width, angles)))
+            case op.Rope(buffer, heads, angles, size):
+                rotating = PrepareHeads(buffer, 0, heads, 0, angles.width, angles, head_size=size)
+                fused.append(FusedStep(rotating))
             case op.Embed() | op.AddPositions():
-                fused.append(FusedStep(operation, matrix.weights))
-            case op.RopeTable(frequencies):
-                fused.append(FusedStep(operation, device.floats(frequencies)))
+                fused.append(FusedStep(operation, table=matrix))
             case op.Normalise(norm):
                 fused.append(FusedStep(operation, norm=DeviceNorm.of(device, norm)))
-            case op.Linear(projection):
-                fused.append(FusedStep(operation, linear=DeviceLinear.of(matrix, projection)))
-            case op.Attend(distance_bias=bias):
-                if id(bias) not in biases:
-                    biases[id(bias)] = device.floats(bias)
-                table = biases[id(bias)]
-                fused.append(FusedStep(operation, table, attention_output=attention_output))
+            case op.Linear(projection, routing=routing):
+                layer = DeviceLinear.of(matrix, projection, routing)
+                fused.append(FusedStep(operation, linear=layer))
             case _:
-                fused.append(FusedStep(operation))
+                fields = vars(operation).items()
+                arrays = {name: upload(one) for name, one in fields if isinstance(one, np.ndarray)}
+                fused.append(FusedStep(operation, arrays, attention_output=attention_output))
     return fused[::-1]
 
 
 def _ending_in(store: op.StoreKV, before: list[Step], cache: DeviceCache) -> FusedStep:
     """It takes the steps that it joins from the end of `before`."""
-    buffer, keys, size = store.buffer, cache.heads, cache.head_size
+    buffer, (keys, size) = store.buffer, cache.shapes[store.kv_layer]
     queries = store.offset // size
     rope = before[-1].operation if before else None
     if not (
         isinstance(rope, op.Rope)
         and rope.buffer is buffer
+        and rope.head_size in (None, size)
         and (rope.heads, rope.angles.width, queries * size) == (queries + keys, size, store.offset)
     ):
         return FusedStep(PrepareHeads(buffer, store.offset, 0, keys, size, None, store.kv_layer))

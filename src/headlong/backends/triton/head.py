@@ -36,7 +36,7 @@ _MAX_SWEPT = 8192
 
 class DeviceHead:
     def __init__(self, matrix: DeviceMatrix, projection: op.Projection) -> None:
-        if matrix.gated or not projection_fits(projection, matrix):
+        if matrix.gated or len(matrix.parts) > 1 or not projection_fits(projection, matrix):
             raise ValueError("the head does not fit its matrix")
         self._device, self._size, self._width = matrix.device, matrix.rows, matrix.inputs
         # Its own, since each head keeps the logits that it last prepared.

@@ -5,6 +5,7 @@ from itertools import chain
 
 import numpy as np
 
+from headlong.backends.executor import FORK, NONE, ZEROS, Walks
 from headlong.backends.triton.cache import Integers
 from headlong.backends.triton.kernels import indices
 from headlong.backends.triton.kernels.attention import SPLIT_KEYS
@@ -35,17 +36,49 @@ class PassLayout:
         self._work: tuple[list[int], list[int]] = [], []
         self._band, self._records, self._extras = band, list[int](), list[int]()
         self._table_end = 0
+        self._walks = Walks(np.empty((0, 4), np.int32), [0], 0)
         for rows in batch:
             if rows.tokens:
                 self._add(rows, crosses)
 
+    def walk(self, walks: Walks, snapshots: int, records: int) -> tuple[int, int]:
+        """From how many snapshots and records there are, to how many the walks need."""
+        steps, starts = np.asarray(walks.steps, np.int32), np.asarray(walks.starts)
+        if not (
+            steps.shape[1:] == (4,)
+            and starts[:1].tolist() == [0]
+            and starts[-1] == len(steps)
+            and (np.diff(starts) > 0).all()
+            and 0 <= walks.forks <= _native.MAX_SIZE
+        ):
+            raise ValueError("the walks do not fit their steps")
+        row, record, load, save = steps.T
+        replayed, first_load = record[row == NONE], load[starts[:-1]]
+        if not (
+            np.array_equal(np.sort(row[row != NONE]), np.arange(self.rows))
+            and ((first_load >= 0) | (first_load == ZEROS)).all()
+            and ((replayed >= 0) & (replayed < records)).all()
+            and ((record >= NONE) & (load < snapshots) & (save != ZEROS)).all()
+            and ((steps > FORK - walks.forks) & (steps < _native.MAX_SIZE)).all()
+        ):
+            raise ValueError("a row, a record, a snapshot or a fork of a walk is out of range")
+        self._walks = walks._replace(steps=steps)
+        return int(save.max(initial=NONE)) + 1, int(record.max(initial=NONE)) + 1
+
     def indices(self, table_edits: Integers) -> Integers:
-        own, cross = self._work
+        (own, cross), (steps, starts, forks) = self._work, self._walks
         work = _HEADER + len(self._records) + len(self._extras)
-        edits = work + len(own) + len(cross)
-        lists = len(table_edits), edits, len(own) // 4, work, len(cross) // 4, work + len(own)
-        listed = chain((self.rows, *lists, *self.longest), self._records, self._extras, own, cross)
-        return np.concatenate([np.fromiter(listed, np.int32, edits), table_edits.ravel()])
+        walks = work + len(own) + len(cross)
+        first_step = walks + len(starts)
+        header = (
+            *(self.rows, len(table_edits), first_step + steps.size),
+            *(len(own) // 4, work, len(cross) // 4, work + len(own)),
+            *(*self.longest, len(starts) - 1, walks, forks),
+        )
+        bounds = (first_step + 4 * start for start in starts)
+        listed = chain(header, self._records, self._extras, own, cross, bounds)
+        parts = np.fromiter(listed, np.int32, first_step), steps.ravel(), table_edits.ravel()
+        return np.concatenate(parts)
 
     def _add(self, rows: SequenceRows, crosses: bool) -> None:
         self._check(rows)

@@ -9,6 +9,8 @@ import torch
 
 from headlong.backends.triton.device import Device
 
+# A row-wise program takes about this many floats, unless a norm needs more together.
+TILE_FLOATS = 1024
 _MIN_BUFFER_BYTES = 2**16
 
 

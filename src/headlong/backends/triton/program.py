@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from headlong.backends.executor import Output, Step
+from headlong.backends.executor import Output, Step, Walks
 from headlong.backends.triton.attention import band_rows, partial_buffers
 from headlong.backends.triton.cache import DeviceCache
 from headlong.backends.triton.fit import check_steps
@@ -14,6 +14,7 @@ from headlong.backends.triton.fusion import fuse
 from headlong.backends.triton.layout import PassLayout
 from headlong.backends.triton.planner import Planner, output_buffer
 from headlong.backends.triton.plans import Launch, padded_rows
+from headlong.backends.triton.recurrence import fork_buffer
 from headlong.core import _native
 from headlong.core.batch import Floats, SequenceRows
 from headlong.models import operations as op
@@ -28,7 +29,9 @@ class DeviceProgram:
         self._parts = Counter[tuple[str, int]]()
         # The outputs of attention weights, and whether each is of cross-attention.
         self._weights: dict[str, int] = {}
-        self._band, self._heads, self._crosses = _native.MAX_SIZE, 0, False
+        self._band, self._crosses, self._recurrent = _native.MAX_SIZE, False, False
+        # Of each kind of attention layer: the count of its query heads, and their size.
+        self._heads = set[tuple[int, int]]()
         self._tokens = self._positions = _native.MAX_SIZE + 1
         self._embedded_widths, self._loaded_widths = set[int](), set[int]()
         for step in steps:
@@ -38,16 +41,20 @@ class DeviceProgram:
         match step.operation:
             case Output(name, buffer):
                 self._parts[name, buffer.width] += 1
-            case op.Embed(_, _, out):
+            case op.Embed(_, _, out, takes_vectors):
                 self._tokens = min(self._tokens, step.matrix.rows)
-                self._embedded_widths.add(out.width)
+                if takes_vectors:
+                    self._embedded_widths.add(out.width)
             case op.Load(out):
                 self._loaded_widths.add(out.width)
             case op.AddPositions(_, offset):
                 self._positions = min(self._positions, step.matrix.rows - offset)
-            case op.Attend(heads=heads, cross=cross):
+            case op.Convolve() | op.Scan():
+                self._recurrent = True
+            case op.Attend(heads=heads, cross=cross, kv_layer=layer):
                 self._band = min(self._band, band_rows(step.operation, self._cache))
-                self._heads, self._crosses = max(self._heads, heads), self._crosses or cross
+                self._heads.add((heads, self._cache.shapes[layer].size))
+                self._crosses = self._crosses or cross
                 if step.attention_output:
                     self._weights[step.attention_output] = int(cross)
 
@@ -55,13 +62,15 @@ class DeviceProgram:
         return Planner(self._steps, self._cache, rows, vector_width).launches
 
     def __call__(
-        self, batch: Sequence[SequenceRows], vectors: Floats | None
+        self, batch: Sequence[SequenceRows], vectors: Floats | None, walks: Walks | None = None
     ) -> dict[str, torch.Tensor]:
         layout = PassLayout(batch, self._band, self._crosses)
         vectors = self._check(layout, vectors)
         try:
             with self._device.running():
                 if layout.rows:
+                    if self._recurrent:
+                        self._make_room_for(walks, layout)
                     self._run(layout, vectors)
                 return self._outputs(layout, batch)
         except MemoryError:
@@ -81,14 +90,24 @@ class DeviceProgram:
             raise ValueError("the vectors do not fit the rows that need them")
         return np.array(vectors[:needed], np.float32, order="C")
 
+    def _make_room_for(self, walks: Walks | None, layout: PassLayout) -> None:
+        if walks is None:
+            raise ValueError("a recurrent program needs walks that fit its rows")
+        cache = self._cache
+        snapshots, records = layout.walk(walks, cache.snapshots.places, cache.records.places)
+        cache.snapshots.reserve(snapshots)
+        cache.records.reserve(records)
+        fork_buffer(cache, len(walks.starts) - 1, walks.forks)
+
     def _run(self, layout: PassLayout, vectors: Floats) -> None:
         cache, workspace, device = self._cache, self._workspace, self._device
         rows, width = padded_rows(layout.rows), vectors.shape[1]
         cache.reserve(layout.slots_written)
-        if layout.slots_read > cache.slots:
+        if layout.slots_read > cache.entries.places:
             raise ValueError("a row sees a slot that was never written")
         # Buffers whose size depends on the lengths grow here, since a plan knows none.
-        partial_buffers(cache, max(layout.partials) * self._heads)
+        for heads, size in self._heads:
+            partial_buffers(cache, max(layout.partials) * heads, size)
         for name, cross in self._weights.items():
             workspace.flat(("output", name), torch.float32, layout.outputs * layout.longest[cross])
         if width:

@@ -103,6 +103,23 @@ def stage(
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the exponential form would lose digits, so there it is Taylor's series."""
+    square = x * x
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+    return tl.where(tl.abs(x) < 0.3, x + x * square * series, 1 - 2 / (1 + tl.exp(2 * x)))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    # The quotient undoes the rounding of this sum, which would swamp a short time step.
+    total = 1 + small
+    log = tl.where(total == 1, small, tl.log(total) * small / (total - 1))
+    return tl.where(x > 0, x + log, log)
+
+
+@triton.jit
 def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     if activation == "relu":
         x = tl.where(x < 0, 0.0, x)  # Unlike tl.maximum, this keeps a NaN.
@@ -112,4 +129,21 @@ def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif activation == "gelu_tanh":
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif activation == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif activation == "tanh":
+        x = tanh(x)
+    else:
+        tl.static_assert(activation == "none")
     return x
+
+
+@triton.jit
+def gate(gates: tl.tensor, values: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    if activation == "clamped_swiglu":
+        gates = tl.where(gates > 7, 7.0, gates)
+        values = tl.where(values > 7, 7.0, tl.where(values < -7, -7.0, values)) + 1
+        gates = gates / (1 + tl.exp(-1.702 * gates))
+    else:
+        gates = activate(gates, activation)
+    return gates * values

@@ -18,6 +18,7 @@ from headlong.backends.triton.kernels.arithmetic import (
     precise_product,
     product,
     stage,
+    tanh,
 )
 from headlong.backends.triton.kernels.indices import (
     EXTRAS,
@@ -78,6 +79,13 @@ def _bias(bias: tl.tensor, head: tl.tensor, distance: tl.tensor, reach: tl.const
 
 
 @triton.jit
+def _capped(scores: tl.tensor, softcap: tl.constexpr) -> tl.tensor:
+    if softcap is not None:
+        scores = tanh(scores / softcap) * softcap
+    return scores
+
+
+@triton.jit
 def _multiply(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """In the precision of `right`, which comes from the cache."""
     if right.dtype == tl.bfloat16:
@@ -107,11 +115,16 @@ def attend(
     window: tl.constexpr,
     radius: tl.constexpr,
     reach: tl.constexpr,
+    softcap: tl.constexpr,
     tile_queries: tl.constexpr,
     tile_keys: tl.constexpr,
     block: tl.constexpr,
+    chunk: tl.constexpr,
 ) -> None:
-    """For each split and query: the highest score, the sum of the weights, and the mixed values."""
+    """For each split and query: the highest score, the sum of the weights, and the mixed values.
+
+    Queries that would not fit in registers are read again for each tile, a `chunk` at a time.
+    """
     group: tl.constexpr = heads // key_heads
     mask: tl.constexpr = MASK + cross * MASK_FIELDS
     work = indices + tl.load(indices + WORK + 2 * cross + 1)
@@ -135,8 +148,9 @@ def attend(
         shared = tl.where(own, field_of(indices, first_row, mask + PREFIX, own), last)
         position = field_of(indices, row, POSITION, live)
         asked = live[:, None] & (lane < size)
-        at = queries + (row.to(tl.int64) * stride + head * size)[:, None] + lane
-        q = tl.load(at, asked, other=0.0)
+        at = queries + (row.to(tl.int64) * stride + head * size)[:, None]
+        if chunk == block:
+            q = tl.load(at + lane, asked, other=0.0)
         peak = tl.full((tile_queries,), -INFINITY, tl.float32)
         total = tl.zeros((tile_queries,), tl.float32)
         mixed = tl.zeros((tile_queries, block), tl.float32)
@@ -145,10 +159,17 @@ def attend(
             slot = _slots(table, extras, key, shared, last)
             entry = cache + (slot * key_heads + tl.program_id(1))[:, None] * (2 * cache_stride)
             stored = (key < last)[:, None] & (lane < cache_stride)
-            keys = tl.load(entry + lane, stored, other=0.0)
-            values = tl.load(entry + cache_stride + lane, stored, other=0.0)
             scores = tl.zeros((tile_queries, tile_keys), tl.float32)
-            scores = _multiply(q, tl.trans(keys), scores) * scale
+            if chunk == block:
+                scores = _multiply(q, tl.trans(tl.load(entry + lane, stored, other=0.0)), scores)
+            else:
+                for first_lane in range(0, cache_stride, chunk):
+                    some = first_lane + tl.arange(0, chunk)[None, :]
+                    part = tl.load(at + some, live[:, None] & (some < size), other=0.0)
+                    keys = tl.load(entry + some, (key < last)[:, None] & (some < cache_stride), 0.0)
+                    scores = _multiply(part, tl.trans(keys), scores)
+            values = tl.load(entry + cache_stride + lane, stored, other=0.0)
+            scores = _capped(scores * scale, softcap)
             seen = (begin[:, None] <= key[None, :]) & (key[None, :] < end[:, None])
             if bias is not None:
                 distance = key[None, :] - position[:, None]
@@ -171,6 +192,7 @@ def merge_splits(
     indices: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
     staged: tl.tensor,
@@ -197,8 +219,11 @@ def merge_splits(
     begin, end = _attended(indices, row, live, mask, window, radius)
     begin, end = begin // SPLIT_KEYS, (end + SPLIT_KEYS - 1) // SPLIT_KEYS
     base = field_of(indices, row, mask + PARTIALS, live)
-    peak = tl.full((tile_heads, 1), -INFINITY, tl.float32)
-    total = tl.zeros((tile_heads, 1), tl.float32)
+    if sinks is None:
+        peak = tl.full((tile_heads, 1), -INFINITY, tl.float32)
+        total = tl.zeros((tile_heads, 1), tl.float32)
+    else:
+        peak, total = tl.load(sinks + head), tl.full((tile_heads, 1), 1.0, tl.float32)
     mixed = tl.zeros((tile_heads, block), tl.float32)
     first = tl.min(tl.where(live, begin, _FAR)) // MERGED_SPLITS * MERGED_SPLITS
     for start in range(first, tl.max(end), MERGED_SPLITS):
@@ -243,6 +268,7 @@ def mean_weights(
     window: tl.constexpr,
     radius: tl.constexpr,
     reach: tl.constexpr,
+    softcap: tl.constexpr,
     tile_keys: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -268,7 +294,7 @@ def mean_weights(
                 q = narrow(q).to(tl.float32)
             entry = (slot * key_heads + head // (heads // key_heads)) * (2 * cache_stride)
             keys = tl.load(cache + entry[:, None] + lane, seen[:, None] & (lane < size), other=0.0)
-            scores = tl.sum(q * keys.to(tl.float32), 1) * scale
+            scores = _capped(tl.sum(q * keys.to(tl.float32), 1) * scale, softcap)
             if bias is not None:
                 distance = key - field_of(indices, row, POSITION, live)
                 scores += tl.load(_bias(bias, head, distance, reach))

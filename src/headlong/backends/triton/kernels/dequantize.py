@@ -23,15 +23,15 @@ SPREAD_NIBBLES = tl.constexpr("""{
 
 
 @triton.jit
-def nibbles_of(tile: tl.tensor) -> tl.tensor:
-    """The codes in the low nibbles, and those in the high ones."""
+def nibbles_of(tile: tl.tensor, zero: tl.constexpr) -> tl.tensor:
+    """The codes in the low nibbles, and those in the high ones, less `zero`."""
     if INTERPRETED:
         low, high = (tile & 15).to(tl.float32) + 128, (tile >> 4).to(tl.float32) + 128
     else:
         low, high = tl.inline_asm_elementwise(
             SPREAD_NIBBLES, "=r,=r,=r,=r,r", [tile], (tl.bfloat16, tl.bfloat16), True, 4
         )
-    return low - 136.0, high - 136.0
+    return low - (128.0 + zero), high - (128.0 + zero)
 
 
 @triton.jit

@@ -11,7 +11,11 @@ TABLE_EDITS = tl.constexpr(1)
 WORK = tl.constexpr(3)
 # The longest table, and then the longest source.
 LONGEST = tl.constexpr(7)
-HEADER = tl.constexpr(9)
+# The count of walks, and a list of where each one's steps start, and then the end.
+WALKS = tl.constexpr(9)
+# The most forks that a walk has.
+FORKS = tl.constexpr(11)
+HEADER = tl.constexpr(12)
 
 # A row's record. VECTOR and OUTPUT are its numbers among the rows that have one, or -1.
 TOKEN = tl.constexpr(0)

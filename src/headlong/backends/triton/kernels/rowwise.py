@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from headlong.backends.triton.kernels.arithmetic import activate, narrow, stage
+from headlong.backends.triton.kernels.arithmetic import activate, gate, narrow, stage
+from headlong.backends.triton.kernels.blocks import block_weights
 from headlong.backends.triton.kernels.indices import POSITION, ROWS, SLOT, field_of
 
 # Anything larger would round to infinity in bfloat16.
@@ -15,8 +16,12 @@ _NAN_BITS = tl.constexpr(0x7FC00000)
 def move_rows(
     indices: tl.tensor,
     source: tl.tensor,
+    words: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
+    blocks: tl.constexpr,
+    padded_width: tl.constexpr,
+    word_stride: tl.constexpr,
     source_stride: tl.constexpr,
     out_stride: tl.constexpr,
     width: tl.constexpr,
@@ -26,7 +31,11 @@ def move_rows(
     tile_rows: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """A field of a row's record may say which row is read, or written. If it is -1, none is."""
+    """A field of a row's record may say which row is read, and one which is written.
+
+    Where those are -1, zeros are read and nothing is written. The source may be a table in
+    `blocks`.
+    """
     rows = tl.load(indices + ROWS)
     if tl.program_id(0) * tile_rows >= rows:
         return
@@ -37,9 +46,15 @@ def move_rows(
         read = field_of(indices, row, source_field, row < rows)
     if out_field is not None:
         written = field_of(indices, row, out_field, row < rows)
-    mask = (row < rows) & (read >= 0) & (written >= 0) & (column < width)
-    values = tl.load(source + read.to(tl.int64) * source_stride + column, mask, other=0.0)
-    values = values.to(tl.float32) * scale
+    mask = (row < rows) & (written >= 0) & (column < width)
+    found, read = mask & (read >= 0), tl.maximum(read, 0).to(tl.int64)
+    source += read * source_stride
+    if blocks is None:
+        values = tl.load(source + column, found, other=0.0).to(tl.float32) * scale
+    else:
+        words += read * word_stride
+        values = block_weights(source, words, tl.minimum(column, width - 1), blocks, padded_width)
+        values = tl.where(found, values, 0.0) * scale
     out += written.to(tl.int64) * out_stride + column
     if add:
         values += tl.load(out, mask, other=0.0)
@@ -48,10 +63,58 @@ def move_rows(
 
 
 @triton.jit
+def multiply_rows(
+    indices: tl.tensor,
+    source: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    staged: tl.tensor,
+    input_scales: tl.tensor,
+    scale: tl.tensor,
+    slope: tl.tensor,
+    source_stride: tl.constexpr,
+    gate_stride: tl.constexpr,
+    out_stride: tl.constexpr,
+    width: tl.constexpr,
+    one_gate: tl.constexpr,
+    activation: tl.constexpr,
+    period: tl.constexpr,
+    add: tl.constexpr,
+    staged_stride: tl.constexpr,
+    staged_pieces: tl.constexpr,
+    tile_rows: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """Multiply; or with a `period`, ScaleByPosition."""
+    rows = tl.load(indices + ROWS)
+    if tl.program_id(0) * tile_rows >= rows:
+        return
+    row = (tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * block + tl.arange(0, block))[None, :]
+    mask = (row < rows) & (column < width)
+    values = tl.load(source + row * source_stride + column, mask, other=0.0)
+    if gates is not None:
+        gates += row * gate_stride + (0 * column if one_gate else column)
+        values *= activate(tl.load(gates, mask, other=0.0), activation)
+    if period is not None:
+        periods = field_of(indices, row, POSITION, row < rows) // period
+        values *= 1 + slope * tl.log(1 + periods.to(tl.float32))
+    values *= scale
+    out += row * out_stride + column
+    if add:
+        values += tl.load(out, mask, other=0.0)
+    tl.debug_barrier()
+    tl.store(out, values, mask)
+    if staged is not None:
+        stage(values, row, column, mask, staged, input_scales, staged_stride, staged_pieces)
+
+
+@triton.jit
 def rope_table(
     indices: tl.tensor,
     frequencies: tl.tensor,
     out: tl.tensor,
+    scale: tl.tensor,
     stride: tl.constexpr,
     count: tl.constexpr,
     tile_rows: tl.constexpr,
@@ -63,8 +126,8 @@ def rope_table(
     position = field_of(indices, row, POSITION, row < rows).to(tl.float32)
     angles = position * tl.load(frequencies + column, column < count, other=0.0)
     mask = (row < rows) & (column < count)
-    tl.store(out + row * stride + column, tl.cos(angles), mask)
-    tl.store(out + row * stride + count + column, tl.sin(angles), mask)
+    tl.store(out + row * stride + column, tl.cos(angles) * scale, mask)
+    tl.store(out + row * stride + count + column, tl.sin(angles) * scale, mask)
 
 
 @triton.jit
@@ -90,6 +153,7 @@ def _normalised(
 @triton.jit
 def _total(
     source: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
     column: tl.tensor,
     inside: tl.tensor,
@@ -97,9 +161,12 @@ def _total(
     stride: tl.constexpr,
     splits: tl.constexpr,
 ) -> tl.tensor:
-    total = tl.load(source + column, live & inside, other=0.0)
-    for split in tl.static_range(1, splits):
-        total += tl.load(source + split * stride + column, live & inside, other=0.0)
+    total = tl.zeros((source.shape[0], column.shape[1]), tl.float32)
+    for split in tl.static_range(splits):
+        part = tl.load(source + split * stride + column, live & inside, other=0.0)
+        if factors is not None:
+            part *= tl.load(factors + split, live, other=0.0)
+        total += part
     if bias is not None:
         total += tl.load(bias + column, inside, other=0.0)
     return total
@@ -109,6 +176,7 @@ def _total(
 def finish_rows(
     indices: tl.tensor,
     source: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
@@ -117,15 +185,18 @@ def finish_rows(
     staged_bias: tl.tensor,
     staged: tl.tensor,
     input_scales: tl.tensor,
+    scale: tl.tensor,
     epsilon: tl.tensor,
     staged_epsilon: tl.tensor,
     source_stride: tl.constexpr,
+    factor_stride: tl.constexpr,
     out_stride: tl.constexpr,
     width: tl.constexpr,
     groups: tl.constexpr,
     splits: tl.constexpr,
     activation: tl.constexpr,
     gated: tl.constexpr,
+    interleaved: tl.constexpr,
     add: tl.constexpr,
     staged_stride: tl.constexpr,
     staged_pieces: tl.constexpr,
@@ -134,8 +205,9 @@ def finish_rows(
 ) -> None:
     """All that lies between two products, of which every part is optional.
 
-    It sums the splits of the first, applies a bias and an activation or else a norm, and writes or
-    adds that to `out`. Then it normalises the result for the second product, and stages it.
+    It sums the splits of the first, or its experts' results times their `factors`. It applies a
+    bias and an activation or else a norm, and writes or adds that to `out`. Then it normalises the
+    result for the second product, and stages each group as a row.
     """
     rows = tl.load(indices + ROWS)
     if tl.program_id(0) * tile_rows >= rows * groups:
@@ -145,13 +217,16 @@ def finish_rows(
     column = (tl.program_id(1) * block + tl.arange(0, block))[None, :]
     live, inside = row < rows, column < width
     source += row.to(tl.int64) * (splits * source_stride) + offset
+    if factors is not None:
+        factors += row * factor_stride
     if gated:
-        gates = _total(source, bias, 2 * column, inside, live, source_stride, splits)
-        ups = _total(source, bias, 2 * column + 1, inside, live, source_stride, splits)
-        values = activate(gates, activation) * ups
+        first, second = (2 * column, 2 * column + 1) if interleaved else (column, width + column)
+        gates = _total(source, factors, bias, first, inside, live, source_stride, splits)
+        ups = _total(source, factors, bias, second, inside, live, source_stride, splits)
+        values = gate(gates, ups, activation) * scale
     else:
-        values = _total(source, bias, column, inside, live, source_stride, splits)
-        values = activate(values, activation)
+        values = _total(source, factors, bias, column, inside, live, source_stride, splits)
+        values = activate(values, activation) * scale
     if norm_weight is not None:
         values = _normalised(values, column, norm_weight, norm_bias, epsilon, width)
     if out is not None:
@@ -164,7 +239,7 @@ def finish_rows(
         values = _normalised(values, column, staged_weight, staged_bias, staged_epsilon, width)
     if staged is not None:
         stage(
-            values, row, column, live & inside, staged, input_scales, staged_stride, staged_pieces
+            values, unit, column, live & inside, staged, input_scales, staged_stride, staged_pieces
         )
 
 
@@ -188,13 +263,15 @@ def prepare_heads(
     query_heads: tl.constexpr,
     key_heads: tl.constexpr,
     size: tl.constexpr,
+    head_stride: tl.constexpr,
     cache_stride: tl.constexpr,
     tile_heads: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     """Normalises and rotates a row's queries and keys, and caches its keys and values.
 
-    Each of the three is optional. `norm_weights` are the queries' and then the keys'.
+    Each of the three is optional. `norm_weights` are the queries' and then the keys'. Heads
+    that are only rotated may be wider than `size`.
     """
     heads: tl.constexpr = query_heads + key_heads
     half: tl.constexpr = (size + 1) // 2
@@ -205,7 +282,7 @@ def prepare_heads(
     row, head, lane = unit // heads, unit % heads, tl.arange(0, block)[None, :]
     in_x, in_y = (row < rows) & (lane < half), (row < rows) & (lane < size - half)
     is_key = head >= query_heads
-    buffer += row.to(tl.int64) * stride + head * size + lane
+    buffer += row.to(tl.int64) * stride + head * head_stride + lane
     x, y = tl.load(buffer, in_x, other=0.0), tl.load(buffer + half, in_y, other=0.0)
     if norm_weights is not None:
         weights = norm_weights + tl.where(is_key, size, 0) + lane
