@@ -82,12 +82,14 @@ def _on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu:
     device, precision = find_gpu(options.device), options.precision
     executor = TritonExecutor(device)
     require_fit(architecture, precision, executor.available_memory())
+    tried = _needs_trial(device.type)
+    # This comes first, because a GPU that holds the model may have no room for more layers.
+    if tried and not trial.computes_alike(
+        [executor, NativeExecutor(options.threads)], architecture, precision
+    ):
+        raise HeadlongError("Its layers do not give the native engine's result.")
     backend = assemble(executor, architecture, precision)
-    if _needs_trial(device.type):
-        if not trial.computes_alike(
-            [executor, NativeExecutor(options.threads)], architecture, precision
-        ):
-            raise HeadlongError("Its first layer does not give the native engine's result.")
+    if tried:
         if not trial.is_batch_invariant(backend, architecture.context_length):
             raise HeadlongError("One row and many do not give the same bits on this GPU.")
         if not trial.selects_as_the_host(backend):

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from headlong.backends.abridged import abridged
 from headlong.backends.assembly import assemble
 from headlong.backends.base import Backend
 from headlong.backends.executor import Executor
-from headlong.checkpoint.tensors import Tensor
 from headlong.core import _native
 from headlong.core.batch import Floats, Scores, SequenceRows
 from headlong.core.draft import ROOT, Draft, Origin
@@ -23,7 +23,6 @@ from headlong.models import operations as op
 # The draft then crosses the first boundary between attention's splits.
 _PROMPT, _DRAFTED = 254, 3
 _SOURCE, _NEIGHBOUR = 21, 7
-_SAMPLED_ROWS = 256
 # Of the root mean square of the logits. The lower precisions round otherwise on each back end.
 _FULL_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
 _SAMPLERS = (1.5, 0, 1.0, 0.0), (3.0, 20, 0.9, 0.0), (2.0, 0, 0.8, 0.001)
@@ -52,6 +51,11 @@ def is_batch_invariant(backend: Backend, longest: int) -> bool:
         tree = Draft(nodes, parents, [Origin.MODEL] * len(nodes))
         _, scores = backend.decoder.run([beside.rows(neighbour), drafting.rows(prompt, tree)])
         found = [_summary(scores, row) for row in range(0, len(nodes) + 1, 2)]
+        if drafted:
+            # A recurrent layer goes on from what it recorded of the accepted rows.
+            drafting.accept(range(1, len(nodes) - 1, 2))
+            found.append(_summary(backend.decoder.run([drafting.rows(drafted[-1:])])[0], 0))
+            expected.append(expected[-1])
     return found == expected[-len(found) :]
 
 
@@ -78,15 +82,15 @@ def selects_as_the_host(backend: Backend) -> bool:
 def computes_alike(
     executors: Sequence[Executor], architecture: op.Architecture, precision: Precision
 ) -> bool:
-    """Whether two executors agree on the decoder's first layer, whose shapes the others share."""
-    error = first_layer_error(executors, architecture, precision)
+    """Whether two executors agree on one block of each kind that the decoder has."""
+    error = relative_error(executors, architecture, precision)
     return error < (_FULL_TOLERANCE if precision == "full" else _ROUNDED_TOLERANCE)
 
 
-def first_layer_error(
+def relative_error(
     executors: Sequence[Executor], architecture: op.Architecture, precision: Precision
 ) -> float:
-    cut, results = _first_layer(architecture), list[Floats]()
+    cut, results = abridged(architecture), list[Floats]()
     for executor in executors:
         backend = assemble(executor, cut, precision)
         count = min(_SOURCE, architecture.positions or _SOURCE)
@@ -97,26 +101,6 @@ def first_layer_error(
             results.append(np.array([scores.logits(row) for row in range(count)]))
     found, expected = results
     return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30))
-
-
-def _first_layer(architecture: op.Architecture) -> op.Architecture:
-    """With a sample of the vocabulary."""
-    decoder, head = architecture.decoder, architecture.head
-    (weights,) = head.weights
-    sample = slice(None, None, max(1, weights.shape[0] // _SAMPLED_ROWS))
-
-    def sampled(tensor: Tensor) -> Tensor:
-        return tensor.rows(slice(weights.shape[0])).rows(sample)
-
-    end = op.layer_bounds(decoder.blocks, len(decoder.operations))[1]
-    operations = [
-        replace(one, table=sampled(one.table)) if isinstance(one, op.Embed) else one
-        for one in decoder.operations[:end]
-    ]
-    hidden = next(one.out for one in operations if isinstance(one, op.Embed))
-    bias = None if head.bias is None else head.bias[sample].copy()
-    head = replace(head, weights=(sampled(weights),), bias=bias)
-    return replace(architecture, encoder=None, decoder=op.Program(operations, hidden), head=head)
 
 
 def _open(backend: Backend, slots: SlotAllocator) -> closing[CachedSequence]:

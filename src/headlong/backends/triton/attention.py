@@ -79,7 +79,7 @@ def attention_launches(
             partials=partials,
             statistics=statistics,
             tile_queries=_tile_queries(attend, cache),
-            chunk=block if rounded or block <= _MAX_PRECISE_QUERY else _MAX_PRECISE_QUERY // 2,
+            chunk=block if rounded or block <= _MAX_PRECISE_QUERY else _MAX_PRECISE_QUERY // 4,
             num_warps=4,
             # The slots are loaded two tiles ahead of their keys, and those two ahead of their use.
             num_stages=5 if rounded else 2,

@@ -1,17 +1,20 @@
 """What the kernels need of a GPU, and of a model."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 from triton import knobs
 
-from headlong.backends.triton.fit import MAX_GROUP, MAX_HEAD_SIZE
-from headlong.checkpoint.tensors import Tensor
+from headlong.backends.packing import Packer
+from headlong.backends.recurrent.programs import sequence_bytes
+from headlong.backends.triton import fit
 from headlong.core.errors import HeadlongError
 from headlong.core.precision import Precision
 from headlong.models import operations as op
 
 # Ampere, the first with tensor cores for bfloat16.
 _MIN_CAPABILITY = 8, 0
-_BYTES = {"bfloat16": 2, "int8": 8.5 / 8, "int4": 4.5 / 8}
 # A model fits if this much context does too, or all that it has.
 _MIN_CONTEXT = 8192
 # For activations, logits and kernels.
@@ -39,11 +42,9 @@ def find_gpu(name: str) -> torch.device:
 
 
 def require_fit(architecture: op.Architecture, precision: Precision, free_bytes: int) -> None:
-    heads = architecture.heads
-    if heads.size > MAX_HEAD_SIZE or heads.queries > MAX_GROUP * heads.keys:
-        raise HeadlongError(
-            f"Its heads are at most {MAX_HEAD_SIZE} wide, and {MAX_GROUP} for each key head."
-        )
+    for what, count, most in _extents(architecture):
+        if count > most:
+            raise HeadlongError(f"The model has {count} {what}, and the kernels take {most}.")
     if (needed := needed_bytes(architecture, precision)) > free_bytes:
         raise HeadlongError(
             f"The model needs {needed / 2**30:.1f} GiB in the precision {precision}, and the GPU "
@@ -52,19 +53,36 @@ def require_fit(architecture: op.Architecture, precision: Precision, free_bytes:
 
 
 def needed_bytes(architecture: op.Architecture, precision: Precision) -> int:
+    operations, (head,) = _operations(architecture), architecture.head.weights
+    weights = Packer.planned_bytes(architecture, precision)
+    is_tied = any(isinstance(one, op.Embed) and one.table is head for one in operations)
+    if is_tied and (precision, head.dtype) == ("bfloat16", "BF16"):
+        weights -= 2 * math.prod(head.shape)  # The head is then held as stored, and is the table.
+    context = min(_MIN_CONTEXT, architecture.context_length)
+    floats = context * sum(2 * heads * size for heads, size in architecture.kv_shapes)
+    tables = (one for one in operations if isinstance(one, op.RopeTable))
+    if any(one.long_frequencies is not None and one.long_from < context for one in tables):
+        floats *= 2
+    cache = floats * (4 if precision == "full" else 2) + sequence_bytes(architecture.state_shapes)
+    return weights + cache + _WORKING_BYTES
+
+
+def _extents(architecture: op.Architecture) -> Iterator[tuple[str, int, int]]:
+    """What the kernels limit: its name, how many the model has, and the limit."""
+    shapes = architecture.kv_shapes
+    for one in _operations(architecture):
+        match one:
+            case op.Attend(kv_layer=layer, heads=heads):
+                yield "floats in a head", shapes[layer].size, fit.MAX_HEAD_SIZE
+                yield "query heads for each key head", heads // shapes[layer].heads, fit.MAX_GROUP
+            case op.Route(logits):
+                yield "experts", logits.width, fit.MAX_EXPERTS
+            case op.Convolve(weights=weights):
+                yield "taps in a convolution", len(weights), fit.MAX_TAPS
+            case op.Scan(keys=keys, key_heads=heads):
+                yield "floats in a recurrent layer's key", keys.width // heads, fit.MAX_STATE_KEY
+
+
+def _operations(architecture: op.Architecture) -> list[op.Operation]:
     programs = filter(None, [architecture.encoder, architecture.decoder])
-    operations = [one for program in programs for one in program.operations]
-    layers = {w for one in operations if isinstance(one, op.Linear) for w in one.projection.weights}
-    tables = {one.table for one in operations if isinstance(one, op.Embed | op.AddPositions)}
-    (head,) = architecture.head.weights
-
-    def size(tensor: Tensor, precision: Precision) -> float:
-        return tensor.stored.size * _BYTES.get(precision, tensor.stored.itemsize)
-
-    weights = sum(size(one, precision) for one in layers) + sum(size(one, "full") for one in tables)
-    as_stored = precision == "full" or (precision, head.dtype) == ("bfloat16", "BF16")
-    if not (head in tables and as_stored):
-        weights += size(head, "int8" if precision == "int4" else precision)
-    heads, context = architecture.heads, min(_MIN_CONTEXT, architecture.context_length)
-    floats = context * architecture.kv_layers * heads.keys * 2 * heads.size
-    return int(weights) + floats * (4 if precision == "full" else 2) + _WORKING_BYTES
+    return [one for program in programs for one in program.operations]

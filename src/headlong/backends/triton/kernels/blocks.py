@@ -63,7 +63,9 @@ def _less(byte: tl.tensor, zero: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _looked_up(nibble: tl.tensor) -> tl.tensor:
-    eight = tl.where(nibble < 8, tl.full((), _IQ4_LOW, tl.uint64), tl.full((), _IQ4_HIGH, tl.uint64))
+    eight = tl.where(
+        nibble < 8, tl.full((), _IQ4_LOW, tl.uint64), tl.full((), _IQ4_HIGH, tl.uint64)
+    )
     return _less((eight >> ((nibble & 7) * 8).to(tl.uint64)).to(tl.int32) & 255, 128)
 
 
@@ -77,7 +79,7 @@ def _integers(
     elif name == "MXFP4":
         # E2M1's bits in their places in a float16. This gives twice its value, as GGML does.
         integers = _half((code << 9 | code << 12) & 0x8E00) * 2.0**15
-    elif name == "IQ4_NL" or name == "IQ4_XS":  # noqa: SIM109
+    elif name == "IQ4_NL" or name == "IQ4_XS":
         integers = _looked_up(code)
     else:
         bits: tl.constexpr = high_bits(name)
@@ -107,7 +109,7 @@ def _scales(
         own, pair = _field(words, group, 16), tl.load(words + groups // 2 + block)
         scale = _half(pair) * _less(own & 255, 0)
         offset = -(_half(pair >> 16) * _less(own >> 8 & 255, 0))
-    elif name == "Q6_K" or name == "IQ4_XS":  # noqa: SIM109
+    elif name == "Q6_K" or name == "IQ4_XS":
         own, shared = _field(words, group, 8), _field(words + groups // 4, block, 16)
         scale = _half(shared) * _less(own & 255, 128)
     else:
@@ -145,7 +147,7 @@ def _pair_of_groups(
     else:
         tile = tl.load(codes + group // 2 * size + lane)
         low, high = tile.to(tl.int32) & 15, tile.to(tl.int32) >> 4
-    if name == "Q4_0" or name == "Q4_K":  # noqa: SIM109
+    if name == "Q4_0" or name == "Q4_K":
         first, second = nibbles_of(tile, _zero(name))
     else:
         first = _integers(low, words, group, lane, name).to(tl.int32, bitcast=True)
