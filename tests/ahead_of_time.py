@@ -16,8 +16,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from headlong.backends import assembly, packing
+from headlong.backends.executor import Output, Step
 from headlong.backends.triton import matrix
 from headlong.backends.triton.executor import TritonExecutor
+from headlong.checkpoint.block_formats import block_format
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.models import find_architecture
@@ -61,6 +63,49 @@ CONFIGS = {
         "n_head": 12,
         "n_layer": 1,
     },
+    "qwen3.5-35b-a3b": {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "vocab_size": 248320,
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    "gemma-4-26b-a4b": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 1,
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "gpt-oss-120b": {
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "num_hidden_layers": 1,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_attention_heads": 64,
+    },
 }
 
 
@@ -68,10 +113,19 @@ class Shapes:
     """Weights that take no memory."""
 
     def __init__(self, dtype):
-        self.zero = np.zeros(1, dtype)
+        self.blocks = block_format(dtype)
+        self.zero = np.zeros(1, self.blocks.dtype if self.blocks else dtype)
+
+    def has(self, name):
+        return name.endswith(".stacked")
 
     def tensor(self, name, *shape):
-        return Tensor(name, "", np.broadcast_to(self.zero, shape))
+        if not self.blocks:
+            return Tensor(name, "", np.broadcast_to(self.zero, shape))
+        if shape[-1] % self.blocks.weights or min(shape) < 512:
+            return Shapes("float32").tensor(name, *shape)
+        shape = *shape[:-1], shape[-1] // self.blocks.weights
+        return Tensor(name, self.blocks.name, np.broadcast_to(self.zero, shape))
 
     def tied(self, name, _, *shape):
         return self.tensor(name, *shape)
@@ -92,8 +146,12 @@ def backend_of(name, precision, dtype):
 
 
 def compiled(backend, rows):
-    head = backend.decoder.head.kernel
-    launches = backend.variants.attending.program.plan(rows)
+    head, decoder = backend.decoder.head.kernel, backend.variants.decoder
+    steps = [
+        *decoder.program.with_attention_output().steps,
+        Step(Output("", decoder.program.hidden)),
+    ]
+    launches = decoder.executor.compile(steps, decoder.cache.storage).plan(rows)
     launches += head.plan(rows, project=True, sample=True) + head.plan_chosen(rows, 4 * rows)
     kernels = (one._replace(kernel=Compiling(one.kernel)).run() for one in launches)
     return {kernel.hash: kernel for kernel in kernels}
@@ -116,6 +174,7 @@ def describe(kernel):
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", dump)[1]),
         "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
         "instructions": re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z][A-Z0-9]+)", dump),
         "barriers": len(re.findall(r"\.barrier\b", kernel.asm["ttir"])),

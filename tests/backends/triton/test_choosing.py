@@ -101,6 +101,11 @@ def test_a_model_that_does_not_fit_runs_on_the_cpu(checkpoint, a_gpu, monkeypatc
     falls_back(checkpoint(), "does not fit in the GPU's memory")
 
 
+def test_a_model_beyond_the_kernels_limits_runs_on_the_cpu(tmp_path, a_gpu):
+    folder = tiny.save_checkpoint(tmp_path, "gemma4-plain", settings={"global_head_dim": 520})
+    falls_back(folder, "520 floats in a head, and the kernels take 512")
+
+
 def test_a_broken_installation_leaves_the_cpu(checkpoint, on_trial, monkeypatch):
     monkeypatch.setattr(layout.PassLayout, "indices", mock.Mock(side_effect=OSError("No compiler")))
     falls_back(checkpoint(), "No compiler")

@@ -309,7 +309,7 @@ def _numbers(rows: Sequence[int], count: int) -> npt.NDArray[np.int64]:
 def _chunks(
     sizes: Sequence[int], inputs: int, interleave: bool
 ) -> Iterator[tuple[int, slice, slice]]:
-    """For parts of so many rows: a part's number, some of its rows, and their place in the whole."""
+    """A part's number, some of its rows, and their place in the whole. Parts have these sizes."""
     count, first, step = max(1, _CHUNK_WEIGHTS // inputs), 0, 2 if interleave else 1
     for at, size in enumerate(sizes):
         for start in range(0, size, count):

@@ -57,6 +57,7 @@ def move_rows(
         values = tl.where(found, values, 0.0) * scale
     out += written.to(tl.int64) * out_stride + column
     if add:
+        mask = found
         values += tl.load(out, mask, other=0.0)
         tl.debug_barrier()
     tl.store(out, values, mask)
