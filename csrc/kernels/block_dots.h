@@ -12,10 +12,15 @@ namespace headlong::HEADLONG_TARGET {
 
 using GroupInputs = Bits[kGroupVectors];
 
+struct PlainDots {
+  static constexpr int kRows = 2;  // At a time, which makes enough independent chains.
+  static constexpr bool kOvershoots = false;
+};
+
 // Dot products of bytes. An input of 16 bits goes in two planes: low + 256 * high. On some
 // processors, the sums of no more than `Run` quads fit before quad_totals.
 template <int Planes, int Run>
-struct ByteDots {
+struct ByteDots : PlainDots {
   static constexpr int kWords = Planes * kQuads;
   static constexpr int kVectors = 1;
 
@@ -63,7 +68,7 @@ struct ByteDots {
 
 #ifndef HEADLONG_NEON
 // Dot products of 16-bit numbers: a quad's even inputs, and then its odd ones.
-struct PairDots {
+struct PairDots : PlainDots {
   static constexpr int kWords = 2 * kQuads;
   static constexpr int kVectors = 2;
 
@@ -93,6 +98,72 @@ struct PairDots {
         sums[row][1] = dot_pairs(sums[row][1], weights[word / 2][1][word % 2], value);
       }
     }
+  }
+};
+
+// Winograd's inner product, for processors whose vector units add twice as fast as they multiply:
+//
+//     a c + b d  =  (a + d) (b + c) - a b - c d
+//
+// The last two terms, by which it overshoots, serve all outputs and all rows. Taking every second
+// quad this way keeps all units busy. An input plus a code fits 16 bits, and what overflows in the
+// sums cancels, so they are those of the other ways.
+struct WinogradDots : PairDots {
+  static constexpr int kRows = kMaxDotRows;
+  // With fewer rows, widening and storing the weights costs more than this way saves.
+  static constexpr int kMinRows = 30;
+  static constexpr bool kOvershoots = true;
+  static_assert(kInt8InputTop + 255 < 1 << 15);
+
+  // Its lanes add up to the inputs' share.
+  static Bits overshoot(Bits inputs) {
+    using Pairs = std::uint64_t __attribute__((vector_size(kLanes * 4)));
+    Bits chosen{};
+    for (int lane = 0; lane < kLanes; lane += 8) chosen[lane] = chosen[lane + 2] = ~0U;
+    return inputs * bit_cast<Bits>(bit_cast<Pairs>(inputs) >> 32) & chosen;
+  }
+
+  template <int Quads>
+  [[gnu::always_inline]] static Ints overshoot(const Ints (*weights)[2][kVectors], int half) {
+    Ints sum{};
+#pragma GCC unroll 4
+    for (int quad = 0; quad < Quads; quad += 2) {
+      sum = dot_pairs(sum, weights[quad][half][0], weights[quad][half][1]);
+    }
+    return sum;
+  }
+
+  template <int Quads, int RowWords, int Rows>
+  [[gnu::always_inline]] static void add(const Ints (*weights)[2][kVectors], const float* inputs,
+                                         Ints (&sums)[Rows][2]) {
+    // The weights do not fit the registers. GCC would keep some there, and spill sums instead.
+    asm volatile("" : "+r"(weights));
+#pragma GCC unroll 4
+    for (int quad = 0; quad < Quads; quad += 2) {
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        const float* words = inputs + (row * RowWords + 2 * quad);
+        const Ints x[] = {word_operand(words), word_operand(words + 1), word_operand(words + 2),
+                          word_operand(words + 3)};
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; ++half) {
+          const auto& crossed = weights[quad][half];
+          sums[row][half] =
+              dot_pairs(sums[row][half], add_pairs(x[0], crossed[1]), add_pairs(x[1], crossed[0]));
+        }
+#pragma GCC unroll 4
+        for (int at = 0; at < 4; ++at) {
+          sums[row][at % 2] =
+              dot_pairs(sums[row][at % 2], weights[quad + 1][at % 2][at / 2], x[2 + at / 2]);
+        }
+      }
+    }
+  }
+
+ private:
+  static Ints add_pairs(Ints a, Ints b) {
+    using Pairs = std::uint16_t __attribute__((vector_size(kLanes * 4)));
+    return bit_cast<Ints>(bit_cast<Pairs>(a) + bit_cast<Pairs>(b));
   }
 };
 #endif

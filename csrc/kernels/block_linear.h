@@ -15,8 +15,6 @@
 
 namespace headlong::HEADLONG_TARGET {
 
-// Their totals take 8 KB for a panel on AVX-512.
-constexpr int kBlockTileRows = 64;
 // Requests go out in a burst for each group, and so must lead by more than those of other formats.
 constexpr int kBlockPrefetchBytes = 6144;
 
@@ -38,18 +36,16 @@ template <class Combine>
   return vectors[0];
 }
 
-// What a format needs of each group of inputs, beside the integers and their scale.
-struct InputSums {
-  int count;  // Of equal runs, which each have a sum.
-  // If a weight has a minimum, the sum is a float. Otherwise it is an integer, times this.
-  bool floats;
-  int factor;
-};
+// A group's integers are followed by their scale and by what the sum of their products starts from,
+// which makes up for the codes' `zero`. Last comes that start for the second half, if the group is
+// `halved`, or else the integers' own sum, as a float.
+constexpr int kGroupExtraWords = 3;
 
 // Takes kLanes groups at a time, so that no step works on a single number.
 template <class Dots>
 [[gnu::noinline]] void stage_block_row(const Normalised& values, int groups, float top,
-                                       InputSums wanted, float* to, std::ptrdiff_t stride) {
+                                       std::uint32_t zero, bool halved, float* to,
+                                       std::ptrdiff_t stride) {
   for (int first = 0; first < groups; first += kLanes, to += kLanes * stride) {
     const int count = least(kLanes, groups - first);
     Vec inputs[kLanes][kGroupVectors];
@@ -66,28 +62,33 @@ template <class Dots>
     const Vec reciprocals = 1.0F / scales;
     Vec sums[2][kLanes];
     for (int group = 0; group < kLanes; ++group) {
-      Bits halves[2] = {};
+      Bits starts[2] = {};
+      Bits total{};
       if (group < count) {
         GroupInputs rounded;
         for (int part = 0; part < kGroupVectors; ++part) {
-          rounded[part] = nearest_integer(inputs[group][part] * reciprocals[group]);
-          halves[2 * part / kGroupVectors] += rounded[part];
+          // A NaN spoils the scale. Its integer must only be too small to overflow a sum.
+          const Bits nearest = nearest_integer(inputs[group][part] * reciprocals[group]);
+          rounded[part] = bit_cast<Bits>(bit_cast<Ints>(nearest << 16) >> 16);
+          total += rounded[part];
+          Bits& start = starts[2 * part / kGroupVectors] -= zero * rounded[part];
+          if constexpr (Dots::kOvershoots) start -= Dots::overshoot(rounded[part]);
         }
         Dots::stage(rounded, to + group * stride);
         to[group * stride + Dots::kWords] = scales[group];
       }
-      sums[0][group] = bit_cast<Vec>(wanted.count == 1 ? halves[0] + halves[1] : halves[0]);
-      sums[1][group] = bit_cast<Vec>(halves[1]);
+      sums[0][group] = bit_cast<Vec>(halved ? starts[0] : starts[0] + starts[1]);
+      sums[1][group] = bit_cast<Vec>(halved ? starts[1] : total);
     }
-    for (int run = 0; run < wanted.count; ++run) {
-      const auto sum = bit_cast<Bits>(combine_lanes(sums[run], [](Vec a, Vec b) {
-        return bit_cast<Vec>(bit_cast<Bits>(a) + bit_cast<Bits>(b));
-      }));
-      const Bits words = wanted.floats ? bit_cast<Bits>(as_floats(sum))
-                                       : sum * static_cast<std::uint32_t>(wanted.factor);
-      for (int group = 0; group < count; ++group) {
-        store(to + group * stride + Dots::kWords + 1 + run, words[group]);
-      }
+    const auto add = [](Vec a, Vec b) {
+      return bit_cast<Vec>(bit_cast<Bits>(a) + bit_cast<Bits>(b));
+    };
+    const auto start = bit_cast<Bits>(combine_lanes(sums[0], add));
+    auto last = bit_cast<Bits>(combine_lanes(sums[1], add));
+    if (!halved) last = bit_cast<Bits>(as_floats(last));
+    for (int group = 0; group < count; ++group) {
+      store(to + group * stride + Dots::kWords + 1, start[group]);
+      store(to + group * stride + Dots::kWords + 2, last[group]);
     }
   }
 }
@@ -110,9 +111,9 @@ class BlockKernel {
         for (int at = 0; first + row + 1 < rows && at < inputs; at += kLineFloats) {
           prefetch(address_of(floats + in.stride + at));
         }
-        stage_block_row<Dots>(Normalised(floats, inputs, norm), groups, top,
-                              {Format::kScales, Format::kHasMinimum, -Format::kZero},
-                              staged + (first * groups + row) * kRowWords, height * kRowWords);
+        stage_block_row<Dots>(Normalised(floats, inputs, norm), groups, top, Format::kZero,
+                              Format::kScales == 2, staged + (first * groups + row) * kRowWords,
+                              height * kRowWords);
       }
     }
   }
@@ -137,14 +138,15 @@ class BlockKernel {
   }
 
  private:
-  static constexpr int kRowWords = Dots::kWords + 1 + Format::kScales;
-  static constexpr int kRunQuads = kQuads / Format::kScales;
+  static constexpr std::ptrdiff_t kRowWords = Dots::kWords + kGroupExtraWords;
+  static constexpr std::ptrdiff_t kRunQuads = kQuads / Format::kScales;
 
   // One group of a panel, decoded.
   struct Weights {
     Ints codes[kQuads][2][Dots::kVectors];
     Vec scales[Format::kScales][2];
     Vec minimums[2];
+    Ints overshoots[Format::kScales][2];
   };
 
   [[gnu::always_inline]] static void decode(const std::byte* step, int group, Weights& weights) {
@@ -162,25 +164,32 @@ class BlockKernel {
       Dots::widen(Format::codes(Format::column(step, at % 2), group, at / 2),
                   weights.codes[at / 2][at % 2]);
     }
+    if constexpr (Dots::kOvershoots) {
+#pragma GCC unroll 4
+      for (int at = 0; at < 2 * Format::kScales; ++at) {
+        weights.overshoots[at / 2][at % 2] =
+            Dots::template overshoot<kRunQuads>(weights.codes + at / 2 * kRunQuads, at % 2);
+      }
+    }
   }
 
   template <int Rows>
   [[gnu::always_inline]] static void add_rows(const Weights& weights, const float* staged,
                                               float* totals) {
+    const float* extras = staged + Dots::kWords;
     Vec scaled[Rows][2];
 #pragma GCC unroll 2
     for (int run = 0; run < Format::kScales; ++run) {
-      const float* input_sums = staged + Dots::kWords + 1 + run;
       Ints sums[Rows][2] = {};
-      if constexpr (Format::kZero != 0) {
-#pragma GCC unroll 4
-        for (int row = 0; row < Rows; ++row) {
-          sums[row][0] = sums[row][1] = splat_word(input_sums + row * kRowWords);
-        }
+#pragma GCC unroll 16
+      for (int at = 0; at < 2 * Rows; ++at) {
+        auto start = bit_cast<Bits>(splat_word(extras + at / 2 * kRowWords + 1 + run));
+        if (Dots::kOvershoots) start -= bit_cast<Bits>(weights.overshoots[run][at % 2]);
+        if (Dots::kOvershoots || Format::kZero != 0) sums[at / 2][at % 2] = bit_cast<Ints>(start);
       }
       Dots::template add<kRunQuads, kRowWords>(weights.codes + run * kRunQuads,
                                                staged + run * kRunQuads * Dots::kVectors, sums);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int at = 0; at < 2 * Rows; ++at) {
         Vec& value = scaled[at / 2][at % 2];
         const Vec sum = __builtin_convertvector(sums[at / 2][at % 2], Vec);
@@ -188,16 +197,28 @@ class BlockKernel {
         value = run == 0 ? sum * scale : multiply_add(sum, scale, value);
         if constexpr (Format::kHasMinimum) {
           value =
-              multiply_add(splat(input_sums[at / 2 * kRowWords]), weights.minimums[at % 2], value);
+              multiply_add(splat(extras[at / 2 * kRowWords + 2]), weights.minimums[at % 2], value);
         }
       }
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int at = 0; at < 2 * Rows; ++at) {
-      const Vec input_scale = splat(staged[at / 2 * kRowWords + Dots::kWords]);
-      float* total = totals + at * kLanes;
+      const Vec input_scale = splat(extras[at / 2 * kRowWords]);
+      float* total = totals + std::ptrdiff_t{at} * kLanes;
       store(total, multiply_add(scaled[at / 2][at % 2], input_scale, load(total)));
     }
+  }
+
+  template <int Rows>
+  [[gnu::always_inline]] static void add_all_rows(const Weights& weights, const float* staged,
+                                                  float* totals, std::ptrdiff_t rows) {
+#pragma GCC unroll 1
+    for (; rows >= Rows; rows -= Rows) {
+      add_rows<Rows>(weights, staged, totals);
+      staged += Rows * kRowWords;
+      totals += std::ptrdiff_t{Rows} * kPanelOutputs;
+    }
+    if constexpr (Rows > 1) add_all_rows<Rows / 2>(weights, staged, totals, rows);
   }
 
   [[gnu::noinline]] static void multiply_tile(const Panels& panel, ReadingOrder order,
@@ -214,26 +235,24 @@ class BlockKernel {
         for (int at = 0; at < kGroupBytes; at += kLineBytes) prefetch(order.at(ahead) + at);
         Weights weights;
         decode(step, group, weights);
-        float* total = totals;
-#pragma GCC unroll 1
-        for (std::ptrdiff_t left = rows / 2; left > 0; --left) {
-          add_rows<2>(weights, staged, total);
-          staged += 2 * kRowWords;
-          total += 2 * kPanelOutputs;
-        }
-        if (rows % 2 != 0) {
-          add_rows<1>(weights, staged, total);
-          staged += kRowWords;
-        }
+        add_all_rows<Dots::kRows>(weights, staged, totals, rows);
+        staged += rows * kRowWords;
       }
     }
   }
 };
 
-// Calls `use` with the kernel for these weights, and returns whether they are in blocks.
+// Calls `use` with the kernel for so many rows and these weights, and returns whether they are in
+// blocks.
 template <class Use>
-bool with_block_kernel(const Panels& weights, const Use& use) {
+bool with_block_kernel(const Panels& weights, [[maybe_unused]] int rows, const Use& use) {
   return with_blocks(weights.storage, [&]<class Format>(Format) {
+#ifdef HEADLONG_AVX512_BF16
+    // This set is AMD's alone.
+    if (rows >= WinogradDots::kMinRows && !weights.byte_inputs) {
+      return use(BlockKernel<Format, WinogradDots>{});
+    }
+#endif
 #if defined(HEADLONG_AVX512_VNNI) || defined(HEADLONG_NEON)
     using Narrow = ByteDots<1, kQuads>;
     using Wide = ByteDots<2, kQuads>;

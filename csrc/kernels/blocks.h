@@ -9,9 +9,12 @@ namespace headlong::HEADLONG_TARGET {
 // The words of a group's codes, for each output, once they are bytes.
 constexpr int kQuads = kGroup / 4;
 
-// What a staged row holds for each group: its rounded inputs, their scale, and a sum for each of
-// the weights' scales.
+// What a staged row holds for each group: its rounded inputs, their scale, and two sums.
 constexpr int kMaxRecordWords = 2 * kQuads + 3;
+// So many rows share one decoding of the weights. Their totals take 12 KB on AVX-512.
+constexpr int kBlockTileRows = 96;
+// So many are multiplied at a time, or a part of that.
+constexpr int kMaxDotRows = 6;
 
 template <Storage S>
 struct Blocks : Layout<S> {
@@ -23,12 +26,12 @@ struct Blocks : Layout<S> {
   static constexpr int kGroups = kStepInputs / kGroup;
 
   static Blocking blocking(int padded_inputs) {
-    constexpr int kBlockBytes = 512 * 1024;
-    // With fewer rows in a block, decoding the weights again would cost more than it saves.
-    constexpr int kMinRows = 32;
+    // Staged rows are read so slowly that some of them may come from the last-level cache.
+    constexpr int kBlockBytes = 1024 * 1024;
     const int row_bytes = padded_inputs / kGroup * kMaxRecordWords * 4;
-    return {.block_rows = most(kBlockBytes / row_bytes, kMinRows),
-            .row_step = 1,
+    const int rows = most(least(kBlockBytes / row_bytes, kBlockTileRows), kBlockTileRows / 2);
+    return {.block_rows = rows - rows % kMaxDotRows,
+            .row_step = kMaxDotRows,
             .twin_rows = 0,
             .free_rows = 0};
   }

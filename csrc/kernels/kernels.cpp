@@ -31,7 +31,7 @@ void stage(Strided in, int rows, int inputs, NormView norm, const Panels& weight
   const auto for_blocks = [&](auto kernel) {
     kernel.stage(in, rows, inputs, norm, weights, staged);
   };
-  if (with_block_kernel(weights, for_blocks)) return;
+  if (with_block_kernel(weights, rows, for_blocks)) return;
   with_format(weights.storage, [&]<class Format>(Format format) {
     if constexpr (Format::kVectorRows != kAnyRows) {
       if (rows > Format::kVectorRows) {
@@ -48,7 +48,7 @@ void stage(Strided in, int rows, int inputs, NormView norm, const Panels& weight
 
 void multiply(const Product& product, int first_panel, int last_panel) {
   const auto on_blocks = [&](auto kernel) { kernel.multiply(product, first_panel, last_panel); };
-  if (with_block_kernel(product.weights, on_blocks)) return;
+  if (with_block_kernel(product.weights, product.rows, on_blocks)) return;
   with_format(product.weights.storage, [&]<class Format>(Format format) {
     if constexpr (Format::kVectorRows != kAnyRows) {
       if (product.rows > Format::kVectorRows) {

@@ -87,14 +87,16 @@ def test_products_are_those_of_the_rounded_inputs(name, precision, top):
     inputs = 768 if BLOCK_FORMATS[name].weights > GROUP else 17 * GROUP
     stored = random_blocks(rng, name, 71, inputs)
     # Whole steps leave no doubt about the rounding, and the extremes would show an overflow.
-    codes = rng.integers(-top, top + 1, (9, inputs))
+    codes = rng.integers(-top, top + 1, (35, inputs))
     codes[:, 5::GROUP] = top
     codes[0], codes[1], codes[2], codes[3, 6::GROUP] = top, -top, 0, 128 - top
     stored[:2].view(np.uint8).reshape(2, stored.shape[1], -1)[..., 4:-2] = [[[255]], [[128]]]
-    steps = np.repeat(uneven(rng, 9, inputs // GROUP), GROUP, axis=1)
+    steps = np.repeat(uneven(rng, 35, inputs // GROUP), GROUP, axis=1)
     off = rng.uniform(-0.4, 0.4, codes.shape) * (np.abs(codes) < top) * (codes != 0)
     weights = dequantize(stored).astype(np.float64)
-    ours = multiplier([stored], precision)(((codes + off) * steps).astype(np.float32))
+    multiply = multiplier([stored], precision)
+    ours = multiply(rows := ((codes + off) * steps).astype(np.float32))
+    np.testing.assert_array_equal(multiply(rows[:5]), ours[:5])
     slack = 3e-7 * largest_in_group(codes * steps) @ largest_in_group(weights).T
     assert (np.abs(ours - codes * steps @ weights.T) <= slack).all()
 
@@ -104,13 +106,13 @@ def test_products_are_those_of_the_rounded_inputs(name, precision, top):
 def test_a_rows_bits_depend_on_no_other_row_and_no_thread(name, precision):
     rng = np.random.default_rng(3)
     parts = [random_blocks(rng, name, 83, 256) for _ in range(2)]
-    rows = uneven(rng, 135, 256)
+    rows = uneven(rng, 97, 256)
     rows[6, 40] = np.nan
     fields = {"gated": True, "activation": "silu", "norm": op.Norm(rows[0], 1e-5)}
     alone, together = (multiplier(parts, precision, threads, **fields) for threads in (1, 3))
     expected = np.concatenate([alone(row[None]) for row in rows])
     assert np.isnan(expected).any(1).nonzero()[0].tolist() == [6]
-    for count in (2, 3, 5, 8, 64, 65, 135):
+    for count in (2, 3, 8, 29, 35, 97):
         np.testing.assert_array_equal(together(rows[:count]), expected[:count])
 
 
