@@ -212,3 +212,9 @@ def test_a_drafter_is_trained_for_a_quantized_file(tmp_path):
     model = headlong.load(path)
     plain = model.generate("the cat", max_new_tokens=8, draft="none")
     assert model.generate("the cat", max_new_tokens=8, draft=drafter).token_ids == plain.token_ids
+
+
+def test_the_order_of_a_file_s_tensors_does_not_matter(tmp_path):
+    metadata, tensors = contents(stored("gemma4", tmp_path))
+    backwards = dict(reversed(tensors.items()))
+    assert_as_transformers(write(tmp_path / "backwards.gguf", metadata, backwards), "gemma4")

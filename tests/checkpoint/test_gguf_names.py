@@ -194,8 +194,9 @@ def test_offline_the_cache_says_what_it_holds(hub, monkeypatch):
     go_offline(monkeypatch)
     with pytest.raises(HeadlongError, match=r"not in the cache.*The cache holds F32"):
         locate(NAME, None)
-    with pytest.raises(HeadlongError, match=r"someone/other-GGUF.*not in the cache"):
-        locate("someone/other-GGUF:Q8_0", None)
+    for name in "someone/other-GGUF:Q8_0", "someone/other-GGUF":
+        with pytest.raises(HeadlongError, match=r"files of 'someone/other-GGUF'.*not in the cache"):
+            locate(name, None)
 
 
 def test_a_file_that_another_program_cached(hub, monkeypatch):

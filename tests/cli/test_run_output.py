@@ -10,7 +10,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
+import gguf_files
 import pytest
 from drafters import invoke, sentences
 from files.test_sources import CODECS
@@ -92,6 +94,21 @@ def test_an_interrupted_run_resumes(command, stopped, whole, tmp_path, rows):
     assert outcome.exit_code == 1
     assert (tmp_path / "out.csv").read_bytes() == whole
     assert not (tmp_path / "out.csv.resume").exists()
+
+
+def test_a_run_resumes_only_with_the_same_gguf_weights(command, tmp_path):
+    def run():
+        return invoke("run", str(path), *command("out.csv")[2:])
+
+    path = gguf_files.stored("qwen2", tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resuming.ResumableOutput, "write", Mock(side_effect=KeyboardInterrupt))
+        assert run().exit_code == 130
+    gguf_files.stored("qwen3", tmp_path, path.name)
+    with pytest.raises(HeadlongError, match="differs in: weights"):
+        run()
+    gguf_files.stored("qwen2", tmp_path)
+    assert f"{ROWS} of {ROWS + 1} rows" in run().output
 
 
 def test_a_run_resumes_after_a_full_disk(command, whole, tmp_path):

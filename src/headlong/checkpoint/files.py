@@ -202,6 +202,14 @@ def locate(model: object, revision: str | None) -> Files:
     return files
 
 
+def gguf_digest(model: str) -> str | None:
+    """None unless the name is that of a model in GGUF that can be read from disk."""
+    with suppress(HeadlongError):
+        if isinstance(files := _on_disk(model), GgufFiles):
+            return files.gguf.digest()
+    return None
+
+
 def _on_disk(model: str | os.PathLike[str]) -> Files | None:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (it never raises)
     if os.path.isdir(path):  # noqa: PTH112
@@ -233,8 +241,10 @@ def _checkpoint_on_hub(name: str, revision: str | None) -> HubRepository | None:
     ):
         try:
             snapshot = HubSnapshot.listed(name, revision)
-        except HeadlongError:  # Not every mirror lists files.
-            return HubRepository(name, revision)
+        except HeadlongError:
+            with suppress(HeadlongError):  # Not every mirror lists files.
+                return HubRepository(name, revision)
+            raise
     if _is_checkpoint(snapshot.names) or not any(map(is_gguf, snapshot.names)):
         return HubRepository(name, revision)
     return None

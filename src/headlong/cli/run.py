@@ -69,7 +69,7 @@ def run(
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
         layout, version = ResultLayout.of(output, inputs.columns), version_of(source)
         given = {"model": model, "input": inputs.digest, "template": template}
-        given |= _adapter_of(loading.get("lora", model))
+        given |= _adapter_of(loading.get("lora", model)) | _gguf_of(model)
         identity = _identity(given | {"prediction": prediction} | loading | options)
         if output is not None:
             read_bookmark(output, identity, overwrite)
@@ -129,6 +129,13 @@ def _adapter_of(name: str) -> dict[str, str]:
 
     digest = adapter_digest(Folder(Path(os.path.expanduser(name))))  # noqa: PTH111 (never raises)
     return {"adapter": digest} if digest else {}
+
+
+def _gguf_of(name: str) -> dict[str, str]:
+    """A file may be written anew, and Ollama moves a name with every `pull` or `create`."""
+    from headlong.checkpoint.files import gguf_digest
+
+    return {"weights": digest} if (digest := gguf_digest(name)) else {}
 
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:

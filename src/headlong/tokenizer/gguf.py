@@ -17,7 +17,7 @@ from headlong.tokenizer.chat import ChatTemplate
 from headlong.tokenizer.pre_tokenizers import PRE_TOKENIZERS, SplitRules
 
 # Finding a token's merges takes time for the square of its length.
-MAX_TOKEN_CHARACTERS = 1024
+MAX_TOKEN_CHARACTERS = 256
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _OWN_TOKENIZER = "Give load the original model's tokenizer, as tokenizer=."

@@ -33,7 +33,8 @@ class Hyperparameters:
 
     def __init__(self, keys: Config, entries: Mapping[str, TensorEntry]) -> None:
         self.keys = keys
-        self._first = {stem_of(name): entry for name, entry in reversed(list(entries.items()))}
+        last_first = sorted(entries, key=lambda name: (len(name), name), reverse=True)
+        self._first = {stem_of(name): entries[name] for name in last_first}
         self._entries = entries
         self.width = keys.size("embedding_length")
         # Qwen3.5's predictor of further tokens is stored as more layers.

@@ -1,5 +1,6 @@
 """A model in GGUF: a config, tensors, a vocabulary and defaults, all from the files' headers."""
 
+import hashlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -83,6 +84,13 @@ class GgufModel:
             f"their values and takes {after / 1e6:,.0f} MB in place of {before / 1e6:,.0f} MB. "
             "A file in Q4_K_M or Q8_0 runs at its stored size."
         )
+
+    def digest(self) -> str:
+        """Of the start of every tensor, which training or quantizing anew would change."""
+        digest = hashlib.sha256(repr(self.modelfile).encode())
+        for entry in self.entries.values():
+            digest.update(entry.part.read(entry.start, min(entry.stop, entry.start + 1024)))
+        return digest.hexdigest()
 
     def fetch(self) -> dict[str, Tensor]:
         """The tensors, once the files are on this machine."""
