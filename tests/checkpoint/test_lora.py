@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import drafters
 import peft
 import pytest
 import safetensors.torch
@@ -13,12 +14,15 @@ import tiny
 import torch
 import transformers
 from adapters import PROMPT, assert_as_peft, save_adapter
+from gguf_files import stored, stored_split
 from support import CHAT, answer_of, request_for
 from typer.testing import CliRunner
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
 from headlong.checkpoint import lora_config
+from headlong.checkpoint.files import locate
+from headlong.checkpoint.tensors import widen
 from headlong.cli import app
 
 TABLES = ["embed_tokens", "lm_head"]
@@ -265,3 +269,48 @@ def stop(rows, sink):
     record, (outcome, _) = next(iter(rows))
     sink.write(record, outcome)
     raise KeyboardInterrupt
+
+
+def test_training_does_not_resume_with_another_adapter(adapter, checkpoint, tmp_path):
+    def train(*flags):
+        given = drafters.arguments(checkpoint(), tmp_path / "drafter", "heads", 1, 24, *flags)
+        return drafters.invoke(*given, "--keep-state")
+
+    assert train("--lora", adapter).exit_code == 0
+    with pytest.raises(HeadlongError, match="other LoRA weights"):
+        train()
+
+
+def original_of(path, folder, kind, settings):
+    """The checkpoint that has the very values of a GGUF file."""
+    tensors, model = locate(path, None).gguf.tensors, tiny.build_model(kind, settings)
+    for name, parameter in model.named_parameters():
+        values = torch.from_numpy(widen((tensors.get(name) or tensors[f"model.{name}"]).stored))
+        parameter.data.copy_(values.T if ".c_" in name and values.ndim == 2 else values)
+    model.save_pretrained(folder)
+    return folder
+
+
+def test_a_quantized_gguf_base_is_widened_where_the_adapter_touches_it(tmp_path):
+    path = stored_split(tmp_path)[0]
+    config = locate(path, None).gguf.config.values
+    sizes = "hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim"
+    settings = {key: config[key] for key in sizes.split()} | {"tie_word_embeddings": True}
+    base = original_of(path, tmp_path / "base", "llama", settings)
+    reference = save_adapter(base, tmp_path / "lora", target_modules=["q_proj", "up_proj"])
+    with pytest.warns(HeadlongWarning, match="changes 2 quantized matrices. They are widened"):
+        assert_as_peft(headlong.load(path, lora=tmp_path / "lora"), reference, tolerance=2e-3)
+
+
+def test_gpt2_in_gguf_has_its_matrices_the_other_way_round(tmp_path):
+    path, settings = stored("gpt2", tmp_path), {"n_embd": 16, "n_head": 2, "n_positions": 64}
+    base = original_of(path, tmp_path / "base", "gpt2", settings)
+    adapted = {"target_modules": ["c_attn", "1.attn.c_proj"], "modules_to_save": ["0.attn.c_proj"]}
+    reference = save_adapter(base, tmp_path / "lora", **adapted)
+    assert_as_peft(headlong.load(path, lora=tmp_path / "lora"), reference)
+
+
+def test_heads_that_gguf_reorders_are_refused(checkpoint, tmp_path):
+    save_adapter(checkpoint("qwen3.5"), tmp_path / "lora")
+    with pytest.raises(HeadlongError, match="heads that GGUF reorders"):
+        headlong.load(stored("qwen3.5", tmp_path), lora=tmp_path / "lora")

@@ -5,20 +5,24 @@ import gc
 import os
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from headlong.api.load_options import LoadOptions
 from headlong.backends import trial
 from headlong.backends.assembly import assemble
 from headlong.backends.base import Backend
+from headlong.backends.executor import Executor
 from headlong.backends.native.executor import KERNELS_VARIABLE, NativeExecutor
 from headlong.core.errors import HeadlongError, first_line, missing_extra
+from headlong.core.precision import Precision
 from headlong.models.operations import Architecture
 
 # As the extra `gpu` has them.
 _LOWEST = {"torch": (2, 11), "triton": (3, 6)}
+_Plan: TypeAlias = Callable[[Executor, Architecture, Precision], Backend] | None
 
 
 class UnusableGpuError(HeadlongError):
@@ -58,12 +62,15 @@ def why_no_triton() -> str | None:
     return f"{missing_extra('gpu', 'The Triton back end')}."
 
 
-def on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu:
-    """Raises UnusableGpuError, once the memory that it took is free again."""
+def on_gpu(architecture: Architecture, options: LoadOptions, plan: _Plan = None) -> OnGpu:
+    """Raises UnusableGpuError, once the memory that it took is free again.
+
+    A `plan` takes the place of assembling the model, and of its trial.
+    """
     if why := why_no_triton():
         raise UnusableGpuError(why)
     try:
-        return _on_gpu(architecture, options)
+        return _on_gpu(architecture, options, plan)
     except MemoryError:
         cause = "The model does not fit in the GPU's memory."
     except Exception as error:  # PyTorch, the driver, the compiler and the kernels fail in any way.
@@ -75,13 +82,15 @@ def on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu:
     raise UnusableGpuError(f"The Triton back end cannot run here. {cause}")
 
 
-def _on_gpu(architecture: Architecture, options: LoadOptions) -> OnGpu:
+def _on_gpu(architecture: Architecture, options: LoadOptions, plan: _Plan) -> OnGpu:
     from headlong.backends.triton.executor import TritonExecutor
     from headlong.backends.triton.requirements import find_gpu, require_fit
 
     device, precision = find_gpu(options.device), options.precision
     executor = TritonExecutor(device)
     require_fit(architecture, precision, executor.available_memory())
+    if plan:
+        return OnGpu(plan(executor, architecture, precision), str(device))
     tried = _needs_trial(device.type)
     # This comes first, because a GPU that holds the model may have no room for more layers.
     if tried and not trial.computes_alike(

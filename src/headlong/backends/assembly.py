@@ -19,9 +19,14 @@ _MAX_SCREEN_SHARE = 0.25
 _MAX_SCREEN_GROWTH = 0.1
 
 
-def assemble(executor: Executor, architecture: Architecture, precision: Precision) -> Backend:
+def assemble(
+    executor: Executor,
+    architecture: Architecture,
+    precision: Precision,
+    packing: type[Packer] = Packer,
+) -> Backend:
     shapes = architecture.kv_shapes, architecture.state_shapes
-    packer = Packer(executor, precision, {})
+    packer = packing(executor, precision, {})
     head = packer.head(architecture.head)
     decoder = packer.program(architecture.decoder)
     encoder = packer.program(architecture.encoder) if architecture.encoder else None

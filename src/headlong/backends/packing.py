@@ -111,7 +111,7 @@ class Packer:
 
         Float32 weights count in full, although they are held in 16 bits if that loses nothing.
         """
-        planner = _Planner(cast("Executor", None), precision, {})
+        planner = PlanningPacker(cast("Executor", None), precision, {})
         planner.head(architecture.head)
         for program in filter(None, (architecture.decoder, architecture.encoder)):
             planner.program(program)
@@ -187,11 +187,14 @@ def _with_floats_alike(parts: Sequence[Stored]) -> Sequence[Stored]:
 
 @dataclass(eq=False)
 class _PlannedMatrix:
+    rows: int
+    inputs: int
     bytes: int
     exact: bool
+    free_rows: int = 0
 
 
-class _Planner(Packer):
+class PlanningPacker(Packer):
     """Shares matrices as a `Packer` does, but only counts their bytes."""
 
     def _pack(self, layer: op.Projection, precision: Precision) -> PackedMatrix:
@@ -206,4 +209,5 @@ class _Planner(Packer):
             else:
                 each = float_bits if exact else BITS_PER_WEIGHT[precision]
             bits += each * math.prod(tensor.shape)
-        return cast("PackedMatrix", _PlannedMatrix(math.ceil(bits / 8), exact))
+        rows, inputs = sum(one.shape[0] for one in layer.weights), layer.weights[0].shape[1]
+        return cast("PackedMatrix", _PlannedMatrix(rows, inputs, math.ceil(bits / 8), exact))

@@ -68,11 +68,15 @@ class QuantizedDecoder:
         """By enough to draft. Weights that are stored in few bits leave little to save."""
         return self.bytes <= _MAX_BYTES_SHARE * sum(matrix.bytes for matrix in self._layers)
 
+    @property
+    def missing_bytes(self) -> int:
+        """What it has yet to allocate."""
+        return sum(size for precision, size in self._plan[len(self._quantized) :] if precision)
+
     def has_room(self) -> bool:
         if self.runner is not None:
             return True
-        missing = sum(size for precision, size in self._plan[len(self._quantized) :] if precision)
-        return missing <= _MAX_MEMORY_SHARE * self._original.executor.available_memory()
+        return self.missing_bytes <= _MAX_MEMORY_SHARE * self._original.executor.available_memory()
 
     def build_some(self) -> None:
         """Quantizes one matrix. Once all are done, `runner` is set."""

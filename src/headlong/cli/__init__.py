@@ -15,6 +15,7 @@ from headlong.cli.chat import chat
 from headlong.cli.edit import edit
 from headlong.cli.flags import GroupedCommand
 from headlong.cli.generate import generate
+from headlong.cli.info import info
 from headlong.cli.methods import methods
 from headlong.cli.run import run
 from headlong.cli.serve import serve
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, edit, run, serve, bench, train, methods):
+for command in (generate, chat, edit, run, serve, bench, train, info, methods):
     app.command(cls=GroupedCommand)(command)
 
 

@@ -124,7 +124,8 @@ class _Conversation:
             chat += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
         chat.append({"role": "user", "content": message})
         runner, options = self._requests, self._options
-        if runner.builder.options(options).max_new_tokens is None:
+        # A diffusion model pays for every position that it may fill.
+        if not (runner.builder.options(options).max_new_tokens or runner.scheduler.backend.masking):
             options = options | {"max_new_tokens": _ANSWER_TOKENS}
         try:
             task = runner.prepare(chat, options)

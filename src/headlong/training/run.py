@@ -93,7 +93,7 @@ class TrainingRun:
         return {
             "weights to start from": [hashlib.sha256(p.read_bytes()).hexdigest() for p in earlier],
             "model weights": [self.teacher.name.fingerprint, self.teacher.model.precision],
-            **({"adapter": self.teacher.adapter} if self.teacher.adapter else {}),
+            "LoRA weights": self.teacher.adapter,
             "prompts": hashlib.sha256(prompts).hexdigest(),
             "generation options": dict(options),
             "drafter options": {"kind": self.kind.name, **lasting},
