@@ -65,6 +65,18 @@ STEERING = [
     {"guides": "confident", "temperature": 0},
     {"guides": "bregman", "temperature": 1},
 ]
+# No trained drafter can hold their layers.
+UNCOPIED = {
+    "phi3",
+    "olmo3",
+    "ministral3",
+    "gemma4",
+    "t5gemma",
+    "granitemoe",
+    "qwen3-moe",
+    "gpt-oss",
+}
+UNCOPIED |= {"granite-mamba", "qwen3.5-moe", "lfm2"}
 CONSTRAINTS = {"regex", "json_schema"}
 # Each may ban the only token that meets a constraint or spells a required word. End tokens count,
 # as they are banned until the text is complete.
@@ -131,6 +143,7 @@ def refusals(options, drafting, precision, is_seq2seq):
     reasons = {
         f"has a copy in {second}": second in PRECISIONS[: PRECISIONS.index(precision) + 1],
         "Choose an encoder-decoder model": drafter.name == "specdiff" and is_seq2seq,
+        "needs a mixture of experts": drafter.name == "hot-experts",
         "follows a single answer": searches and not follows_many,
         "needs scores that never rise": search == "best-first" and rises and not steered,
         "does not choose every token": search == "lattice" and steered,
@@ -202,7 +215,9 @@ def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for
 
     def models(drafter):
         if drafter == "trained":
-            return drafter_for(folder, rng.choice(KINDS))
+            return drafter_for(
+                folder, rng.choice(["heads", "mlp"] if family in UNCOPIED else KINDS)
+            )
         if drafter == "specdiff":
             return folder_of(rng.choice(MASKED))
         second = folder_of(rng.choice(["t5", "bart"] if is_seq2seq else ["gpt2", "qwen3"]))

@@ -266,5 +266,5 @@ def test_mistakes_say_what_to_change(checkpoint, tmp_path, monkeypatch):
             model.generate(PROMPT, draft=draft)
     on_torch = load(checkpoint(), backend="torch")
     for draft in ("del", "knn-ssd", "svip:model=exit-1"):
-        with pytest.raises(HeadlongError, match="native back end"):
+        with pytest.raises(HeadlongError, match="cannot leave out layers"):
             on_torch.generate(PROMPT, draft=draft)
