@@ -130,7 +130,7 @@ def draw_request(rng, family, models):
     return options, {"draft": spec_of(rng, method, models)}
 
 
-def refusals(options, drafting, precision, is_seq2seq):
+def refusals(options, drafting, precision, backend):
     """What the error may say, for each documented reason to refuse this request."""
     drafter = registry.parse_drafter(drafting.get("draft", "none"))
     second, stop = getattr(drafter, "model", ""), getattr(drafter, "stop", "cost")
@@ -142,8 +142,8 @@ def refusals(options, drafting, precision, is_seq2seq):
     trained = drafter.name == "trained" and read_config(second)["kind"]
     reasons = {
         f"has a copy in {second}": second in PRECISIONS[: PRECISIONS.index(precision) + 1],
-        "Choose an encoder-decoder model": drafter.name == "specdiff" and is_seq2seq,
-        "needs a mixture of experts": drafter.name == "hot-experts",
+        "Choose an encoder-decoder model": drafter.name == "specdiff" and backend.encoder,
+        "needs a mixture of experts": drafter.name == "hot-experts" and not backend.experts,
         "follows a single answer": searches and not follows_many,
         "needs scores that never rise": search == "best-first" and rises and not steered,
         "does not choose every token": search == "lattice" and steered,
@@ -211,7 +211,7 @@ def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for
     alone = headlong.load(folder, precision=precision, threads=1, remember=False)
     # It serves all cases of the seed, so it has prefixes to reuse and texts to recall.
     model = headlong.load(folder, precision=precision, threads=rng.randint(1, 4))
-    is_seq2seq = model._runner.scheduler.backend.encoder is not None
+    backend = model._runner.scheduler.backend
 
     def models(drafter):
         if drafter == "trained":
@@ -220,7 +220,7 @@ def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for
             )
         if drafter == "specdiff":
             return folder_of(rng.choice(MASKED))
-        second = folder_of(rng.choice(["t5", "bart"] if is_seq2seq else ["gpt2", "qwen3"]))
+        second = folder_of(rng.choice(["t5", "bart"] if backend.encoder else ["gpt2", "qwen3"]))
         forms = [] if drafter in ("tli", "slem") else ["int4", "int8", "exit-1", "skip-1"]
         return rng.choice([folder, second, *forms])
 
@@ -228,7 +228,7 @@ def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for
     while compared < CASES_A_SEED:
         (options, drafting), prompts = draw_request(rng, family, models), draw_prompts(rng, family)
         print(precision, options, drafting)  # pytest shows it if the case fails.
-        if messages := refusals(options, drafting, precision, is_seq2seq):
+        if messages := refusals(options, drafting, precision, backend):
             with pytest.raises(HeadlongError, match="|".join(messages)):
                 model.generate_batch(prompts, **options | drafting)
             continue
