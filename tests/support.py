@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from headlong.backends.base import Backend
+from headlong.backends.torch import limits
 from headlong.core.batch import Scores
 from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
@@ -80,6 +81,20 @@ def greedy_ids(model, prompt, count):
     """What a model of transformers generates by itself."""
     ids = model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
     return ids[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+
+
+def reference_logits(model, source, text):
+    """Those of a model of transformers after each token."""
+    if model.config.is_encoder_decoder:
+        inputs = {"input_ids": torch.tensor([source]), "decoder_input_ids": torch.tensor([text])}
+    else:
+        inputs = {"input_ids": torch.tensor([text])}
+    with torch.no_grad():
+        logits = model(**inputs).logits[0].numpy()
+    # With LongRoPE, a longer text changes the logits of its start, which are never used.
+    if len(text) > (steady := limits.steady_length(model.config) or len(text)):
+        logits[:steady] = reference_logits(model, source, text[:steady])
+    return logits
 
 
 def target_of(tenant_state=None):

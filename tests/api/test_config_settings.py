@@ -11,7 +11,7 @@ import torch
 import transformers
 from masked import save_gap_filler
 from safetensors.torch import load_file, save_file
-from support import chain_logits, greedy_ids
+from support import chain_logits, greedy_ids, reference_logits
 
 import headlong
 from headlong import HeadlongError, HeadlongWarning
@@ -56,11 +56,7 @@ def reference(folder):
 def assert_same_logits(folder):
     rng, model = random.Random(0), reference(folder)
     source, text = ([rng.randrange(2, tiny.VOCABULARY) for _ in range(n)] for n in (20, 60))
-    inputs = {"input_ids": torch.tensor([text])}
-    if model.config.is_encoder_decoder:
-        inputs = {"input_ids": torch.tensor([source]), "decoder_input_ids": torch.tensor([text])}
-    with torch.no_grad():
-        expected = model(**inputs).logits[0].numpy()
+    expected = reference_logits(model, source, text)
     ours = chain_logits(headlong.load(folder, backend="native"), source, text)
     np.testing.assert_allclose(ours, expected, atol=5e-5 * np.abs(expected).max())
 

@@ -11,7 +11,7 @@ import tiny
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from support import CHAT, FLAN, GPT2, T5, chain_logits, request_for
+from support import CHAT, FLAN, GPT2, T5, chain_logits, reference_logits, request_for
 
 import headlong
 from headlong.core import _native
@@ -66,13 +66,20 @@ def test_logits_of_tiny_models(checkpoint, kind, dtype, kernels, monkeypatch):
     monkeypatch.setenv("HEADLONG_KERNELS", kernels)
     path, rng = checkpoint(kind, dtype), random.Random(0)
     source, text = ([rng.randrange(1, tiny.VOCABULARY) for _ in range(n)] for n in (45, 90))
-    inputs = {"input_ids": torch.tensor([text])}
-    if reference(path).config.is_encoder_decoder:
-        inputs = {"input_ids": torch.tensor([source]), "decoder_input_ids": torch.tensor([text])}
-    with torch.no_grad():
-        expected = reference(path)(**inputs).logits[0].numpy()
+    expected = reference_logits(reference(path), source, text)
     ours = chain_logits(headlong.load(path), source, text)
     np.testing.assert_allclose(ours, expected, atol=5e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    "kind", ["phi3", "gemma4", "t5gemma", "gpt-oss", "granite-mamba", "qwen3.5-moe", "lfm2"]
+)
+def test_greedy_ids_of_tiny_models(checkpoint, kind):
+    """The answer outgrows the windows, and the length at which LongRoPE changes."""
+    prompt, options = [5, 9, 77, 30, 8, 41], {"max_new_tokens": 32, "min_new_tokens": 32}
+    ours = headlong.load(checkpoint(kind)).generate(prompt, **options).token_ids
+    assert ours == reference_ids(checkpoint(kind), prompt, **options)
+    assert len(set(ours)) > 8
 
 
 @pytest.mark.parametrize("name", REAL_PROMPTS)

@@ -37,6 +37,10 @@ MODELS = [
     ("llama-biased", "float32", "bfloat16"),
     ("t5", "float32", "int8"),
     ("llama-biased", "float16", "int4"),
+    ("gemma4", "bfloat16", "full"),
+    ("gpt-oss", "float32", "int8"),
+    ("qwen3.5-moe", "float32", "full"),
+    ("granite-mamba", "float16", "full"),
 ]
 
 
