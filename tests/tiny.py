@@ -223,7 +223,6 @@ KINDS = {
             "mamba_n_groups": 2,
             "mamba_d_state": 11,
             "mamba_chunk_size": 16,
-            "mamba_proj_bias": True,
         },
     ),
     "qwen3.5-moe": ("qwen3_5_moe_text", _QWEN35_MOE),
@@ -233,7 +232,6 @@ KINDS = {
         | {
             "num_hidden_layers": 4,
             "full_attn_idxs": [1, 3],
-            "conv_bias": True,
             "block_multiple_of": 9,
             "block_ffn_dim_multiplier": 1.3,
         },
@@ -264,6 +262,12 @@ RELATIVES = {
             "mamba_n_heads": 6,
         },
     ),
+    # In transformers, these biases let the padding of a batch into the state.
+    "granite-mamba-biased": (
+        "granitemoehybrid",
+        KINDS["granite-mamba"][1] | {"mamba_proj_bias": True, "mamba_conv_bias": False},
+    ),
+    "lfm2-biased": ("lfm2", KINDS["lfm2"][1] | {"conv_bias": True}),
     "olmo2": ("olmo2", _LLAMA),
     "gemma2": ("gemma2", _GEMMA2 | {"tie_word_embeddings": False}),
     "gemma4-plain": ("gemma4_text", _GEMMA4),

@@ -52,9 +52,8 @@ def rope_table(
     kind = rope.text("rope_type", rope.text("type", "default"))
     base = rope.number("rope_theta", config.number("rope_theta", base))
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
-    checks.number(f"'partial_rotary_factor' in {config.where}", share, high=1.0)
     size = head_size if kind == "proportional" else int(head_size * share)
-    if size % 2 or not size or (size < head_size and not partial):
+    if share > 1 or size % 2 or not size or (size < head_size and not partial):
         raise NotNativeError("The native engine cannot rotate only that part of each head.")
     # In float32 as in training: at far positions, a frequency's last bit shows.
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
