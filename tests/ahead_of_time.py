@@ -116,6 +116,9 @@ class Shapes:
         self.blocks = block_format(dtype)
         self.zero = np.zeros(1, self.blocks.dtype if self.blocks else dtype)
 
+    def renamed(self, _):
+        return self
+
     def has(self, name):
         return name.endswith(".stacked")
 

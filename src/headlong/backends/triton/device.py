@@ -56,7 +56,9 @@ class Device:
         return CudaGraph(self._stream.cuda_stream, launch).replay if self._stream else launch
 
     def tensor(self, array: npt.NDArray[Any]) -> torch.Tensor:
-        """A copy on the device. The bits of bfloat16 come as uint16."""
+        """A copy on the device. The bits of bfloat16 come as uint16, and blocks become bytes."""
+        if array.dtype.names:
+            return self.tensor(array.view(np.uint8))
         if array.dtype == np.uint16:
             return self.tensor(array.view(np.int16)).view(torch.bfloat16)
         # PyTorch takes no read-only array, such as a mapped file.

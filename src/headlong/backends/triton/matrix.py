@@ -250,7 +250,6 @@ def _pack_alike(
     with device.running():
         if blocks := block_format(parts[0]):
             matrix = _blank_blocks(device, sum(sizes), inputs, gated, precision, blocks)
-            parts = [part.view(np.uint8) for part in parts]
         else:
             stored = _STORED.get(parts[0].dtype, torch.float32)
             matrix = _blank(device, sum(sizes), inputs, gated, precision, smoothing, stored)

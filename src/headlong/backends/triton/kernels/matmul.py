@@ -126,18 +126,21 @@ def matmul(
     """
     rows = tl.load(indices + ROWS)
     if choices is None:
-        count = (rows + tile_rows - 1) // tile_rows
+        if tl.program_id(0) * tile_rows >= rows:
+            return
+        # The compiler then drops the loop, whose invariants would take registers.
+        first, count, step = 0, 1, 1
     else:
         tiles = tiles_of_experts(runs, experts, tile_rows, tile_experts)
-        count = tl.sum(tiles, 0)
+        first, count, step = tl.program_id(0), tl.sum(tiles, 0), tl.num_programs(0)
     output = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)
-    for tile in range(tl.program_id(0), count, tl.num_programs(0)):
+    for tile in range(first, count, step):
         # Repeating the last row spares the loop a mask.
         weight_row = tl.minimum(output, outputs - 1)
         if chosen is not None:
             weight_row = tl.load(chosen + weight_row)
         if choices is None:
-            unit = (tile * tile_rows + tl.arange(0, tile_rows))[:, None]
+            unit = (tl.program_id(0) * tile_rows + tl.arange(0, tile_rows))[:, None]
             row, part, live = unit, tl.program_id(2), unit < rows
         else:
             expert, choice, used = choices_of_tile(choices, runs, tiles, tile, tile_rows)
