@@ -39,6 +39,7 @@ def refusal(*arguments, **keywords):
         ("consolidated.safetensors params.json", False, "Mistral's or Meta's own"),
         ("model_index.json unet/config.json", False, "for diffusers"),
         ("ggml-model-q4_0.bin", False, "in GGML"),
+        ("checkpoint-500/adapter_config.json", False, "one of its checkpoint folders"),
     ],
 )
 def test_a_folder_in_another_format(folder, files, has_config, words):

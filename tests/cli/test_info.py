@@ -127,9 +127,12 @@ def test_no_weights_are_fetched(hub, checkpoint, tmp_path, layout):
     assert remote | {"model": local["model"], "download_bytes": 0} == local
 
 
-def test_an_adapter_on_the_hub(hub, checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_an_adapter_on_the_hub(hub, checkpoint, tokenizer, tmp_path, monkeypatch, is_mirror):
+    hub.is_mirror = is_mirror
     base, hub.folder = checkpoint("llama", "bfloat16"), tmp_path / "lora"
     reference = save_adapter(base, hub.folder, target_modules=["down_proj"])
+    tokenizer.save_pretrained(hub.folder)
     found = info(NAME)
     assert (found["model"], found["lora"], fetched_weights(hub)) == (str(base), NAME, [])
     assert found["memory"]["weights"] == info(base)["memory"]["weights"] + 2 * 54 * 75 * 2
@@ -165,8 +168,11 @@ def test_an_adapter_for_another_model_is_refused_before_the_base_is_downloaded(
     assert fetched_weights(hub) == []
 
 
-def test_a_repository_in_another_format(hub):
-    shutil.move(hub.folder / "model.safetensors", hub.folder / "model.onnx")
-    with pytest.raises(HeadlongError, match="someone/tiny is an ONNX model"):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_repository_in_another_format(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    shutil.move(hub.folder / "model.safetensors", hub.folder / "consolidated.safetensors")
+    shutil.move(hub.folder / "config.json", hub.folder / "params.json")
+    with pytest.raises(HeadlongError, match="someone/tiny is in Mistral's or Meta's own"):
         run(NAME)
-    assert "model.onnx" not in hub.downloads
+    assert fetched_weights(hub) == []

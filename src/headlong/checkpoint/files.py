@@ -14,6 +14,7 @@ from headlong.checkpoint.gguf.choosing import is_gguf
 from headlong.checkpoint.gguf.hub import HubSnapshot, parts_on_hub
 from headlong.checkpoint.gguf.model import GgufModel
 from headlong.checkpoint.hub_failures import hub_failure
+from headlong.checkpoint.lora_config import ADAPTER_CONFIG
 from headlong.core.errors import HeadlongError, first_line
 
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?", re.ASCII)
@@ -59,7 +60,7 @@ class HubRepository(Files):
         # Why the hub cannot be asked, once it has failed.
         self._failure: str | None = None
         self._asked_for_listing = False
-        if config := self.find("config.json") or self.find("adapter_config.json"):
+        if config := self.find("config.json") or self.find(ADAPTER_CONFIG):
             # A snapshot's folder is named after its commit. All files must come from that one.
             self.revision = config.parent.name
 
@@ -80,10 +81,17 @@ class HubRepository(Files):
                 return self._download(filename)
             except Exception as error:  # The hub's client lets its transports' own errors through.
                 self._failure = hub_failure(error, self.revision)
-        if filename == "config.json" or listing is not None:
+        if listing is not None or (filename == "config.json" and not self._has_adapter()):
             raise self._cannot_get(filename, self._failure)
         self.unchecked[filename] = self._failure
         return None
+
+    def _has_adapter(self) -> bool:
+        import huggingface_hub as hub
+
+        return isinstance(
+            hub.try_to_load_from_cache(self.name, ADAPTER_CONFIG, revision=self.revision), str
+        )
 
     def would_download(self, filename: str) -> bool:
         """Whether `find` would ask the hub for it."""
@@ -105,7 +113,6 @@ class HubRepository(Files):
     def _download(self, filename: str) -> Path | None:
         import huggingface_hub as hub
         from huggingface_hub import errors
-        from huggingface_hub.utils.tqdm import disable_progress_bars
 
         try:
             return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
@@ -115,16 +122,27 @@ class HubRepository(Files):
             # A mirror's "no such file" lacks the headers by which the hub's client knows one.
             cause = error.__cause__
             absent = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
-            if not absent or filename == "config.json":
+            if not absent:
                 raise
+            self._ask_for_listing()
+            # Such a mirror says the same of a repository that it lacks.
+            if filename == "config.json" and not (
+                self._listing() or self._download(ADAPTER_CONFIG)
+            ):
+                raise
+        return None
+
+    def _ask_for_listing(self) -> None:
+        import huggingface_hub as hub
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
         if not self._asked_for_listing:
-            # Nor does the cache then note the absence, so a later load offline needs the listing.
+            # The cache does not note what a mirror lacks, so a load offline needs the listing.
             self._asked_for_listing = True
             with suppress(Exception), disable_progress_bars():  # Not every mirror lists files.
                 hub.snapshot_download(
                     self.name, revision=self.revision, allow_patterns="config.json"
                 )
-        return None
 
     def _cannot_get(self, filename: str, cause: str) -> HeadlongError:
         return HeadlongError(f"Cannot get {filename} of {self.name!r}: {cause}.")
@@ -233,7 +251,7 @@ def _checkpoint_on_hub(name: str, revision: str | None) -> HubRepository | None:
     """None for a repository of GGUF files. Many of those have a config.json too."""
     if "gguf" not in name.lower():
         files = HubRepository(name, revision)
-        if files.find("config.json") or files.find("adapter_config.json"):
+        if files.find("config.json") or files.find(ADAPTER_CONFIG):
             return files
     snapshot = HubSnapshot.cached(name, revision)
     if snapshot is None or not any(
@@ -253,4 +271,4 @@ def _checkpoint_on_hub(name: str, revision: str | None) -> HubRepository | None:
 def _is_checkpoint(names: Collection[str]) -> bool:
     """Weights for transformers, or an adapter, come before any GGUF files beside them."""
     has_weights = any(map(_WEIGHTS.fullmatch, names))
-    return "adapter_config.json" in names or ("config.json" in names and has_weights)
+    return ADAPTER_CONFIG in names or ("config.json" in names and has_weights)

@@ -63,6 +63,10 @@ _FORMATS = {
     r".*\.(ggml|ggmf|ggjt)|.*ggml.*\.bin": Foreign(
         "in GGML, the format that GGUF replaced", "Download the model as a GGUF file."
     ),
+    r"checkpoint-\d+": Foreign(
+        "the output of a training run", "Name one of its checkpoint folders."
+    ),
+    r"snapshots": Foreign("a folder of the hub's cache", "Give the model's name on the hub."),
 }
 # Only for a file that is named by itself.
 _LONE_FILES = {

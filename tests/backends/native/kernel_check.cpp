@@ -176,7 +176,9 @@ std::vector<std::byte> random_blocks(Storage storage, int rows, int inputs) {
 }
 
 // Of those blocks' weights as they are read on x86, where test_blocks.py compares them with GGML's.
-constexpr std::uint32_t kBlockDigests[] = {3190082067, 211859016, 518117088, 622015262, 898383246, 2175985256, 3218316417, 1450398011, 2218404492, 4023342614};
+constexpr std::uint32_t kBlockDigests[] = {3190082067, 211859016,  518117088,  622015262,
+                                           898383246,  2175985256, 3218316417, 1450398011,
+                                           2218404492, 4023342614};
 
 void check_blocks(const std::string& kernels, int format, Precision precision) {
   constexpr int kInputs = 512;
