@@ -11,7 +11,6 @@ from headlong.api.model import runner_of
 from headlong.api.placement import LoadedModel, Placement, Placer, loaded_on, why_on_torch
 from headlong.backends.base import Backend
 from headlong.backends.executor import Executor
-from headlong.backends.native.executor import NativeExecutor
 from headlong.backends.planning import plan
 from headlong.checkpoint.config import MAX_SIZE
 from headlong.checkpoint.files import GgufFiles
@@ -134,8 +133,7 @@ class _PlanningPlacer(Placer):
         return weights
 
     def on_native(self, architecture: Architecture) -> LoadedModel:
-        executor = NativeExecutor(self.options.threads)
-        backend = self._plan(executor, architecture, self.options.precision)
+        backend = self._plan(self.native_executor(), architecture, self.options.precision)
         return loaded_on("native", "cpu", backend, architecture, self.options)
 
     def on_triton(self, architecture: Architecture) -> LoadedModel:

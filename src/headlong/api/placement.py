@@ -124,8 +124,11 @@ class Placer:
                 describe_checkpoint(checkpoint.config, checkpoint.shapes()[0])
         return checkpoint.weights()
 
+    def native_executor(self) -> Executor:
+        return self._executor or NativeExecutor(self.options.threads)
+
     def on_native(self, architecture: Architecture) -> LoadedModel:
-        executor = self._executor or NativeExecutor(self.options.threads)
+        executor = self.native_executor()
         backend = assemble(executor, architecture, self.options.precision)
         return loaded_on("native", "cpu", backend, architecture, self.options, executor)
 

@@ -1,6 +1,6 @@
 """A decoder cut down to one block of each kind, on which two back ends can be compared."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import is_dataclass, replace
 from itertools import count, pairwise
 
@@ -57,7 +57,7 @@ def _one_of_each_kind(program: op.Program) -> list[op.Operation]:
     ]
 
 
-def _kind(value: object) -> Hashable:
+def _kind(value: object) -> object:
     """Its types, shapes and settings, without any float."""
     if isinstance(value, Tensor | np.ndarray):
         return value.dtype, value.shape

@@ -187,7 +187,7 @@ def _scored_merges(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
     normal = np.flatnonzero(vocabulary.types == TokenType.NORMAL)
     scores = vocabulary.numbers("scores", 0)[normal].astype(np.float64)
     if len(set(scores.tolist())) == 1:  # Converted from tokenizer.json, whose ids are in order.
-        scores = -normal
+        scores = -normal.astype(np.float64)
     same = {tokens[token]: tokens[token] for token in normal.tolist()}
     where = f"The longest token of {vocabulary.metadata.where}"
     checks.integer(where, max(map(len, same), default=0), high=MAX_TOKEN_CHARACTERS)

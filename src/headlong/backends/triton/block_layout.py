@@ -20,8 +20,8 @@ def rearranged(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes and words of rows of bytes, which are padded with zeros to so many inputs."""
     padding = inputs // blocks.weights * blocks.bytes - stored.shape[1]
-    padded = torch.nn.functional.pad(stored, (0, padding)).unflatten(1, (-1, blocks.bytes))
-    codes, sections = _unpacked(blocks.name, padded)
+    padded = torch.nn.functional.pad(stored, (0, padding))
+    codes, sections = _unpacked(blocks.name, torch.unflatten(padded, 1, (-1, blocks.bytes)))
     pairs = codes.reshape(len(codes), -1, 2, group_size(blocks.name))
     packed = codes ^ 128 if blocks.name == "Q8_0" else pairs[:, :, 0] & 15 | pairs[:, :, 1] << 4
     if bits := high_bits(blocks.name):
@@ -52,13 +52,13 @@ def _unpacked(name: str, blocks: torch.Tensor) -> tuple[torch.Tensor, list[torch
             # Scales and then minima: those of the first four groups, and those of the last four.
             early, rest = blocks[..., 4:12], blocks[..., 12:16]
             late = _fields(rest, 4, 4) | early >> 6 << 4
-            both = torch.cat([one.unflatten(2, (2, 4)) for one in (early & 63, late)], 3)
+            both = torch.cat([torch.unflatten(one, 2, (2, 4)) for one in (early & 63, late)], 3)
             return codes, [both.transpose(2, 3), blocks[..., :4]]
         case "Q6_K":
-            low, high, scales, shared = blocks.split([128, 64, 16, 2], 2)
+            low, high, scales, shared = torch.split(blocks, [128, 64, 16, 2], 2)
             return _fields(low, 4, 64) | _fields(high, 2, 32) << 4, [scales ^ 128, shared]
         case "IQ4_XS":
-            shared, high, low, codes = blocks.split([2, 2, 4, 128], 2)
+            shared, high, low, codes = torch.split(blocks, [2, 2, 4, 128], 2)
             scales = _fields(low, 4, 1) | _fields(high, 2, 1) << 4
             return _fields(codes, 4, 16), [scales + (128 - 32), shared]
     raise ValueError(f"the kernels lack the format {name}")
@@ -66,8 +66,8 @@ def _unpacked(name: str, blocks: torch.Tensor) -> tuple[torch.Tensor, list[torch
 
 def _fields(data: torch.Tensor, bits: int, apart: int) -> torch.Tensor:
     """Each byte's fields of so many bits, lowest first, which belong so many places apart."""
-    runs = data.unflatten(2, (-1, 1, apart))
-    return (runs >> _shifts(bits, data)[:, None] & 2**bits - 1).flatten(2)
+    runs = torch.unflatten(data, 2, (-1, 1, apart))
+    return torch.flatten(runs >> _shifts(bits, data)[:, None] & 2**bits - 1, 2)
 
 
 def _shifts(bits: int, like: torch.Tensor) -> torch.Tensor:

@@ -177,6 +177,7 @@ class DeviceMatrix:
             rearranged = block_layout.rearranged(self.blocks, values, self.padded_inputs)
             self.weights[rows], self.scales[rows] = rearranged
         else:
+            assert self.input_scales is not None
             padding = 0, self.padded_inputs - self.inputs
             smoothed = torch.nn.functional.pad(values.float() / self.input_scales, padding)
             quantized = quantization.quantize(smoothed, self.weights.dtype)

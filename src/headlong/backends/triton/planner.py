@@ -174,7 +174,7 @@ class Planner:
         width = inputs.layer.matrix.outputs // routing.experts
         if not routing.sums:
             staging = self._stage_next(at, linear.out, can_normalise=False, groups=active)
-            to = out[:, : active * width].unflatten(1, (active, width))
+            to = torch.unflatten(out[:, : active * width], 1, (active, width))
             product = multiply(indices, inputs, to, add=add, staging=staging, choices=choices)
             return [*launches, product]
         staging = self._stage_next(at, linear.out, can_normalise=True)

@@ -59,7 +59,7 @@ def smollm3(of: Hyperparameters) -> _Values:
 
 
 def mistral3(of: Hyperparameters) -> _Values:
-    config = _decoder("mistral", of) | {"sliding_window": None}
+    config: _Values = _decoder("mistral", of) | {"sliding_window": None}
     if beta := of.numbers({"attention.temperature_scale": "llama_4_scaling_beta"}):
         original = of.keys.size("rope.scaling.original_context_length")
         config["rope_parameters"] |= beta | {"original_max_position_embeddings": original}
@@ -198,7 +198,7 @@ def granite(of: Hyperparameters) -> _Values:
 
 
 def phi3(of: Hyperparameters) -> _Values:
-    config = _decoder("phi3", of) | {"sliding_window": of.window}
+    config: _Values = _decoder("phi3", of) | {"sliding_window": of.window}
     original = "original_max_position_embeddings"
     return config | {original: config["rope_parameters"].get(original)}
 
