@@ -55,7 +55,7 @@ void LMHeadKernel::allow_screening(std::optional<Norm> norm,
                                    std::optional<std::vector<float>> bias) {
   rows_ = 0;
   screen_ = nullptr;
-  if (!Screening::serves(projection_.matrix())) return;
+  if (!projection_.keeps_order() || !Screening::serves(projection_.matrix())) return;
   screening_.emplace(projection_.matrix(), std::move(norm), std::move(bias));
 }
 
@@ -112,6 +112,7 @@ auto LMHeadKernel::with_row(int row, const Use& use) {
   Rescorer rescorer(*this, row);
   if (screen_ != nullptr) {
     screen_->upper_bounds(*engine_, values, margins_[row], bounds_.reserve(stride()));
+    projection_.bound_outputs(*engine_, bounds_.data());
     values = bounds_.data();
   }
   LogitRow logits(engine_->kernels.logits, values, vocabulary(),
@@ -154,17 +155,24 @@ float LMHeadKernel::log_sum_exp(int row) {
   return engine_->kernels.logits.log_sum_exp(all_logits(row), vocabulary());
 }
 
-float LMHeadKernel::shift_of(int row) const { return screen_ != nullptr ? margins_[row].shift : 0; }
-
 std::vector<float> LMHeadKernel::rough_logits(int row) const {
-  std::vector<float> logits(row_of(row), row_of(row) + vocabulary());
-  for (const float shift = shift_of(row); float& logit : logits) logit += shift;
+  std::vector<float> logits;
+  logits.reserve(stride());
+  logits.assign(row_of(row), row_of(row) + vocabulary());
+  if (screen_ == nullptr) return logits;
+  for (const float shift = margins_[row].shift; float& logit : logits) logit += shift;
+  logits.resize(stride());
+  projection_.bound_outputs(*engine_, logits.data());
+  logits.resize(vocabulary());
   return logits;
 }
 
 Top LMHeadKernel::rough_top(int row, int count) {
   Top top = top_of(engine_->kernels.logits, row_of(row), vocabulary(), count);
-  for (auto& [token, logit] : top) logit += shift_of(row);
+  if (screen_ == nullptr) return top;
+  for (auto& [token, logit] : top) {
+    logit = projection_.output_of(*engine_, logit + margins_[row].shift);
+  }
   return top;
 }
 

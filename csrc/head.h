@@ -44,7 +44,6 @@ class LMHeadKernel {
 
   [[nodiscard]] std::ptrdiff_t stride() const { return padded_stride(vocabulary()); }
   [[nodiscard]] float* row_of(int row) const;
-  [[nodiscard]] float shift_of(int row) const;
   bool screen_rows();
   void project_all();
   template <class Use>

@@ -12,6 +12,9 @@ constexpr std::ptrdiff_t kChunkBytes = std::ptrdiff_t{64} * 1024;
 // The kernels prefetch this far ahead, and so never the start of what they read.
 constexpr int kLeadBytes = 4096;
 
+// Twice the error of the kernels' tanh, and the roundings of its product with the scale.
+constexpr float kTanhSlack = 1e-6F;
+
 // Cuts a product into blocks of rows, and each block into chunks of panels.
 class Chunking {
  public:
@@ -181,6 +184,21 @@ void Projection::apply_to_panels_of(Engine& engine, float* in, const std::vector
         }
         kernels.multiply(part, listed[chunk], listed[chunk] + 1);
       });
+}
+
+float Projection::output_of(const Engine& engine, float sum) const {
+  return engine.kernels.activate_one(sum, activation_) * scale_;
+}
+
+void Projection::bound_outputs(const Engine& engine, float* row) const {
+  if (activation_ == Activation::kNone && scale_ == 1) return;
+  const FloatMode mode;
+  Product unbiased = product(nullptr, 1, {row, 0}, false);
+  unbiased.bias = nullptr;
+  engine.kernels.finish(unbiased, {row, 0}, matrix_.panel_count());
+  if (activation_ == Activation::kNone) return;
+  const float slack = kTanhSlack * scale_;
+  std::for_each_n(row, matrix_.outputs(), [slack](float& bound) { bound += slack; });
 }
 
 Product Projection::product(const float* staged, int rows, Strided out, bool accumulate) const {

@@ -33,6 +33,11 @@ class Projection {
 
   // Whether many of its outputs are zeros.
   [[nodiscard]] bool rectifies() const { return activation_ == Activation::kRelu; }
+  // Whether a larger sum never gives a smaller output, but for the error of tanh.
+  [[nodiscard]] bool keeps_order() const {
+    return (activation_ == Activation::kNone || activation_ == Activation::kTanh) && scale_ > 0 &&
+           !matrix_.gated();
+  }
   // Lets it skip the inputs that are zero. That changes no result.
   void expect_sparse_inputs(Engine& engine);
 
@@ -44,6 +49,11 @@ class Projection {
   // Of one row's outputs, writes only the panels that hold these.
   void apply_to_panels_of(Engine& engine, float* in, const std::vector<int>& outputs,
                           float* out) const;
+
+  // The output for a sum that includes its bias.
+  [[nodiscard]] float output_of(const Engine& engine, float sum) const;
+  // If it keeps order: turns a row of upper bounds on such sums into bounds on the outputs.
+  void bound_outputs(const Engine& engine, float* row) const;
 
   [[nodiscard]] NormView norm_view() const { return norm_ ? norm_->view() : NormView{}; }
   [[nodiscard]] Product product(const float* staged, int rows, Strided out, bool accumulate) const;

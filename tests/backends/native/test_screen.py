@@ -14,7 +14,9 @@ TOKENS, WIDTH = 3001, 75
 class Heads:
     """A head that has built its screen, and the same head without one."""
 
-    def __init__(self, kernels, precision="full", bits=4, plain=False, change=lambda weights: None):
+    def __init__(
+        self, kernels, precision="full", bits=4, plain=False, change=lambda weights: None, cap=None
+    ):
         self.rng = rng = np.random.default_rng(5)
         self.weights = weights = rng.standard_normal((TOKENS, WIDTH), np.float32)
         norm = bias = None
@@ -27,7 +29,8 @@ class Heads:
         change(weights)
         engine = _native.Engine(kernels, 2)
         matrix = engine.pack([weights], False, _native.Precision[precision])
-        projection = _native.NativeProjection(matrix, norm, bias, _native.Activation.none)
+        activation = _native.Activation["tanh" if cap else "none"]
+        projection = _native.NativeProjection(matrix, norm, bias, activation, cap or 1.0)
         self.whole, self.screened = (_native.LMHeadKernel(engine, projection) for _ in range(2))
         self.screened.allow_screening(norm, bias)
         self.screened.prepare(self.hidden(600))
@@ -82,6 +85,26 @@ def test_the_bound_holds_where_it_is_tight(kernels, bits):
     errors = heads.weights - np.array([heads.screened.rough_logits(at) for at in range(WIDTH)]).T
     slack = heads.slack(np.ascontiguousarray(errors[:60]))
     assert 0 < slack.diagonal().min() <= slack.diagonal().max() < 0.15 * slack.mean()
+
+
+def shrink(weights):
+    weights /= 20
+
+
+def test_a_soft_cap_is_applied_to_the_bounds(kernels):
+    heads = Heads(kernels, plain=True, change=shrink, cap=30.0)
+    hidden = heads.hidden(40)
+    # From where tanh is linear to where many tokens tie at the cap.
+    hidden[20:] *= np.geomspace(1e-6, 1e3, 20, dtype=np.float32)[:, None]
+    slack = heads.slack(hidden)
+    assert slack.min() > 0
+    assert slack[:20].mean() < 15
+    rough = heads.screened.rough_logits(0)
+    np.testing.assert_allclose(rough, heads.whole.logits(0), atol=5)
+    assert heads.screened.rough_top(0, 1)[0][1] == pytest.approx(rough.max(), abs=1e-3)
+    for row in range(40):
+        heads.prepare(hidden[row : row + 1])
+        assert heads.screened.top(0, 3) == heads.whole.top(0, 3)
 
 
 def twins(weights):

@@ -78,8 +78,7 @@ class NativeExecutor:
         self, matrix: _native.Matrix, projection: op.Projection, screened: bool = False
     ) -> _native.LMHeadKernel:
         head = _native.LMHeadKernel(self._engine, native_projection(matrix, projection))
-        linear = projection.activation == "none" and projection.scale == 1
-        if screened and linear and not projection.gated:
+        if screened:
             head.allow_screening(
                 native_norm(projection.norm) if projection.norm else None, projection.bias
             )
