@@ -28,7 +28,8 @@ _VARIANTS = {
     "model": ["model", "model:model=int8", "model:model={same}"],
     "slem": ["slem:model={other}"],
     "tli": ["tli:model={other}"],
-    # They need a folder, a guide or a diffusion model, and are measured with those.
+    # They need a folder, a guide, a mixture or a diffusion model, and are measured with those.
+    "hot-experts": [],
     "trained": [],
     "scd": [],
     "specdiff": [],

@@ -43,7 +43,7 @@ def edit_weights(folder, name, change):
         (
             "model.safetensors",
             b"version https://git-lfs.github.com/spec/v1",
-            "Cannot read the weights",
+            "is a Git LFS pointer",
         ),
         ("model.safetensors", slice(-10), "Cannot read the weights"),
         ("tokenizer.json", None, "has no tokenizer"),

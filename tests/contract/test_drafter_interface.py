@@ -3,6 +3,7 @@
 import random
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 import torch
@@ -32,19 +33,30 @@ def spec_for(models, folder, drafter):
 
 
 @pytest.fixture(scope="module")
-def repeater(tmp_path_factory, tokenizer):
-    """A model whose layers add nothing, so that at every depth it repeats its last token."""
-    model, folder = (
-        build_model("llama", {"tie_word_embeddings": True}),
-        tmp_path_factory.mktemp("m"),
-    )
-    with torch.no_grad():
-        for layer in model.model.layers:
-            layer.self_attn.o_proj.weight.zero_()
-            layer.mlp.down_proj.weight.zero_()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+def repeaters(tmp_path_factory, tokenizer):
+    """Models whose layers add nothing, so that at every depth they repeat their last token."""
+
+    @cache
+    def saved(family):
+        model, folder = (
+            build_model(family, {"tie_word_embeddings": True}),
+            tmp_path_factory.mktemp("m"),
+        )
+        with torch.no_grad():
+            for weight in model.model.layers.parameters():
+                if weight.ndim > 1:
+                    weight.zero_()
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return saved
+
+
+@pytest.fixture
+def repeater(repeaters, drafter):
+    families = families_of(drafter)
+    return repeaters("llama" if "llama" in families else families[0])
 
 
 @pytest.mark.parametrize("drafter", ALL_DRAFTERS, ids=lambda method: method.name)

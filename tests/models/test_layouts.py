@@ -28,12 +28,12 @@ def rewritten(source, target, weights, **settings):
     return target
 
 
-def assert_same_logits(folder, expected_folder):
+def assert_same_logits(folder, expected_folder, tolerance=2e-5):
     ours, expected = (
         chain_logits(headlong.load(one, backend="native"), [], TEXT)
         for one in (folder, expected_folder)
     )
-    np.testing.assert_allclose(ours, expected, atol=2e-5 * np.abs(expected).max())
+    np.testing.assert_allclose(ours, expected, atol=tolerance * np.abs(expected).max())
 
 
 def experts_of(kind):
@@ -90,7 +90,8 @@ def test_mxfp4_is_read_as_it_is(mxfp4, tmp_path):
     plain, weights = mxfp4
     method = {"quant_method": "mxfp4"}
     packed = rewritten(plain, tmp_path / "packed", weights, quantization_config=method)
-    assert_same_logits(packed, plain)
+    # Blocks are multiplied with activations of 16 bits.
+    assert_same_logits(packed, plain, tolerance=3e-4)
     small, large = (scheduler_of(headlong.load(one)).backend.pass_bytes for one in (packed, plain))
     assert small < large
 

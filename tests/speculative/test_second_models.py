@@ -228,7 +228,7 @@ def test_a_second_model_is_loaded_once_as_the_target_was(checkpoint, monkeypatch
     monkeypatch.setattr(assistants, "place_checkpoint", lambda *a: calls.append(a) or place(*a))
     model = load(checkpoint(), precision="int4", context_length=50)
     model.generate_batch([PROMPT] * 3, draft=checkpoint(), max_new_tokens=2)
-    ((_, _, load_options, engine),) = calls
+    ((_, load_options, engine),) = calls
     assert engine is model._placement.executor
     assert (
         load_options.precision,

@@ -6,7 +6,7 @@ import math
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import MISSING, fields
 
 import numpy as np
 import pytest
@@ -375,7 +375,9 @@ def test_version_1_knows_a_model_by_this_fingerprint(t5):
 
 def test_version_1_names_these_parts():
     for kind, names in design_files._STORED.values():
-        assert set(names.values()) == {field.name for field in fields(kind)}
+        # A part that sets one of the others cannot be stored.
+        needed = {field.name for field in fields(kind) if field.default is MISSING}
+        assert needed <= set(names.values()) <= {field.name for field in fields(kind)}
     assert {kind: " ".join(names) for kind, (_, names) in design_files._STORED.items()} == {
         "Design": "kind span networks masks head shortlist ngrams",
         "Network": "operations result spread head",

@@ -31,7 +31,7 @@ def launched_kernels():
     folder = Path(backend.__file__).parent
     texts = [(folder / f"{one.name}.py") for one in pkgutil.iter_modules([folder]) if not one.ispkg]
     source = "".join(path.read_text(encoding="utf-8") for path in texts)
-    return set(re.findall(r"(?<!def )\blaunch\(\s*(?:\w+\.)?(\w+),", source))
+    return set(re.findall(r"(?<!def )(?<!\.)\blaunch\(\s*(?:\w+\.)?(\w+),", source))
 
 
 @pytest.mark.parametrize("capability", MODELS)
