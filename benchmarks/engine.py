@@ -5,7 +5,6 @@ import ctypes
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from unittest import mock
 import numpy as np
 
 import headlong
+from benchmarks.footprint import first_token_seconds, peak_bytes
 from benchmarks.workloads import SMALL_CHAT, SMALL_T5, WORKLOADS
 from headlong.backends import assembly
 from headlong.backends.machine import usable_cores
@@ -83,36 +83,9 @@ def pass_costs(name: str, threads: int) -> None:
 
 
 def peak_memory(name: str, threads: int) -> None:
-    # Run under a small parent of its own, since a child starts with its parent's peak.
-    watch = (
-        "import resource, subprocess, sys;"
-        "subprocess.run(sys.argv[1:], check=True, capture_output=True);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    command = [
-        sys.executable,
-        "-m",
-        "headlong",
-        "generate",
-        name,
-        "Say hello.",
-        f"--threads={threads}",
-    ]
-    peak = int(subprocess.check_output([sys.executable, "-c", watch, *command]))
-    peak *= 1 if sys.platform == "darwin" else 1024
+    peak = peak_bytes(name, f"--threads={threads}")
     size = os.path.getsize(locate(name, None).find("model.safetensors") or "")  # noqa: PTH202
     print(f"{name}: peak memory {peak / 1e6:.0f} MB, checkpoint {size / 1e6:.0f} MB.")
-
-
-def first_token(threads: int) -> None:
-    command = [sys.executable, "-m", "headlong", "generate", SMALL_CHAT, "Say hello."]
-    command += ["--max-new-tokens=1", f"--threads={threads}"]
-    seconds = []
-    for _ in range(_TURNS):
-        started = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
-        seconds.append(time.perf_counter() - started)
-    print(f"A command for one token of {SMALL_CHAT} takes {statistics.median(seconds):.1f} s.")
 
 
 class _Stopwatch:
@@ -157,7 +130,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()
     streaming(arguments.threads)
-    first_token(arguments.threads)
+    seconds = first_token_seconds(SMALL_CHAT, arguments.threads)
+    print(f"A command for one token of {SMALL_CHAT} takes {seconds:.1f} s.")
     for draft in ("none", "auto:model=none"):
         python_share(arguments.data, draft, arguments.threads)
     for name in (SMALL_T5, WORKLOADS["near-copy"].model, SMALL_CHAT):
