@@ -1,16 +1,20 @@
 """What a draft costs on a mixture of experts, and drafts from a few of them."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import draft_context, open_sequence, run_rows, scheduler_of
+from support import draft_context, open_sequence, request_for, run_rows, scheduler_of
 from tiny import VOCABULARY
 
 import headlong
 from headlong.backends import mixtures
+from headlong.backends.quantized import QuantizedDecoder
 from headlong.core.costs import CostCurve, ExpertCosts
 from headlong.core.draft import Draft, Origin
+from headlong.speculative.draft_models import quantized
+from headlong.speculative.draft_models.selection import open_model
 from headlong.speculative.sizing import paying_count
 
 TOKENS = random.Random(0).choices(range(2, VOCABULARY - 5), k=8)
@@ -84,3 +88,21 @@ def test_hot_experts_draft_better_the_more_there_are(checkpoint, llama):
     assert every.stats.passes < few.stats.passes
     with pytest.raises(headlong.HeadlongError, match="needs a mixture"):
         llama.generate(TOKENS, draft="hot-experts")
+
+
+@pytest.mark.parametrize(("kind", "share"), [("llama", 4), ("qwen3-moe", 0.02)])
+def test_building_a_mixtures_copy_gets_a_small_share_of_the_time(
+    checkpoint, monkeypatch, kind, share
+):
+    model = headlong.load(checkpoint(kind))
+    drafter = open_model("int4", request_for(model, TOKENS), scheduler_of(model).target)
+    one_pass, clock = drafter._target_costs.seconds(1), [0.0]
+
+    def build_some(_):
+        clock[0] += 4.01 * one_pass
+
+    monkeypatch.setattr(QuantizedDecoder, "build_some", build_some)
+    monkeypatch.setattr(quantized, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    for _ in range(2000):
+        drafter.note_missed(1000 * one_pass)
+    assert clock[0] / one_pass / 2000 == pytest.approx(share, 0.11)

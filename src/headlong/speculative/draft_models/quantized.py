@@ -20,6 +20,9 @@ _ROW_SHARE = 0.65
 _BUILDING_PASSES = 16
 # A stream stalls for no longer than this many passes at a time.
 _STALL_PASSES = 4
+# A mixture's copy holds all experts and gains little, so building it at once would leave a short
+# run slower than plain decoding. It gets this share of the time.
+_MIXTURE_BUILDING_SHARE = 0.02
 # A wrong guess wastes the rest of its draft, and brings the next pass of the target forward.
 _MISS_PASSES = 1.2
 # After a longer one, the first row's logits would have to be computed again.
@@ -35,6 +38,8 @@ class _CopyStats:
     listed: Sequence[int] | None = None
     # What the copy would have saved so far, in passes: the first ones are slower than the rest.
     missed_passes: float = 0.0
+    # The time that building may still take, where that is rationed.
+    allowance: float = 0.0
 
 
 class QuantizedModel(SelfDraftModel):
@@ -64,17 +69,24 @@ class QuantizedModel(SelfDraftModel):
 
     def note_missed(self, seconds: float) -> None:
         """As in ski rental: it is built once doing without has cost as much as building."""
-        one_pass = self._target_costs.seconds(1)
-        self._learned.missed_passes += seconds / one_pass
-        if self._learned.missed_passes < _BUILDING_PASSES * self._whole:
+        learned, one_pass = self._learned, self._target_costs.seconds(1)
+        learned.missed_passes += seconds / one_pass
+        if learned.missed_passes < _BUILDING_PASSES * self._whole:
+            return
+        if self._target.backend.experts:
+            learned.allowance += _MIXTURE_BUILDING_SHARE * one_pass
+        else:
+            learned.allowance = _STALL_PASSES * one_pass
+        if learned.allowance <= 0:
             return
         if not self._copy.has_room():
-            self._learned.missed_passes = 0.0
+            learned.missed_passes = learned.allowance = 0.0
             return
         started = time.perf_counter()
-        while not self.ready and time.perf_counter() - started < _STALL_PASSES * one_pass:
+        while not self.ready and time.perf_counter() - started < learned.allowance:
             self._copy.build_some()
-        self._target_costs.excuse(time.perf_counter() - started)
+        learned.allowance -= (spent := time.perf_counter() - started)
+        self._target_costs.excuse(spent)
 
     def resume(self, context: DraftContext, answer: Sequence[int]) -> Steps[RoundStart | None]:
         self._sampled = context.sampling is not DraftSampling.ANY
