@@ -130,8 +130,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()
     streaming(arguments.threads)
-    seconds = first_token_seconds(SMALL_CHAT, arguments.threads)
-    print(f"A command for one token of {SMALL_CHAT} takes {seconds:.1f} s.")
+    seconds = first_token_seconds(SMALL_CHAT, f"--threads={arguments.threads}")
+    print(f"A command gives the first token of {SMALL_CHAT} after {seconds:.1f} s.")
     for draft in ("none", "auto:model=none"):
         python_share(arguments.data, draft, arguments.threads)
     for name in (SMALL_T5, WORKLOADS["near-copy"].model, SMALL_CHAT):

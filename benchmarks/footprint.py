@@ -1,12 +1,14 @@
 """What a command costs besides decoding: the wait for its first token, and its peak memory."""
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from benchmarks.contenders import NO_THINKING
 from benchmarks.workloads import WORKLOADS
 from headlong.backends.machine import usable_cores
 
@@ -18,14 +20,19 @@ def _command(model: str, prompt: str, *flags: str) -> list[str]:
     return [sys.executable, "-m", "headlong", "generate", *flags, "--", model, prompt]
 
 
-def first_token_seconds(model: str, threads: int) -> float:
-    """The whole of a command that generates one token, as a median."""
-    command = _command(model, _GREETING, "--max-new-tokens=1", f"--threads={threads}")
+def first_token_seconds(model: str, *flags: str) -> float:
+    """From a command's start to its first output, as a median."""
+    command = _command(model, _GREETING, "--max-new-tokens=1", *flags)
     seconds = []
     for _ in range(_TURNS):
         started = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
-        seconds.append(time.perf_counter() - started)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+            assert child.stdout
+            child.stdout.read(1)
+            seconds.append(time.perf_counter() - started)
+            child.stdout.read()
+        if child.returncode:
+            raise subprocess.CalledProcessError(child.returncode, command)
     return statistics.median(seconds)
 
 
@@ -48,17 +55,19 @@ def main() -> None:
     arguments = parser.parse_args()
     chat = WORKLOADS["chat"]
     (prompt,) = chat.prompts(chat.read(arguments.data, 0, 1))
-    flags = [f"--max-new-tokens={chat.max_new_tokens}", f"--threads={arguments.threads}"]
+    threads = f"--threads={arguments.threads}"
+    flags = [threads, f"--max-new-tokens={chat.max_new_tokens}"]
+    direct = f"--chat-template-kwargs={json.dumps(NO_THINKING)}"
 
-    print("| file | MB | first token | peak MB without a copy | with the defaults |")
-    print("|---|---|---|---|---|")
+    print("| file | MB | first token | without thinking | peak MB | with a drafting copy |")
+    print("|---|---|---|---|---|---|")
     for file in arguments.files:
-        seconds = first_token_seconds(str(file), arguments.threads)
+        waits = [first_token_seconds(str(file), threads, *more) for more in ([], [direct])]
         sizes = [
             peak_bytes(str(file), *flags, f"--draft={draft}", prompt=prompt) / 1e6
             for draft in ("auto:model=none", "auto")
         ]
-        cells = [file.stem, f"{file.stat().st_size / 1e6:,.0f}", f"{seconds:.1f} s"]
+        cells = [file.stem, f"{file.stat().st_size / 1e6:,.0f}", *(f"{one:.1f} s" for one in waits)]
         print(f"| {' | '.join([*cells, *(f'{size:,.0f}' for size in sizes)])} |", flush=True)
 
 

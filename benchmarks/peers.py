@@ -26,6 +26,8 @@ LLAMA_SETTINGS: dict[str, dict[str, list[str]]] = {
     "prefill": {"plain": []},
 }
 _LLAMA_TASKS = ("chat", "proofread", "code-edit")
+# On two cores, even these take the larger model most of an hour.
+_ROWS_OF_3B = {"proofread": 12, "code-edit": 3}
 # The best draft lengths found, on a processor with AMX.
 _OPENVINO_DRAFT_TOKENS = {"chat": 5, "proofread": 10, "code-edit": 32}
 _PREFILL = Workload(SMALL_CHAT, "news-articles", "{input}", 1, rows=3)
@@ -45,6 +47,8 @@ class Match:
     backend: str = "native"
     # A model of which Headlong runs llama.cpp's very file, in place of the workload's checkpoint.
     gguf: str | None = None
+    # If not the workload's own number.
+    rows: int | None = None
 
     @property
     def title(self) -> str:
@@ -78,10 +82,15 @@ MATCHES = [
         for theirs, precision in (("bf16", "bfloat16"), ("q8_0", "int8"))
     ),
     *(
-        Match(workload, "llama.cpp", kind, draft=draft, gguf=model)
-        for model in (SMALL_CHAT, CHAT_3B)
+        Match(workload, "llama.cpp", kind, draft=draft, gguf=model, rows=rows.get(workload))
+        for model, rows in ((SMALL_CHAT, dict[str, int]()), (CHAT_3B, _ROWS_OF_3B))
         for kind in ("Q4_K_M", "Q8_0")
         for workload, draft in (*((task, "auto") for task in _LLAMA_TASKS), ("chat", "none"))
+    ),
+    # With activations of 8 bits, like llama.cpp's own.
+    *(
+        Match(workload, "llama.cpp", "Q4_K_M", "int8", gguf=CHAT_3B, rows=rows)
+        for workload, rows in _ROWS_OF_3B.items()
     ),
     # OpenVINO computes in bfloat16 or float32, as suits the processor. In 8 bits it was slower.
     *(
@@ -126,7 +135,7 @@ def peer_settings(
 def play(match: Match, arguments: argparse.Namespace) -> str:
     workload = WORKLOADS.get(match.workload, _PREFILL)
     turn = _BATCHED_TURN if match.batched else 1
-    count = 3 * turn if match.batched else arguments.rows or workload.rows
+    count = 3 * turn if match.batched else arguments.rows or match.rows or workload.rows
     if workload is _PREFILL:
         articles = workload.prompts(workload.read(arguments.data, arguments.first, 3 * count))
         prompts = long_prompts(articles, count)

@@ -1,5 +1,6 @@
 """Where the command starts, so that Ctrl-C ends it quietly even while it imports."""
 
+import gc
 import signal
 import sys
 import threading
@@ -8,6 +9,9 @@ from typing import NoReturn
 _INTERRUPTED = 128 + signal.SIGINT
 # Long enough to leave the callback that lost the interrupt.
 _RETRY_SECONDS = 0.05
+# Imports and a vocabulary make a million objects and hardly a cycle. Python's own threshold would
+# spend a third of a second on searching them.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 def main() -> None:
@@ -22,6 +26,7 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, interrupt)
     sys.unraisablehook = _retry_interrupt
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         from headlong import cli
 
