@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 import headlong
-from benchmarks.footprint import first_token_seconds, peak_bytes
+from benchmarks.footprint import peak_bytes
 from benchmarks.workloads import SMALL_CHAT, SMALL_T5, WORKLOADS
 from headlong.backends import assembly
 from headlong.backends.machine import usable_cores
@@ -130,8 +130,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()
     streaming(arguments.threads)
-    seconds = first_token_seconds(SMALL_CHAT, f"--threads={arguments.threads}")
-    print(f"A command gives the first token of {SMALL_CHAT} after {seconds:.1f} s.")
     for draft in ("none", "auto:model=none"):
         python_share(arguments.data, draft, arguments.threads)
     for name in (SMALL_T5, WORKLOADS["near-copy"].model, SMALL_CHAT):

@@ -59,16 +59,13 @@ def main() -> None:
     flags = [threads, f"--max-new-tokens={chat.max_new_tokens}"]
     direct = f"--chat-template-kwargs={json.dumps(NO_THINKING)}"
 
-    print("| file | MB | first token | without thinking | peak MB | with a drafting copy |")
-    print("|---|---|---|---|---|---|")
+    print("| file | MB | first token | without thinking | peak MB |")
+    print("|---|---|---|---|---|")
     for file in arguments.files:
         waits = [first_token_seconds(str(file), threads, *more) for more in ([], [direct])]
-        sizes = [
-            peak_bytes(str(file), *flags, f"--draft={draft}", prompt=prompt) / 1e6
-            for draft in ("auto:model=none", "auto")
-        ]
+        peak = peak_bytes(str(file), *flags, "--draft=auto:model=none", prompt=prompt)
         cells = [file.stem, f"{file.stat().st_size / 1e6:,.0f}", *(f"{one:.1f} s" for one in waits)]
-        print(f"| {' | '.join([*cells, *(f'{size:,.0f}' for size in sizes)])} |", flush=True)
+        print(f"| {' | '.join(cells)} | {peak / 1e6:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":
