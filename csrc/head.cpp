@@ -156,13 +156,11 @@ float LMHeadKernel::log_sum_exp(int row) {
 }
 
 std::vector<float> LMHeadKernel::rough_logits(int row) const {
-  std::vector<float> logits;
-  logits.reserve(stride());
-  logits.assign(row_of(row), row_of(row) + vocabulary());
-  if (screen_ == nullptr) return logits;
-  for (const float shift = margins_[row].shift; float& logit : logits) logit += shift;
-  logits.resize(stride());
-  projection_.bound_outputs(*engine_, logits.data());
+  std::vector<float> logits(row_of(row), row_of(row) + stride());
+  if (screen_ != nullptr) {
+    for (const float shift = margins_[row].shift; float& logit : logits) logit += shift;
+    projection_.bound_outputs(*engine_, logits.data());
+  }
   logits.resize(vocabulary());
   return logits;
 }

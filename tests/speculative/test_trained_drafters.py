@@ -6,7 +6,7 @@ import math
 import shutil
 import subprocess
 import sys
-from dataclasses import MISSING, fields
+from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -374,10 +374,19 @@ def test_version_1_knows_a_model_by_this_fingerprint(t5):
 
 
 def test_version_1_names_these_parts():
-    for kind, names in design_files._STORED.values():
-        # A part that sets one of the others cannot be stored.
-        needed = {field.name for field in fields(kind) if field.default is MISSING}
-        assert needed <= set(names.values()) <= {field.name for field in fields(kind)}
+    # A part that sets one of these cannot be stored.
+    later = {
+        "Projection": "quantizable scale",
+        "Embed": "takes_vectors",
+        "Linear": "routing",
+        "Angles": "long_frequencies long_from scale",
+        "Rotate": "head_size",
+        "Attend": "sinks softcap",
+    }
+    for name, (kind, names) in design_files._STORED.items():
+        assert {*names.values(), *later.get(name, "").split()} == {
+            field.name for field in fields(kind)
+        }
     assert {kind: " ".join(names) for kind, (_, names) in design_files._STORED.items()} == {
         "Design": "kind span networks masks head shortlist ngrams",
         "Network": "operations result spread head",
