@@ -18,14 +18,19 @@ class KVCache {
   KVCache(std::shared_ptr<Engine> engine, const std::vector<std::pair<int, int>>& shapes,
           const Indices& state_floats = {}, const Indices& record_floats = {})
       : engine_(std::move(engine)), snapshots_(state_floats), records_(record_floats) {
-    within(size_of(shapes), 1, 1 << 12, "the layer count");
-    for (const auto& [heads, size] : shapes) {
-      within(heads, 1, 1 << 12, "the key head count");
-      const int padded = pad_to(within(size, 1, 1 << 12, "the head size"), kLineFloats);
-      layers_.push_back({heads, size, padded, slot_floats_ * kBlockSlots});
-      slot_floats_ += std::ptrdiff_t{2} * padded * heads;
-    }
+    add_layers(shapes);
   }
+  // Shares the attention layers of `base`, and has these after them.
+  KVCache(std::shared_ptr<KVCache> base, const std::vector<std::pair<int, int>>& shapes)
+      : engine_(base->engine_),
+        base_(std::move(base)),
+        layers_(base_->layers_),
+        snapshots_(Indices()),
+        records_(Indices()) {
+    add_layers(shapes);
+  }
+  KVCache(const KVCache&) = delete;
+  KVCache& operator=(const KVCache&) = delete;
 
   [[nodiscard]] const std::shared_ptr<Engine>& engine() const { return engine_; }
   // These two throw unless there is such a layer.
@@ -49,13 +54,17 @@ class KVCache {
   }
 
   // Grows by whole blocks, so nothing that is stored ever moves.
-  void reserve(int slot_count) {
+  void reserve(int slot_count) {  // NOLINT(misc-no-recursion)
+    if (base_) {
+      base_->reserve(slot_count);
+      slot_count = base_->slots();
+    }
     while (slots() < slot_count) blocks_.push_back(engine_->arena.take(slot_bytes() * kBlockSlots));
   }
 
   [[nodiscard]] float* key(int layer, int head, int slot) const {
-    auto* block = reinterpret_cast<float*>(blocks_[slot / kBlockSlots].get());
     const Layer& one = layers_[layer];
+    auto* block = reinterpret_cast<float*>((*one.blocks)[slot / kBlockSlots].get());
     return block + one.offset + (2 * kBlockSlots * head + slot % kBlockSlots) * one.padded;
   }
 
@@ -89,13 +98,25 @@ class KVCache {
     int size;
     std::ptrdiff_t padded;
     std::ptrdiff_t offset;  // In a block.
+    const std::vector<Memory>* blocks;
   };
+
+  void add_layers(const std::vector<std::pair<int, int>>& shapes) {
+    within(size_of(shapes), 1, 1 << 12, "the layer count");
+    for (const auto& [heads, size] : shapes) {
+      within(heads, 1, 1 << 12, "the key head count");
+      const int padded = pad_to(within(size, 1, 1 << 12, "the head size"), kLineFloats);
+      layers_.push_back({heads, size, padded, slot_floats_ * kBlockSlots, &blocks_});
+      slot_floats_ += std::ptrdiff_t{2} * padded * heads;
+    }
+  }
 
   [[nodiscard]] const Layer& checked(int layer) const {
     return layers_[within(layer, 0, size_of(layers_) - 1, "the layer")];
   }
 
   std::shared_ptr<Engine> engine_;
+  std::shared_ptr<KVCache> base_;
   std::vector<Layer> layers_;
   std::ptrdiff_t slot_floats_ = 0;
   StatePool snapshots_;

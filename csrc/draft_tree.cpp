@@ -4,9 +4,17 @@
 #include <utility>
 
 namespace headlong {
+namespace {
+
+// A runner-up below this earns no row, however the rates scale it.
+constexpr double kMinProbability = 0.005;
+constexpr double kMaxProbability = 0.99;
+
+}  // namespace
 
 DraftTree::DraftTree(Settings settings) : settings_(std::move(settings)) {
-  require(settings_.rates.size() == (settings_.margins.size() + 1) * kRanks + 1,
+  const std::size_t ranks = by_probability() ? 1 : kRanks;
+  require(settings_.rates.size() == (settings_.margins.size() + 1) * ranks + 1,
           "every bucket needs a rate for each rank");
   require(!settings_.drafting.streaming.empty() && !settings_.verifying.streaming.empty(),
           "a pass needs a cost");
@@ -29,17 +37,25 @@ int DraftTree::add(int token, int parent, double probability) {
 }
 
 int DraftTree::expand(int node, const Top& top) {
-  require(at(node).bucket < 0 && !at(node).ends, "the node cannot be expanded");
+  require(!at(node).expanded && !at(node).ends, "the node cannot be expanded");
+  const auto bucket_of = [&](double value) {
+    return static_cast<int>(
+        std::ranges::count_if(settings_.margins, [&](double end) { return end <= value; }));
+  };
   const double margin = top.size() > 1 ? top[0].second - top[1].second : INFINITY;
-  const auto bucket = static_cast<int>(
-      std::ranges::count_if(settings_.margins, [&](double end) { return end <= margin; }));
   const int first = size();
-  const int children = std::min(size_of(top), kRanks);
-  for (int rank = 0; rank < children; ++rank) {
-    add(top[rank].first, node, settings_.rates[bucket * kRanks + rank]);
+  for (int rank = 0; rank < std::min(size_of(top), by_probability() ? kOptions : kRanks); ++rank) {
+    const double claimed = by_probability() ? std::exp(std::min(top[rank].second, 0.0F)) : 1;
+    if (rank > 0 && claimed < kMinProbability) break;
+    const int rate = by_probability() ? bucket_of(claimed) : bucket_of(margin) * kRanks + rank;
+    const double probability = claimed * settings_.rates[rate];
+    add(top[rank].first, node, std::min(probability, by_probability() ? kMaxProbability : 1));
+    nodes_.back().rate = rate;
+    nodes_.back().claimed = claimed;
   }
+  const int children = size() - first;
   Node& expanded = nodes_[node + 1];
-  expanded.bucket = bucket;
+  expanded.expanded = true;
   expanded.first_child = first;
   expanded.children = children;
   ++expanded_;
@@ -47,7 +63,7 @@ int DraftTree::expand(int node, const Top& top) {
 }
 
 bool DraftTree::can_expand(int node) const {
-  return at(node).bucket < 0 && !at(node).ends && at(node).depth < settings_.max_depth;
+  return !at(node).expanded && !at(node).ends && at(node).depth < settings_.max_depth;
 }
 
 // What a node's best child saves, less its row in the target's pass.
@@ -119,18 +135,18 @@ DraftTree::Selection DraftTree::likeliest(int count) const {
   return selection;
 }
 
-std::vector<std::pair<int, bool>> DraftTree::follow(const Indices& tokens) {
-  std::vector<std::pair<int, bool>> outcomes;
+std::vector<DraftTree::Outcome> DraftTree::follow(const Indices& tokens) {
+  std::vector<Outcome> outcomes;
   for (const int next : tokens) {
     if (!reached_ || at(*reached_).children == 0) break;
     const Node& node = at(*reached_);
     reached_.reset();
     for (int rank = 0; rank < node.children; ++rank) {
-      const bool right = token(node.first_child + rank) == next;
-      if (right) reached_ = node.first_child + rank;
-      outcomes.emplace_back(node.bucket * kRanks + rank, right);
+      const Node& child = at(node.first_child + rank);
+      if (child.token == next) reached_ = node.first_child + rank;
+      outcomes.emplace_back(child.rate, child.token == next, child.claimed);
     }
-    outcomes.emplace_back(size_of(settings_.rates) - 1, reached_ == node.first_child);
+    outcomes.emplace_back(size_of(settings_.rates) - 1, reached_ == node.first_child, 1);
   }
   return outcomes;
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -26,6 +27,8 @@ class DraftTree {
   static constexpr int kRoot = -1;
   // A node's children are the draft model's best tokens after it, so many at most.
   static constexpr int kRanks = 3;
+  // Or so many, where their probabilities are known.
+  static constexpr int kOptions = 6;
 
   struct Settings {
     // The upper ends of the buckets of the margin between the two best scores, but for the last.
@@ -38,6 +41,9 @@ class DraftTree {
     double saving;
     PassCost drafting;
     PassCost verifying;
+    // Whether scores are log-probabilities. The buckets are then of a token's own probability, and
+    // each has one rate: the factor that makes it a chance of being accepted.
+    bool by_probability = false;
   };
 
   // The nodes of a draft, each branch in one piece.
@@ -48,6 +54,9 @@ class DraftTree {
     std::vector<double> probabilities;
   };
 
+  // The number of a rate, whether its token was accepted, and the probability that it scaled.
+  using Outcome = std::tuple<int, bool, double>;
+
   explicit DraftTree(Settings settings);
 
   void clear();
@@ -56,6 +65,7 @@ class DraftTree {
   // Adds another proposer's node.
   int add(int token, int parent, double probability);
 
+  [[nodiscard]] bool by_probability() const { return settings_.by_probability; }
   [[nodiscard]] int size() const { return size_of(nodes_) - 1; }
   [[nodiscard]] int token(int node) const { return at(node).token; }
   [[nodiscard]] int parent(int node) const { return at(node).parent; }
@@ -70,9 +80,9 @@ class DraftTree {
   [[nodiscard]] std::vector<double> chances() const;
   [[nodiscard]] Selection likeliest(int count) const;
 
-  // Follows the answer down the tree, from where the last call left off. Gives the number of each
-  // rate that was put to the test on the way, and whether its token was accepted.
-  std::vector<std::pair<int, bool>> follow(const Indices& tokens);
+  // Follows the answer down the tree, from where the last call left off. Gives the outcome for each
+  // rate that was put to the test on the way.
+  std::vector<Outcome> follow(const Indices& tokens);
 
  private:
   struct Node {
@@ -83,7 +93,10 @@ class DraftTree {
     double chance;
     // An end token needs no row: the row before it yields it.
     bool ends = false;
-    int bucket = -1;
+    bool expanded = false;
+    // The number of the rate that gave its probability, and what that rate scaled.
+    int rate = 0;
+    double claimed = 1;
     int first_child = 0;
     int children = 0;
   };

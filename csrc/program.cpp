@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 namespace headlong {
@@ -192,6 +193,34 @@ void Program::add_experts(const Experts& experts, int in, int routes, int out, b
   });
 }
 
+void Program::add_convolve_block(const std::vector<float>& weights, int block, int in,
+                                 Columns corrections, int out, bool accumulate) {
+  const int floats = width(in);
+  const int taps = within(size_of(weights) / floats, 1, kMaxSize, "the count of taps");
+  const int groups = within(corrections.width / taps, 1, floats, "the count of groups");
+  within(block, 1, kMaxSize, "the block size");
+  check(corrections, std::int64_t{taps} * groups);
+  require(size_of(weights) == taps * floats && floats % groups == 0 && width(out) == floats &&
+              in != out && corrections.buffer != out,
+          "the convolution does not fit its buffers");
+  operations_.emplace_back([=, this, run = floats / groups](const Pass& pass) {
+    for_each_row(pass, [&](int row) {
+      float* sums = row_of(out, row);
+      if (!accumulate) std::fill_n(sums, floats, 0.0F);
+      for (int tap = 0; tap < std::min(taps, row % block + 1); ++tap) {
+        const float* values = row_of(in, row - tap);
+        const float* fixed = &weights[std::size_t{1} * tap * floats];
+        const float* added = row_of(corrections, row) + std::ptrdiff_t{tap} * groups;
+        for (int group = 0; group < groups; ++group) {
+          for (int at = group * run; at < (group + 1) * run; ++at) {
+            sums[at] += (fixed[at] + added[group]) * values[at];
+          }
+        }
+      }
+    });
+  });
+}
+
 void Program::add_convolve(const Convolution& convolution, Columns in, int out) {
   check(in, width(out));
   require(in.buffer != out, "a convolution needs a buffer of its own");
@@ -290,14 +319,16 @@ void Program::add_keep_outputs(const std::vector<int>& buffers) {
   });
 }
 
-void Program::add_output(const std::string& name, int buffer) {
+void Program::add_output(const std::string& name, int buffer, bool every_row) {
   const int floats = width(buffer);
   require(output_widths_.try_emplace(name, floats).first->second == floats,
           "the buffers of one output must have the same width");
-  operations_.emplace_back([this, name, buffer, floats](Pass& pass) {
+  operations_.emplace_back([this, name, buffer, floats, every_row](Pass& pass) {
     auto& [output_width, values] = pass.outputs()[name];
     output_width = floats;
-    for (const int row : pass.output_rows()) {
+    Indices rows = every_row ? Indices(pass.rows()) : pass.output_rows();
+    if (every_row) std::iota(rows.begin(), rows.end(), 0);
+    for (const int row : rows) {
       values.insert(values.end(), row_of(buffer, row), row_of(buffer, row) + floats);
     }
   });

@@ -47,6 +47,8 @@ class Program {
   void add_scale_by_position(Columns columns, float slope, int period);
   void add_route(int logits, int out, bool renormalise, const std::vector<float>& scales);
   void add_experts(const Experts& experts, int in, int routes, int out, bool accumulate);
+  void add_convolve_block(const std::vector<float>& weights, int block, int in, Columns corrections,
+                          int out, bool accumulate);
   void add_convolve(const Convolution& convolution, Columns in, int out);
   void add_scan(const Scan& scan, Columns queries, Columns keys, Columns values, Columns time_steps,
                 const std::optional<Columns>& betas, int out);
@@ -62,7 +64,7 @@ class Program {
   // Goes on with the rows that give an output, which move to the top of the buffers named.
   void add_keep_outputs(const std::vector<int>& buffers);
   // Appends the buffer's output rows, as they are at this point, to the output of that name.
-  void add_output(const std::string& name, int buffer);
+  void add_output(const std::string& name, int buffer, bool every_row = false);
 
   Outputs run(const std::vector<Segment>& segments, Vectors vectors = {},
               const Walks* walks = nullptr);

@@ -68,6 +68,11 @@ nb::ndarray<nb::numpy, T> to_array(std::vector<T> values) {
   return to_array(std::move(values), {count});
 }
 
+inline Vectors vectors_of(const std::optional<Floats>& given) {
+  require(!given || given->ndim() == 2, "the vectors must be a matrix");
+  return given ? Vectors{given->data(), extent(*given, 0), extent(*given, 1)} : Vectors{};
+}
+
 inline Segment segment_of(SegmentFields& fields) {
   return std::apply([](auto&... field) { return Segment{std::move(field)...}; }, fields);
 }

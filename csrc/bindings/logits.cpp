@@ -55,7 +55,9 @@ Top apply_to_top(const Processors& processors, Top top, const Indices& answer) {
 }
 
 // The trees are copied, so that no other thread can meet one while it grows.
-std::vector<Indices> grow(DraftLoop& loop, std::vector<DraftingFields> fields) {
+std::vector<Indices> grow(DraftLoop& loop, std::vector<DraftingFields> fields,
+                          const std::optional<Floats>& given) {
+  const Vectors vectors = vectors_of(given);
   std::vector<Drafting> batch;
   for (auto& [root, slots, answer, sampler, processors, tree] : fields) {
     require(sampler != nullptr && processors != nullptr && tree != nullptr,
@@ -63,7 +65,7 @@ std::vector<Indices> grow(DraftLoop& loop, std::vector<DraftingFields> fields) {
     batch.push_back(
         {segment_of(root), std::move(slots), std::move(answer), sampler, processors, *tree, {}});
   }
-  exclusively(loop.engine(), [&] { loop.grow(batch); });
+  exclusively(loop.engine(), [&] { loop.grow(batch, vectors); });
   std::vector<Indices> rows;
   for (std::size_t at = 0; at < batch.size(); ++at) {
     *std::get<DraftTree*>(fields[at]) = std::move(batch[at].tree);
@@ -166,18 +168,23 @@ void bind_head(nb::module_& module) {
 void bind_drafting(nb::module_& module) {
   using CostTerms = std::pair<std::vector<double>, double>;
   nb::class_<DraftTree>(module, "DraftTree")
-      .def("__init__",
-           [](DraftTree* self, std::vector<double> margins, std::vector<double> rates,
-              Indices end_tokens, int max_depth, double saving, CostTerms drafting,
-              CostTerms verifying) {
-             new (self) DraftTree({std::move(margins),
-                                   std::move(rates),
-                                   std::move(end_tokens),
-                                   max_depth,
-                                   saving,
-                                   {std::move(drafting.first), drafting.second},
-                                   {std::move(verifying.first), verifying.second}});
-           })
+      .def(
+          "__init__",
+          [](DraftTree* self, std::vector<double> margins, std::vector<double> rates,
+             Indices end_tokens, int max_depth, double saving, CostTerms drafting,
+             CostTerms verifying, bool by_probability) {
+            new (self) DraftTree({std::move(margins),
+                                  std::move(rates),
+                                  std::move(end_tokens),
+                                  max_depth,
+                                  saving,
+                                  {std::move(drafting.first), drafting.second},
+                                  {std::move(verifying.first), verifying.second},
+                                  by_probability});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg("by_probability") = false)
+      .def_ro_static("OPTIONS", &DraftTree::kOptions)
       .def_ro_static("RANKS", &DraftTree::kRanks)
       .def("__len__", &DraftTree::size)
       .def("clear", &DraftTree::clear)
@@ -196,14 +203,17 @@ void bind_drafting(nb::module_& module) {
            })
       .def("follow", &DraftTree::follow);
   nb::class_<DraftLoop>(module, "DraftLoop")
-      .def("__init__",
-           [](DraftLoop* self, std::shared_ptr<Program> program, std::shared_ptr<LMHeadKernel> head,
-              const Ids& shortlist, std::shared_ptr<LMHeadKernel> original) {
-             new (self) DraftLoop(std::move(program), std::move(head),
-                                  {shortlist.data(), shortlist.data() + shortlist.size()},
-                                  std::move(original));
-           })
-      .def("grow", grow);
+      .def(
+          "__init__",
+          [](DraftLoop* self, std::shared_ptr<Program> program, std::shared_ptr<LMHeadKernel> head,
+             const Ids& shortlist, std::shared_ptr<LMHeadKernel> original,
+             std::shared_ptr<Program> first) {
+            new (self) DraftLoop(std::move(program), std::move(head),
+                                 {shortlist.data(), shortlist.data() + shortlist.size()},
+                                 std::move(original), std::move(first));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg("first").none() = nb::none())
+      .def("grow", grow, nb::arg(), nb::arg("vectors") = nb::none());
 }
 
 }  // namespace headlong

@@ -20,9 +20,7 @@ Walks walks_of(const WalkFields& fields) {
 
 nb::dict run(Program& program, std::vector<SegmentFields> fields,
              const std::optional<Floats>& given, const std::optional<WalkFields>& walked) {
-  require(!given || given->ndim() == 2, "the vectors must be a matrix");
-  const Vectors vectors =
-      given ? Vectors{given->data(), extent(*given, 0), extent(*given, 1)} : Vectors{};
+  const Vectors vectors = vectors_of(given);
   std::vector<Segment> segments;
   segments.reserve(fields.size());
   for (SegmentFields& one : fields) segments.push_back(segment_of(one));
@@ -67,6 +65,7 @@ void bind_program(nb::module_& module) {
                     const Indices&, const Indices&>(),
            nb::arg(), nb::arg(), nb::arg("state_floats") = Indices(),
            nb::arg("record_floats") = Indices())
+      .def(nb::init<std::shared_ptr<KVCache>, const std::vector<std::pair<int, int>>&>())
       .def_prop_ro("slot_bytes", &KVCache::slot_bytes)
       .def("read", [](const KVCache& cache, int layer, const std::vector<int>& slots) {
         return to_array(exclusively(*cache.engine(), [&] { return cache.read(layer, slots); }),
@@ -102,6 +101,7 @@ void bind_program(nb::module_& module) {
       .def("add_scale_by_position", exclusive(&Program::add_scale_by_position))
       .def("add_route", exclusive(&Program::add_route))
       .def("add_experts", exclusive(&Program::add_experts))
+      .def("add_convolve_block", exclusive(&Program::add_convolve_block))
       .def("add_convolve", exclusive(&Program::add_convolve))
       .def("add_scan", exclusive(&Program::add_scan), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().none(), nb::arg())
@@ -112,7 +112,8 @@ void bind_program(nb::module_& module) {
       .def("add_attend", exclusive(&Program::add_attend), nb::arg(), nb::arg(), nb::arg(),
            nb::arg("weights") = nb::none())
       .def("add_keep_outputs", exclusive(&Program::add_keep_outputs))
-      .def("add_output", exclusive(&Program::add_output))
+      .def("add_output", exclusive(&Program::add_output), nb::arg(), nb::arg(),
+           nb::arg("every_row") = false)
       .def("run", run, nb::arg(), nb::arg("vectors") = nb::none(), nb::arg("walks") = nb::none());
 }
 

@@ -1,5 +1,6 @@
 """A whole back end: the `Executor` protocol in plain NumPy, with no regard for speed."""
 
+import copy
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -100,6 +101,13 @@ class NumpyExecutor:
 
     def draft_loop(self, *_):
         return None
+
+    trained_loop = draft_loop
+
+    def extend_cache(self, cache, layers):
+        extended = copy.copy(cache)
+        extended.shapes = [*cache.shapes, *((2, *layer) for layer in layers)]
+        return extended
 
     def pack(self, parts, gated, precision, smoothing):
         matrix = Matrix(np.concatenate([*map(widen, parts)]), 32)
@@ -264,6 +272,14 @@ def run(steps, cache, batch, vectors, walks=None):
                 buffers[out] = route(operation, buffers[logits])
             case op.Convolve(source, out):
                 buffers[out] = walk(operation, convolve, [view(source)], cache, walks)
+            case op.ConvolveBlock(source, out, weights, corrections, block, add):
+                added = view(corrections).reshape(len(rows), len(weights), -1)
+                factors = weights + np.repeat(added, source.width // added.shape[2], 2)
+                result = buffers[out].copy() if add else np.zeros_like(buffers[source])
+                for row, tap in np.ndindex(factors.shape[:2]):
+                    if tap <= row % block:
+                        result[row] += factors[row, tap] * buffers[source][row - tap]
+                buffers[out] = result
             case op.Scan(queries, keys, values, time_steps, out, betas=betas):
                 inputs = [view(one) for one in (queries, keys, values, time_steps, betas) if one]
                 buffers[out] = walk(operation, scan, inputs, cache, walks)
@@ -299,6 +315,6 @@ def run(steps, cache, batch, vectors, walks=None):
                     longest = max(len(means) for _, means in results)
                     padded = [np.pad(means, (0, longest - len(means))) for _, means in results]
                     outputs[attention_output].append(np.array(padded, np.float32)[scored])
-            case Output(name, buffer):
-                outputs[name].append(buffers[buffer][scored])
+            case Output(name, buffer, every_row):
+                outputs[name].append(buffers[buffer][[every_row or one for one in scored]])
     return {name: OnDevice(np.concatenate(parts)) for name, parts in outputs.items()}

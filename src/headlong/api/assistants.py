@@ -10,14 +10,14 @@ from headlong.api.gpu import UnusableGpuError
 from headlong.api.load_options import LoadOptions
 from headlong.api.placement import LoadedModel, Placement, place_checkpoint
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
-from headlong.api.trained import load_trained
+from headlong.api.trained import is_trained, load_trained
 from headlong.backends.base import Backend
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.opening import ModelCheckpoint, open_checkpoint
+from headlong.checkpoint.files import GgufFiles, find_config, locate
+from headlong.checkpoint.opening import ModelCheckpoint, checkpoint_of
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError, HeadlongWarning, OutOfMemoryError
 from headlong.models import ARCHITECTURES
-from headlong.models.design_files import is_drafter
 from headlong.speculative.draft_models.assistants import Assistant, Assistants
 from headlong.speculative.draft_models.token_map import ABSENT, MappedRunner, TokenMap
 from headlong.speculative.target import Target
@@ -79,10 +79,13 @@ class _Loader:
         return self._fit(loaded, builder.prompts.tokenizer, builder.defaults.start_token)
 
     def _from_files(self, name: str) -> Assistant | LoadedDrafter:
-        checkpoint = open_checkpoint(name, None)
+        files = locate(name, None)
+        own = None if isinstance(files, GgufFiles) else find_config(files, "config.json")
+        if own and is_trained(own):
+            with ModelCheckpoint(files).naming_failures():
+                return load_trained(files, own, self.target)
+        checkpoint = checkpoint_of(files)
         config = checkpoint.config
-        if is_drafter(config):
-            return load_trained(checkpoint.files, config, self.target)
         with checkpoint.naming_failures():
             loaded = self._place(checkpoint)
             start = None

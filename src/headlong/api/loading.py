@@ -19,6 +19,7 @@ from headlong.api.placement import LoadedModel, Placer, place_object
 from headlong.api.prompts import PromptEncoder
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
 from headlong.api.runner import RequestRunner
+from headlong.api.trained import load_own_head
 from headlong.checkpoint.config import MAX_SIZE
 from headlong.checkpoint.files import (
     GgufFiles,
@@ -150,7 +151,10 @@ def from_checkpoint(
             tokenizer = tokenizer_of(checkpoint, trusted)
             if tokenizer.chat_template is None:
                 require_checked(checkpoint.tokenizer_files, ["chat_template.jinja"])
-    return _assemble(loaded, tokenizer, defaults, options)
+    model = _assemble(loaded, tokenizer, defaults, options)
+    if placer is None:  # Any other only plans, and has no weights.
+        runner_of(model).scheduler.target.supplies.put(load_own_head(checkpoint, loaded.backend))
+    return model
 
 
 def _from_object(model: object, tokenizer: Tokenizer, options: LoadOptions) -> Model:

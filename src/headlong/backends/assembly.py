@@ -54,7 +54,7 @@ class _PackedModel:
         shapes = self.kv_shapes, self.state_shapes
         programs = cache_programs(self.executor, self.decoder.steps, *shapes, self.precision)
         cache = programs.storage
-        decoder = PackedDecoder(self.executor, programs, self.decoder, self.head)
+        decoder = PackedDecoder(self.executor, programs, self.decoder, self.head, self.kv_shapes)
         head = LMHead(self.executor, self.head, screened=self._has_room_for_screen())
         runner, experts = priced_runner(decoder, head)
         return Backend(

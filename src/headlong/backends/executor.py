@@ -86,6 +86,8 @@ class Output:
 
     name: str
     buffer: op.Buffer
+    # Or all of its rows. No KeepOutputs may come before.
+    every_row: bool = False
 
 
 class Step(NamedTuple):
@@ -187,6 +189,9 @@ class Executor(Protocol):
         precision: Precision,
         states: Sequence[op.StateShape] = (),
     ) -> KVStorage: ...
+    def extend_cache(self, cache: Any, layers: Sequence[op.KVShape]) -> KVStorage:
+        """One that shares the attention layers and the slots of `cache`, and has these after."""
+
     def compile(self, steps: Sequence[Step], cache: Any) -> CompiledProgram:
         """Many programs are kept for long, so none should hold activations between passes."""
 
@@ -201,6 +206,14 @@ class Executor(Protocol):
         """`head` scores the shortlist, or all tokens if it is empty, and the original its best.
 
         Without such a loop, the drafter sends the rows of each step itself.
+        """
+
+    def trained_loop(
+        self, first: Any, step: Any, head: Any, shortlist: Sequence[int]
+    ) -> TreeGrower | None:
+        """The same for a trained drafter, whose root rows run on the program `first`.
+
+        A row's output "feedback", if there is one, is the vector of its children's rows.
         """
 
     def to_host(self, array: DeviceArray) -> Floats:

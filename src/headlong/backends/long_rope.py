@@ -8,6 +8,7 @@ all earlier rows run again, as in transformers.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from headlong.backends.executor import (
     CompiledProgram,
@@ -78,9 +79,13 @@ class LongRopePrograms:
                 held.update(slot for rows in part for slot in rows.slots)
         if len(outputs) == 1:
             return outputs[0]
-        appended = [step.operation.name for step in steps if isinstance(step.operation, Output)]
+        appended = [step.operation for step in steps if isinstance(step.operation, Output)]
         return {
-            name: self._merged(batch, [one[name] for one in outputs], appended.count(name) or 1)
+            name: self._merged(
+                batch,
+                [one[name] for one in outputs],
+                [one.every_row for one in appended if one.name == name] or [False],
+            )
             for name in outputs[0]
         }
 
@@ -97,16 +102,20 @@ class LongRopePrograms:
         return replace(rows, table=[one if one in held else rows.slots[0] for one in rows.table])
 
     def _merged(
-        self, batch: Sequence[SequenceRows], arrays: Sequence[DeviceArray], appended: int
+        self, batch: Sequence[SequenceRows], arrays: Sequence[DeviceArray], appended: Sequence[bool]
     ) -> DeviceArray:
-        """Takes each row from the short or the long model. Each has all rows `appended` times."""
+        """Takes each row from the short or the long model.
+
+        `appended` says for each part of the output whether it has every row.
+        """
         pieces, firsts = [arrays[0][:0]], [0, 0]
-        for rows in [*batch] * appended:
-            for row, position in enumerate(rows.positions[len(rows.slots) - rows.outputs :]):
+        for every_row, rows in product(appended, batch):
+            count = len(rows.slots) if every_row else rows.outputs
+            for row, position in enumerate(rows.positions[len(rows.slots) - count :]):
                 at = firsts[is_long := position >= self._start] + row
                 pieces.append(arrays[is_long][at : at + 1])
-            firsts[0] += rows.outputs * (min(rows.positions) < self._start)
-            firsts[1] += rows.outputs * (max(rows.positions) >= self._start)
+            firsts[0] += count * (min(rows.positions) < self._start)
+            firsts[1] += count * (max(rows.positions) >= self._start)
         return self._executor.concatenate(pieces)
 
 

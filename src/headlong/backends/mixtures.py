@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import numpy.typing as npt
 
+from headlong.backends.aux_outputs import AuxProgram
 from headlong.backends.executor import (
     CompiledProgram,
     DeviceArray,
@@ -40,7 +42,15 @@ def with_routes(program: PackedProgram, numbers: Sequence[int]) -> PackedProgram
     steps, routes = list(program.steps), routes_of(program)
     for at in reversed(numbers):
         steps.insert(at + 1, Step(Output(ROUTES, routes[at].out)))
-    return PackedProgram(steps, program.hidden)
+
+    def moved(at: int) -> int:
+        return at + sum(number < at for number in numbers)
+
+    blocks = [
+        op.Block(block.layer, range(moved(block.operations.start), moved(block.operations.stop)))
+        for block in program.blocks
+    ]
+    return PackedProgram(steps, program.hidden, blocks)
 
 
 def chosen_experts(routes: Floats, layers: int) -> npt.NDArray[np.intp]:
@@ -69,9 +79,10 @@ def priced_runner(decoder: PackedDecoder, head: LMHead) -> tuple[ProgramRunner, 
     """The decoder and, for a mixture, costs that learn from the experts that its passes touch."""
     program = decoder.program
     if not (routes := routes_of(program)):
-        return decoder.runner(program, head), None
+        return decoder.runner(program, head, partial(AuxProgram, decoder, program)), None
     watched = list(routes)[:: -(len(routes) // -_WATCHED_LAYERS)]
-    runner = decoder.runner(with_routes(program, watched), head)
+    program = with_routes(program, watched)
+    runner = decoder.runner(program, head, partial(AuxProgram, decoder, program))
     route = routes[watched[0]]
     experts, active = route.logits.width, route.out.width // 2
     stacked = (m for one, m, _ in program.steps if isinstance(one, op.Linear) and one.routing)

@@ -18,6 +18,8 @@ from headlong.models import operations as op
 
 # The names of outputs: the hidden states that the LM head reads, and attention weights.
 HIDDEN, ATTENTION = "hidden", "attention"
+# And those for drafters: the inputs of some layers, and what a step gives the next.
+AUX, FEEDBACK = "aux", "feedback"
 _NO_TENSOR = Tensor("", "F32", np.zeros(0, np.float32))
 # With the scales of the groups.
 BITS_PER_WEIGHT = {"bfloat16": 16.0, "int8": 8.5, "int4": 4.5}
@@ -66,6 +68,16 @@ class PackedProgram:
         steps, snapshot = list(self.steps), Step(Output(HIDDEN, self.embedding[1].out))
         for end in reversed(self._layer_bounds()[1:-1]):
             steps.insert(end, snapshot)
+        return PackedProgram(steps, self.hidden)
+
+    def with_aux_outputs(self, layers: Sequence[int]) -> "PackedProgram":
+        """The inputs of these layers, which must be in order, for every row."""
+        bounds, buffer = self._layer_bounds(), self.embedding[1].out
+        steps: list[Step] = []
+        for at, step in enumerate([*self.steps, None]):
+            steps += [Step(Output(AUX, buffer, True)) for one in layers if bounds[one] == at]
+            if step and not (at < bounds[layers[-1]] and type(step.operation) is op.KeepOutputs):
+                steps.append(step)
         return PackedProgram(steps, self.hidden)
 
     def with_attention_output(self) -> Self:

@@ -30,7 +30,7 @@ _RESCORED_LOGITS = 8
 _NO_SCORES = cast("Scores", None)
 
 
-def _smoothing_of(matrix: PackedMatrix) -> Floats:
+def smoothing_of(matrix: PackedMatrix) -> Floats:
     rows = matrix.read(range(0, matrix.rows, max(1, matrix.rows // SAMPLE_ROWS)))
     # The parts of a fused matrix may differ in size, and all of them count alike.
     with np.errstate(all="ignore"):
@@ -84,7 +84,7 @@ class QuantizedDecoder:
         if done < len(self._layers):
             matrix, (precision, _) = self._layers[done], self._plan[done]
             if precision:
-                matrix = original.executor.quantize(matrix, precision, _smoothing_of(matrix))
+                matrix = original.executor.quantize(matrix, precision, smoothing_of(matrix))
             self._quantized.append(matrix)
         elif self.runner is None:
             self.runner = QuantizedRunner(original, self._quantized[:-1], self._quantized[-1])

@@ -1,6 +1,6 @@
 """Runs a compiled program, and scores its hidden states."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -165,9 +165,15 @@ class PackedDecoder:
     cache: CachePrograms
     program: PackedProgram
     head: PackedLayer
+    kv_shapes: Sequence[op.KVShape]
 
-    def runner(self, program: PackedProgram, head: LMHead | None = None) -> ProgramRunner:
-        """Runs any program on the decoder's KV cache, by default with its LM head."""
+    def runner(
+        self,
+        program: PackedProgram,
+        head: LMHead | None = None,
+        compile_steps: Callable[[Sequence[Step]], CompiledProgram] | None = None,
+    ) -> ProgramRunner:
+        """Runs any program, by default on the decoder's KV cache and with its LM head."""
         steps = [*program.steps, Step(Output(HIDDEN, program.hidden))]
         used = [
             (matrix, one.routing.active / one.routing.experts if one.routing else 1)
@@ -175,7 +181,7 @@ class PackedDecoder:
             if isinstance(one, op.Linear)
         ]
         return ProgramRunner(
-            self.cache.compile(steps),
+            (compile_steps or self.cache.compile)(steps),
             head or LMHead(self.executor, self.head),
             round(sum(matrix.bytes * share for matrix, share in used)),
             round(sum(matrix.rows * matrix.inputs * share for matrix, share in used)),

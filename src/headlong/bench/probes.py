@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.request import Request
+from headlong.kvcache.sequence import CachedSequence
 from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
 
@@ -45,6 +46,9 @@ class _WatchedState(DrafterState):
     def __init__(self, inner: DrafterState, counts: DraftCounts) -> None:
         self._inner, self._counts = inner, counts
         self._draft = NO_DRAFT
+
+    def attach(self, sequence: CachedSequence) -> None:
+        self._inner.attach(sequence)
 
     def propose(self, context: DraftContext) -> Steps[Draft]:
         started = time.perf_counter()

@@ -32,8 +32,9 @@ _DIFFUSERS = Foreign("a model for diffusers", f"{_TEXT_ONLY} Use diffusers.")
 _EXL = Foreign("quantized for ExLlama (EXL2 or EXL3)", _ORIGINAL)
 _MLX = Foreign("in Apple's MLX format", _ORIGINAL)
 _DRAFTER = Foreign(
-    "a published drafter (EAGLE, Medusa or the like), and Headlong does not read those",
-    "Load the model that it drafts for: that needs no drafter, and headlong train makes one.",
+    "a published drafter (EAGLE, Medusa or the like)",
+    "Load the model that it drafts for. EAGLE-3, DFlash, DSpark, an MTP head or Gemma 4's "
+    "assistant can then be given as the draft.",
 )
 LFS_POINTER = Foreign(
     "a Git LFS pointer, not the file itself", "Run `git lfs pull`, or load the model by its name."
@@ -104,6 +105,7 @@ _KEYS = {
 # By the model_type, then a space, then the class that was saved.
 _TASKS = {
     r"(?i:.*(eagle3|foreagle|causallmeagle|eagle\w*(speculator|draft)|mlp_speculator)).*": _DRAFTER,
+    r"gemma4_assistant .*|.*(DSpark|DFlash).*": _DRAFTER,
     r".*For(CausalLM|MaskedLM)|.*(LMHeadModel|Decoder)": None,
     r"(whisper|wav2vec2.*|hubert|wavlm|moonshine|speecht5|speech_to_text|vits|bark|encodec|"
     r"musicgen|parakeet.*) .*|.*For(CTC|Audio.*|Speech.*|TextTo(Speech|Waveform)|XVector)": _SPEECH,

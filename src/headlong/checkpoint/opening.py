@@ -120,7 +120,10 @@ def open_checkpoint(
     model: object, revision: str | None, lora: str | os.PathLike[str] | None = None
 ) -> ModelCheckpoint:
     """The revision is of `model`, whether that is a whole model or an adapter."""
-    files = locate(model, revision)
+    return checkpoint_of(locate(model, revision), lora)
+
+
+def checkpoint_of(files: Files, lora: str | os.PathLike[str] | None = None) -> ModelCheckpoint:
     if not _is_adapter(files):
         checkpoint = ModelCheckpoint(
             files, None if lora is None else _locate_adapter(os.fspath(lora))

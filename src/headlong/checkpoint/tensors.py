@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 # An array of one of those, or of blocks: see block_formats.py.
 Stored: TypeAlias = npt.NDArray[Any]
-# gpt-oss keeps its MXFP4 weights in bytes.
-MAPPED_TYPES = {**FLOAT_TYPES, "U8": np.uint8}
+# gpt-oss keeps its MXFP4 weights in bytes, and drafters keep lists of tokens.
+MAPPED_TYPES = {**FLOAT_TYPES, "U8": np.uint8, "I64": np.int64}
 
 
 def widen(stored: Stored) -> Floats:
@@ -132,7 +132,7 @@ def from_torch(name: str, value: "torch.Tensor") -> Tensor:
     """A view of a PyTorch tensor on the CPU."""
     import torch
 
-    names = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+    names = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64"}
     if value.dtype not in names or value.layout is not torch.strided:
         return Tensor(name, str(value.dtype), np.empty(0))
     bits = value.detach().view(torch.uint16) if value.dtype is torch.bfloat16 else value.detach()

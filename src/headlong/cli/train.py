@@ -24,15 +24,22 @@ _MAX_MINUTES = 10**6
 @flags.with_shared(NO_TRAIN, SEARCH)
 def train(
     model: flags.ModelName,
-    source: flags.Source,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to save it in.")],
-    kind: Annotated[
-        str,
-        typer.Option(
-            help="The drafter: block, heads, mlp, hybrid, adapter, prompt, small or lengths, with "
-            "any options, as in block:span=6. Or diffusion (a model), or filter (for one)."
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[INPUT]",
+            help="Typical inputs, as for run. Without them, the model writes its own prompts.",
         ),
-    ] = "block",
+    ] = None,
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            help="The drafter: eagle3, dflash, small, sorted, adapter, block, hybrid, heads, mlp, "
+            "prompt or lengths, with any options, as in eagle3:span=4. By default eagle3, or small "
+            "for an encoder-decoder. Or diffusion (a model), or filter (for one)."
+        ),
+    ] = None,
     template: flags.PromptTemplate = "{input}",
     answer: Annotated[
         str | None, typer.Option(help="With --kind diffusion: the answer, such as {text}.")
@@ -63,26 +70,38 @@ def train(
     from headlong.api.model import runner_of
     from headlong.training.budget import Budget
     from headlong.training.folder import RunFolder
-    from headlong.training.kinds import parse_kind
+    from headlong.training.kinds import parse_kind, unfinished_kind, usual_kind
     from headlong.training.recording import PromptRow
     from headlong.training.run import TrainingRun, start_accelerator
     from headlong.training.teacher import load_teacher
 
     budget = Budget(60 * minutes, steps, started)
-    if (answer is None) == (name := kind.partition(":")[0].strip()).startswith("diffusion"):
+    if (answer is None) == (name := (kind or "").partition(":")[0].strip()).startswith("diffusion"):
         raise HeadlongError("--answer goes with --kind diffusion, which needs it.")
-    if name in ("diffusion", "filter"):
+    for_diffusion = name in ("diffusion", "filter")
+    if source is None and (for_diffusion or template != "{input}" or file_format or encoding):
+        raise HeadlongError(
+            "--template, --format, --encoding and the kinds diffusion and filter need an INPUT."
+        )
+    if for_diffusion and kind and source is not None:
         from headlong.cli.train_diffusion import DiffusionJob, train_for_diffusion
 
         job = DiffusionJob(model, output, budget, device, overwrite, keep_state, loading, options)
         with open_inputs(source, file_format, encoding, template, answer) as inputs:
             train_for_diffusion(kind, job, [row[1:] for row in _read(inputs)])
         return
-    chosen, folder = parse_kind(kind), RunFolder(output)
+    chosen, folder, rows = None if kind is None else parse_kind(kind), RunFolder(output), None
     folder.check(overwrite)
-    with open_inputs(source, file_format, encoding, template) as inputs:
-        rows = [PromptRow(line, prompt) for line, prompt, _ in _read(inputs)]
+    if source is not None:
+        with open_inputs(source, file_format, encoding, template) as inputs:
+            rows = [PromptRow(line, prompt) for line, prompt, _ in _read(inputs)]
     teacher = load_teacher(model, loading, device)
+    has_encoder = teacher.architecture.encoder is not None
+    if rows is None and has_encoder:
+        raise HeadlongError(
+            "An encoder-decoder model cannot write its own prompts. Give a file of typical inputs."
+        )
+    chosen = chosen or unfinished_kind(folder) or usual_kind(has_encoder)
     options["num_beams"] = 1  # Whatever the checkpoint asks for.
     runner_of(teacher.model).builder.options(options)
     if runner_of(teacher.model).scheduler.backend.masking:

@@ -79,6 +79,9 @@ class Engine:
     def quantize(self, source: Matrix, precision: Precision, smoothing: _Floats, /) -> Matrix: ...
 
 class KVCache:
+    @overload
+    def __init__(self, base: KVCache, shapes: Sequence[tuple[int, int]], /) -> None: ...
+    @overload
     def __init__(
         self,
         engine: Engine,
@@ -184,6 +187,16 @@ class NativeProgram:
     def add_experts(
         self, experts: NativeExperts, source: int, routes: int, out: int, add: bool, /
     ) -> None: ...
+    def add_convolve_block(
+        self,
+        weights: Sequence[float],
+        block: int,
+        source: int,
+        corrections: NativeColumns,
+        out: int,
+        add: bool,
+        /,
+    ) -> None: ...
     def add_convolve(
         self, convolution: NativeConvolution, source: NativeColumns, out: int, /
     ) -> None: ...
@@ -207,7 +220,7 @@ class NativeProgram:
         self, attender: Attender, queries: int, out: int, /, weights: str | None = None
     ) -> None: ...
     def add_keep_outputs(self, buffers: _Ids, /) -> None: ...
-    def add_output(self, name: str, buffer: int, /) -> None: ...
+    def add_output(self, name: str, buffer: int, /, every_row: bool = False) -> None: ...
     def run(
         self,
         segments: Sequence[_Segment],
@@ -274,6 +287,7 @@ class LMHeadKernel:
 
 class DraftTree:
     RANKS: ClassVar[int]
+    OPTIONS: ClassVar[int]
     def __init__(
         self,
         margins: Sequence[float],
@@ -284,6 +298,7 @@ class DraftTree:
         drafting: tuple[Sequence[float], float],
         verifying: tuple[Sequence[float], float],
         /,
+        by_probability: bool = False,
     ) -> None: ...
     def __len__(self) -> int: ...
     def clear(self) -> None: ...
@@ -296,7 +311,7 @@ class DraftTree:
     def pays_to_expand(self, node: int, /) -> bool: ...
     def chances(self) -> list[float]: ...
     def likeliest(self, count: int, /) -> tuple[list[int], list[int], list[int], list[float]]: ...
-    def follow(self, tokens: _Ids, /) -> list[tuple[int, bool]]: ...
+    def follow(self, tokens: _Ids, /) -> list[tuple[int, bool, float]]: ...
 
 class DraftLoop:
     def __init__(
@@ -304,11 +319,13 @@ class DraftLoop:
         program: NativeProgram,
         head: LMHeadKernel,
         shortlist: npt.NDArray[np.int32],
-        original: LMHeadKernel,
+        original: LMHeadKernel | None,
         /,
+        first: NativeProgram | None = None,
     ) -> None: ...
     def grow(
         self,
         batch: Sequence[tuple[_Segment, _Ids, _Ids, NativeSampler, LogitsProcessors, DraftTree]],
         /,
+        vectors: _Floats | None = None,
     ) -> list[list[int]]: ...

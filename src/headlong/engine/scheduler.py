@@ -22,6 +22,7 @@ from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
 from headlong.kvcache.slots import SlotAllocator
 from headlong.speculative.draft_models.assistants import Assistants
 from headlong.speculative.target import Target, TenantState
+from headlong.speculative.trained.loaded import OwnDrafter
 
 # A pass takes no further request beyond this many rows.
 _PASS_ROWS = 1024
@@ -113,7 +114,9 @@ class Scheduler:
         """
         if self._fixed_budget is not None:
             return self._fixed_budget
-        own, others = self.backend.slot_bytes, self.target.supplies.of(Assistants).slot_bytes
+        supplies, own = self.target.supplies, self.backend.slot_bytes
+        head = supplies.of(OwnDrafter).loaded
+        others = supplies.of(Assistants).slot_bytes + (head.slot_bytes if head else 0)
         return self.backend.slot_budget * own // (own + others)
 
     @slot_budget.setter
@@ -277,7 +280,8 @@ class Scheduler:
                 if rows.growth:
                     passes = max(passes, len(rows.growth.rows))
                     scored += sum(rows.growth.rows[1:])
-            curve.observe(round(scored / passes), unscored, time.perf_counter() - started, passes)
+            seconds = time.perf_counter() - started
+            curve.observe(round(scored / passes), round(unscored / passes), seconds, passes)
 
     def _forward(self, batch: _Batch) -> Sequence[Scores]:
         """Rows of a pass that failed or was interrupted are discarded before any other is run."""

@@ -34,7 +34,9 @@ def speculate(
         closing(drafter.start(request, tenant.target)) as drafter_state,
         closing(guidance.context) if guidance else nullcontext(),
     ):
-        uncached = yield from prefill(scheduler, request, sequence, answer.stats, answer.trace)
+        uncached = yield from prefill(
+            scheduler, request, sequence, answer.stats, answer.trace, drafter_state=drafter_state
+        )
         lap(Phase.PREFILL)
         while not answer.finished:
             length = len(answer.tokens)
@@ -105,6 +107,7 @@ def prefill(
     stats: Stats,
     trace: Trace = NO_TRACE,
     all_but_one: bool = False,
+    drafter_state: DrafterState | None = None,
 ) -> Steps[Sequence[int]]:
     """Leaves the last token, or else returns the last chunk, to share the first draft's pass."""
 
@@ -119,5 +122,7 @@ def prefill(
         yield sequence.encoder_rows(encoder, request.input)
     else:
         stats.reused_tokens = sequence.reuse(request.prompt[:-1])
+    if drafter_state:
+        drafter_state.attach(sequence)
     rest = request.prompt[len(sequence.tokens) : -1 if all_but_one else None]
     return (yield from sequence.prefill(rest, chunk_sizes(), leave_last=not all_but_one))

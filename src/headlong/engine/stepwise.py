@@ -44,7 +44,9 @@ class StepwiseDecoder(Generic[Logits]):
         if uncached:
             sequence.accept(self._path)
         else:
-            uncached = yield from prefill(scheduler, self._request, sequence, Stats())
+            uncached = yield from prefill(
+                scheduler, self._request, sequence, Stats(), drafter_state=self._drafter_state
+            )
         depth = self._request.max_new_tokens - len(self._tokens) - 1
         self._draft = yield from next_draft(
             scheduler, self._drafter_state, depth, sequence, uncached

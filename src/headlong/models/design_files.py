@@ -15,12 +15,15 @@ from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.core.errors import HeadlongError, first_line
 from headlong.models import operations as op
-from headlong.models.designs import SHARED, DrafterDesign, DraftNetwork
+from headlong.models.designs import SHARED, DrafterDesign, DraftNetwork, DraftNetworks
 
 Arrays: TypeAlias = dict[str, npt.NDArray[Any]]
 
-FORMAT, FORMAT_VERSION = "headlong-drafter", 1
-CONFIG, WEIGHTS = "config.json", "drafter.safetensors"
+FORMAT, CONFIG = "headlong-drafter", "config.json"
+# A drafter is stored as its operations, or in the layout of `speculators`.
+DESIGN_VERSION, WEIGHTS = 1, "drafter.safetensors"
+FEATURES_VERSION, FEATURES = 2, "model.safetensors"
+FORMAT_VERSION = FEATURES_VERSION
 
 
 def _fields(same: str, **renamed: str) -> dict[str, str]:
@@ -76,15 +79,16 @@ def is_drafter(config: Config) -> bool:
     return config.values.get("format") == FORMAT
 
 
-def config_text(kind: str, target: TargetName, training: Mapping[str, object]) -> str:
-    values = {
+def config_values(
+    kind: str, target: TargetName, training: Mapping[str, object], version: int = DESIGN_VERSION
+) -> dict[str, object]:
+    return {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": version,
         "kind": kind,
         "target": {"name": target.name, "fingerprint": target.fingerprint},
         "training": training,
     }
-    return json.dumps(values, indent=2) + "\n"
 
 
 def read_target(config: Config) -> TargetName:
@@ -97,7 +101,7 @@ def read_target(config: Config) -> TargetName:
     return TargetName(target.text("name"), target.text("fingerprint"))
 
 
-def flatten(design: DrafterDesign) -> tuple[object, Arrays]:
+def flatten(design: DraftNetworks) -> tuple[object, Arrays]:
     """The design as JSON, and its own arrays by the names that they have there."""
     arrays: Arrays = {}
     names: dict[int, str] = {}

@@ -35,6 +35,9 @@ class Attention:
     output_norm: op.Norm | None = None
     # A layer may "store" its keys and values for later layers, which "reuse" them.
     kv_sharing: Literal["none", "store", "reuse"] = "none"
+    # Where given, it reads the first and overwrites the second, in place of the hidden state.
+    source: op.Buffer | None = None
+    out: op.Buffer | None = None
 
 
 @dataclass(frozen=True)
@@ -163,7 +166,8 @@ class Layers:
     def _queries_keys_values(
         self, kv_layer: int, attention: Attention, heads: op.AttentionHeads, last: bool
     ) -> op.Buffer:
-        projected, stores = self.project(attention.inputs), attention.kv_sharing != "reuse"
+        projected = self.project(attention.inputs, attention.source)
+        stores = attention.kv_sharing != "reuse"
         queries, keys, offset = heads.queries * heads.size, heads.keys * heads.size, 0
         for norm, width in zip(attention.norms, (queries, keys, keys), strict=False):
             groups = width // len(norm.weight)
@@ -207,7 +211,10 @@ class Layers:
         if attention.gated:
             gates = projected.columns(projected.width - mixed.width)
             self.add(op.Multiply(mixed.columns(), mixed.columns(), gates, "sigmoid"))
-        self.residual(attention.output, mixed, attention.output_norm)
+        if attention.out:
+            self.add(op.Linear(attention.output, mixed, attention.out))
+        else:
+            self.residual(attention.output, mixed, attention.output_norm)
 
 
 def _outputs(layer: op.Projection) -> int:

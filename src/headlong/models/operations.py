@@ -244,6 +244,22 @@ class Convolve:
 
 
 @dataclass(frozen=True)
+class ConvolveBlock:
+    """A causal convolution of each column, within blocks of neighbouring rows of the pass.
+
+    Tap t takes the row t before. Its weight is `weights[t]` plus one of the row's `corrections`,
+    which are [taps, groups]: a group is a run of columns.
+    """
+
+    source: Buffer
+    out: Buffer
+    weights: Floats
+    corrections: Columns
+    block: int
+    add_to_out: bool = False
+
+
+@dataclass(frozen=True)
 class Scan:
     """Mamba-2's recurrence along a row's ancestors or, with `betas`, the gated delta rule.
 
@@ -300,6 +316,7 @@ Operation: TypeAlias = (
     | StoreKV
     | Attend
     | Convolve
+    | ConvolveBlock
     | Scan
     | KeepOutputs
 )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from headlong.core.batch import Scores, Steps
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.request import Constraint
+from headlong.kvcache.sequence import CachedSequence
 from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState
 
 
@@ -12,6 +13,9 @@ class ConstrainedState(DrafterState):
     def __init__(self, inner: DrafterState, constraint: Constraint) -> None:
         self._inner, self._constraint = inner, constraint.fresh()
         self._answer: list[int] = []
+
+    def attach(self, sequence: CachedSequence) -> None:
+        self._inner.attach(sequence)
 
     def propose(self, context: DraftContext) -> Steps[Draft]:
         proposal = self._inner.propose(context)

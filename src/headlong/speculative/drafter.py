@@ -49,6 +49,9 @@ class DraftContext:
 class DrafterState(ABC):
     """A drafter's state for one request. Nothing it does can change the answer."""
 
+    def attach(self, sequence: CachedSequence) -> None:  # noqa: B027
+        """The target's sequence has any cached prefix, and its prefill is about to start."""
+
     @abstractmethod
     def propose(self, context: DraftContext) -> Draft | Steps[Draft]:
         """A drafter that runs a model is a generator: it yields rows, and returns its draft."""

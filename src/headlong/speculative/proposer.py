@@ -9,6 +9,7 @@ from typing import NamedTuple, Self, TypeAlias
 from headlong.core.batch import Scores, Steps
 from headlong.core.costs import CostCurve
 from headlong.core.draft import Draft
+from headlong.kvcache.sequence import CachedSequence
 from headlong.speculative.drafter import DraftContext, DrafterState
 from headlong.speculative.nodes import DraftNode
 from headlong.speculative.proposer_stats import ProposerStats, Work
@@ -38,6 +39,9 @@ class Proposer(ABC):
         """Whether it likely knows how the answer goes on, and so is asked however it has fared."""
         return False
 
+    def attach(self, sequence: CachedSequence) -> None:  # noqa: B027
+        """See DrafterState."""
+
     @abstractmethod
     def estimate(self, context: DraftContext, rivals: "Sequence[Proposer]") -> Estimate | None:
         """None if it cannot draft now. Each of `rivals` has beaten those before it."""
@@ -56,7 +60,7 @@ class Proposer(ABC):
     def close(self) -> None:  # noqa: B027
         """The request has ended, in whatever way."""
 
-    # The rest is optional. It lets a proposer draft for a draft model (staged speculation).
+    # The rest is optional. It lets a proposer draft for a draft model, or join a later one's tree.
 
     def staged_tpot(self, costs: CostCurve, requests: int) -> float:
         """That of a draft model with these costs, if this drafts for it."""
@@ -65,6 +69,11 @@ class Proposer(ABC):
     def stage(self) -> Self:
         """A copy to follow the draft model's tokens, without changing this one. None closes it."""
         return copy.copy(self)
+
+    @property
+    def has_free_nodes(self) -> bool:
+        """Whether its last estimate found any that are worth their rows."""
+        return False
 
     def free_nodes(self, depth: int) -> Iterable[DraftNode]:
         """Those that it can draft without a pass, likeliest first."""
@@ -77,6 +86,10 @@ class ProposerState(DrafterState):
     def __init__(self, proposers: Sequence[Proposer]) -> None:
         self.proposers = proposers
         self._verification: Verification | None = None
+
+    def attach(self, sequence: CachedSequence) -> None:
+        for proposer in self.proposers:
+            proposer.attach(sequence)
 
     def propose(self, context: DraftContext) -> Draft | Steps[Draft]:
         return self.proposers[0].propose(context)

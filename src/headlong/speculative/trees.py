@@ -11,6 +11,8 @@ from headlong.speculative.nodes import DraftNode
 State = TypeVar("State")
 # A token, its probability once its parent is right, its origin, and what its children come from.
 Branch: TypeAlias = tuple[int, float, Origin, State]
+# The least probability that none of a node's children is right.
+_MIN_DOUBT = 0.005
 
 
 def likeliest_first(
@@ -33,6 +35,28 @@ def likeliest_first(
         negated, _, parent, level, (token, probability, origin, state) = heapq.heappop(heap)
         node, chance = node + 1, -negated
         yield DraftNode(token, parent, origin, probability, chance)
+
+
+def pooled(trees: Sequence[Sequence[DraftNode]], depth: int) -> Iterator[DraftNode]:
+    """One tree of all their nodes. Where several go on from a path, their odds add up."""
+    children: list[dict[int, list[int]]] = [{} for _ in trees]
+    for tree, below in zip(trees, children, strict=True):
+        for number, node in enumerate(tree):
+            below.setdefault(node.parent, []).append(number)
+
+    def branches(places: dict[int, int] | None) -> Iterator[Branch[dict[int, int]]]:
+        """`places` has the path's node in each tree that has it."""
+        odds, origins, following = dict[int, float](), {}, dict[int, dict[int, int]]()
+        for at, parent in (places or dict.fromkeys(range(len(trees)), ROOT)).items():
+            nodes = {number: trees[at][number] for number in children[at].get(parent, ())}
+            rest = max(1 - sum(node.probability for node in nodes.values()), _MIN_DOUBT)
+            for number, (token, _, origin, probability, _) in nodes.items():
+                odds[token], origins[token] = odds.get(token, 0) + probability / rest, origin
+                following.setdefault(token, {})[at] = number
+        total = 1 + sum(odds.values())
+        return ((t, odds[t] / total, origins[t], following[t]) for t in odds)
+
+    return likeliest_first(branches, depth, ())
 
 
 class DraftTrie:

@@ -1,6 +1,6 @@
 """The first part of a run: the target answers as many prompts as time and space allow."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 
 from headlong.api.runner import RequestRunner
@@ -9,7 +9,8 @@ from headlong.core.errors import HeadlongError
 from headlong.training.budget import Budget
 from headlong.training.examples import Example, Shard
 from headlong.training.folder import RunFolder
-from headlong.training.recording import Prepare, PromptRow, record
+from headlong.training.prompts import written_prompts
+from headlong.training.recording import Prepare, PromptRow, Recorded, record
 
 _SHARD_SECONDS = 20.0
 # Of the memory, and of the disk's free space. Answers that had to be read anew would stall steps.
@@ -22,13 +23,15 @@ class Answering:
 
     def __init__(
         self,
-        rows: Sequence[PromptRow],
+        rows: Sequence[PromptRow] | None,
         folder: RunFolder,
         budget: Budget,
         say: Callable[[str], None],
     ) -> None:
+        """Without `rows`, the model writes its own prompts."""
         self._rows, self._folder, self._budget, self._say = rows, folder, budget, say
-        self._numbers = {id(row): number for number, row in enumerate(rows)}
+        # By its id, the number of each row that is being answered.
+        self._numbers: dict[int, int] = {}
         earlier = folder.shards(())
         self._answered = {number for shard in earlier for number in shard.examples}
         self._saved_at = sum(shard.seconds for shard in earlier)
@@ -37,20 +40,31 @@ class Answering:
         budget.add(self._saved_at)
 
     def run(
-        self, runner: RequestRunner, prepare: Prepare, kv_layers: Collection[int], share: float
+        self,
+        runner: RequestRunner,
+        prepare: Prepare,
+        wanted: Recorded,
+        share: float,
+        options: Mapping[str, object],
     ) -> None:
-        budget, rows = self._budget, self._while_time_and_space_last(share)
-        with closing(record(runner, rows, prepare, kv_layers, lambda: budget.signal)) as outcomes:
+        if self._rows is None:
+            numbered = written_prompts(runner, max(self._answered, default=-1) + 1, options)
+        else:
+            numbered = enumerate(self._rows)
+        budget, rows = self._budget, self._while_time_and_space_last(numbered, share)
+        with closing(record(runner, rows, prepare, wanted, lambda: budget.signal)) as outcomes:
             for row, outcome in outcomes:
                 self._take(row, outcome)
                 if budget.spent > self._saved_at + _SHARD_SECONDS:
                     self._save()
         self._save()
 
-    def _while_time_and_space_last(self, share: float) -> Iterator[PromptRow]:
+    def _while_time_and_space_last(
+        self, numbered: Iterable[tuple[int, PromptRow]], share: float
+    ) -> Iterator[PromptRow]:
         budget = self._budget
         space = _SPACE_SHARE * min(usable_memory(), self._folder.free_bytes() + self._bytes)
-        for number, row in enumerate(self._rows):
+        for number, row in numbered:
             late = budget.spent > share * budget.seconds
             if budget.signal:
                 return
@@ -58,12 +72,14 @@ class Answering:
                 self._say(f"There is no {'time' if late else 'space'} to answer more prompts.")
                 return
             if number not in self._answered:
+                self._numbers[id(row)] = number
                 yield row
 
     def _take(self, row: PromptRow, outcome: Example | HeadlongError) -> None:
+        number = self._numbers.pop(id(row))
         if isinstance(outcome, Example):
-            self._pending[self._numbers[id(row)]] = outcome
-            self._answered.add(self._numbers[id(row)])
+            self._pending[number] = outcome
+            self._answered.add(number)
             self._bytes += sum(part.nbytes for part in outcome.parts().values())
         elif not self._budget.signal:
             self._say(f"Line {row.line} is left out: {outcome}")
@@ -74,4 +90,5 @@ class Answering:
         now = self._budget.spent
         self._folder.add_shard(Shard(self._pending, now - self._saved_at))
         self._pending, self._saved_at = {}, now
-        self._say(f"The model has answered {len(self._answered)} of {len(self._rows)} prompts.")
+        whose = "its own" if self._rows is None else len(self._rows)
+        self._say(f"The model has answered {len(self._answered)} of {whose} prompts.")

@@ -16,8 +16,8 @@ from headlong.training.examples import Example
 
 # Stands after the end of an answer. PyTorch's losses skip it.
 BEYOND = -100
-# The anchors of one example share the cost of fetching its keys, but teach much the same.
-_MAX_ANCHORS = 8
+# PyTorch compiles a product in bfloat16 anew for each shape, so contexts grow in such steps.
+_CONTEXT_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,15 @@ class Batch:
     uncached: torch.Tensor  # [B, N]
     ahead: torch.Tensor  # [B, N, K]
     probabilities: torch.Tensor  # [B, N, K]: the target's probability for each token ahead.
+    # [B, N, K, ...]: the hidden state that gave each token ahead, and the likeliest tokens there.
+    ahead_states: torch.Tensor
+    likely: torch.Tensor
+    likelihoods: torch.Tensor
+    # [B, T, ...]: from position `start` on, the inputs of some layers, and the token after each.
+    aux: torch.Tensor
+    following: torch.Tensor
+    start: int
+    first: torch.Tensor  # [B]: the first position that has such inputs.
 
     @property
     def inputs(self) -> torch.Tensor:
@@ -47,13 +56,23 @@ class Group(NamedTuple):
 class Anchors:
     """Every anchor of some examples, in groups of one size that are spread over their answer."""
 
-    def __init__(self, examples: Sequence[Example], span: int, first: int, rows: int) -> None:
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        span: int,
+        first: int,
+        rows: int,
+        max_anchors: int = 8,
+        aux_layers: Sequence[int] = (),
+    ) -> None:
+        self._aux_layers = aux_layers
         self.examples = [example for example in examples if len(example.states) > first]
         self._span, self._first = span, first
         counts = np.array([len(example.states) - first for example in self.examples], np.int64)
         self.count = int(counts.sum())
         usual = self.count / max(1, len(counts))
-        self._size = int(np.clip(usual // span, 1, _MAX_ANCHORS))
+        # A context of its own is work for every group, so such groups are denser.
+        self._size = int(np.clip(usual // (2 if aux_layers else span), 1, max_anchors))
         self._strides = -(-counts // self._size)
         self._owners = np.repeat(np.arange(len(counts)), self._strides)
         self._starts = np.cumsum(self._strides) - self._strides
@@ -97,15 +116,48 @@ class Anchors:
         tokens = gathered(padded([e.tokens for e in examples], BEYOND), cached, BEYOND)
         states = padded([e.states[[a - 1 for a in anchors]] for e, anchors in groups]).float()
         source_lengths = [max(map(len, e.source.values()), default=0) for e in examples]
+        places = anchors[..., None] + torch.arange(self._span, device=device)
+        owners = torch.arange(len(examples), device=device)[:, None, None]
+
+        def ahead(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+            values = padded(tensors)
+            return values[owners, places.clamp(max=values.shape[1] - 1)]
+
         return Batch(
-            {p: padded([e.kv[p][:reach] for e in examples]).float() for p in examples[0].kv},
-            {p: padded([e.source[p] for e in examples]).float() for p in examples[0].source},
+            {p: padded([e.kv[p][:reach] for e in examples]) for p in examples[0].kv},
+            {p: padded([e.source[p] for e in examples]) for p in examples[0].source},
             torch.tensor(source_lengths, device=device),
             cached,
             states * (anchors > 0)[..., None],
             tokens[..., 0],
             tokens[..., 1:],
             gathered(padded([e.probabilities for e in examples]), anchors, 0)[..., :-1],
+            ahead([e.states for e in examples]),
+            ahead([e.likely for e in examples]).long(),
+            ahead([e.likelihoods for e in examples]),
+            *self._context(examples, reach, device),
+        )
+
+    def _context(
+        self, examples: Sequence[Example], reach: int, device: torch.device
+    ) -> tuple[torch.Tensor, torch.Tensor, int, torch.Tensor]:
+        if not (layers := self._aux_layers):
+            return torch.empty(0), torch.empty(0), 0, torch.empty(0)
+        firsts = [len(e.tokens) - 1 - len(e.aux[layers[0]]) for e in examples]
+        start, width = min(firsts), examples[0].states.shape[1]
+        shape = len(examples), reach - start + (start - reach) % _CONTEXT_STEP
+        aux = torch.zeros(*shape, len(layers), width, dtype=torch.bfloat16)
+        following = torch.zeros(shape, dtype=torch.long)
+        for row, (example, first) in enumerate(zip(examples, firsts, strict=True)):
+            end = min(reach, len(example.tokens) - 1)
+            for part, layer in enumerate(layers):
+                aux[row, first - start : end - start, part] = example.aux[layer][: end - first]
+            following[row, : end - start] = example.tokens[start + 1 : end + 1]
+        return (
+            aux.flatten(2).to(device),
+            following.to(device),
+            start,
+            torch.tensor(firsts).to(device),
         )
 
     def _group(self, number: int) -> Group:

@@ -1,7 +1,8 @@
 """What drafters are built from: parts of the target, shared or copied, and new layers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from headlong.core.errors import HeadlongError
 from headlong.models import operations as op
 from headlong.models.design_files import can_store, read_design
 from headlong.models.designs import SHARED, DrafterDesign, shared_names
+from headlong.models.drafters.design import TOKENS, DraftTarget
 from headlong.training.teacher import Teacher
 
 Part = TypeVar("Part")
@@ -58,9 +60,15 @@ def matrix(values: Floats) -> Tensor:
 
 
 class NetworkBuilder:
-    def __init__(self, teacher: Teacher, state_size: float = 1.0) -> None:
-        """`state_size` is the root mean square of the target's last hidden states."""
-        self._teacher, self.state_size = teacher, state_size
+    def __init__(
+        self,
+        teacher: Teacher,
+        state_size: float = 1.0,
+        aux_sizes: Mapping[int, Floats] | None = None,
+    ) -> None:
+        """The sizes are those of a Dataset."""
+        self._teacher, self.state_size, self.aux_sizes = teacher, state_size, aux_sizes or {}
+        self.architectures = teacher.classes
         self.architecture = architecture = teacher.architecture
         decoder = architecture.decoder
         self.hidden, self.width = decoder.hidden, decoder.hidden.width
@@ -69,6 +77,21 @@ class NetworkBuilder:
         self.heads, self.depth = architecture.heads, len(self._bounds) - 1
         self._names = shared_names(decoder.operations)
         self._random = np.random.default_rng(0)
+
+    @cached_property
+    def target(self) -> DraftTarget:
+        architecture, table = self.architecture, self.shared_tensor(TOKENS)
+        return DraftTarget(
+            "The drafter",
+            self._operations,
+            self.depth,
+            self.width,
+            architecture.head.weights[0].shape[0],
+            architecture.kv_shapes,
+            architecture.head.norm,
+            lambda _: table,
+            lambda tokens: widen(table.stored[list(tokens)]),
+        )
 
     def shared_tensor(self, name: str) -> Tensor:
         operation = self._operations[{n: number for number, n in self._names.items()}[name]]
@@ -155,7 +178,7 @@ class NetworkBuilder:
             if odd or not can_store(one):
                 raise HeadlongError(
                     "This kind of drafter is made of the target's layers, and cannot hold those of "
-                    f"{self._teacher.name.name}. Train the kind mlp or heads."
+                    f"{self._teacher.name.name}. Train the kind eagle3, dflash, mlp or heads."
                 )
 
     def _shared(self, number: int) -> op.Operation:

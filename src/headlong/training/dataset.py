@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
 from headlong.speculative.trained.kinds import READING_STATE
 from headlong.speculative.trained.rescoring import count_ngrams
@@ -26,15 +27,19 @@ class Dataset:
     ngrams: Ids
     # The root mean square of the target's last hidden states.
     state_size: float
+    # And by layer, that of each dimension of its input.
+    aux_sizes: dict[int, Floats]
 
 
-def _first_anchor(kind: Kind, has_encoder: bool) -> int:
+def _first_anchor(kind: Kind, has_encoder: bool, aux_layers: Sequence[int]) -> int:
     """Before the answer's first token the target has no hidden state, and has done no prefill."""
-    return 0 if has_encoder and kind.name not in READING_STATE else 1
+    return 0 if has_encoder and kind.name not in READING_STATE and not aux_layers else 1
 
 
-def build_dataset(examples: Sequence[Example], kind: Kind, has_encoder: bool) -> Dataset:
-    first = _first_anchor(kind, has_encoder)
+def build_dataset(
+    examples: Sequence[Example], kind: Kind, has_encoder: bool, aux_layers: Sequence[int] = ()
+) -> Dataset:
+    first = _first_anchor(kind, has_encoder, aux_layers)
     usable = [example for example in examples if len(example.states) > first]
     if len(usable) < 2:
         raise HeadlongError(
@@ -48,9 +53,16 @@ def build_dataset(examples: Sequence[Example], kind: Kind, has_encoder: bool) ->
     commonest = counts.argsort(descending=True, stable=True)[: kind.shortlist]
     states = torch.cat([example.states for example in train[:_MEASURED_EXAMPLES]]).float()
     return Dataset(
-        Anchors(train, kind.span, first, kind.rows),
-        Anchors(usable[:held], kind.span, first, kind.rows),
+        Anchors(train, kind.span, first, kind.rows, kind.max_anchors, aux_layers),
+        Anchors(usable[:held], kind.span, first, kind.rows, kind.max_anchors, aux_layers),
         commonest[counts[commonest] > 0].sort().values.numpy().astype(np.int32),
         count_ngrams(example.tokens[-len(example.states) - 1 :].tolist() for example in train),
         float(states.square().mean().sqrt()),
+        {layer: aux_sizes(train[:_MEASURED_EXAMPLES], layer) for layer in aux_layers},
     )
+
+
+def aux_sizes(examples: Sequence[Example], layer: int) -> Floats:
+    """In answers only: the first tokens of a prompt have states a thousand times as large."""
+    states = torch.cat([example.aux[layer][-len(example.states) :] for example in examples])
+    return states.float().square().mean(0).sqrt().clamp(min=1e-6).numpy()

@@ -1,7 +1,7 @@
 """The target's answers with what it computed for them, in shards on disk."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from headlong.core.errors import HeadlongError, first_line
+
+# They hold nearly all of a distribution that a drafter could match.
+LIKELY_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,11 @@ class Example:
     # By layer, the KV cache of all tokens but the last, and of the encoder's input.
     kv: dict[int, torch.Tensor]
     source: dict[int, torch.Tensor]
+    # For each token of the answer: the target's likeliest there, and their probabilities.
+    likely: torch.Tensor
+    likelihoods: torch.Tensor
+    # By layer, its inputs for the last tokens that the KV cache has.
+    aux: dict[int, torch.Tensor]
 
     @property
     def answer(self) -> torch.Tensor:
@@ -29,6 +37,8 @@ class Example:
 
     def parts(self) -> dict[str, torch.Tensor]:
         parts = {"tokens": self.tokens, "states": self.states, "chances": self.probabilities}
+        parts |= {"likely": self.likely, "likelihoods": self.likelihoods}
+        parts |= {f"aux.{layer}": states for layer, states in self.aux.items()}
         parts |= {f"keys.{kv_layer}": keys for kv_layer, keys in self.kv.items()}
         return parts | {f"source.{kv_layer}": keys for kv_layer, keys in self.source.items()}
 
@@ -57,6 +67,9 @@ class Shard:
                 parts = {
                     n: file.get_tensor(n).split(sizes) for n, sizes in notes["lengths"].items()
                 }
+            if "likely" not in parts:
+                parts |= _distributions_of_tokens(parts["tokens"], parts["states"])
+            aux = [int(name.removeprefix("aux.")) for name in parts if name.startswith("aux.")]
             examples = {
                 number: Example(
                     parts["tokens"][index],
@@ -64,6 +77,9 @@ class Shard:
                     parts["chances"][index],
                     {p: parts[f"keys.{p}"][index] for p in kv_layers},
                     {p: parts[f"source.{p}"][index] for p in kv_layers if f"source.{p}" in parts},
+                    parts["likely"][index],
+                    parts["likelihoods"][index],
+                    {layer: parts[f"aux.{layer}"][index] for layer in aux},
                 )
                 for index, number in enumerate(notes["numbers"])
             }
@@ -72,3 +88,13 @@ class Shard:
             raise HeadlongError(
                 f"Cannot read {path}: {first_line(error)}. Delete its folder to start again."
             ) from None
+
+
+def _distributions_of_tokens(
+    tokens: Sequence[torch.Tensor], states: Sequence[torch.Tensor]
+) -> dict[str, list[torch.Tensor]]:
+    """Version 1 kept no distributions, so each is all on the answer's token."""
+    answers = [one[-len(given) :, None] for one, given in zip(tokens, states, strict=True)]
+    likely = [answer.expand(-1, LIKELY_TOKENS).int() for answer in answers]
+    certain = torch.eye(1, LIKELY_TOKENS)
+    return {"likely": likely, "likelihoods": [certain.expand(one.shape) for one in likely]}

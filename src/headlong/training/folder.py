@@ -15,7 +15,7 @@ from headlong.models import design_files
 from headlong.training.examples import Shard
 
 # Of everything in the subfolder.
-STATE_FORMAT, STATE_VERSION = "headlong-training", 1
+STATE_FORMAT, STATE_VERSION = "headlong-training", 2
 _STATE, _RUN, _CHECKPOINT = "training", "run.json", "checkpoint.safetensors"
 _SHARDS = "answers-*.safetensors"
 
@@ -70,11 +70,14 @@ class RunFolder:
         finally:
             os.close(handle)
 
+    def unfinished(self) -> Config | None:
+        """The description of the run that is here."""
+        return Config.read(self._state / _RUN) if (self._state / _RUN).is_file() else None
+
     def _resumes(self, run: dict[str, object], overwrite: bool) -> bool:
         """The same run is resumed even with `overwrite`, so that repeating a command is safe."""
-        if not (self._state / _RUN).is_file():
+        if (earlier := self.unfinished()) is None:
             return False
-        earlier = Config.read(self._state / _RUN)
         changed = [name for name in run if earlier.values.get(name) != run[name]]
         later = earlier.size("format_version") > STATE_VERSION
         if not later and not changed:
@@ -107,9 +110,12 @@ class RunFolder:
     def save(self, name: str, content: bytes) -> None:
         _write(self.path / name, content)
 
-    def save_drafter(self, weights: bytes, config: str) -> None:
-        self.save(self._weights, weights)
+    def save_drafter(self, weights: bytes, config: str, name: str | None = None) -> None:
+        """A drafter that it replaces may have had its weights under the other `name`."""
+        self.save(name or self._weights, weights)
         self.save(design_files.CONFIG, config.encode())
+        for other in {design_files.WEIGHTS, design_files.FEATURES} - {name} if name else ():
+            (self.path / other).unlink(missing_ok=True)
 
     def drop_state(self) -> None:
         """The run's description goes first: what an interruption leaves must not be resumed."""

@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 
 from headlong.core.errors import HeadlongError
-from headlong.models.design_files import TargetName, config_text, weights_bytes
+from headlong.models.design_files import TargetName
 from headlong.training.budget import Budget
 from headlong.training.checkpoints import Progress, restore_checkpoint, save_checkpoint
 from headlong.training.dataset import Dataset
@@ -160,10 +160,7 @@ class Loop:
             "held_out": metrics._asdict(),
             "untrained": progress.untrained._asdict(),
         }
-        self.folder.save_drafter(
-            weights_bytes(self.student.description, self.student.arrays()),
-            config_text(self.kind.name, self.target, record),
-        )
+        self.folder.save_drafter(*self.student.files(self.target, record))
         # Or a resumed run might take a worse checkpoint for the best.
         self._saving.run()
 

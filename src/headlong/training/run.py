@@ -27,8 +27,7 @@ from headlong.training.dataset import Dataset, build_dataset
 from headlong.training.folder import RunFolder
 from headlong.training.kind import Kind
 from headlong.training.loop import Loop
-from headlong.training.recording import PromptRow
-from headlong.training.student import Student
+from headlong.training.recording import PromptRow, Recorded
 from headlong.training.teacher import Teacher
 
 
@@ -47,6 +46,15 @@ def start_accelerator(device: str, threads: int | None, budget: Budget) -> Accel
     return accelerator
 
 
+def product_type(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it. PyTorch then also uses any matrix unit."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
 @dataclass
 class TrainingRun:
     kind: Kind
@@ -58,24 +66,24 @@ class TrainingRun:
 
     def run(
         self,
-        rows: Sequence[PromptRow],
+        rows: Sequence[PromptRow] | None,
         options: Mapping[str, Any],
         overwrite: bool,
         keep_state: bool,
     ) -> Progress | None:
-        """Returns None if a signal has stopped it."""
+        """Without `rows`, the model writes its own prompts. None means that a signal stopped it."""
         main, budget = self.accelerator.is_main_process, self.budget
-        kv_layers = self.kind.kv_layers(NetworkBuilder(self.teacher))
-        rows = _shuffled(rows)
+        wanted = self.kind.recorded(NetworkBuilder(self.teacher))
+        rows = None if rows is None else shuffled(rows)
         with budget.catching_signals(), ExitStack() as stack:
             if main:
                 stack.enter_context(self.folder.claimed(self._identity(rows, options), overwrite))
                 if not self.folder.checkpoint.is_file():
-                    self._answer(rows, options, kv_layers)
+                    self.answer(rows, options, wanted)
             self.teacher.unload()
             signals = torch.tensor([budget.signal], device=self.accelerator.device)
             budget.signal = int(self.accelerator.gather(signals).max())
-            progress = None if budget.signal else self._train(kv_layers)
+            progress = None if budget.signal else self.train(wanted)
             if budget.signal:
                 return None
             if main and not keep_state:
@@ -86,10 +94,16 @@ class TrainingRun:
         if self.accelerator.is_main_process:
             self.report(f"[{self.budget}] {message}")
 
-    def _identity(self, rows: Sequence[PromptRow], options: Mapping[str, Any]) -> dict[str, object]:
-        prompts = json.dumps([row.prompt for row in rows]).encode()
+    def _identity(
+        self, rows: Sequence[PromptRow] | None, options: Mapping[str, Any]
+    ) -> dict[str, object]:
+        prompts = json.dumps(rows and [row.prompt for row in rows]).encode()
         earlier = [self.teacher.drafter_weights(name) for name in self.kind.earlier_drafters()]
         lasting = {k: v for k, v in asdict(self.kind).items() if k not in ("rate", "rows")}
+        if (unfinished := self.folder.unfinished()) and unfinished.values.get(
+            "format_version"
+        ) == 1:
+            lasting.pop("temperature")  # It had no such option, and its answers leave it no effect.
         return {
             "weights to start from": [hashlib.sha256(p.read_bytes()).hexdigest() for p in earlier],
             "model weights": [self.teacher.name.fingerprint, self.teacher.model.precision],
@@ -99,8 +113,8 @@ class TrainingRun:
             "drafter options": {"kind": self.kind.name, **lasting},
         }
 
-    def _answer(
-        self, rows: Sequence[PromptRow], options: Mapping[str, Any], kv_layers: set[int]
+    def answer(
+        self, rows: Sequence[PromptRow] | None, options: Mapping[str, Any], wanted: Recorded
     ) -> None:
         runner = runner_of(self.teacher.model)
 
@@ -112,32 +126,37 @@ class TrainingRun:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         answering = Answering(rows, self.folder, self.budget, self._say)
-        answering.run(runner, prepare, kv_layers, self.kind.answering_share)
+        answering.run(runner, prepare, wanted, self.kind.answering_share, options)
         torch.set_num_threads(threads)
 
-    def _train(self, kv_layers: set[int]) -> Progress:
-        kind, architecture, accelerator = self.kind, self.teacher.architecture, self.accelerator
-        dataset = self._dataset(kv_layers)
+    def train(self, wanted: Recorded) -> Progress:
+        kind, accelerator, device = self.kind, self.accelerator, self.accelerator.device
+        dataset, dtype = self._dataset(wanted), product_type(device)
         with _memory_advice(kind):
-            builder = NetworkBuilder(self.teacher, dataset.state_size)
-            design = kind.design(builder, dataset.shortlist, dataset.ngrams)
-            student = Student(design, architecture.heads, accelerator.device)
+            builder = NetworkBuilder(self.teacher, dataset.state_size, dataset.aux_sizes)
+            student = kind.student(builder, dataset.shortlist, dataset.ngrams, device, dtype)
             self._say(
                 f"Training {sum(weight.numel() for weight in student.parameters()):,} weights on "
-                f"{accelerator.device.type}, on {dataset.train.count:,} tokens of "
+                f"{device.type} in {str(dtype).removeprefix('torch.')}, on "
+                f"{dataset.train.count:,} tokens of "
                 f"{len(dataset.train.examples):,} answers."
             )
             where = self.teacher.name, self.folder, self.budget
             return Loop(kind, student, dataset, *where, accelerator, self._say).run()
 
-    def _dataset(self, kv_layers: set[int]) -> Dataset:
+    def _dataset(self, wanted: Recorded) -> Dataset:
         answers = {
-            n: one for shard in self.folder.shards(kv_layers) for n, one in shard.examples.items()
+            n: one
+            for shard in self.folder.shards(wanted.kv_layers)
+            for n, one in shard.examples.items()
         }
         has_encoder = self.teacher.architecture.encoder is not None
         try:
             return build_dataset(
-                [answers[number] for number in sorted(answers)], self.kind, has_encoder
+                [answers[number] for number in sorted(answers)],
+                self.kind,
+                has_encoder,
+                wanted.aux_layers,
             )
         except HeadlongError:
             # This run cannot be resumed, and must not stand in the way of one with more prompts.
@@ -161,7 +180,7 @@ def _memory_advice(kind: Kind) -> Iterator[None]:
         ) from None
 
 
-def _shuffled(rows: Sequence[PromptRow]) -> list[PromptRow]:
+def shuffled(rows: Sequence[PromptRow]) -> list[PromptRow]:
     """Time may end before a sorted file does, and a doubled prompt must not be held out too."""
     distinct = list({json.dumps(row.prompt): row for row in reversed(rows)}.values())
     random.Random(0).shuffle(distinct)

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ class Teacher:
     name: TargetName
     # The digest of its LoRA adapter, which the fingerprint does not see.
     adapter: str | None = None
+    # What its config calls it.
+    classes: Sequence[str] = ()
 
     def drafter_weights(self, name: str) -> Path:
         files = locate(name, None)
@@ -58,4 +60,5 @@ def load_teacher(name: str, loading: Mapping[str, Any], device: str = "cpu") -> 
     variants = runner_of(model).scheduler.backend.variants
     assert variants is not None
     adapter = adapter_digest(checkpoint.adapter_files) if checkpoint.adapter_files else None
-    return Teacher(model, architecture, TargetName(name, variants.fingerprint()), adapter)
+    classes = checkpoint.config.values.get("architectures") or []
+    return Teacher(model, architecture, TargetName(name, variants.fingerprint()), adapter, classes)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -19,7 +20,7 @@ from headlong.backends.executor import (
 )
 from headlong.backends.native.program import build_program, native_norm, native_projection
 from headlong.core import _native, checks
-from headlong.core.batch import Floats, SequenceRows
+from headlong.core.batch import Floats, SequenceRows, given_vectors
 from headlong.core.errors import unknown_name
 from headlong.core.precision import Precision
 from headlong.models import operations as op
@@ -71,6 +72,9 @@ class NativeExecutor:
         floats = [one.state for one in states], [one.record for one in states]
         return _native.KVCache(self._engine, layers, *floats)
 
+    def extend_cache(self, cache: _native.KVCache, layers: Sequence[op.KVShape]) -> _native.KVCache:
+        return _native.KVCache(cache, layers)
+
     def compile(self, steps: Sequence[Step], cache: _native.KVCache) -> CompiledProgram:
         return _Compiled(build_program(steps, cache))
 
@@ -92,23 +96,31 @@ class NativeExecutor:
         original_head: _native.LMHeadKernel,
     ) -> TreeGrower:
         listed = np.asarray(shortlist, np.int32)
-        loop = _native.DraftLoop(program.native, head, listed, original_head)
+        return partial(_grow, _native.DraftLoop(program.native, head, listed, original_head))
 
-        def grow(batch: Sequence[SequenceRows]) -> None:
-            asked = [(rows, rows.growth) for rows in batch if rows.growth]
-            fields = [
-                (_segment(r), g.slots, g.answer, g.sampler, g.processors, g.tree) for r, g in asked
-            ]
-            for (_, growth), rows in zip(asked, loop.grow(fields), strict=True):
-                growth.rows = rows
-
-        return grow
+    def trained_loop(
+        self,
+        first: "_Compiled",
+        step: "_Compiled",
+        head: _native.LMHeadKernel,
+        shortlist: Sequence[int],
+    ) -> TreeGrower:
+        listed = np.asarray(shortlist, np.int32)
+        return partial(_grow, _native.DraftLoop(step.native, head, listed, None, first.native))
 
     def to_host(self, array: Floats) -> Floats:
         return array.copy()
 
     def concatenate(self, arrays: Sequence[Floats]) -> Floats:
         return np.concatenate(arrays)
+
+
+def _grow(loop: _native.DraftLoop, batch: Sequence[SequenceRows]) -> None:
+    asked = [(rows, rows.growth) for rows in batch if rows.growth]
+    fields = [(_segment(r), g.slots, g.answer, g.sampler, g.processors, g.tree) for r, g in asked]
+    grown = loop.grow(fields, given_vectors([rows for rows, _ in asked]))
+    for (_, growth), rows in zip(asked, grown, strict=True):
+        growth.rows = rows
 
 
 @dataclass(frozen=True)

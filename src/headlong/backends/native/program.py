@@ -57,6 +57,9 @@ def build_program(steps: Sequence[Step], kv_cache: _native.KVCache) -> _native.N
                 rest = weights, _or_empty(bias), _native.Activation[activation]
                 convolution = _native.NativeConvolution(state_layer, len(weights), *rest)
                 program.add_convolve(convolution, columns(inputs), number(out))
+            case op.ConvolveBlock(source, out, weights, corrections, block, add):
+                buffers = number(source), columns(corrections), number(out)
+                program.add_convolve_block(weights.ravel().tolist(), block, *buffers, add)
             case op.Scan(out=out, betas=betas):
                 program.add_scan(
                     _scan(operation),
@@ -78,8 +81,8 @@ def build_program(steps: Sequence[Step], kv_cache: _native.KVCache) -> _native.N
                 program.add_attend(attender, number(queries), number(out), attention_output)
             case op.KeepOutputs(kept):
                 program.add_keep_outputs([number(buffer) for buffer in kept])
-            case Output(name, buffer):
-                program.add_output(name, number(buffer))
+            case Output(name, buffer, every_row):
+                program.add_output(name, number(buffer), every_row)
             case _:
                 assert_never(operation)
     return program

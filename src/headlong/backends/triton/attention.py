@@ -57,7 +57,7 @@ def attention_launches(
     scoring = common | {
         "tables": cache.tables,
         "queries": queries,
-        "cache": cache.entries.layers[attend.kv_layer],
+        "cache": cache.layers[attend.kv_layer],
         "bias": bias,
         "scale": float(attend.scale),
         "stride": queries.stride(0),

@@ -72,13 +72,16 @@ class DeviceCache:
         shapes: Sequence[op.KVShape],
         dtype: torch.dtype,
         states: Sequence[op.StateShape],
+        base: "DeviceCache | None" = None,
     ) -> None:
+        """The attention layers of any `base` come before its own."""
         # That of all programs on this cache, which never run at once.
         self.workspace, self._device = workspace, workspace.device
-        self.shapes, self.states, self.dtype = shapes, states, dtype
+        self.shapes: list[op.KVShape] = [*(base.shapes if base else ()), *shapes]
+        self.states, self.dtype = states, dtype
         padded = [(heads, 2, stride_of(size)) for heads, size in shapes]
         self.entries = LayerPool(workspace, padded, dtype, _MIN_SLOTS)
-        self.slot_bytes, self.reserve = self.entries.place_bytes, self.entries.reserve
+        self.slot_bytes, self._base = self.entries.place_bytes, base
         # A state adds up the whole sequence, so it is never rounded.
         self.snapshots = LayerPool(
             workspace, [(stride_of(one.state),) for one in states], torch.float32, _MIN_SNAPSHOTS
@@ -90,8 +93,17 @@ class DeviceCache:
         # What `tables` is known to hold.
         self._known: Integers = np.empty(0, np.int32)
 
+    @property
+    def layers(self) -> list[torch.Tensor]:
+        return [*(self._base.layers if self._base else ()), *self.entries.layers]
+
+    def reserve(self, slots: int) -> None:
+        if self._base:
+            self._base.reserve(slots)
+        self.entries.reserve(self._base.entries.places if self._base else slots)
+
     def read(self, layer: int, slots: Sequence[int], /) -> Floats:
-        numbers, layers = np.asarray(slots[:], np.int64), self.entries.layers
+        numbers, layers = np.asarray(slots[:], np.int64), self.layers
         if not 0 <= layer < len(layers) or ((numbers < 0) | (numbers >= self.entries.places)).any():
             raise ValueError("the cache has no such layer or slot")
         with self._device.running():

@@ -56,6 +56,13 @@ class TritonExecutor:
         with self.device.running():
             return DeviceCache(Workspace(self.device), layers, dtype, states)
 
+    def extend_cache(self, cache: DeviceCache, layers: Sequence[op.KVShape]) -> DeviceCache:
+        with self.device.running():
+            return DeviceCache(cache.workspace, layers, cache.dtype, (), cache)
+
+    def trained_loop(self, first: Any, step: Any, head: Any, shortlist: Sequence[int]) -> None:
+        return None
+
     def lm_head(
         self, matrix: DeviceMatrix, projection: op.Projection, screened: bool = False
     ) -> DeviceHead:

@@ -86,6 +86,14 @@ def _fits(operation: op.Operation | Output, matrix: DeviceMatrix, cache: DeviceC
                 and _is_activation(activation)
                 and _has_state(operation, cache)
             )
+        case op.ConvolveBlock(source, out, weights, corrections, block):
+            return (
+                _within(taps := len(weights), 1, MAX_TAPS)
+                and np.shape(weights) == (taps, source.width) == (taps, out.width)
+                and corrections.width % taps == taps * out.width % corrections.width == 0
+                and _within(block, 1, MAX_COUNT)
+                and out not in (source, corrections.buffer)
+            )
         case op.Scan():
             return _scan_fits(operation) and _has_state(operation, cache)
         case op.RopeTable(frequencies, out):

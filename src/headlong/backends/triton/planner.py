@@ -75,10 +75,11 @@ class Planner:
             case op.AddPositions(_, offset, out) if table is not None:
                 to = self._view(out.columns())
                 return [table.look_up(indices, fields.POSITION, to, first=offset, add=True)]
-            case Output(name, buffer):
+            case Output(name, buffer, every_row):
                 to = output_buffer(self._cache, name, self._parts[name], self._rows, buffer.width)
                 self._parts[name] += 1
-                return [move(indices, self._buffer(buffer), to, written=fields.OUTPUT)]
+                written = None if every_row else fields.OUTPUT
+                return [move(indices, self._buffer(buffer), to, written=written)]
             case op.RopeTable(_, out, scale):
                 return [self._rope_table(arrays["frequencies"], self._buffer(out), scale)]
             case op.Multiply():
@@ -89,6 +90,8 @@ class Planner:
                 return [self._route(step.operation, arrays.get("scales"))]
             case op.Convolve() as one:
                 return [convolution_launch(indices, self._cache, one, arrays, self._view)]
+            case op.ConvolveBlock():
+                return [self._convolve_block(step.operation, arrays["weights"])]
             case op.Scan() as one:
                 return [scan_launch(indices, self._cache, one, arrays, self._view)]
             case op.Normalise() if step.norm:
@@ -237,6 +240,30 @@ class Planner:
             **staging_arguments(staging),
         )
 
+    def _convolve_block(self, convolve: op.ConvolveBlock, weights: torch.Tensor) -> Launch:
+        source, out = self._buffer(convolve.source), self._buffer(convolve.out)
+        corrections, (taps, width) = self._view(convolve.corrections), weights.shape
+        block = min(power_of_two(width), TILE_FLOATS)
+        return launch(
+            rowwise.convolve_block,
+            divide_up(self._rows, TILE_FLOATS // block),
+            divide_up(width, block),
+            indices=self._indices,
+            source=source,
+            weights=weights,
+            corrections=corrections,
+            out=out,
+            stride=out.stride(0),
+            correction_stride=corrections.stride(0),
+            width=width,
+            taps=taps,
+            groups=convolve.corrections.width // taps,
+            block_rows=convolve.block,
+            add=bool(convolve.add_to_out),
+            tile_rows=TILE_FLOATS // block,
+            block=block,
+        )
+
     def _normalise(self, normalise: op.Normalise, norm: DeviceNorm, at: int) -> Launch:
         size, offset = len(normalise.norm.weight), normalise.offset
         whole = size == normalise.out.width
@@ -270,7 +297,7 @@ class Planner:
     def _prepare_heads(self, heads: PrepareHeads, norm: DeviceNorm) -> Launch:
         buffer, block = self._buffer(heads.buffer), power_of_two(divide_up(heads.size, 2))
         angles = self._buffer(heads.angles) if heads.angles else None
-        tile_heads, layers = TILE_FLOATS // 2 // block, self._cache.entries.layers
+        tile_heads, layers = TILE_FLOATS // 2 // block, self._cache.layers
         return launch(
             rowwise.prepare_heads,
             divide_up(self._rows * (heads.query_heads + heads.key_heads), tile_heads),

@@ -26,7 +26,7 @@ class DeviceProgram:
         self._cache, self._workspace, self._device = cache, cache.workspace, cache.workspace.device
         with self._device.running():
             self._steps = fuse(steps, cache)
-        self._parts = Counter[tuple[str, int]]()
+        self._parts = Counter[tuple[str, int, bool]]()
         # The outputs of attention weights, and whether each is of cross-attention.
         self._weights: dict[str, int] = {}
         self._band, self._crosses, self._recurrent = _native.MAX_SIZE, False, False
@@ -39,8 +39,8 @@ class DeviceProgram:
 
     def _note(self, step: Step) -> None:
         match step.operation:
-            case Output(name, buffer):
-                self._parts[name, buffer.width] += 1
+            case Output(name, buffer, every_row):
+                self._parts[name, buffer.width, every_row] += 1
             case op.Embed(_, _, out, takes_vectors):
                 self._tokens = min(self._tokens, step.matrix.rows)
                 if takes_vectors:
@@ -125,8 +125,8 @@ class DeviceProgram:
     ) -> dict[str, torch.Tensor]:
         """Copies, since scores outlive their pass."""
         outputs = {}
-        for (name, width), count in self._parts.items():
-            shape = layout.outputs, width
+        for (name, width, every_row), count in self._parts.items():
+            shape = layout.rows if every_row else layout.outputs, width
             parts = [output_buffer(self._cache, name, part, *shape) for part in range(count)]
             outputs[name] = parts[0].clone() if count == 1 else torch.cat(parts)
         for name, cross in self._weights.items():

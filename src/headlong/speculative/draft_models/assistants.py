@@ -40,6 +40,10 @@ class Assistant:
     # Whether its logits depend on the other rows of a pass, while the target's do not.
     lacks_guarantee: bool = False
 
+    @property
+    def slot_bytes(self) -> int:
+        return self.backend.slot_bytes
+
     @cached_property
     def slots(self) -> SlotAllocator:
         return SlotAllocator(self.backend.reserve)
@@ -58,16 +62,16 @@ class Assistants:
     def __init__(self, load: Callable[[str], Assistant | LoadedDrafter] = _cannot_load) -> None:
         self._load = load
         self._loaded = Memo[Assistant | LoadedDrafter](_MAX_LOADED)
-        self._alive = WeakValueDictionary[int, Assistant]()
+        self._alive = WeakValueDictionary[int, Assistant | LoadedDrafter]()
 
     @property
     def slot_bytes(self) -> int:
         """What one token takes in the caches of all second models together."""
-        return sum(one.backend.slot_bytes for ref in self._alive.valuerefs() if (one := ref()))
+        return sum(one.slot_bytes for ref in self._alive.valuerefs() if (one := ref()))
 
     def find(self, name: str) -> Assistant | LoadedDrafter:
-        if isinstance(found := self._loaded.get(name, lambda: self._load(name)), Assistant):
-            self._alive[id(found)] = found
+        found = self._loaded.get(name, lambda: self._load(name))
+        self._alive[id(found)] = found
         return found
 
     def get(self, name: str) -> Assistant:

@@ -189,7 +189,7 @@ class DraftModelProposer(Proposer):
                 return
 
     def update(self, tokens: Sequence[int], verification: Verification | None) -> None:
-        for kind, accepted in self._unverified.follow(tokens) if self._unverified else ():
+        for kind, accepted, _ in self._unverified.follow(tokens) if self._unverified else ():
             self._acceptance.record(kind, accepted)
         self._answer += tokens
         if verification:

@@ -97,5 +97,9 @@ class RetrievalProposer(Proposer):
         stage._retriever, stage._is_stage = retriever, True
         return stage
 
+    @property
+    def has_free_nodes(self) -> bool:
+        return bool(self._nodes)
+
     def free_nodes(self, depth: int) -> Iterable[DraftNode]:
         return islice(self._caught_up().guesses(depth), MAX_DRAFT_TOKENS)

@@ -1,1 +1,1 @@
-"""Drafting with the networks that `headlong train` makes."""
+"""Drafting with networks that were trained for the target: published ones, and our own."""

@@ -1,4 +1,4 @@
-"""A drafter that `headlong train` made, by itself."""
+"""A trained drafter, by itself or as a proposer of `auto`."""
 
 from dataclasses import dataclass
 
@@ -10,26 +10,34 @@ from headlong.speculative.draft_models.selection import names_trained
 from headlong.speculative.drafter import DrafterState, DraftMethod
 from headlong.speculative.proposer import Proposer, ProposerState
 from headlong.speculative.target import Target
-from headlong.speculative.trained.loaded import LoadedDrafter
+from headlong.speculative.trained.base import TrainedOptions
+from headlong.speculative.trained.features import AutoregressiveProposer, BlockProposer
+from headlong.speculative.trained.loaded import (
+    LoadedCacheDrafter,
+    LoadedDrafter,
+    LoadedFeatureDrafter,
+    OwnDrafter,
+)
 from headlong.speculative.trained.probing import PromptTokenProposer
-from headlong.speculative.trained.proposer import TrainedOptions, TrainedProposer
+from headlong.speculative.trained.proposer import TrainedProposer
 from headlong.speculative.trained.stopping import RULES
 
-_BY_COST = "cost"
+_BY_COST, _BY_CONFIDENCE = "cost", "dspark"
+_USUAL_CONFIDENCE = 0.5
 
 
 @dataclass(frozen=True)
 class TrainedDrafter(DraftMethod):
     name = "trained"
     summary = (
-        "A drafter that headlong train made, by itself. With the kind block, this is Generalized "
-        "Aggressive Decoding."
+        "A published drafter, or one that headlong train made, by itself. With the kind block, "
+        "this is Generalized Aggressive Decoding."
     )
     paper = (
         "Ge et al. (2022), Lossless Acceleration for Seq2seq Generation with Aggressive Decoding"
     )
 
-    model: str = text_option("", "Its folder or hub name.")
+    model: str = text_option("", "Its folder or hub name. By default, the target's own MTP head.")
     shape: str = choice_option(
         ["tree", "chain"], "A tree that is sized to the cost of a pass, or the whole best chain."
     )
@@ -38,7 +46,9 @@ class TrainedDrafter(DraftMethod):
         TrainedOptions.ngram_weight, 0.0, 4.0, "The n-grams' weight, for guesses made side by side."
     )
     stop: str = choice_option(
-        [_BY_COST, *RULES], f"For the stepwise kinds: {_BY_COST}, or a chain by {', '.join(RULES)}."
+        [_BY_COST, *RULES, _BY_CONFIDENCE],
+        f"For the stepwise kinds: {_BY_COST}, or a chain by {', '.join(RULES)}. "
+        "For DSpark: dspark.",
     )
     threshold: float = number_option(0.0, 0.0, 1.0, "Of that rule; 0 is its usual one.")
     schedule: str = choice_option(
@@ -47,11 +57,15 @@ class TrainedDrafter(DraftMethod):
 
     def prepare(self, request: Request, target: Target) -> None:
         trained = self._find(target)
-        if self.stop == _BY_COST:
+        if self.stop == _BY_CONFIDENCE:
+            fits = isinstance(trained, LoadedFeatureDrafter) and trained.confidence is not None
+            kinds = "dspark, with a confidence head"
+        elif rule := RULES.get(self.stop):
+            fits = trained.stepwise is not None and (rule.judge or "step") in trained.runners
+            kinds = "lengths" if rule.judge else "adapter, small or lengths"
+        else:
             return
-        judge = RULES[self.stop].judge
-        if trained.stepwise is None or (judge and judge not in trained.runners):
-            kinds = "lengths" if judge else "adapter, small or lengths"
+        if not fits:
             raise HeadlongError(
                 f"stop={self.stop} needs a drafter of the kind {kinds}, and {brief(self.model)} is "
                 f"of the kind {trained.kind}."
@@ -59,7 +73,7 @@ class TrainedDrafter(DraftMethod):
 
     def start(self, request: Request, target: Target) -> DrafterState:
         trained, rule, length = self._find(target), RULES.get(self.stop), self.length
-        chain = self.shape == "chain" or rule is not None
+        chain = self.shape == "chain" or self.stop != _BY_COST
         # A whole chain is as long as in training, and the judges of a block or a round know no
         # longer one.
         if chain and self.stop in (_BY_COST, "adaeagle", "pacer"):
@@ -68,24 +82,40 @@ class TrainedDrafter(DraftMethod):
             rule = RULES["fixed"]
         if rule is not None and self.threshold:
             rule = rule._replace(threshold=self.threshold)
-        kind = TrainedProposer if self.schedule == "pass" or chain else _proposer_for(trained)
-        options = TrainedOptions(chain, length, self.rescore, rule)
-        return ProposerState([kind(trained, request, target, options)])
+        least = (self.threshold or _USUAL_CONFIDENCE) * (self.stop == _BY_CONFIDENCE)
+        options = TrainedOptions(chain, length, self.rescore, rule, least)
+        probes = self.schedule == "ppd" and not chain
+        return ProposerState([_proposer(trained, request, target, options, probes)])
 
     def _find(self, target: Target) -> LoadedDrafter:
-        if (trained := find_trained(self.model, target)) is None:
+        trained = find_trained(self.model, target) if self.model else _own_head(target)
+        if trained is None:
             raise HeadlongError(
-                f"{brief(self.model)} is no drafter that headlong train made. Name the folder of "
-                "one, as in trained:model=my-drafter."
+                f"{brief(self.model)} is no drafter that headlong train made, and no published "
+                "one. Name the folder of one, as in trained:model=my-drafter."
             )
         return trained
 
 
-def _proposer_for(trained: LoadedDrafter) -> type[TrainedProposer]:
-    return PromptTokenProposer if trained.kind == "prompt" else TrainedProposer
+def _own_head(target: Target) -> LoadedDrafter | None:
+    return target.supplies.of(OwnDrafter).loaded
+
+
+def _proposer(
+    trained: LoadedDrafter,
+    request: Request,
+    target: Target,
+    options: TrainedOptions,
+    probes: bool = True,
+) -> Proposer:
+    if isinstance(trained, LoadedFeatureDrafter):
+        reading = BlockProposer if trained.block_size else AutoregressiveProposer
+        return reading(trained, request, target, options)
+    assert isinstance(trained, LoadedCacheDrafter)
+    kind = PromptTokenProposer if probes and trained.kind == "prompt" else TrainedProposer
+    return kind(trained, request, target, options)
 
 
 def trained_proposer(request: Request, target: Target, model: str) -> Proposer | None:
-    if (trained := names_trained(model, target)) is None:
-        return None
-    return _proposer_for(trained)(trained, request, target, TrainedOptions())
+    trained = _own_head(target) if model == "auto" else names_trained(model, target)
+    return _proposer(trained, request, target, TrainedOptions()) if trained else None

@@ -1,12 +1,16 @@
 """A lattice: a column of candidate tokens for each position ahead, and the paths through them."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
+from headlong.core import _native
+from headlong.core.batch import Scores
 from headlong.core.draft import Origin
+from headlong.sampling.selector import TokenSelector
 from headlong.speculative.acceptance import AcceptanceModel
 from headlong.speculative.nodes import DraftNode
 from headlong.speculative.trained.rescoring import NgramRescorer
@@ -16,13 +20,31 @@ from headlong.speculative.trees import Branch, likeliest_first
 Column: TypeAlias = Sequence[tuple[int, float]]
 
 
-_BUCKETS = (0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95)
-_MAX_CHANCE = 0.99
+BUCKETS = (0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95)
+MAX_CHANCE = 0.99
+_OPTIONS = _native.DraftTree.OPTIONS
+# Even the n-grams seldom raise a token from below this to where it earns a row.
+_MIN_PROBABILITY = 0.005
+
+
+def likeliest_options(
+    selector: TokenSelector, scores: Scores, row: int, answer: Sequence[int]
+) -> Column:
+    """Empty if the request's options ban every token."""
+    if not (choices := selector.top_choices(scores, row, answer, _OPTIONS)):
+        return []
+    peak = choices[0][1]
+    # Noise leaves only these tokens comparable.
+    total = peak + math.log(sum(math.exp(score - peak) for _, score in choices))
+    if selector.sampler is None:
+        total = max(total, scores.log_sum_exp(row))
+    best, *others = [(token, math.exp(max(score - total, -80))) for token, score in choices]
+    return [best, *(one for one in others if one[1] >= _MIN_PROBABILITY)]
 
 
 def probability_acceptance() -> AcceptanceModel[tuple[bool, int]]:
     """By whether the drafter knew all tokens before the position, and by its own probability."""
-    kinds = product((False, True), range(len(_BUCKETS) + 1))
+    kinds = product((False, True), range(len(BUCKETS) + 1))
     return AcceptanceModel(dict.fromkeys(kinds, 1.0), confidence=3, memory=150)
 
 
@@ -41,8 +63,8 @@ class LatticeScoring:
     end_tokens: Container[int]
 
     def chance(self, probability: float, informed: bool) -> float:
-        factor = self.acceptance.estimates[informed, bisect_right(_BUCKETS, probability)]
-        return min(probability * factor, _MAX_CHANCE)
+        factor = self.acceptance.estimates[informed, bisect_right(BUCKETS, probability)]
+        return min(probability * factor, MAX_CHANCE)
 
 
 @dataclass(frozen=True)
@@ -72,7 +94,7 @@ class DraftLattice:
         """Records that this token was right. Returns the next position, if it was offered."""
         informed, offered = position.column < self.informed, False
         for option, probability in self._options(position):
-            kind = informed, bisect_right(_BUCKETS, probability)
+            kind = informed, bisect_right(BUCKETS, probability)
             self.scoring.acceptance.record(kind, option == token, probability)
             offered |= option == token
         return self._after(position, token) if offered else None

@@ -5,6 +5,7 @@ from itertools import islice
 
 from headlong.core.batch import GIVEN, Steps
 from headlong.core.draft import ROOT, Draft, Origin, Probes
+from headlong.speculative.drafter import DraftContext
 from headlong.speculative.nodes import DraftNode, reordered
 from headlong.speculative.sizing import size_tree
 from headlong.speculative.trained.lattice import DraftLattice
@@ -24,7 +25,9 @@ class PromptTokenProposer(TrainedProposer):
             current.read(scores, _probe_rows(draft, self._last_node))
         return 0
 
-    def _sized(self, lattice: DraftLattice, current: DraftRound) -> Draft:
+    def _draft_from(
+        self, lattice: DraftLattice, current: DraftRound, context: DraftContext
+    ) -> Draft:
         """Nodes and probes compete for the rows that this machine's passes have to spare."""
         context, masks = current.context, self._trained.masks
         assert masks is not None

@@ -1,23 +1,20 @@
-"""One request's use of a trained drafter."""
+"""One request's use of a trained drafter that attends to the target's KV cache."""
 
 import copy
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 from headlong.core.batch import Floats, Steps
 from headlong.core.costs import CostCurve
 from headlong.core.draft import NO_DRAFT, ROOT, Draft, Origin
 from headlong.core.request import Request
-from headlong.sampling.selector import TokenSelector
-from headlong.speculative.draft_models.layer_skip import VariantModel, variants_of
+from headlong.speculative.draft_models.layer_skip import variants_of
 from headlong.speculative.drafter import DraftContext
-from headlong.speculative.nodes import as_draft
-from headlong.speculative.proposer import Estimate, Proposer, Verification
-from headlong.speculative.proposer_stats import ProposerStats
-from headlong.speculative.sizing import size_tree
+from headlong.speculative.proposer import Verification
 from headlong.speculative.target import Target
+from headlong.speculative.trained.base import NetworkProposer, TrainedOptions
 from headlong.speculative.trained.kinds import READING_STATE, WRITERS
 from headlong.speculative.trained.lattice import (
     DraftLattice,
@@ -25,33 +22,21 @@ from headlong.speculative.trained.lattice import (
     LatticeScoring,
     probability_acceptance,
 )
-from headlong.speculative.trained.loaded import LoadedDrafter
+from headlong.speculative.trained.loaded import LoadedCacheDrafter
 from headlong.speculative.trained.round import DraftRound
-from headlong.speculative.trained.stopping import LengthRule, while_it_pays
 
 
-@dataclass(frozen=True)
-class TrainedOptions:
-    """See the options of the drafter `trained`."""
-
-    chain: bool = False
-    length: int = 16
-    ngram_weight: float = 0.4
-    rule: LengthRule | None = None
-
-
-class TrainedProposer(Proposer):
+class TrainedProposer(NetworkProposer):
     def __init__(
-        self, trained: LoadedDrafter, request: Request, target: Target, options: TrainedOptions
+        self, trained: LoadedCacheDrafter, request: Request, target: Target, options: TrainedOptions
     ) -> None:
-        self._trained, self._options = trained, options
-        self._selector, self._variants = TokenSelector(request), variants_of(target)
-        self._networks = {name: VariantModel(one, target) for name, one in trained.runners.items()}
-        kept, sampled = target.tenant_state.about(trained), request.options.temperature > 0
-        self.stats = kept.of(ProposerStats, sampled)
-        acceptance, ends = kept.of(probability_acceptance, sampled), request.options.eos_token_id
+        super().__init__(trained, request, target, options)
+        self._trained, self._variants = trained, variants_of(target)
+        acceptance = self._kept.of(probability_acceptance, self._sampled)
+        ends = request.options.eos_token_id
         self._scoring = LatticeScoring(trained.ngrams, options.ngram_weight, acceptance, ends)
-        self._answer: list[int] = []
+        grows = trained.stepwise and options.rule is None
+        self._trees = self._growing("step", "step") if grows else None
         self._last_two = (-1, request.prompt[-1])
         # The last lattice, and how far into it the answer has come.
         self._unverified: tuple[DraftLattice, LatticePosition] | None = None
@@ -65,13 +50,6 @@ class TrainedProposer(Proposer):
         has_state = self._last_node is not None or self._trained.kind not in READING_STATE
         return has_state and context.depth > 0 and not context.prefill_rows
 
-    def estimate(self, context: DraftContext, rivals: Sequence[Proposer]) -> Estimate | None:
-        if not self._can_draft(context):
-            return None
-        # Only rounds can show its speed, so it gets the first few.
-        tpot = self.stats.tpot(context.costs, context.requests) if self.stats.measured else 0.0
-        return Estimate(tpot, self.stats.tokens)
-
     def staged_tpot(self, costs: CostCurve, requests: int) -> float:
         return self.stats.tpot(costs, requests)
 
@@ -79,33 +57,33 @@ class TrainedProposer(Proposer):
         self._unverified, self.work = None, []
         if not self._can_draft(context):
             return NO_DRAFT
-        context = replace(context, depth=min(context.depth, self._options.length))
+        ahead = replace(context, depth=min(context.depth, self._options.length))
+        if trees := self._trees:
+            with closing(context.sequence.branch()) as branch:
+                rows = branch.rows(context.uncached)
+                yield from trees.grow(ahead, branch, rows, self._answer, self._tpot(context))
+            return self._draft_of(trees, context)
         parts = self._networks, self._variants, self._selector
-        with closing(DraftRound(context, *parts, self._answer, self._state())) as current:
+        with closing(DraftRound(ahead, *parts, self._answer, self._state())) as current:
             informed = yield from self._write(current)
         root = LatticePosition(0, self._last_two)
         lattice = DraftLattice(current.columns, informed, root, self._scoring)
         self._unverified, self.work = (lattice, root), current.work
         if self._options.chain:
-            return Draft.chain(lattice.chain(context.depth), Origin.MODEL)
-        return self._sized(lattice, current)
+            return Draft.chain(lattice.chain(ahead.depth), Origin.MODEL)
+        return self._draft_from(lattice, current, context)
 
     def _write(self, current: DraftRound) -> Steps[int]:
         if writer := WRITERS.get(self._trained.kind):
             return (yield from writer(self._trained, current))
-        if (rule := self._options.rule) is None:
-            tpot = self.stats.tpot(current.context.costs, current.context.requests)
-            yield from while_it_pays(current, self._scoring, tpot)
-        else:
-            yield from rule.write(current, rule.threshold)
+        assert self._options.rule is not None
+        yield from self._options.rule.write(current, self._options.rule.threshold)
         return len(current.columns)
 
-    def _sized(self, lattice: DraftLattice, current: DraftRound) -> Draft:
-        context = current.context
-        spent = sum(curve.seconds(context.requests * rows) for curve, rows in current.work)
-        nodes = size_tree(lattice.tree(context.depth), context, spent)
-        self.stats.record(current.work, [node.chance for node in nodes])
-        return as_draft(nodes)
+    def _draft_from(
+        self, lattice: DraftLattice, current: DraftRound, context: DraftContext
+    ) -> Draft:
+        return self._sized(lattice.tree(current.context.depth), context)
 
     def _state(self) -> Floats | None:
         if self._pass is None or self._last_node is None:
@@ -116,6 +94,8 @@ class TrainedProposer(Proposer):
         if verification:
             self._pass, self._node = verification, ROOT
         self._answer += tokens
+        if self._trees:
+            self._trees.follow(tokens)
         for token in tokens:
             self._last_two = self._last_two[1], token
             self._last_node = self._node
@@ -129,8 +109,5 @@ class TrainedProposer(Proposer):
     def stage(self) -> Self:
         forked = copy.copy(self)
         forked._answer, forked._unverified = self._answer.copy(), None
+        forked._rival, forked._trees = None, self._trees and replace(self._trees, _tree=None)
         return forked
-
-    def close(self) -> None:
-        for network in self._networks.values():
-            network.close()

@@ -1,6 +1,5 @@
 """One round of a trained drafter: its passes, and the columns that they give."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
@@ -9,14 +8,11 @@ import numpy as np
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Floats, Scores, Steps
 from headlong.core.costs import CostCurve
+from headlong.kvcache.sequence import CachedSequence
 from headlong.sampling.selector import TokenSelector
 from headlong.speculative.draft_models.layer_skip import VariantModel
 from headlong.speculative.drafter import DraftContext
-from headlong.speculative.trained.lattice import Column
-
-_OPTIONS = 6
-# Even the n-grams seldom raise a token from below this to where it earns a row.
-_MIN_PROBABILITY = 0.005
+from headlong.speculative.trained.lattice import Column, likeliest_options
 
 
 class DraftRound:
@@ -37,12 +33,11 @@ class DraftRound:
         self._networks, self._variants, self._selector = networks, variants, selector
         self._trunk = list(answer)
         self._sequence = context.sequence.branch()
+        self._branches: dict[str, CachedSequence] = {}
 
     def close(self) -> None:
-        self._sequence.close()
-
-    def pass_seconds(self, network: str) -> float:
-        return self._networks[network].costs.seconds(self.context.requests)
+        for sequence in (*self._branches.values(), self._sequence):
+            sequence.close()
 
     def run(
         self,
@@ -86,17 +81,27 @@ class DraftRound:
 
     def read(self, scores: Scores, rows: Sequence[int]) -> bool:
         """Takes a column from each row. Returns False if the last best token ends the answer."""
-        selector = self._selector
         for row in rows:
-            choices = selector.top_choices(scores, row, self._trunk, _OPTIONS)
-            if not choices:
+            if not (options := likeliest_options(self._selector, scores, row, self._trunk)):
                 return False
-            if selector.sampler is None:
-                total = max(scores.log_sum_exp(row), choices[0][1])
-            else:
-                total = float(np.logaddexp.reduce([score for _, score in choices]))
-            best, *others = [(token, math.exp(score - total)) for token, score in choices]
-            self.columns.append([best, *(one for one in others if one[1] >= _MIN_PROBABILITY)])
-            self.tokens.append(best[0])
-            self._trunk.append(best[0])
-        return self.tokens[-1] not in selector.end_tokens
+            self.add(options)
+        return self.tokens[-1] not in self._selector.end_tokens
+
+    def add(self, options: Column) -> bool:
+        """Takes them as the next column. Returns whether a token can follow the best."""
+        if options:
+            self.columns.append(options)
+            self.tokens.append(options[0][0])
+            self._trunk.append(options[0][0])
+        return bool(options) and self.tokens[-1] not in self._selector.end_tokens
+
+    def catch_up(self, network: str) -> Steps[Column]:
+        """The options for the next column, from a network with a branch of its own."""
+        if network not in self._branches:
+            self._branches[network] = self._sequence.branch(self._networks[network].runner)
+        branch = self._branches[network]
+        tokens = self.tokens[len(branch.tokens) - len(self._sequence.tokens) :]
+        self.work.append((self._networks[network].costs, len(tokens)))
+        scores = yield branch.rows(tokens)
+        branch.accept()
+        return likeliest_options(self._selector, scores, 0, self._trunk)

@@ -5,14 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from headlong.core.batch import Steps
-from headlong.speculative.sizing import row_seconds
-from headlong.speculative.trained.lattice import LatticeScoring
 from headlong.speculative.trained.round import DraftRound
 
 # Pacer checks its draft after every so many tokens.
 PACER_BLOCK = 3
-# That the next guess is right, before anything is known of it.
-_USUAL_CHANCE = 0.75
 
 
 class LengthRule(NamedTuple):
@@ -20,16 +16,6 @@ class LengthRule(NamedTuple):
     threshold: float = 0.0
     # The network that it needs beside the drafter's own.
     judge: str | None = None
-
-
-def while_it_pays(current: DraftRound, scoring: LatticeScoring, tpot: float) -> Steps[None]:
-    """`tpot` is the seconds that a token usually takes."""
-    chance = 1.0
-    while (yield from current.step("step")):
-        chance *= scoring.chance(current.columns[-1][0][1], informed=True)
-        cost = current.pass_seconds("step") + row_seconds(current.context, len(current.columns))
-        if chance * _USUAL_CHANCE * tpot < cost:
-            return
 
 
 def _fixed(current: DraftRound, _: float) -> Steps[None]:

@@ -1,24 +1,26 @@
 """The drafter of Generalized Aggressive Decoding: it fills a block of masks in one pass."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
 from headlong.core.batch import GIVEN, Floats
 from headlong.core.method import number_option
 from headlong.models import operations as op
-from headlong.models.designs import DraftNetwork
+from headlong.models.designs import DrafterDesign, DraftNetwork
+from headlong.training.attention import AttentionMask
 from headlong.training.batches import BEYOND, Batch
 from headlong.training.builder import NetworkBuilder
-from headlong.training.kind import Kind, copied_layers, layers_option
-from headlong.training.student import AttentionMask, Student
+from headlong.training.kind import CacheKind, copied_layers, layers_option
+from headlong.training.student import Student
 
 # The paper's share of revealed tokens falls from 0.5 to 0.3.
 _LAST_GLANCING = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlockKind(Kind):
+class BlockKind(CacheKind):
     name = "block"
 
     layers: tuple[int, ...] = layers_option("The target's layers that it starts from.")
@@ -44,17 +46,19 @@ class BlockKind(Kind):
         share = self.glancing * (1 - progress * (1 - _LAST_GLANCING))
         shown = glanced(drafted, batch.ahead, share)
         states = filled(student, AttentionMask(batch, bidirectional=True), shown)
-        return self.token_loss(student, batch, states, batch.ahead.masked_fill(shown, BEYOND))
+        wanted = batch.ahead.masked_fill(shown, BEYOND)
+        return self.token_loss(student, batch, student.logits(states), wanted, progress)
 
 
 def filled(
     student: Student, mask: AttentionMask, shown: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Runs the uncached token and the masks. Each row drafts the token that the next stands for."""
-    assert student.design.masks is not None
+    design = cast("DrafterDesign", student.design)
+    assert design.masks is not None
     tokens = mask.batch.inputs
     tokens[..., 1:] = GIVEN if shown is None else tokens[..., 1:].where(shown[..., :-1], GIVEN)
-    masks = torch.nn.functional.pad(student.tensor(student.design.masks), (0, 0, 1, 0))
+    masks = torch.nn.functional.pad(student.tensor(design.masks), (0, 0, 1, 0))
     return student.run("block", mask, tokens, masks)
 
 

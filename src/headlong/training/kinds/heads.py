@@ -7,12 +7,13 @@ import torch
 
 from headlong.core.method import count_option
 from headlong.models import operations as op
-from headlong.models.designs import DraftNetwork
-from headlong.speculative.trained.loaded import MAX_SPAN, SERIAL
+from headlong.models.designs import MAX_SPAN, DraftNetwork
+from headlong.speculative.trained.loaded import SERIAL
+from headlong.training.attention import AttentionMask
 from headlong.training.batches import Batch
 from headlong.training.builder import NetworkBuilder, matrix
-from headlong.training.kind import Kind, copied_layers, layers_option, span_option
-from headlong.training.student import AttentionMask, Student
+from headlong.training.kind import CacheKind, copied_layers, layers_option, span_option
+from headlong.training.student import Student
 
 
 def _parallel_heads(
@@ -28,7 +29,7 @@ def _parallel_heads(
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadsKind(Kind):
+class HeadsKind(CacheKind):
     """Blockwise parallel decoding."""
 
     name = "heads"
@@ -46,7 +47,7 @@ class HeadsKind(Kind):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MlpKind(Kind):
+class MlpKind(CacheKind):
     """Each stage takes the state of the one before, and the token that was drafted from it."""
 
     name = "mlp"
@@ -68,7 +69,7 @@ class MlpKind(Kind):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HybridKind(Kind):
+class HybridKind(CacheKind):
     """Gumiho: a transformer writes two tokens in turn, and parallel heads draft the rest."""
 
     name = "hybrid"

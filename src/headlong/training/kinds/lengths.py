@@ -10,11 +10,12 @@ from headlong.core.errors import HeadlongError, brief
 from headlong.core.method import text_option
 from headlong.models import operations as op
 from headlong.models.designs import DrafterDesign, DraftNetwork
+from headlong.training.attention import AttentionMask
 from headlong.training.batches import BEYOND, Batch
 from headlong.training.builder import NetworkBuilder, frozen
 from headlong.training.kind import Ids, rate_option, run_lengths
 from headlong.training.kinds.stepwise import StepwiseKind
-from headlong.training.student import AttentionMask, Student
+from headlong.training.student import Student
 
 # A draft that is too short wastes a pass of the target, and one that is too long only a step.
 _SHORTFALL_WEIGHT = 2.0
@@ -32,8 +33,11 @@ class LengthsKind(StepwiseKind):
     def __post_init__(self) -> None:
         if not self.drafter:
             raise HeadlongError("The kind lengths needs a drafter, as in lengths:drafter=DIR.")
-        if (self.loss, self.shortlist) != (StepwiseKind.loss, StepwiseKind.shortlist):
-            raise HeadlongError("The kind lengths drafts no tokens: leave out loss and shortlist.")
+        unused = "loss", "shortlist", "temperature"
+        if any(getattr(self, name) != getattr(StepwiseKind, name) for name in unused):
+            raise HeadlongError(
+                "The kind lengths drafts no tokens: leave out loss, shortlist and temperature."
+            )
 
     def earlier_drafters(self) -> list[str]:
         return [self.drafter]
@@ -83,7 +87,7 @@ def _predictions(
     student: Student, name: str, batch: Batch, tokens: torch.Tensor, states: torch.Tensor
 ) -> torch.Tensor:
     hidden = student.run(name, AttentionMask(batch, apart=True), tokens, states)
-    return student.logits(hidden, name)[..., 0]
+    return student.logits(hidden, name)[..., 0].float()
 
 
 def _predictor(builder: NetworkBuilder, attention: list[op.Operation]) -> DraftNetwork:

@@ -6,15 +6,16 @@ import torch
 
 from headlong.core.batch import Floats
 from headlong.models.designs import DrafterDesign, DraftNetwork
+from headlong.training.attention import AttentionMask
 from headlong.training.batches import Batch
 from headlong.training.builder import NetworkBuilder, frozen
-from headlong.training.kind import Ids, Kind, rate_option, span_option
+from headlong.training.kind import CacheKind, Ids, rate_option, span_option
 from headlong.training.kinds.block import filled
-from headlong.training.student import AttentionMask, Student
+from headlong.training.student import Student
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptKind(Kind):
+class PromptKind(CacheKind):
     name = "prompt"
     answering_share = 0.1
 

@@ -7,14 +7,16 @@ import torch
 from headlong.core import checks
 from headlong.core.method import count_option
 from headlong.models.designs import DraftNetwork
+from headlong.speculative.trained.sorted_exits import exit_names
+from headlong.training.attention import AttentionMask
 from headlong.training.batches import Batch
 from headlong.training.builder import NetworkBuilder
-from headlong.training.kind import Kind, copied_layers, layers_option
-from headlong.training.student import AttentionMask, Student
+from headlong.training.kind import CacheKind, chosen_layers, copied_layers, layers_option
+from headlong.training.student import Student
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepwiseKind(Kind):
+class StepwiseKind(CacheKind):
     def states(self, student: Student, batch: Batch) -> torch.Tensor:
         return student.run("step", AttentionMask(batch), batch.inputs)
 
@@ -45,3 +47,31 @@ class AdapterKind(StepwiseKind):
         shared = builder.first_layers(checks.integer("adapter's exit", self.exit, high=last))
         adapter = builder.copied_layer(last, feed_forward=False)
         return {"step": DraftNetwork([*shared, *adapter], builder.hidden)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortedKind(CacheKind):
+    """`small` with an exit after each layer, all through one head."""
+
+    name = "sorted"
+
+    layers: tuple[int, ...] = layers_option("The target's layers that it starts from.")
+
+    def networks(self, builder: NetworkBuilder) -> dict[str, DraftNetwork]:
+        layers = chosen_layers(builder, self.layers)
+        operations, networks = builder.first_layers(0), {}
+        for name, layer in zip(exit_names(len(layers)), layers, strict=True):
+            operations = [*operations, *builder.copied_layer(layer)]
+            networks[name] = DraftNetwork(operations, builder.hidden)
+        return networks
+
+    def states(self, student: Student, batch: Batch) -> torch.Tensor:
+        return student.run(list(student.design.networks)[-1], AttentionMask(batch), batch.inputs)
+
+    def compute_loss(self, student: Student, batch: Batch, progress: float) -> torch.Tensor:
+        exits = student.run_nested(AttentionMask(batch), batch.inputs)
+        losses = [
+            self.token_loss(student, batch, student.logits(states), batch.ahead, progress)
+            for states in exits
+        ]
+        return torch.stack(losses).mean()

@@ -111,6 +111,41 @@ def multiply_rows(
 
 
 @triton.jit
+def convolve_block(
+    indices: tl.tensor,
+    source: tl.tensor,
+    weights: tl.tensor,
+    corrections: tl.tensor,
+    out: tl.tensor,
+    stride: tl.constexpr,
+    correction_stride: tl.constexpr,
+    width: tl.constexpr,
+    taps: tl.constexpr,
+    groups: tl.constexpr,
+    block_rows: tl.constexpr,
+    add: tl.constexpr,
+    tile_rows: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    rows = tl.load(indices + ROWS)
+    if tl.program_id(0) * tile_rows >= rows:
+        return
+    row = (tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * block + tl.arange(0, block))[None, :]
+    mask = (row < rows) & (column < width)
+    out += row * stride + column
+    sums = tl.load(out, mask, other=0.0) if add else tl.zeros((tile_rows, block), tl.float32)
+    corrections += row * correction_stride + column // (width // groups)
+    for tap in tl.static_range(taps):
+        within = mask & (row % block_rows >= tap)
+        factors = tl.load(weights + tap * width + column, column < width, other=0.0)
+        factors += tl.load(corrections + tap * groups, within, other=0.0)
+        sums += factors * tl.load(source + (row - tap) * stride + column, within, other=0.0)
+    tl.debug_barrier()
+    tl.store(out, sums, mask)
+
+
+@triton.jit
 def rope_table(
     indices: tl.tensor,
     frequencies: tl.tensor,
