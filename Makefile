@@ -12,7 +12,7 @@ RUNTIME = $(shell $(CXX) -print-file-name=lib$(notdir $(SANITIZED)).so)
 demo: .venv/.built
 	$(BIN)/python examples/proofread.py
 
-test: lint test-amx
+test: lint test-amx build/oracles
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Runs the AMX kernels on their model, and on the unit where there is one.
@@ -88,6 +88,10 @@ format: .venv/.built .venv/.dev
 
 .venv/.dev: .venv/.tools
 	$(BIN)/pip install --quiet --no-compile --group dev
+	touch $@
+
+build/oracles: .venv/.tools
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ --group oracles
 	touch $@
 
 .NOTPARALLEL:

@@ -47,6 +47,7 @@ SETTINGS = {
     "hot-experts": Needs(families=("granitemoe", "gpt-oss")),
     "tli": Needs({"model": "{self}"}),
     "slem": Needs({"model": "{self}"}),
+    "slrs": Needs({"model": "{self}"}),
     # Its answer depends on the drafts. Those of a second model depend only on the request.
     "gad++": Needs({"beta": 50, "tau": 9}, {"draft": "model:model={second},width=2"}),
     "lattice": Needs({"budget": 20, "suffix": 1}),

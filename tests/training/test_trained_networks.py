@@ -20,12 +20,13 @@ from headlong.speculative.trained.round import DraftRound
 from headlong.speculative.trained.stopping import RULES
 from headlong.training.batches import BEYOND, Anchors, Group
 from headlong.training.builder import NetworkBuilder
-from headlong.training.kind import reach
+from headlong.training.losses import reach
+from headlong.training.attention import AttentionMask
 from headlong.training.kinds import parse_kind
 from headlong.training.kinds.block import glanced
 from headlong.training.kinds.lengths import _attention, _predictions, _predictor
-from headlong.training.recording import PromptRow, record
-from headlong.training.student import AttentionMask, Student
+from headlong.training.recording import PromptRow, Recorded, record
+from headlong.training.student import Student
 from headlong.training.teacher import load_teacher
 
 CPU = torch.device("cpu")
@@ -52,7 +53,7 @@ def taught(checkpoint):
         runner, rows = teacher.model._runner, [PromptRow(1, prompt) for prompt in PROMPTS]
         kv_layers = range(teacher.architecture.kv_layers)
         recorded = record(
-            runner, rows, lambda row, d: runner.prepare(row.prompt, OPTIONS, d), kv_layers
+            runner, rows, lambda row, d: runner.prepare(row.prompt, OPTIONS, d), Recorded(kv_layers)
         )
         return teacher, [example for _, example in recorded]
 

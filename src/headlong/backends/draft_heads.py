@@ -70,7 +70,7 @@ def draft_target(decoder: PackedDecoder, name: str) -> DraftTarget:
         table.inputs,
         decoder.head.matrix.rows,
         decoder.kv_shapes,
-        decoder.head.projection.norm,
+        decoder.head.projection,
         shared,
         table.read,
     )

@@ -14,7 +14,11 @@ from headlong.speculative.baselines.hot_experts import HotExperts
 from headlong.speculative.baselines.longest_suffix import LongestSuffix
 from headlong.speculative.baselines.lookahead import Lookahead
 from headlong.speculative.baselines.ngram_backoff import NgramBackoff
-from headlong.speculative.baselines.other_vocabulary import StringMatch, TokenIntersection
+from headlong.speculative.baselines.other_vocabulary import (
+    StringMatch,
+    StringRejection,
+    TokenIntersection,
+)
 from headlong.speculative.baselines.staged import Staged
 from headlong.speculative.baselines.token_recycling import TokenRecycling
 from headlong.speculative.baselines.tree_search import TrigramSearch
@@ -48,6 +52,7 @@ DRAFTERS: list[type[DraftMethod]] = [
     Staged,
     TokenIntersection,
     StringMatch,
+    StringRejection,
     DynamicExit,
     KnnSsd,
     HotExperts,

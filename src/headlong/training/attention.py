@@ -38,24 +38,27 @@ class AttentionMask:
     def attend(
         self, attend: op.Attend, queries: torch.Tensor, distance_bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """From [B, N, K, heads, size] to [B, N, K, heads * size]."""
+        """From [B, N, K, heads, size] to [B, N, K, heads * size].
+
+        It is in float32: on a CPU, the gradients of such small products are slower in bfloat16.
+        """
         if attend.cross:
             keys, mask = self._source(attend.kv_layer, queries.shape[2])
         else:
-            keys = self.written[attend.kv_layer].flatten(1, 2)
+            keys = self.written[attend.kv_layer].flatten(1, 2).float()
             context = None if self.apart else (self.own or self.batch.kv)[attend.kv_layer]
             if context is not None:
-                keys = torch.cat([context.to(keys.dtype), keys], 1)
+                keys = torch.cat([context.float(), keys], 1)
             length = 0 if context is None else context.shape[1]
             distances, mask = self._view(queries.shape[2], length, attend.window)
             if distance_bias is not None:
                 reach = distance_bias.shape[1] // 2
                 entries = distances[:, 0].clamp(-reach, reach) + reach
                 bias = functional.embedding(entries, distance_bias.T).permute(0, 3, 1, 2)
-                mask = bias.masked_fill(~mask, -torch.inf).to(queries.dtype)
-        keys, values = keys.to(queries.dtype).permute(2, 0, 3, 1, 4).unbind()
+                mask = bias.masked_fill(~mask, -torch.inf)
+        keys, values = keys.float().permute(2, 0, 3, 1, 4).unbind()
         mixed = functional.scaled_dot_product_attention(
-            queries.flatten(1, 2).transpose(1, 2),
+            queries.float().flatten(1, 2).transpose(1, 2),
             keys,
             values,
             attn_mask=mask,

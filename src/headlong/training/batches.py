@@ -18,6 +18,8 @@ from headlong.training.examples import Example
 BEYOND = -100
 # PyTorch compiles a product in bfloat16 anew for each shape, so contexts grow in such steps.
 _CONTEXT_STEP = 16
+# Closer anchors teach much the same, and sparser ones each need their keys fetched.
+_ANCHOR_STRIDE = 4
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Anchors:
         self.count = int(counts.sum())
         usual = self.count / max(1, len(counts))
         # A context of its own is work for every group, so such groups are denser.
-        self._size = int(np.clip(usual // (2 if aux_layers else span), 1, max_anchors))
+        self._size = int(np.clip(usual // (2 if aux_layers else min(span, _ANCHOR_STRIDE)), 1, max_anchors))
         self._strides = -(-counts // self._size)
         self._owners = np.repeat(np.arange(len(counts)), self._strides)
         self._starts = np.cumsum(self._strides) - self._strides

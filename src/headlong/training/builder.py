@@ -88,7 +88,7 @@ class NetworkBuilder:
             self.width,
             architecture.head.weights[0].shape[0],
             architecture.kv_shapes,
-            architecture.head.norm,
+            architecture.head,
             lambda _: table,
             lambda tokens: widen(table.stored[list(tokens)]),
         )

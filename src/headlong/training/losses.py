@@ -76,7 +76,11 @@ class _ListedLogprobs(torch.autograd.Function):
     def backward(ctx: "_Saved", gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         gradient = gradient.to(ctx.probabilities.dtype)
         spread = ctx.probabilities.mul_(-gradient.sum(-1, keepdim=True))
-        return spread.scatter_add_(-1, ctx.places, gradient), None
+        # scatter_add_ would first widen all of it to float32.
+        rows = torch.arange(0, spread.numel(), spread.shape[-1], device=spread.device)
+        places = ctx.places + rows.view(*spread.shape[:-1], 1)
+        spread.view(-1).index_put_((places.flatten(),), gradient.flatten(), accumulate=True)
+        return spread, None
 
 
 class _Saved(torch.autograd.function.FunctionCtx):

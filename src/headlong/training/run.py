@@ -1,6 +1,8 @@
 """A whole run: the target's answers, then the steps, from wherever an earlier try stopped."""
 
+import ctypes
 import hashlib
+import platform
 import json
 import random
 import zlib
@@ -30,6 +32,8 @@ from headlong.training.loop import Loop
 from headlong.training.recording import PromptRow, Recorded
 from headlong.training.teacher import Teacher
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def start_accelerator(device: str, threads: int | None, budget: Budget) -> Accelerator:
     # The other processes wait for the first, which has the target answer.
@@ -43,7 +47,15 @@ def start_accelerator(device: str, threads: int | None, budget: Budget) -> Accel
             "cpu, cuda or mps, and choose among GPUs with CUDA_VISIBLE_DEVICES."
         )
     torch.set_num_threads(threads or max(1, usable_cores() // accelerator.num_processes))
+    _reuse_freed_memory()
     return accelerator
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands large blocks back at once. Faulting them in again takes a quarter of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        for parameter in _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD:
+            ctypes.CDLL(None).mallopt(parameter, 2**30)
 
 
 def product_type(device: torch.device) -> torch.dtype:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.numpy import save
+from safetensors.torch import save
 
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
@@ -16,7 +16,7 @@ from headlong.core.batch import Floats
 from headlong.models import design_files
 from headlong.models.drafters import describe_drafter
 from headlong.models.drafters.config import DrafterConfig
-from headlong.models.drafters.design import FeatureDesign
+from headlong.models.drafters.design import TOKENS, FeatureDesign
 from headlong.training.builder import NetworkBuilder
 from headlong.training.kind import Ids
 from headlong.training.student import Student
@@ -126,14 +126,17 @@ class SpeculatorStudent(Student):
         arrays = {name: tensor.stored for name, tensor in weights.made.items()}
         shapes = dict(enumerate(design.kv_shapes, len(target.kv_shapes)))
         super().__init__(design, builder.heads, device, dtype, arrays, weights.input_scales, shapes)
-        self._architectures = builder.architectures
+        self._architectures, self._table = builder.architectures, target.shared(TOKENS)
 
     def files(
         self, target: design_files.TargetName, record: Mapping[str, object]
     ) -> tuple[bytes, str, str]:
         kind, settings = self.design.kind, dict(self._settings)
+        tensors = {name: torch.tensor(array) for name, array in self.arrays().items()}
         # A variant is a network that `speculators` lacks, and must not pass for one that it has.
         if "variant" not in settings:
+            if kind == "eagle3":  # It does not reliably take these from the target.
+                tensors["embed_tokens.weight"] = self.tensor(self._table.stored).cpu().bfloat16()
             proposal = {"proposal_type": "greedy", "speculative_tokens": self.design.span}
             settings["speculators_model_type"] = kind
             settings["speculators_config"] = {
@@ -143,5 +146,5 @@ class SpeculatorStudent(Student):
                 "verifier": {"name_or_path": target.name, "architectures": self._architectures},
             }
         own = design_files.config_values(kind, target, record, design_files.FEATURES_VERSION)
-        weights = save(self.arrays(), {"format": "pt"})
+        weights = save(tensors, {"format": "pt"})
         return weights, json.dumps(own | settings, indent=2) + "\n", design_files.FEATURES

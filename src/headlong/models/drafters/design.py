@@ -8,6 +8,7 @@ from headlong.checkpoint.tensors import Stored, Tensor
 from headlong.core.batch import Floats
 from headlong.core.errors import HeadlongError
 from headlong.models import operations as op
+from headlong.models.blocks import scaled
 from headlong.models.designs import SHARED, DraftNetworks
 
 TOKENS, HEAD = f"{SHARED}tokens", f"{SHARED}head"
@@ -23,8 +24,7 @@ class DraftTarget:
     width: int
     vocabulary: int
     kv_shapes: Sequence[op.KVShape]
-    # The norm before its LM head.
-    norm: op.Norm | None
+    head: op.Projection
     # Gives the tensor that stands for TOKENS or HEAD.
     shared: Callable[[str], Tensor]
     # Some rows of its embeddings.
@@ -37,6 +37,14 @@ class DraftTarget:
     @property
     def has_encoder(self) -> bool:
         return any(one.cross for one in self.attentions)
+
+    def final_norm(self, state: op.Buffer) -> list[op.Operation]:
+        """What turns its last layer's output into the state that its LM head multiplies."""
+        if (norm := self.head.norm) is None:
+            return []
+        # A soft cap divides in the norm.
+        factor = self.head.scale if self.head.activation == "tanh" else 1.0
+        return [op.Normalise(scaled(norm, factor), state, state)]
 
     def misfit(self, reason: str) -> HeadlongError:
         return HeadlongError(f"{self.name} is a drafter for another model: {reason}.")

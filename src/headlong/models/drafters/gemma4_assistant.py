@@ -60,7 +60,7 @@ class Gemma4Assistant(Gemma4):
         after = projection(weights, self.width, {"post_projection": wide})
         layers.add(op.Linear(after, layers.hidden, feedback))
         operations, hidden = layers.program().operations, layers.hidden
-        normalised = [op.Normalise(target.norm, state, state)] if target.norm else []
+        normalised = target.final_norm(state)
         head, clusters = self._head()
         return FeatureDesign(
             kind="gemma4_assistant",

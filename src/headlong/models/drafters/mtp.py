@@ -78,7 +78,7 @@ def describe_mtp(config: Config, weights: Weights, target: DraftTarget) -> Featu
     model.add_feed_forward(layers, 0)
     layers.normalise(model.final_norm())
     operations, hidden = layers.program().operations, layers.hidden
-    normalised = [op.Normalise(target.norm, state, state)] if target.norm else []
+    normalised = target.final_norm(state)
     return FeatureDesign(
         kind="mtp",
         span=USUAL_SPAN,

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from headlong.core.batch import Steps
-from headlong.core.draft import Draft, Origin
+from headlong.core.draft import NO_DRAFT, ROOT, Draft, DraftSampling, Origin
 from headlong.core.errors import HeadlongError
 from headlong.core.method import count_option, text_option
 from headlong.core.request import Request
+from headlong.sampling.distributions import Rng, RngStream
 from headlong.speculative.draft_models.assistant_model import AssistantModel
 from headlong.speculative.draft_models.assistants import Assistant, Assistants, names_checkpoint
 from headlong.speculative.draft_models.base import RoundStart
@@ -14,6 +17,7 @@ from headlong.speculative.draft_models.retokenize import continuation, retokeniz
 from headlong.speculative.draft_models.rounds import ChainState, DraftModelState
 from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.target import Target
+from headlong.speculative.trees import DraftTrie
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,8 @@ class StringMatch(_OtherVocabulary):
         super().prepare(request, target)
         if self.assistant(target).target_tokenizer is None:
             raise HeadlongError(
-                "slem needs the target's tokenizer, and there is none beside its files. Choose "
-                "another draft."
+                f"{self.name} needs the target's tokenizer, and there is none beside its files. "
+                "Choose another draft."
             )
 
     def start(self, request: Request, target: Target) -> DrafterState:
@@ -93,3 +97,64 @@ class _StringMatchState(DraftModelState):
             uncached = [~token]
         recoded = retokenize(self.model.token_ids, written, self._ours, self._theirs)
         return Draft.chain(continuation(recoded, self._theirs)[: context.depth], Origin.MODEL)
+
+
+@dataclass(frozen=True)
+class StringRejection(StringMatch):
+    name = "slrs"
+    summary = (
+        "A draft model with another tokenizer drafts one target token, whose probability is the "
+        "sum over all of its spellings. With the verifier rejection, this is SLRS."
+    )
+    gives_distributions = True
+
+    length: int = count_option(2, 1, 4, "The most tokens of its own in one spelling.")
+    width: int = count_option(4, 1, 8, "It samples among so many of its likeliest tokens.")
+
+    def start(self, request: Request, target: Target) -> DrafterState:
+        return _StringRejectionState(request, self.assistant(target), target, self)
+
+
+class _StringRejectionState(_StringMatchState):
+    def __init__(
+        self, request: Request, assistant: Assistant, target: Target, method: StringRejection
+    ) -> None:
+        super().__init__(request, assistant, target, method.length)
+        self._request, self._width = request, method.width
+
+    def grow(self, context: DraftContext, start: RoundStart) -> Steps[Draft]:
+        firsts = np.zeros(context.vocabulary_size)
+        for spelling, probability in (yield from self._spellings(start)):
+            recoded = retokenize(self.model.token_ids, spelling, self._ours, self._theirs)
+            for token in continuation(recoded, self._theirs)[:1]:
+                if token < len(firsts):
+                    firsts[token] += probability
+        if not firsts.any():
+            return NO_DRAFT
+        if context.sampling is DraftSampling.ANY or not self._request.options.temperature:
+            return Draft.chain([int(firsts.argmax())], Origin.MODEL)
+        firsts /= firsts.sum()
+        token = Rng(self._request.seed, RngStream.DRAFTER, len(self.answer)).draw(firsts)
+        return Draft([token], [ROOT], [Origin.MODEL], distributions=[firsts])
+
+    def _spellings(self, start: RoundStart) -> Steps[list[tuple[list[int], float]]]:
+        """All that it could sample, with their probabilities. Each level takes a pass."""
+        sequence, uncached = start
+        yield from sequence.prefill(uncached[:-1])
+        tree, ended = DraftTrie(), list[tuple[list[int], float]]()
+        level = [(ROOT, list[int](), 1.0)]
+        for _ in range(self._length):
+            sequence.roll_back(len(sequence.tokens))
+            scores = yield sequence.rows(uncached[-1:], tree.draft())
+            parents, level = level, []
+            for node, spelling, probability in parents:
+                tokens, logits = zip(*scores.top(node + 1, self._width), strict=True)
+                scaled = (np.array(logits) - logits[0]) / (self._request.options.temperature or 1)
+                shares = probability * np.exp(scaled) / np.exp(scaled).sum()
+                for token, share in zip(tokens, shares, strict=True):
+                    if token in self._ours.special_tokens:
+                        ended.append((spelling, share))
+                    else:
+                        child = tree.add(node, ~token, Origin.MODEL)
+                        level.append((child, [*spelling, token], share))
+        return ended + [(spelling, probability) for _, spelling, probability in level]

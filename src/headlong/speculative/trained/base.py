@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-from headlong.core.draft import Draft, Origin
+from headlong.core.draft import Draft
 from headlong.core.request import Request
 from headlong.sampling.selector import TokenSelector
 from headlong.speculative.draft_models.layer_skip import VariantModel
@@ -34,6 +34,8 @@ class TrainedOptions:
     rule: LengthRule | None = None
     # A chain of DSpark's ends before the first token whose confidence is lower.
     min_confidence: float = 0.0
+    # Whether an autoregressive drafter's chain gets the leaves of CaPE.
+    cape: bool = False
 
 
 class NetworkProposer(Proposer):
@@ -71,12 +73,13 @@ class NetworkProposer(Proposer):
             selector=self._selector,
             acceptance=self._kept.of(tree_acceptance, self._sampled),
             chain=self._options.chain,
+            cape=self._options.cape,
         )
 
     def _draft_of(self, growing: TreeGrowing, context: DraftContext) -> Draft:
         self.work, chances = growing.work, growing.chances()
         if self._options.chain:
-            return Draft.chain([node.token for node in growing.nodes(len(chances))], Origin.MODEL)
+            return as_draft(growing.nodes(len(chances)))
         if self._rival:
             count = sum(chance >= MIN_CHANCE for chance in chances[:_MAX_POOLED])
             return self._sized(growing.nodes(count), context)

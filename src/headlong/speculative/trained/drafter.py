@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.method import choice_option, count_option, number_option, text_option
 from headlong.core.request import Request
+from headlong.models.drafters.design import STEP
 from headlong.speculative.draft_models.assistants import find_trained
 from headlong.speculative.draft_models.selection import names_trained
 from headlong.speculative.drafter import DrafterState, DraftMethod
@@ -23,7 +24,7 @@ from headlong.speculative.trained.proposer import TrainedProposer
 from headlong.speculative.trained.stopping import RULES
 
 _BY_COST, _BY_CONFIDENCE = "cost", "dspark"
-_USUAL_CONFIDENCE = 0.5
+_USUAL_CONFIDENCE, _CAPE_LENGTH = 0.5, 5
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class TrainedDrafter(DraftMethod):
 
     model: str = text_option("", "Its folder or hub name. By default, the target's own MTP head.")
     shape: str = choice_option(
-        ["tree", "chain"], "A tree that is sized to the cost of a pass, or the whole best chain."
+        ["tree", "chain", "cape"],
+        "A tree that is sized to the cost of a pass, or the best chain, with or without leaves.",
     )
     length: int = count_option(TrainedOptions.length, 1, 64, "The furthest that it drafts ahead.")
     rescore: float = number_option(
@@ -57,6 +59,8 @@ class TrainedDrafter(DraftMethod):
 
     def prepare(self, request: Request, target: Target) -> None:
         trained = self._find(target)
+        if self.shape == "cape" and (self.stop != _BY_COST or STEP not in trained.runners):
+            raise HeadlongError("shape=cape needs an autoregressive drafter, and no option stop.")
         if self.stop == _BY_CONFIDENCE:
             fits = isinstance(trained, LoadedFeatureDrafter) and trained.confidence is not None
             kinds = "dspark, with a confidence head"
@@ -73,6 +77,9 @@ class TrainedDrafter(DraftMethod):
 
     def start(self, request: Request, target: Target) -> DrafterState:
         trained, rule, length = self._find(target), RULES.get(self.stop), self.length
+        if self.shape == "cape":
+            options = TrainedOptions(True, min(length, _CAPE_LENGTH), cape=True)
+            return ProposerState([_proposer(trained, request, target, options)])
         chain = self.shape == "chain" or self.stop != _BY_COST
         # A whole chain is as long as in training, and the judges of a block or a round know no
         # longer one.

@@ -1,6 +1,7 @@
 """The tree of an autoregressive drafter, grown by its calibrated probabilities as in EAGLE-2."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,8 @@ from headlong.speculative.trained.lattice import BUCKETS, likeliest_options
 _MAX_NODES = 48
 # That a node's best child is accepted, before anything is known of the drafter.
 _USUAL_CHANCE = 0.7
+# The tokens that CaPE offers at a position, by the top probability there.
+_CAPE_BOUNDS, _CAPE_WIDTHS = (0.3, 0.6, 0.8), (8, 6, 4, 2)
 
 
 def tree_acceptance() -> AcceptanceModel[int]:
@@ -47,6 +50,8 @@ class TreeGrowing:
     acceptance: AcceptanceModel[int]
     # Whether it is to draft one chain to the full depth, whatever that costs.
     chain: bool = False
+    # Whether that chain has leaves: the more, the less sure the drafter is.
+    cape: bool = False
     # Whether a step leaves keys. If not, each stands where the root does.
     has_cache: bool = True
     # Turns a pass's scores into those of tokens.
@@ -102,9 +107,7 @@ class TreeGrowing:
                 feedback.update(zip(nodes, states, strict=True))
             scores = self.rescored(timed.head, scores) if self.rescored else scores
             for row, node in enumerate(nodes):
-                options = likeliest_options(self.selector, scores, row, paths[node])
-                options = options[:1] if self.chain else options
-                best = tree.expand(node, [(token, math.log(p)) for token, p in options])
+                best = self._expand(tree, node, scores, row, paths[node])
             nodes = tree.next_to_expand(len(slots) - len(parents))
             if self.chain:
                 nodes = [best] if best >= 0 and len(parents) < len(slots) else []
@@ -117,6 +120,18 @@ class TreeGrowing:
                 given = [feedback[tree.parent(node)] for node in nodes] if feedback else None
                 rows.vectors = None if given is None else np.array(given)
         self.work = work
+
+    def _expand(
+        self, tree: _native.DraftTree, node: int, scores: Scores, row: int, answer: Sequence[int]
+    ) -> int:
+        limits = (max(_CAPE_WIDTHS), 0.0) if self.cape else ()
+        options = likeliest_options(self.selector, scores, row, answer, *limits)
+        children = options[:1] if self.chain else options
+        best = tree.expand(node, [(token, math.log(p)) for token, p in children])
+        if self.cape and options:
+            for token, p in options[1 : _CAPE_WIDTHS[bisect_right(_CAPE_BOUNDS, options[0][1])]]:
+                tree.add(token, node, p)
+        return best
 
     def _rows(
         self,

@@ -28,10 +28,15 @@ _MIN_PROBABILITY = 0.005
 
 
 def likeliest_options(
-    selector: TokenSelector, scores: Scores, row: int, answer: Sequence[int]
+    selector: TokenSelector,
+    scores: Scores,
+    row: int,
+    answer: Sequence[int],
+    count: int = _OPTIONS,
+    least: float = _MIN_PROBABILITY,
 ) -> Column:
     """Empty if the request's options ban every token."""
-    if not (choices := selector.top_choices(scores, row, answer, _OPTIONS)):
+    if not (choices := selector.top_choices(scores, row, answer, count)):
         return []
     peak = choices[0][1]
     # Noise leaves only these tokens comparable.
@@ -39,7 +44,7 @@ def likeliest_options(
     if selector.sampler is None:
         total = max(total, scores.log_sum_exp(row))
     best, *others = [(token, math.exp(max(score - total, -80))) for token, score in choices]
-    return [best, *(one for one in others if one[1] >= _MIN_PROBABILITY)]
+    return [best, *(one for one in others if one[1] >= least)]
 
 
 def probability_acceptance() -> AcceptanceModel[tuple[bool, int]]:

@@ -37,7 +37,7 @@ from headlong.training.student import Student
 class FeatureKind(Kind):
     answering_share = 0.35
     # The anchors of one example share its context's keys and values.
-    max_anchors = 32
+    max_anchors = 64
 
     loss: str = weighting_option("decay")
     temperature: float = temperature_option(0.7)
