@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from headlong.cli import app
 
 TEXT = "the quick brown fox one two three four five six door and returns a over dog"
-KINDS = ["block", "heads", "mlp", "hybrid", "adapter", "prompt", "small"]
+KINDS = ["block", "heads", "mlp", "hybrid", "adapter", "prompt", "small", "sorted"]
 
 
 def sentences(count, seed=0):

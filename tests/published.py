@@ -6,6 +6,9 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+import tiny
+import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 from support import scheduler_of
 from tiny import VOCABULARY
@@ -16,12 +19,12 @@ from headlong.backends.draft_heads import draft_target
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
+from headlong.core.draft import Origin
 from headlong.models.drafters import check_drafter, describe_drafter
 from headlong.models.drafters.config import drafter_kind
-from headlong.core.draft import Origin
-from headlong.speculative.proposer_stats import ProposerStats
 from headlong.speculative.acceptance import AcceptanceModel
 from headlong.speculative.nodes import DraftNode
+from headlong.speculative.proposer_stats import ProposerStats
 from headlong.speculative.retrieval.proposer import RetrievalProposer
 from headlong.speculative.trained import base, block_paths, features, growing
 
@@ -68,12 +71,18 @@ def _block(kind, layers=QWEN, **settings):
 
 
 def _dspark(head, **settings):
-    return _block("dspark", markov_rank=7, markov_head_type=head, draft_vocab_size=LISTED, **settings)
+    return _block(
+        "dspark", markov_rank=7, markov_head_type=head, draft_vocab_size=LISTED, **settings
+    )
 
 
 CONFIGS = {
-    "eagle3": speculators("eagle3", LLAMA, draft_vocab_size=LISTED, eagle_aux_hidden_state_layer_ids=[3, 0, 5]),
-    "eagle3-usual-layers": speculators("eagle3", LLAMA, draft_vocab_size=LISTED, norm_before_fc=True),
+    "eagle3": speculators(
+        "eagle3", LLAMA, draft_vocab_size=LISTED, eagle_aux_hidden_state_layer_ids=[3, 0, 5]
+    ),
+    "eagle3-usual-layers": speculators(
+        "eagle3", LLAMA, draft_vocab_size=LISTED, norm_before_fc=True
+    ),
     "eagle3.1": speculators(
         "eagle3",
         QWEN | {"attention_bias": True},
@@ -129,7 +138,10 @@ class _RandomWeights(Weights):
         name = name.removeprefix("model.")
         if name == "d2t" and name not in self.made:
             tokens = np.sort(self.rng.permutation(VOCABULARY)[: shape[0]])
-            self.made |= {name: tokens - np.arange(*shape), "t2d": np.isin(range(VOCABULARY), tokens)}
+            self.made |= {
+                name: tokens - np.arange(*shape),
+                "t2d": np.isin(range(VOCABULARY), tokens),
+            }
         noise = self.rng.standard_normal(shape, np.float32) * np.float32(0.2)
         values = noise + (len(shape) == 1 and not name.endswith("bias"))
         return Tensor(name, dtype or "F32", self.made.setdefault(name, values))
@@ -154,6 +166,32 @@ def save_drafter(folder, config, target, rename=str):
     return folder
 
 
+def save_gemma_pair(folder, clustered):
+    """The folders of a Gemma 4 and its assistant, and both as models of transformers."""
+    size = {"vocab_size": 336, "vocab_size_per_layer_input": 336, "enable_moe_block": False}
+    target = tiny.save_checkpoint(folder / "target", "gemma4", settings=size)
+    reference = tiny.build_model("gemma4", size)
+    text = tiny.KINDS["gemma4"][1] | size
+    text |= {"hidden_size": 30, "num_hidden_layers": 2, "num_kv_shared_layers": 2}
+    text |= {"layer_types": ["sliding_attention", "full_attention"], "use_double_wide_mlp": False}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    config = transformers.Gemma4AssistantConfig(
+        text_config=text,
+        backbone_hidden_size=54,
+        use_ordered_embeddings=clustered,
+        num_centroids=21,
+        centroid_intermediate_top_k=3,
+    )
+    assistant = transformers.Gemma4AssistantForCausalLM(config).eval()
+    with torch.no_grad():
+        for weight in assistant.parameters():
+            weight.normal_(0.6 * (weight.ndim == 1), 0.2)
+        if clustered:
+            assistant.masked_embedding.token_ordering.copy_(torch.randperm(336))
+    assistant.save_pretrained(folder / "assistant")
+    return target, folder / "assistant", (reference, assistant)
+
+
 def add_mtp_head(target, head):
     """Moves the weights of a drafter into its target's checkpoint, as Qwen3.5 has them."""
     weights = load_file(target / "model.safetensors") | load_file(head / "model.safetensors")
@@ -174,7 +212,9 @@ def retrieval_that_knows(answer):
 
     def free_nodes(self, depth):
         following = answer[len(self._answer) :][: min(2, depth)]
-        return [DraftNode(t, n - 1, Origin.INPUT, 0.9, 0.9 ** (n + 1)) for n, t in enumerate(following)]
+        return [
+            DraftNode(t, n - 1, Origin.INPUT, 0.9, 0.9 ** (n + 1)) for n, t in enumerate(following)
+        ]
 
     return mock.patch.object(RetrievalProposer, "free_nodes", free_nodes)
 
@@ -203,7 +243,10 @@ def watched_logits(depth=3):
         return [(token, share) for (token, _), share in zip(options, [0.6, 0.3], strict=False)]
 
     with ExitStack() as stack:
-        patch = lambda *arguments: stack.enter_context(mock.patch.object(*arguments))
+
+        def patch(*arguments):
+            stack.enter_context(mock.patch.object(*arguments))
+
         for module in growing, block_paths:
             patch(module, "likeliest_options", partial(noting, module.likeliest_options))
         for proposer in features.AutoregressiveProposer, features.BlockProposer:

@@ -1,8 +1,8 @@
 """Prints the logits that `speculators` gives for some drafts. It patches transformers, so it runs
 in a process of its own.
 
-The input lists drafters, each with its target and cases. A case is a text that ends with the anchor,
-and a path of draft tokens.
+The input lists drafters, each with its target and cases. A case is a text that ends with the
+anchor, and a path of draft tokens.
 """
 
 import json

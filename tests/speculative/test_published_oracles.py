@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,6 @@ import published
 import pytest
 import tiny
 import torch
-import transformers
 from published import CONFIGS, DEPTH, ORIGINALS, save_drafter, unquantized, watched_logits
 
 import headlong
@@ -67,7 +67,7 @@ def made(tmp_path_factory):
     for family in MTP:
         own = tiny.save_checkpoint(root / family, family)
         config = published.speculators("mtp", json.loads((own / "config.json").read_text()))
-        rename = lambda name: re.sub("|".join(MTP_NAMES), lambda old: MTP_NAMES[old[0]], name)
+        rename = partial(re.sub, "|".join(MTP_NAMES), lambda old: MTP_NAMES[old[0]])
         found[f"mtp {family}"] = save_drafter(root / f"mtp-{family}", config, own, rename), own
     return found
 
@@ -91,13 +91,17 @@ def compared(made):
         ours[name] = seen[::4], confidences[::4]
         asked[name] = str(folder), str(target), [(PROMPT + a, path) for a, path, _ in seen[::4]]
     # `make test` installs it there, without the dependencies that it pins.
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "build/oracles"), "TORCHDYNAMO_DISABLE": "1"}
+    environment = os.environ | {
+        "PYTHONPATH": str(ROOT / "build/oracles"),
+        "TORCHDYNAMO_DISABLE": "1",
+    }
     oracle = subprocess.run(
         [sys.executable, ROOT / "tests/speculators_oracle.py"],
         input=json.dumps(asked),
         env=environment,
         capture_output=True,
         text=True,
+        check=False,
     )
     assert oracle.returncode == 0, oracle.stderr
     theirs = json.loads(oracle.stdout.splitlines()[-1])
@@ -120,7 +124,7 @@ def test_the_logits_are_those_of_speculators(compared, name):
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_the_authors_format_gives_the_same_logits(made, name, tmp_path):
     twin, target = made[name]
-    rename = lambda tensor: tensor.replace("layers.0.", "midlayer.") if "eagle" in name else tensor
+    rename = partial(re.sub, r"layers\.0", "midlayer") if "eagle" in name else str
     folder = save_drafter(tmp_path / "original", ORIGINALS[name], target, rename)
     assert_same(logits_of(target, folder), logits_of(target, twin))
 
@@ -136,28 +140,8 @@ def test_a_checkpoints_own_head_drafts_unasked(made, family, tmp_path):
 
 @pytest.mark.parametrize("clustered", [False, True])
 def test_gemmas_assistant_gives_the_logits_of_transformers(tmp_path, clustered):
-    size = {"vocab_size": 336, "vocab_size_per_layer_input": 336, "enable_moe_block": False}
-    target = tiny.save_checkpoint(tmp_path / "target", "gemma4", settings=size)
-    reference = tiny.build_model("gemma4", size)
-    text = tiny.KINDS["gemma4"][1] | size
-    text |= {"hidden_size": 30, "num_hidden_layers": 2, "num_kv_shared_layers": 2}
-    text |= {"layer_types": ["sliding_attention", "full_attention"], "use_double_wide_mlp": False}
-    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    config = transformers.Gemma4AssistantConfig(
-        text_config=text,
-        backbone_hidden_size=54,
-        use_ordered_embeddings=clustered,
-        num_centroids=21,
-        centroid_intermediate_top_k=3,
-    )
-    assistant = transformers.Gemma4AssistantForCausalLM(config).eval()
-    with torch.no_grad():
-        for weight in assistant.parameters():
-            weight.normal_(0.6 * (weight.ndim == 1), 0.2)
-        if clustered:
-            assistant.masked_embedding.token_ordering.copy_(torch.randperm(336))
-    assistant.save_pretrained(tmp_path / "assistant")
-    seen = logits_of(target, tmp_path / "assistant")
+    target, folder, (reference, assistant) = published.save_gemma_pair(tmp_path, clustered)
+    seen = logits_of(target, folder)
     assert max(len(path) for _, path, _ in seen) == 2
     for answer, path, logits in seen[::4]:
         *read, anchor = PROMPT + answer

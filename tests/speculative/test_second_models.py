@@ -2,7 +2,9 @@
 
 import shutil
 from contextlib import closing
+from unittest import mock
 
+import numpy as np
 import pytest
 import tiny
 import tokenizers
@@ -20,6 +22,7 @@ from headlong.speculative.auto import Auto
 from headlong.speculative.draft_models.assistants import Assistants
 from headlong.speculative.draft_models.retokenize import continuation, retokenize
 from headlong.speculative.draft_models.selection import open_model
+from headlong.speculative.verifiers.token_by_token import TokenByToken
 
 
 @pytest.mark.parametrize(
@@ -149,6 +152,27 @@ def test_slem_drafts_the_text_that_the_second_model_writes(checkpoint, foreign, 
     for answer, draft in rounds(load(checkpoint()), TEXT, **options)[:-8]:
         written = greedy_chain(reference, [], 2, own.encode(TEXT + tokenizer.decode(answer)))
         assert tokenizer.decode(list(draft.tokens)) == own.decode(written)
+
+
+def test_slrs_sums_the_spellings_of_the_targets_first_token(checkpoint, foreign, tokenizer):
+    (reference, own, folder), text, seen = foreign, "the cat sat on", []
+    model, verify = load(checkpoint()), TokenByToken.verify
+
+    def likeliest(tokens):
+        logits, best = reference(torch.tensor([tokens])).logits[0, -1].detach().topk(3)
+        return zip(best.tolist(), (logits / 0.8).softmax(0).tolist(), strict=True)
+
+    expected = np.zeros(tiny.VOCABULARY)
+    for first, p in likeliest(own.encode(text)):
+        for second, q in likeliest([*own.encode(text), first]):
+            whole = tokenizer.encode(own.decode([*own.encode(text), first, second]))
+            assert whole[: len(tokenizer.encode(text))] == tokenizer.encode(text)
+            expected[whole[len(tokenizer.encode(text))]] += p * q
+    options = {"verifier": "rejection", "temperature": 0.8, "max_new_tokens": 2}
+    with mock.patch.object(TokenByToken, "verify", lambda *a: seen.append(a[1]) or verify(*a)):
+        model.generate(text, draft=f"slrs:model={folder},width=3", **options)
+    np.testing.assert_allclose(seen[0].distributions[0], expected, atol=1e-4)
+    assert 1 < np.count_nonzero(expected) < 9
 
 
 def test_text_that_merges_with_the_last_token_is_split_from_it(checkpoint, foreign):

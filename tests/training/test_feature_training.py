@@ -110,7 +110,7 @@ def test_only_the_published_networks_pass_for_those_of_speculators(drafter_for, 
 
 @pytest.fixture
 def scored(taught):
-    teacher, examples = taught("qwen3")
+    _, examples = taught("qwen3")
     student = mock.Mock(places=lambda tokens: tokens)
     batch = Anchors(examples, 3, 1, 64).batch([Group(one, [2, 10]) for one in examples], CPU)
     logits = torch.randn(2, 2, 3, tiny.VOCABULARY, generator=torch.manual_seed(0)).requires_grad_()
@@ -132,7 +132,9 @@ def test_the_streak_loss_is_the_expected_length_and_comes_last(scored):
     chances = logits.softmax(-1).gather(-1, batch.ahead.clamp(min=0)[..., None])[..., 0]
     written = batch.ahead != BEYOND
     length = (chances * written).cumprod(-1).sum()
-    assert 1 - found.total("streak", 0, 0.9).item() == pytest.approx((length / written.sum()).item(), rel=1e-3)
+    assert 1 - found.total("streak", 0, 0.9).item() == pytest.approx(
+        (length / written.sum()).item(), rel=1e-3
+    )
     assert found.total("streak", 0, 0.5) == found.total("even", 0, 0.5)
     assert found.weights("near", 0.9)[0, 0].tolist() == pytest.approx(np.array([4, 2, 1]) / 26)
 
@@ -142,7 +144,9 @@ def train(model, folder, *flags):
     return drafters.invoke("train", *map(str, given))
 
 
-@pytest.mark.parametrize("template", [None, "{% for m in messages %}one{{ m.content }}{% endfor %}two"])
+@pytest.mark.parametrize(
+    "template", [None, "{% for m in messages %}one{{ m.content }}{% endfor %}two"]
+)
 def test_without_an_input_the_model_writes_its_prompts(folder, tmp_path, template):
     if template:
         (folder / "chat_template.jinja").write_text(template)
@@ -154,7 +158,13 @@ def test_without_an_input_the_model_writes_its_prompts(folder, tmp_path, templat
     assert len({*map(tuple, texts)}) == len(texts) >= 16
     opening = tiny.build_tokenizer().encode("one" if template else "The")
     assert all(text[: len(opening)] == opening for text in texts)
-    assert json.loads((tmp_path / "drafter/config.json").read_text())["kind"] == "eagle3"
+
+
+@pytest.mark.parametrize(("family", "kind"), [("llama", "small"), ("qwen3.5-moe", "eagle3")])
+def test_the_default_kind_is_one_that_the_model_can_have(checkpoint, tmp_path, family, kind):
+    (source := tmp_path / "in.txt").write_text("\n".join(drafters.sentences(4)))
+    assert train(checkpoint(family), tmp_path / "drafter", source, "--steps", 1).exit_code == 0
+    assert json.loads((tmp_path / "drafter/config.json").read_text())["kind"] == kind
 
 
 def test_what_needs_an_input_says_so(checkpoint, tmp_path):
@@ -189,7 +199,9 @@ def test_bfloat16_products_give_nearly_the_same_gradients(taught, spec):
     for dtype in torch.float32, torch.bfloat16:
         torch.manual_seed(0)
         builder = NetworkBuilder(teacher, 1.0, {n: aux_sizes(examples, n) for n in range(3)})
-        student = kind.student(builder, np.arange(tiny.VOCABULARY, dtype=np.int32), None, CPU, dtype)
+        student = kind.student(
+            builder, np.arange(tiny.VOCABULARY, dtype=np.int32), None, CPU, dtype
+        )
         anchors = Anchors(examples, kind.span, 1, 64, aux_layers=kind.recorded(builder).aux_layers)
         batch = anchors.batch([Group(one, [1, 3]) for one in examples], CPU)
         student(functools.partial(kind.compute_loss, batch=batch, progress=0.0)).backward()

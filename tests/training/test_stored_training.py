@@ -1,7 +1,8 @@
-"""What version 1 of each trained format holds still means what it meant.
+"""What each version of each trained format holds still means what it meant.
 
-`headlong train` wrote the samples at commit e5dfc0b, and `expected.json` has what that commit made
-of them. Users have such files too, so never write either again: mend the reader.
+`headlong train` wrote the samples of version 1 at commit e5dfc0b, and those of version 2 at the
+commit that added them. Each `expected.json` has what that commit made of them. Users have such
+files too, so never write either again: mend the reader.
 """
 
 import json
@@ -11,6 +12,7 @@ from pathlib import Path
 import drafters
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from safetensors.numpy import load_file
 
@@ -18,6 +20,9 @@ import headlong
 
 SAMPLES = Path(__file__).parents[1] / "stored/v1/trained"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
+# For the same targets.
+LATER = Path(__file__).parents[1] / "stored/v2/trained"
+EXPECTED_LATER = json.loads((LATER / "expected.json").read_text())
 PROMPTS = ["a b c", "p o d f", "k k e", "m h g l i", "n j", "c e b o"]
 SORTING = ["d b f a =", "c a e e b d =", "f c a ="]
 # It keeps every guess, so that the text shows what was drafted.
@@ -27,7 +32,8 @@ ANY_GUESS = "gad++:beta=1000,tau=1000"
 @pytest.fixture(autouse=True)
 def _on_any_machine(tmp_path, monkeypatch):
     """Runs in a copy of the samples, with arithmetic that no processor changes."""
-    monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
+    shutil.copytree(SAMPLES, tmp_path / "samples")
+    monkeypatch.chdir(shutil.copytree(LATER, tmp_path / "samples", dirs_exist_ok=True))
     monkeypatch.setenv("HEADLONG_KERNELS", "portable")
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False, raising=False)
 
@@ -73,6 +79,12 @@ def resumed_drafter():
     return output, sorted(float(np.linalg.norm(one)) for one in tensors if one.dtype == np.float32)
 
 
+def resumed_features():
+    output = resume("targets/llama", "prompts.txt", "-o", "unfinished/eagle3", "--max-new-tokens=6")
+    tensors = safetensors.torch.load_file("unfinished/eagle3/model.safetensors").values()
+    return output, sorted(float(one.norm()) for one in tensors if one.dtype == torch.float32)
+
+
 def resumed_diffusion():
     kind = "diffusion:attention=full,block=4,width=32,layers=1,rows=4,rate=0.02"
     resume(
@@ -90,6 +102,22 @@ def test_a_drafters_run_goes_on_from_its_weights_and_optimiser():
     output, lengths = resumed_drafter()
     assert "Resuming at step 10." in output
     assert lengths == pytest.approx(EXPECTED["resumed drafter"], rel=2e-5)
+
+
+@pytest.mark.parametrize("case", EXPECTED_LATER["drafters"])
+def test_a_drafter_of_version_2_guesses_what_it_guessed(case):
+    assert drafted(*case.split()) == EXPECTED_LATER["drafters"][case]
+
+
+def test_a_run_of_version_2_goes_on_from_its_weights_and_optimiser():
+    output, lengths = resumed_features()
+    assert "Resuming at step 10." in output
+    assert lengths == pytest.approx(EXPECTED_LATER["resumed drafter"], rel=1e-3)
+
+
+def test_a_run_of_version_1_resumes_without_its_kind():
+    flags = ["-o", "unfinished/drafter", "--max-new-tokens", "10"]
+    assert "Resuming at step 10." in resume("targets/llama", "prompts.txt", *flags)
 
 
 def test_a_diffusion_model_gives_the_probabilities_that_it_gave():

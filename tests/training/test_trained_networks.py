@@ -18,13 +18,13 @@ from headlong.speculative.drafter import DraftContext
 from headlong.speculative.trained.kinds import WRITERS
 from headlong.speculative.trained.round import DraftRound
 from headlong.speculative.trained.stopping import RULES
+from headlong.training.attention import AttentionMask
 from headlong.training.batches import BEYOND, Anchors, Group
 from headlong.training.builder import NetworkBuilder
-from headlong.training.losses import reach
-from headlong.training.attention import AttentionMask
 from headlong.training.kinds import parse_kind
 from headlong.training.kinds.block import glanced
 from headlong.training.kinds.lengths import _attention, _predictions, _predictor
+from headlong.training.losses import reach
 from headlong.training.recording import PromptRow, Recorded, record
 from headlong.training.student import Student
 from headlong.training.teacher import load_teacher

@@ -18,6 +18,7 @@ from headlong.checkpoint.opening import ModelCheckpoint, open_checkpoint
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongWarning
 from headlong.core.precision import Precision
+from headlong.models.drafters.mtp import MTP_WEIGHT, declares_mtp
 from headlong.models.operations import Architecture
 from headlong.speculative.draft_models.selection import auto_model, find_copy
 from headlong.speculative.target import Target
@@ -73,6 +74,8 @@ def inspect_model(model: str, **keywords: Any) -> ModelInfo:
     prompts, target = runner.builder.prompts, runner.scheduler.target
     memory.tokens = options.context_length or min(_USUAL_TOKENS, prompts.context_length)
     drafters, others = _drafters(target, memory)
+    if target.backend.variants and declares_mtp(checkpoint.config) and planner.has_mtp_weights:
+        drafters.insert(1, "MTP head")
     kv_cache = memory.tokens * (memory.kv_cache_per_token or 0) + (memory.recurrent_state or 0)
     memory.total = memory.weights + kv_cache + memory.lm_head_screen + memory.drafting_copy
     if memory.weights + kv_cache > memory.free:
@@ -127,9 +130,12 @@ class _PlanningPlacer(Placer):
     def __init__(self, options: LoadOptions) -> None:
         super().__init__(options)
         self.memory, self.download_bytes, self.reason = MemoryPlan(), 0, ""
+        self.has_mtp_weights = False
 
     def weights(self, checkpoint: ModelCheckpoint) -> Weights:
         weights, self.download_bytes = checkpoint.shapes()
+        # A GGUF file's config counts only the layers that it has.
+        self.has_mtp_weights = weights.has(MTP_WEIGHT) or isinstance(checkpoint.files, GgufFiles)
         return weights
 
     def on_native(self, architecture: Architecture) -> LoadedModel:

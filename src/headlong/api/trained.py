@@ -15,7 +15,7 @@ from headlong.backends.draft_heads import (
 from headlong.backends.runner import PackedDecoder
 from headlong.backends.variants import DecoderVariants
 from headlong.checkpoint.config import Config
-from headlong.checkpoint.files import Files, missing
+from headlong.checkpoint.files import Files, GgufFiles, missing
 from headlong.checkpoint.opening import ModelCheckpoint
 from headlong.checkpoint.tensors import Tensor
 from headlong.checkpoint.weights import Weights
@@ -27,7 +27,7 @@ from headlong.models.designs import MAX_SPAN, SHARED, DrafterDesign
 from headlong.models.drafters import check_drafter, describe_drafter
 from headlong.models.drafters.config import drafter_kind
 from headlong.models.drafters.design import FeatureDesign
-from headlong.models.drafters.mtp import declares_mtp, describe_mtp
+from headlong.models.drafters.mtp import MTP_WEIGHT, declares_mtp, describe_mtp
 from headlong.speculative.trained.kinds import WITH_MASKS, networks_of
 from headlong.speculative.trained.loaded import (
     LoadedCacheDrafter,
@@ -82,13 +82,19 @@ def load_own_head(checkpoint: ModelCheckpoint, target: Backend) -> OwnDrafter:
         return OwnDrafter()
     decoder, name = target.variants.decoder, f"The MTP head of {checkpoint.files.name}"
     try:
-        if (weights := Weights.read(checkpoint.files)).has("mtp.fc.weight"):
+        if (weights := _mtp_weights(checkpoint.files)).has(MTP_WEIGHT):
             design = describe_mtp(checkpoint.config, weights, draft_target(decoder, name))
             return OwnDrafter(build_features(design, decoder, name))
     except (HeadlongError, MemoryError) as error:
         cause = str(error) or "Memory is short."
         warnings.warn(f"{name} is not used. {cause}", HeadlongWarning, stacklevel=2)
     return OwnDrafter()
+
+
+def _mtp_weights(files: Files) -> Weights:
+    if isinstance(files, GgufFiles):
+        return Weights(files.name, files.gguf.mtp_tensors())
+    return Weights.read(files)
 
 
 def build_features(

@@ -36,8 +36,8 @@ def train(
         str | None,
         typer.Option(
             help="The drafter: eagle3, dflash, small, sorted, adapter, block, hybrid, heads, mlp, "
-            "prompt or lengths, with any options, as in eagle3:span=4. By default eagle3, or small "
-            "for an encoder-decoder. Or diffusion (a model), or filter (for one)."
+            "prompt or lengths, with any options, as in eagle3:span=4. By default small, or eagle3 "
+            "for a model that small refuses. Or diffusion (a model), or filter (for one)."
         ),
     ] = None,
     template: flags.PromptTemplate = "{input}",
@@ -69,6 +69,7 @@ def train(
         raise missing_extra("torch", "Training") from None
     from headlong.api.model import runner_of
     from headlong.training.budget import Budget
+    from headlong.training.builder import NetworkBuilder
     from headlong.training.folder import RunFolder
     from headlong.training.kinds import parse_kind, unfinished_kind, usual_kind
     from headlong.training.recording import PromptRow
@@ -96,16 +97,15 @@ def train(
         with open_inputs(source, file_format, encoding, template) as inputs:
             rows = [PromptRow(line, prompt) for line, prompt, _ in _read(inputs)]
     teacher = load_teacher(model, loading, device)
-    has_encoder = teacher.architecture.encoder is not None
-    if rows is None and has_encoder:
+    if rows is None and teacher.architecture.encoder:
         raise HeadlongError(
             "An encoder-decoder model cannot write its own prompts. Give a file of typical inputs."
         )
-    chosen = chosen or unfinished_kind(folder) or usual_kind(has_encoder)
     options["num_beams"] = 1  # Whatever the checkpoint asks for.
     runner_of(teacher.model).builder.options(options)
     if runner_of(teacher.model).scheduler.backend.masking:
         raise HeadlongError("A diffusion model drafts for itself. Only --kind filter is for one.")
+    chosen = chosen or unfinished_kind(folder) or usual_kind(NetworkBuilder(teacher))
     accelerator = start_accelerator(device, loading.get("threads"), budget)
     course = TrainingRun(chosen, teacher, folder, budget, accelerator, report)
     progress = course.run(rows, options, overwrite, keep_state)

@@ -74,7 +74,9 @@ class Anchors:
         self.count = int(counts.sum())
         usual = self.count / max(1, len(counts))
         # A context of its own is work for every group, so such groups are denser.
-        self._size = int(np.clip(usual // (2 if aux_layers else min(span, _ANCHOR_STRIDE)), 1, max_anchors))
+        self._size = int(
+            np.clip(usual // (2 if aux_layers else min(span, _ANCHOR_STRIDE)), 1, max_anchors)
+        )
         self._strides = -(-counts // self._size)
         self._owners = np.repeat(np.arange(len(counts)), self._strides)
         self._starts = np.cumsum(self._strides) - self._strides

@@ -2,8 +2,8 @@
 
 import ctypes
 import hashlib
-import platform
 import json
+import platform
 import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence

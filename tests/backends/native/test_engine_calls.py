@@ -87,15 +87,21 @@ class Caller:
         rng = self.rng
         heads = (self.linear(size, width) for size in (20, 50))
         head, original = (_native.LMHeadKernel(self.engine, one) for one in heads)
+        original, first = rng.choice([(original, None), (None, program)])
         loop = _native.DraftLoop(
-            program, head, np.array(self.ids(self.off(20) % 99, 50)).astype(np.int32), original
+            program,
+            head,
+            np.array(self.ids(self.off(20) % 99, 50)).astype(np.int32),
+            original,
+            first,
         )
         free, batch = rng.sample(range(400), 400), []
         for _ in range(rng.randint(0, 3)):
             slot, slots = free.pop(), [free.pop() for _ in range(rng.choice([0, 3, 12]))]
             root = self.ids(1, 50), self.ids(1, 300), [slot], [slot], [1], [()], [slot], self.off(1)
             costs = ([rng.choice([0, 0.1])], rng.choice([0, 0.05])), ([1, 1.2], 0.1)
-            tree = _native.DraftTree([1], [0.5, 0.3, 0.1] * 2 + [0.9], [3], self.off(6), 9, *costs)
+            rates = [1, 1, 0.9] if first else [0.5, 0.3, 0.1] * 2 + [0.9]
+            tree = _native.DraftTree([0.1], rates, [3], self.off(6), 9, *costs, bool(first))
             batch.append((root, slots, self.ids(3, 50), *self.selection(50), tree))
         self.outputs.append(loop.grow(batch))
         for *_, tree in batch:
@@ -128,7 +134,8 @@ class Caller:
         rng, off = self.rng, self.off
         width, size, key_heads = rng.choice(SIZES), rng.choice(SIZES[1:-2]), rng.randint(1, 3)
         heads = key_heads * rng.choice([1, 1, 2, 5])
-        cache = _native.KVCache(self.engine, [(key_heads, size)] * 2)
+        cache = _native.KVCache(self.engine, [(key_heads, size)] * (layers := rng.randint(1, 2)))
+        cache = cache if layers == 2 else _native.KVCache(cache, [(key_heads, size)])
         program, widths = _native.NativeProgram(cache), [width, (heads + 2 * key_heads) * size]
         hidden, qkv, mixed, angles = (
             program.add_buffer(off(one)) for one in (*widths, heads * size, size - size % 2)
@@ -150,6 +157,7 @@ class Caller:
             (program.add_rope, qkv, heads + key_heads, angles, size),
             (program.add_store, qkv, heads * size, kv_layer),
             (program.add_output, name, rng.choice([hidden, qkv])),
+            (program.add_output, rng.choice(["feedback", "other"]), hidden),
             (program.add_keep_outputs, lambda: [off(hidden), off(qkv)]),
             (program.add_attend, lambda: _native.Attender(*mask), qkv, mixed, name),
             (program.add_linear, lambda: self.linear(width, heads * size), mixed, hidden, True),
@@ -204,6 +212,16 @@ class Caller:
             (program.add_scan, scan, keys, keys, part(table, 2 * inner), pair, pair, wide),
             (program.add_output, "scanned", wide),
             (program.add_multiply, own, own, part(mixed, 1), activation, 0.5, True),
+            (
+                program.add_convolve_block,
+                lambda: self.floats(taps * width).tolist(),
+                3,
+                hidden,
+                part(table, taps),
+                mixed,
+                True,
+            ),
+            (program.add_output, "every row", mixed, True),
             (program.add_scale_by_position, own, 0.1, 7),
             (program.add_linear, lambda: self.linear(experts, width), hidden, logits, False),
             (program.add_route, logits, routes, True, lambda: self.floats(experts).tolist()),

@@ -88,6 +88,7 @@ def qwen3_5(of: Hyperparameters) -> _Values:
     heads = keys.size("ssm.time_step_rank")
     return _decoder("qwen3_5_text", of) | {
         "layer_types": ["linear_attention" if one else "full_attention" for one in recurrent],
+        "mtp_num_hidden_layers": of.blocks - of.depth,
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
         "linear_key_head_dim": keys.size("ssm.state_size"),
         "linear_num_key_heads": keys.size("ssm.group_count"),

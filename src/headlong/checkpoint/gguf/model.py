@@ -30,6 +30,12 @@ _NO_MODELS = {
     "imatrix": "an importance matrix, not a model. Name the model's own file",
     "mmproj": "a projector for images or sound, not a language model. Name the model's own file",
 }
+_MTP_NAMES = {
+    "blk.0.nextn.eh_proj.weight": "mtp.fc.weight",
+    "blk.0.nextn.enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "blk.0.nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "blk.0.nextn.shared_head_norm.weight": "mtp.norm.weight",
+}
 # Tensors that the config stands for.
 _SETTINGS = {"rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"}
 
@@ -99,6 +105,16 @@ class GgufModel:
         for part in self.parts:
             _ = part.mapping
         return self.tensors
+
+    def mtp_tensors(self) -> dict[str, Tensor]:
+        """Those of the first layer after the model's own, by Qwen3.5's names. After `fetch`."""
+        layer = f"blk.{self._hyperparameters.depth}."
+        own = (entry for name, entry in self.entries.items() if name.startswith(layer))
+        tensors = {entry.name.replace(layer, "blk.0."): tensor_of(entry) for entry in own}
+        for restore in self._family.restorations:
+            restore(tensors, self.config)
+        names = {name: _MTP_NAMES.get(name) or self._family.name_of(name, 1) for name in tensors}
+        return {new.replace("model.", "mtp.", 1): tensors[old] for old, new in names.items() if new}
 
     def _joined(self, headers: list[GgufHeader]) -> list[TensorEntry]:
         entries = [entry for header in headers for entry in header.tensors]

@@ -21,6 +21,8 @@ from headlong.models.llama import Llama
 from headlong.models.qwen import Qwen3
 from headlong.models.qwen3_5 import Qwen35, Qwen35Moe
 
+# A checkpoint that has this has a head.
+MTP_WEIGHT = "mtp.fc.weight"
 _FAMILIES: dict[str, type[Llama]] = {
     "qwen3": Qwen3,
     "qwen3_5_text": Qwen35,

@@ -132,7 +132,7 @@ class BlockProposer(_FeatureProposer):
             return NO_DRAFT
         trained, options, size = self._trained, self._options, self._trained.block_size
         # A backlog says nothing of what a round takes.
-        work = [(self._networks[CONTEXT].costs, min(len(self._aux.unread), size))]
+        read = min(len(self._aux.unread), size)
         for rows in self._context_rows(context):
             yield rows
         with closing(context.sequence.branch()) as branch:
@@ -148,7 +148,10 @@ class BlockProposer(_FeatureProposer):
                 rows.source,
                 outputs=trained.span,
             )
-        self.work = [*work, (self._networks[BLOCK].costs, trained.span)]
+        self.work = [
+            (self._networks[CONTEXT].costs, read),
+            (self._networks[BLOCK].costs, trained.span),
+        ]
         acceptance = self._kept.of(probability_acceptance, self._sampled)
         self._paths = paths = BlockPaths(
             trained, scores, self._selector, acceptance, self._answer.copy(), context.uncached[-1]

@@ -70,6 +70,8 @@ class TreeGrowing:
         """`sequence` lends the slots. An accepted token saves `tpot` seconds."""
         selector, requests = self.selector, context.requests
         at_once = self.first.head.grow and selector.is_native and not (self.chain or self.rescored)
+        # Asking for the runner has its passes timed. Before that, its costs are only a prior.
+        self._tree, rows.runner = None, self.first.model.runner
         costs = (self.first if at_once else self.step).model.costs
         tree = _native.DraftTree(
             BUCKETS,
@@ -81,7 +83,6 @@ class TreeGrowing:
             context.costs.terms(requests, _MAX_NODES),
             by_probability=True,
         )
-        self._tree, rows.runner = None, self.first.model.runner
         slots = sequence.take_pending(min(2 * context.depth, _MAX_NODES))
         if at_once:
             rows.growth = TreeGrowth(

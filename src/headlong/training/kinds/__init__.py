@@ -1,8 +1,10 @@
-"""The kinds of drafter. A new one is a class here, and a schedule in speculative/trained."""
+"""The kinds of drafter. A new one is a class here, and a way to draft in speculative/trained."""
 
 import json
 
+from headlong.core.errors import HeadlongError
 from headlong.core.method import parse_choice
+from headlong.training.builder import NetworkBuilder
 from headlong.training.folder import RunFolder
 from headlong.training.kind import Kind
 from headlong.training.kinds.block import BlockKind
@@ -32,9 +34,13 @@ def parse_kind(spec: str) -> Kind:
     return parse_choice(spec, KINDS, "kind")
 
 
-def usual_kind(has_encoder: bool) -> Kind:
-    """The winners in docs/reference/benchmarks.md."""
-    return SmallKind() if has_encoder else Eagle3Kind()
+def usual_kind(builder: NetworkBuilder) -> Kind:
+    """The fastest in docs/reference/benchmarks.md that can be built for the target."""
+    try:
+        SmallKind().networks(builder)
+    except HeadlongError:
+        return Eagle3Kind()
+    return SmallKind()
 
 
 def unfinished_kind(folder: RunFolder) -> Kind | None:

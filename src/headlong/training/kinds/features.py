@@ -40,9 +40,9 @@ class FeatureKind(Kind):
     max_anchors = 64
 
     loss: str = weighting_option("decay")
-    temperature: float = temperature_option(0.7)
-    rate: float = rate_option(0.04)
-    rows: int = rows_option(1024)
+    temperature: float = temperature_option(0.5)
+    rate: float = rate_option(0.08)
+    rows: int = rows_option(768)
     shortlist: int = shortlist_option(8192)
     reads: tuple[int, ...] = layers_option("The layers whose outputs it reads; 0 embeds.", low=0)
     cross: tuple[int, ...] = layers_option(

@@ -11,7 +11,13 @@ from headlong.speculative.trained.sorted_exits import exit_names
 from headlong.training.attention import AttentionMask
 from headlong.training.batches import Batch
 from headlong.training.builder import NetworkBuilder
-from headlong.training.kind import CacheKind, chosen_layers, copied_layers, layers_option
+from headlong.training.kind import (
+    CacheKind,
+    chosen_layers,
+    copied_layers,
+    layers_option,
+    temperature_option,
+)
 from headlong.training.student import Student
 
 
@@ -27,6 +33,7 @@ class SmallKind(StepwiseKind):
 
     name = "small"
 
+    temperature: float = temperature_option(1.0)
     layers: tuple[int, ...] = layers_option("The target's layers that it starts from.")
 
     def networks(self, builder: NetworkBuilder) -> dict[str, DraftNetwork]:
