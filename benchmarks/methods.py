@@ -27,6 +27,7 @@ _VARIANTS = {
     "auto": ["auto", "auto:model=none", "auto:model={same}"],
     "model": ["model", "model:model=int8", "model:model={same}"],
     "slem": ["slem:model={other}"],
+    "slrs": ["slrs:model={other}"],
     "tli": ["tli:model={other}"],
     # They need a folder, a guide, a mixture or a diffusion model, and are measured with those.
     "hot-experts": [],

@@ -23,6 +23,7 @@ from headlong.checkpoint.block_formats import block_format
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.tensors import Tensor
 from headlong.models import find_architecture
+from headlong.models import operations as op
 
 CONFIGS = {
     "qwen3-4b": {
@@ -150,9 +151,13 @@ def backend_of(name, precision, dtype):
 
 def compiled(backend, rows):
     head, decoder = backend.decoder.head.kernel, backend.variants.decoder
+    hidden = decoder.program.hidden
+    # Only DFlash 2 has this operation.
+    taps, corrections = np.ones((2, hidden.width), np.float32), hidden.columns(0, hidden.width // 8)
     steps = [
         *decoder.program.with_attention_output().steps,
-        Step(Output("", decoder.program.hidden)),
+        Step(op.ConvolveBlock(hidden, op.Buffer(hidden.width), taps, corrections, 8)),
+        Step(Output("", hidden)),
     ]
     launches = decoder.executor.compile(steps, decoder.cache.storage).plan(rows)
     launches += head.plan(rows, project=True, sample=True) + head.plan_chosen(rows, 4 * rows)

@@ -221,7 +221,7 @@ def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for
         if drafter == "specdiff":
             return folder_of(rng.choice(MASKED))
         second = folder_of(rng.choice(["t5", "bart"] if backend.encoder else ["gpt2", "qwen3"]))
-        forms = [] if drafter in ("tli", "slem") else ["int4", "int8", "exit-1", "skip-1"]
+        forms = [] if drafter in ("tli", "slem", "slrs") else ["int4", "int8", "exit-1", "skip-1"]
         return rng.choice([folder, second, *forms])
 
     compared = 0

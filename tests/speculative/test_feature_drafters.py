@@ -133,16 +133,18 @@ def context_rows(monkeypatch):
     return seen
 
 
-def test_a_cached_prefix_keeps_the_drafters_keys_too(target, drafter, context_rows):
+@pytest.mark.parametrize(("name", "kept"), [("dflash", 12), ("eagle3", 11)])
+def test_a_cached_prefix_keeps_the_drafters_keys_too(target, drafter, context_rows, name, kept):
+    """EAGLE's keys for the last token were made with the token after it, which differs."""
     model, options = (
         load(target),
-        {"draft": f"trained:model={drafter('dflash')}", "max_new_tokens": 3},
+        {"draft": f"trained:model={drafter(name)}", "max_new_tokens": 3},
     )
     model.generate(PROMPT, **options)
     assert context_rows[0] == (12, 12)
     context_rows.clear()
     model.generate([*PROMPT, 7, 8, 9], **options)
-    assert context_rows[0] == (3, 14)
+    assert context_rows[0] == (3, kept + 3)
     # What was cached without it leaves a gap.
     model.generate(other := [9, *PROMPT], draft="none", max_new_tokens=3)
     context_rows.clear()
@@ -324,3 +326,13 @@ def test_a_gguf_files_head_is_the_one_that_was_converted(tmp_path, name):
     assert count
     np.testing.assert_allclose(logits[:count], logits[count:], atol=1e-3)
     assert "MTP head" in drafters_of(path)
+
+
+def test_an_arm_of_a_bandit_gets_the_hidden_states_unless_another_has_them(model, drafter):
+    first, second = (f"trained:model={drafter(name)};shape=chain" for name in ("eagle3", "dflash"))
+    result = model.generate(PROMPT, draft={"name": "bandit", "arms": first}, **ENDLESS)
+    assert result.stats.drafted > 0
+    assert answer_of(result) == answer_of(model.generate(PROMPT, draft="none", **ENDLESS))
+    with pytest.raises(HeadlongError, match="only one drafter that reads hidden states"):
+        model.generate(PROMPT, draft={"name": "bandit", "arms": f"{first}+{second}"})
+    assert scheduler_of(model).slots.in_use == 0

@@ -351,7 +351,7 @@ def test_mistakes_say_what_to_change(checkpoint, drafter_for, llama, folder, tmp
         (copy / name).write_bytes(change((copy / name).read_bytes()))
 
     damages = [
-        ("config.json", lambda b: b.replace(b'version": 1', b'version": 2'), "Upgrade Headlong"),
+        ("config.json", lambda b: b.replace(b'version": 1', b'version": 3'), "Upgrade Headlong"),
         ("drafter.safetensors", lambda b: b[:-9], "damaged or incomplete"),
         ("drafter.safetensors", lambda b: b.replace(b"Embed", b"Embex"), "damaged or incomplete"),
         ("drafter.safetensors", lambda b: b.replace(b"t.tokens", b"t.tokenx"), "damaged"),
@@ -376,6 +376,7 @@ def test_version_1_knows_a_model_by_this_fingerprint(t5):
 def test_version_1_names_these_parts():
     # A part that sets one of these cannot be stored.
     later = {
+        "Network": "feedback",
         "Projection": "quantizable scale",
         "Embed": "takes_vectors",
         "Linear": "routing",

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import asdict
 from unittest import mock
 
 import drafters
@@ -90,8 +91,9 @@ def test_the_engine_gives_the_logits_of_training(taught, checkpoint, tmp_path, f
 def test_it_learns_and_keeps_the_answer(checkpoint, tmp_path, spec):
     by_heart = f"{spec}{',' if ':' in spec else ':'}temperature=0,rate=0.2"
     folder = drafters.train(checkpoint(), tmp_path / "drafter", by_heart, 70)
-    model, prompts = headlong.load(checkpoint(), threads=1), drafters.sentences(24)[:8]
-    options = {"max_new_tokens": 20, "batch_size": 3}
+    # The drafter would not read a prompt that plain decoding had cached.
+    model = headlong.load(checkpoint(), threads=1, reuse_prefixes=False)
+    prompts, options = drafters.sentences(24)[:8], {"max_new_tokens": 20, "batch_size": 3}
     plain = model.generate_batch(prompts, draft="none", **options)
     chains = model.generate_batch(prompts, draft=f"trained:model={folder},shape=chain", **options)
     trees = model.generate_batch(prompts, draft=str(folder), **options)
@@ -176,15 +178,15 @@ def test_what_needs_an_input_says_so(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("spec", ["dflash:reads=0+1,loss=near,markov=5", "block:span=3,layers=2"])
 def test_without_a_kind_a_run_resumes_as_what_it_was(checkpoint, tmp_path, spec):
-    def weights(name):
-        return next((tmp_path / name).glob("*.safetensors")).read_bytes()
-
     drafters.train(checkpoint(), tmp_path / "drafter", spec, 2, 24, "--keep-state")
     given = drafters.arguments(checkpoint(), tmp_path / "drafter", spec, 30)
     del given[given.index("--kind") : given.index("--kind") + 2]
-    before, outcome = weights("drafter"), drafters.invoke(*given)
+    outcome = drafters.invoke(*given)
+    assert outcome.exit_code == 0, outcome.output
     assert "Resuming at step 2." in outcome.output
-    assert weights("drafter") != before
+    assert "Step 30: " in outcome.output
+    config = json.loads((tmp_path / "drafter/config.json").read_text())
+    assert config["training"]["options"] == json.loads(json.dumps(asdict(parse_kind(spec))))
 
 
 def test_overwriting_leaves_no_weights_of_the_other_layout(checkpoint, tmp_path):

@@ -3,6 +3,7 @@
 import functools
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from headlong.backends.draft_heads import build_draft_heads
 from headlong.sampling.selector import TokenSelector
 from headlong.speculative.draft_models.layer_skip import VariantModel
 from headlong.speculative.drafter import DraftContext
+from headlong.speculative.trained import sorted_exits
 from headlong.speculative.trained.kinds import WRITERS
 from headlong.speculative.trained.round import DraftRound
 from headlong.speculative.trained.stopping import RULES
@@ -101,7 +103,7 @@ def test_the_frozen_layers_in_pytorch_give_the_targets_own_states(taught, family
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [name for name in KINDS if name != "sorted"])
 def test_a_round_on_the_engine_equals_training(taught, family, name):
     teacher, examples = taught(family)
     kind, anchors = parse_kind(f"{name}:span=4"), [3, 11]
@@ -124,6 +126,39 @@ def test_a_round_on_the_engine_equals_training(taught, family, name):
         for options, expected in zip(columns, probabilities[place], strict=True):
             tokens, found = zip(*options, strict=True)
             np.testing.assert_allclose(found, expected[list(tokens)], rtol=0.05)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_token_leaves_at_the_first_sure_exit_as_it_was_trained(taught, family, monkeypatch):
+    teacher, examples = taught(family)
+    design = whole_design(parse_kind("sorted:span=8,layers=1+2"), teacher)
+    student, batch = Student(design, teacher.architecture.heads, CPU), batch_at(examples, [3], 8)
+
+    def drafted(sure, unsure=0):
+        monkeypatch.setattr(sorted_exits, "_SURE", sure)
+        monkeypatch.setattr(sorted_exits, "_UNSURE", unsure)
+        current, sequence = native_round(teacher, design, PROMPTS[0], examples[0], 3)
+        with closing(sequence), closing(current):
+            finished(WRITERS["sorted"](SimpleNamespace(runners=design.networks), current))
+        return current
+
+    assert len(drafted(0, unsure=1).columns) == 1
+    tops = [options[0][1] for options in drafted(0).columns]
+    left = set()
+    for sure in 0, *tops[1:3], np.median(tops), 2:
+        current = drafted(sure)
+        batch.ahead[0, 0] = torch.tensor(current.tokens[1:])
+        exits = student.run_nested(AttentionMask(batch), batch.inputs)
+        first, last = (student.logits(one)[0, 0].softmax(-1).detach().numpy() for one in exits)
+        for options, early, late in zip(current.columns, first, last, strict=True):
+            tokens, found = map(list, zip(*options, strict=True))
+            if is_early := np.allclose(found, early[tokens], rtol=0.05, atol=0):
+                assert 1.05 * early.max() >= sure
+            else:
+                assert 0.95 * early.max() < sure
+                np.testing.assert_allclose(found, late[tokens], rtol=0.05)
+            left.add(is_early)
+    assert left == {True, False}
 
 
 @pytest.mark.parametrize("family", ["llama-biased", "t5"])

@@ -254,7 +254,7 @@ def test_a_run_is_not_mixed_with_another(checkpoint, out):
         with pytest.raises(HeadlongError, match=f"started with other {name}"):
             train(*given)
     run = out / "training/run.json"
-    run.write_text(json.dumps(json.loads(run.read_text()) | {"format_version": 2}))
+    run.write_text(json.dumps(json.loads(run.read_text()) | {"format_version": 3}))
     with pytest.raises(HeadlongError, match="later release"):
         train(checkpoint(), out)
     train(checkpoint(), out, "heads", 1, 24, "--overwrite")

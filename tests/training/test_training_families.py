@@ -23,6 +23,6 @@ def test_a_trained_drafter_drafts(checkpoint, drafter_for, family, kind):
 
 @pytest.mark.parametrize("family", ["granitemoe", "lfm2", "gemma4", "phi3"])
 def test_layers_that_a_drafter_cannot_hold_are_refused_at_once(checkpoint, tmp_path, family):
-    with pytest.raises(headlong.HeadlongError, match="Train the kind mlp or heads"):
+    with pytest.raises(headlong.HeadlongError, match="Train the kind eagle3, dflash, mlp or heads"):
         drafters.train(checkpoint(family), tmp_path / "drafter")
     assert not (tmp_path / "drafter").exists()

@@ -2,9 +2,21 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from headlong.core.batch import Floats, SequenceState
+
+
+class DrafterKV(NamedTuple):
+    """The positions for which a drafter has KV."""
+
+    runs: tuple[range, ...] = ()
+    # Whether a token's KV depends on the next token too, as in EAGLE.
+    reads_next: bool = False
+
+    def within(self, length: int) -> "DrafterKV":
+        cut = (range(run.start, min(run.stop, length - self.reads_next)) for run in self.runs)
+        return self._replace(runs=tuple(filter(None, cut)))
 
 
 class AuxStates(SequenceState):
@@ -16,8 +28,7 @@ class AuxStates(SequenceState):
         # The states of the last committed tokens, and by slot those of pending rows.
         self.unread = deque[Floats]()
         self.pending: dict[int, Floats] = {}
-        # By drafter: the positions for which it has KV.
-        self.cached: dict[object, tuple[range, ...]] = {}
+        self.cached: dict[object, DrafterKV] = {}
 
     def collect(self, layers: tuple[int, ...], most: int | None) -> None:
         """From now on. Only the `most` latest unread states are kept."""
@@ -39,9 +50,7 @@ class AuxStates(SequenceState):
         self.cached = self.branch(length).cached
 
     def branch(self, length: int) -> Self:
-        """It collects nothing. The last token's KV may depend on a next one, which may change."""
+        """It collects nothing."""
         branch = type(self)()
-        for drafter, runs in self.cached.items():
-            cut = (range(run.start, min(run.stop, length - 1)) for run in runs)
-            branch.cached[drafter] = tuple(filter(None, cut))
+        branch.cached = {drafter: kv.within(length) for drafter, kv in self.cached.items()}
         return branch

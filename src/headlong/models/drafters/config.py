@@ -23,6 +23,8 @@ def drafter_kind(config: Config) -> str | None:
     classes = str(config.values.get("architectures")).lower()
     if named := [kind for kind in _BY_CLASS if kind in classes]:
         return named[0]
+    if config.has("dflash_config"):
+        return "dflash"
     # EAGLE-3's own checkpoints call themselves Llama.
     return "eagle3" if config.has("draft_vocab_size") else None
 

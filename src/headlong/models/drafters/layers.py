@@ -16,7 +16,7 @@ from headlong.models.drafters.design import HEAD, TOKENS, DraftTarget
 from headlong.models.layers import Layers
 from headlong.models.llama import Llama
 from headlong.models.rotary import rope_table
-from headlong.models.settings import integers, layer_types
+from headlong.models.settings import integers
 
 _COMPARED_TOKENS = 64
 # The cosine between stored embeddings and the target's: above the first they are a copy, which the
@@ -51,10 +51,7 @@ class DrafterLayers(Llama):
         return False
 
     def widest_window(self) -> int | None:
-        if not self.config.has("layer_types"):
-            return None
-        kinds = layer_types(self.config, self.depth, ["full_attention", "sliding_attention"])
-        return None if "full_attention" in kinds else self.window()
+        return None if None in self.windows else self.window()
 
     def rope(self, sliding: bool, head_size: int) -> op.RopeTable:
         return rope_table(self.config, head_size, partial=True)

@@ -15,6 +15,7 @@ from headlong.core.draft import Draft, DraftSampling
 from headlong.core.errors import HeadlongError
 from headlong.core.method import choice_option, text_option
 from headlong.core.request import Request
+from headlong.kvcache.sequence import CachedSequence
 from headlong.speculative.drafter import MAX_DRAFT_TOKENS, DraftContext, DrafterState, DraftMethod
 from headlong.speculative.registry import DRAFTERS, choose_drafter
 from headlong.speculative.target import Target
@@ -155,6 +156,10 @@ class _BanditState(DrafterState):
         # No speed is known to be the highest, so the highest so far stands in for it.
         self._span = 0.0 if self._by_speed else max(*options.depths(), 1)
         self._round: _BanditRound | None = None
+
+    def attach(self, sequence: CachedSequence) -> None:
+        for state in self._states:
+            state.attach(sequence)
 
     def propose(self, context: DraftContext) -> Draft | Steps[Draft]:
         if self._round is not None and self._round.tokens:

@@ -11,8 +11,9 @@ import numpy as np
 from headlong.core import _native
 from headlong.core.batch import SequenceRows, Steps
 from headlong.core.draft import NO_DRAFT, Draft, Origin
+from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
-from headlong.kvcache.aux_states import AuxStates
+from headlong.kvcache.aux_states import AuxStates, DrafterKV
 from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
 from headlong.models.drafters.design import BLOCK, CONTEXT, STEP, TokenClusters
 from headlong.speculative.drafter import DraftContext
@@ -44,10 +45,12 @@ class _FeatureProposer(NetworkProposer):
 
     def attach(self, sequence: CachedSequence) -> None:
         trained, slots = self._trained, sequence.held[0]
-        self._aux = sequence.states.of(AuxStates)
+        if (aux := sequence.states.of(AuxStates)).layers is not None:
+            raise HeadlongError("A request can have only one drafter that reads hidden states.")
+        self._aux = aux
         most = min(trained.window or _MAX_UNREAD, _MAX_UNREAD) if trained.aux_layers else 1
         self._aux.collect(trained.aux_layers, most)
-        runs = self._aux.cached.get(trained.key, ())
+        runs = self._aux.cached.get(trained.key, DrafterKV()).runs
         self._table = _native.SlotTable([s for run in runs for s in slots[run.start : run.stop]])
 
     def _can_draft(self, context: DraftContext) -> bool:
@@ -75,9 +78,10 @@ class _FeatureProposer(NetworkProposer):
                 vectors=np.array([aux.unread.popleft() for _ in range(count)]),
             )
             yield rows
-            self._table, runs = table, list(aux.cached.get(key, ()))
+            self._table, runs = table, list(aux.cached.get(key, DrafterKV()).runs)
             start = runs.pop().start if runs and runs[-1].stop == first else first
-            aux.cached[key] = (*runs, range(start, first + count))
+            runs.append(range(start, first + count))
+            aux.cached[key] = DrafterKV(tuple(runs), reads_next=not self._trained.block_size)
 
 
 class AutoregressiveProposer(_FeatureProposer):
