@@ -33,7 +33,7 @@ STAND_INS = {
     "google/flan-t5-base": FLAN,
     r"\bINPUT\b": "rows.jsonl",
     r"headlong train (google-t5/t5-small|HuggingFaceTB/\S+)": r"\g<0> --steps 2 --max-new-tokens 8",
-    "--minutes 60": "--minutes 0.5",
+    "--minutes 60": "--minutes 4",
     "--steps 4000": "--steps 2",
     "--kind filter": "--kind filter --minutes 0.2",
     r"headlong bench": "headlong bench --rows 1 --concurrency 2 --max-new-tokens 8",
