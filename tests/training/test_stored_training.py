@@ -93,26 +93,23 @@ def resumed_diffusion():
     return logprobs_of("unfinished/diffusion")
 
 
-@pytest.mark.parametrize("case", EXPECTED["drafters"])
-def test_a_drafter_guesses_what_it_guessed(case):
-    assert drafted(*case.split()) == EXPECTED["drafters"][case]
+DRAFTS = [*EXPECTED["drafters"].items(), *EXPECTED_LATER["drafters"].items()]
 
 
-def test_a_drafters_run_goes_on_from_its_weights_and_optimiser():
-    output, lengths = resumed_drafter()
+@pytest.mark.parametrize(("case", "expected"), DRAFTS, ids=[case for case, _ in DRAFTS])
+def test_a_drafter_guesses_what_it_guessed(case, expected):
+    assert drafted(*case.split()) == expected
+
+
+@pytest.mark.parametrize(
+    ("resumed", "expected", "tolerance"),
+    [(resumed_drafter, EXPECTED, 2e-5), (resumed_features, EXPECTED_LATER, 1e-3)],
+    ids=["version 1", "version 2"],
+)
+def test_a_drafters_run_goes_on_from_its_weights_and_optimiser(resumed, expected, tolerance):
+    output, lengths = resumed()
     assert "Resuming at step 10." in output
-    assert lengths == pytest.approx(EXPECTED["resumed drafter"], rel=2e-5)
-
-
-@pytest.mark.parametrize("case", EXPECTED_LATER["drafters"])
-def test_a_drafter_of_version_2_guesses_what_it_guessed(case):
-    assert drafted(*case.split()) == EXPECTED_LATER["drafters"][case]
-
-
-def test_a_run_of_version_2_goes_on_from_its_weights_and_optimiser():
-    output, lengths = resumed_features()
-    assert "Resuming at step 10." in output
-    assert lengths == pytest.approx(EXPECTED_LATER["resumed drafter"], rel=1e-3)
+    assert lengths == pytest.approx(expected["resumed drafter"], rel=tolerance)
 
 
 def test_a_run_of_version_1_resumes_without_its_kind():
