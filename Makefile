@@ -12,7 +12,7 @@ RUNTIME = $(shell $(CXX) -print-file-name=lib$(notdir $(SANITIZED)).so)
 demo: .venv/.built
 	$(BIN)/python examples/proofread.py
 
-test: lint test-amx build/oracles
+test: lint test-amx build/oracles build/clients
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Runs the AMX kernels on their model, and on the unit where there is one.
@@ -92,6 +92,11 @@ format: .venv/.built .venv/.dev
 
 build/oracles: .venv/.tools
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ --group oracles
+	touch $@
+
+build/clients: .venv/.tools
+	$(PYTHON) -m venv --without-pip $@
+	$(BIN)/pip --python $@/bin/python install --quiet --no-compile --group clients
 	touch $@
 
 .NOTPARALLEL:

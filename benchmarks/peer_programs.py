@@ -107,6 +107,23 @@ def gguf_file(name: str, kind: str, source: Path, converted: Path) -> Path:
 
 
 @contextmanager
+def llama_server(weights: Path, threads: int, source: Path, *flags: object) -> Iterator[str]:
+    """Its address. `source` is llama.cpp's folder, with a native build of its server in `build`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = f"http://127.0.0.1:{port}"
+    command = [source / "build/bin/llama-server", "--model", weights, "--threads", threads]
+    # Saving old prompts to a second cache only costs time when each is met once.
+    command += ["--host", "127.0.0.1", "--port", port, "--cache-ram", 0, "--offline", *flags]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as server:
+        try:
+            _await_health(address, server)
+            yield address
+        finally:
+            server.terminate()
+
+
+@contextmanager
 def llama_cpp(
     name: str,
     threads: int,
@@ -116,19 +133,11 @@ def llama_cpp(
     converted: Path,
     clients: int = 1,
 ) -> Iterator[Contender]:
-    """`source` is llama.cpp's folder, with a native build of its server in `build`."""
     import transformers
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     weights = gguf_file(name, kind, source, converted)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = f"http://127.0.0.1:{port}"
-    command = [source / "build/bin/llama-server", "--model", weights, "--threads", threads]
-    command += ["--host", "127.0.0.1", "--port", port, "--parallel", clients]
-    command += ["--ctx-size", 2048 * clients]
-    # Saving old prompts to a second cache only costs time when each is met once.
-    command += ["--flash-attn", "on", "--cache-ram", 0, "--offline", *flags]
+    usual = "--parallel", clients, "--ctx-size", 2048 * clients, "--flash-attn", "on"
 
     def answer(prompt: str, limit: int) -> Output:
         asked = {"prompt": prompt_ids(tokenizer, prompt), "n_predict": limit, "temperature": 0}
@@ -136,12 +145,8 @@ def llama_cpp(
         passes = len(reply["tokens"]) - reply["timings"].get("draft_n_accepted", 0)
         return Output(reply["content"], reply["tokens"], max(1, passes))
 
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as server:
-        try:
-            _await_health(address, server)
-            yield from_clients(answer, clients)
-        finally:
-            server.terminate()
+    with llama_server(weights, threads, source, *usual, *flags) as address:
+        yield from_clients(answer, clients)
 
 
 def ask(url: str, body: dict[str, Any] | None = None) -> Any:

@@ -24,6 +24,13 @@ LLAMA_SETTINGS: dict[str, dict[str, list[str]]] = {
     "code-edit": {"n-grams 2, 12": [*_SHORT_NGRAMS, "12"], "n-grams 12, 48": _NGRAMS},
     "chat": {"plain": [], "n-grams 2, 4": [*_SHORT_NGRAMS, "4"]},
     "prefill": {"plain": []},
+    "agent": {
+        "plain": [],
+        "n-grams 2, 4": [*_SHORT_NGRAMS, "4"],
+        "n-grams 2, 12": [*_SHORT_NGRAMS, "12"],
+        "n-grams 12, 48": _NGRAMS,
+        "n-grams 2, 12, no flash attention": [*_SHORT_NGRAMS, "12", "--flash-attn", "off"],
+    },
 }
 _LLAMA_TASKS = ("chat", "proofread", "code-edit")
 # On two cores, even these take the larger model most of an hour.

@@ -15,7 +15,7 @@ from benchmarks.race import race
 from benchmarks.workloads import WORKLOADS, add_row_arguments
 from headlong.backends.machine import usable_cores
 
-_THEIR_PRECISIONS = {"bfloat16": "bf16", "int8": "q8_0"}
+THEIR_PRECISIONS = {"bfloat16": "bf16", "int8": "q8_0"}
 # In one turn, each client sends this many requests.
 _ROUNDS = {"proofread": 4, "code-edit": 1}
 
@@ -70,7 +70,7 @@ def play(name: str, clients: int, given: argparse.Namespace) -> str:
             contenders[draft] = served(address, clients)
         if clients == 1:
             contenders["library"] = ours(workload.model, threads, {}, precision=given.precision)
-        kind, places = _THEIR_PRECISIONS[given.precision], (given.llama_cpp, given.converted)
+        kind, places = THEIR_PRECISIONS[given.precision], (given.llama_cpp, given.converted)
         settings = {**LLAMA_SETTINGS[name], "plain": []} if clients > 1 else LLAMA_SETTINGS[name]
         for setting, options in settings.items():
             peer = llama_cpp(workload.model, threads, kind, options, *places, clients)
@@ -91,7 +91,7 @@ def main() -> None:
     add_row_arguments(parser)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its folder")
     parser.add_argument("--converted", type=Path, default=Path("build/peers"))
-    parser.add_argument("--precision", choices=list(_THEIR_PRECISIONS), default="bfloat16")
+    parser.add_argument("--precision", choices=list(THEIR_PRECISIONS), default="bfloat16")
     parser.add_argument("--workloads", nargs="+", choices=list(_ROUNDS), default=list(_ROUNDS))
     parser.add_argument("--clients", nargs="+", type=int, default=[1, 8])
     given = parser.parse_args()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 SMALL_CHAT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CHAT_3B = "HuggingFaceTB/SmolLM3-3B"
+TOOL_MODEL = "ibm-granite/granite-4.0-350m"
 SMALL_T5 = "google-t5/t5-small"
 
 

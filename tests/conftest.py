@@ -4,6 +4,7 @@ import os
 import shutil
 
 import drafters
+import families
 import hypothesis
 import naive
 import pytest
@@ -43,6 +44,20 @@ def checkpoint(tmp_path_factory):
         return tiny.save_checkpoint(tmp_path_factory.mktemp(kind), kind, dtype)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    @functools.cache
+    def make(name):
+        return families.save_family(tmp_path_factory.mktemp("family"), families.FAMILIES[name])
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def family(family_folder):
+    return functools.cache(lambda name: headlong.load(family_folder(name)))
 
 
 @pytest.fixture(scope="session")

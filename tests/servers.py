@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 
+import anthropic
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,6 +27,15 @@ class Server:
             max_retries=0,
             timeout=120,
             http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def anthropic(self, key=None):
+        return anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}",
+            api_key=key or self.key or "unused",
+            max_retries=0,
+            timeout=120,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
     def begin(self, path, body=None, headers=None):

@@ -13,6 +13,7 @@ from headlong.speculative.drafter import DraftContext
 from headlong.speculative.target import Target, TenantState
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 GPT2 = "openai-community/gpt2"
 BART = "facebook/bart-large-cnn"
 T5 = "google-t5/t5-small"

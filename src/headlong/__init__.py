@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from headlong.core.custom import Context, Drafter, Guide
 from headlong.core.errors import HeadlongError, HeadlongWarning
-from headlong.core.result import Chunk, Hypothesis, Logprob, Result, Stats
+from headlong.core.result import Chunk, Hypothesis, Logprob, Result, Stats, ToolCall, ToolCallDelta
 from headlong.editing.result import Edit, Skipped
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ __all__ = [
     "Result",
     "Skipped",
     "Stats",
+    "ToolCall",
+    "ToolCallDelta",
     "custom_generate",
     "load",
 ]

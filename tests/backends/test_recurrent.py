@@ -154,8 +154,8 @@ def test_states_count_against_the_budgets_of_slots(checkpoint):
         [some_tokens(20, seed) for seed in range(6)], max_new_tokens=9, draft="none"
     )
     assert max(running) == 2
-    assert len(prefixes._kept) * 29 < state_slots / 2
-    assert all(kept.states[RecurrentState].held_slots > 0 for kept in prefixes._kept)
+    assert 0 < len(prefixes._trees.kept) * 29 < state_slots / 2
+    assert all(kept.states[RecurrentState].held_slots > 0 for kept in prefixes._trees.kept)
 
 
 def test_long_rope_runs_the_earlier_rows_again_only_once(checkpoint, rerun):

@@ -89,7 +89,7 @@ def test_run_answers_each_line(t5, tmp_path):
     assert [row["text"] for row in rows] == [
         t5.generate(TO_GERMAN.format(input=s)).text for s in sentences
     ]
-    assert (done.stdout, rows[0]["format_version"]) == ("", 1)
+    assert (done.stdout, rows[0]["format_version"]) == ("", 2)
 
 
 def test_run_reports_bad_rows_and_goes_on(t5):

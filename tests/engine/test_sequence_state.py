@@ -130,7 +130,7 @@ def _no_states():
 def hashing(llama):
     def make(on_row=lambda token: None, reuse_prefixes=False):
         backend = Backend(HashRunner(on_row), None, VOCABULARY, 1, 9999, 2, 1, 0.1)
-        scheduler = Scheduler(backend, reuse_prefixes)
+        scheduler = Scheduler(backend, None if reuse_prefixes else 0)
         scheduler.prefill_rows = 4, 4
         return RequestRunner(llama._runner.builder, scheduler)
 

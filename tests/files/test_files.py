@@ -123,7 +123,7 @@ def test_no_column_is_lost_to_a_result_s_field():
         "input_line": "\ud800\u2028",
         "error": "No.",
         "line": 4,
-        "format_version": 1,
+        "format_version": 2,
     }
 
 

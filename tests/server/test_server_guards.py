@@ -52,7 +52,16 @@ def refusal(server, path, body, headers=None):
         ({"max_tokens": 0}, "max_tokens"),
         ({"min_tokens": 2, "min_new_tokens": 3}, "min_tokens"),
         ({"top_k": -2}, "top_k"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "utmost"}, "reasoning_effort"),
+        ({"chat_template_kwargs": {"rounds": 10**9}}, "chat_template_kwargs.rounds"),
+        ({"chat_template_kwargs": {"tools": "a"}}, "chat_template_kwargs"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools"),
+        ({"tools": [{"name": 'a"}'}]}, "tools"),
+        ({"tools": [{"name": "a"}, {"name": "a"}]}, "tools"),
+        ({"tool_choice": {"type": "function"}}, "tool_choice"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "messages"),
+        ({"echo": True}, "echo"),
         ({"chat_template_kwargs": {"bos_token": "a"}}, "chat_template_kwargs.bos_token"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
@@ -245,9 +254,11 @@ def test_bad_flags_are_refused_before_the_model_loads(monkeypatch):
         invoke("serve", "model")
 
 
-def test_replicas_on_ray_serve(checkpoint, llama):
-    prompts = sentences(12)
-    with serving(checkpoint(), *ROOMY, "--ray", "local", "--replicas", 2, keys=["k"]) as server:
+def test_replicas_on_ray_serve(family_folder, family):
+    prompts, llama = sentences(12), family("hermes")
+    flags = (*ROOMY, "--ray", "local", "--replicas", 2, "--rate-limit", 15)
+    flags += ("--cors-origin", "http://localhost:5173")
+    with serving(family_folder("hermes"), *flags, keys=["k", "other"]) as server:
         assert len(descendants(server.process, "ray::ServeReplica")) == 2
         assert outside_addresses(server.process) == []
         assert refusal(server, "/v1/models", None, {"Authorization": ""})[0] == 401
@@ -259,6 +270,17 @@ def test_replicas_on_ray_serve(checkpoint, llama):
 
         with ThreadPoolExecutor(4) as pool:
             texts = list(pool.map(ask, prompts))
+        tool = {"name": "ping", "input_schema": {"type": "object", "properties": {}}}
+        asked = {"model": "m", "messages": user("a"), "max_tokens": 99, "tools": [tool]}
+        asked |= {"tool_choice": {"type": "tool", "name": "ping"}, "thinking": {"type": "disabled"}}
+        with server.anthropic() as client, client.messages.stream(**asked) as stream:
+            assert stream.get_final_message().content[0].name == "ping"
+        # The replicas share one count. It allows one more in each four seconds.
+        other = {"Authorization": "Bearer other", "Origin": "http://localhost:5173"}
+        other["Content-Type"] = "application/json"
+        replies = [server.ask("/tokenize", '{"content": "a"}', other) for _ in range(24)]
+        assert 15 <= [status for status, _, _ in replies].count(200) <= 20
+        assert replies[-1][1]["Access-Control-Allow-Origin"] == other["Origin"]
         # If its replica did not hear that it left, the server could not end.
         leaver = server.begin(COMPLETE, json.dumps(ENDLESS | {"stream": True}))
         assert leaver.getresponse().readline().startswith(b"data: ")
@@ -266,4 +288,5 @@ def test_replicas_on_ray_serve(checkpoint, llama):
         workers = server.process.children(recursive=True)
     assert server.process.returncode == 0
     assert psutil.wait_procs(workers, timeout=30)[1] == []
-    assert texts == [result.text for result in llama.generate_batch(prompts, max_new_tokens=16)]
+    expected = llama.generate_batch(prompts, max_new_tokens=16, raw=True)
+    assert texts == [result.text for result in expected]

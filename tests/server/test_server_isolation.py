@@ -10,9 +10,8 @@ from support import scheduler_of
 from tiny import END
 
 import headlong
-from headlong.server import exchange, tenants
+from headlong.server import completions, exchange, replies, tenants
 from headlong.server.app import build_app
-from headlong.server.replies import Reply
 from headlong.server.settings import Settings
 from headlong.speculative.draft_models.assistants import Assistants
 from headlong.speculative.retrieval.ngrams import NGrams
@@ -64,11 +63,11 @@ def test_the_event_loop_neither_parses_nor_tokenises_nor_formats(llama, monkeypa
     app = build_app(llama, Settings(name="m"))
     places = [
         (exchange, "parse_body"),
-        (exchange, "parse_request"),
-        (exchange, "encode" if stream else "encode_reply"),
+        (completions, "parse_request"),
+        (replies, "encode") if stream else (exchange, "encode_reply"),
         (tokenizing, "_encode"),
-        (Reply, "usage"),
-        (Reply, "_choices"),
+        (completions.TextReply, "usage"),
+        (completions.TextReply, "_choices"),
     ]
     seen = [threads_in(monkeypatch, *place) for place in places]
     body = {"prompt": "the", "prediction": "cat", "logprobs": 2, "draft": "none", "stream": stream}
@@ -229,6 +228,7 @@ def test_a_salt_in_common_does_not_join_different_users(llama):
 
 def test_many_salts_take_bounded_memory(checkpoint, weaker, monkeypatch):
     monkeypatch.setattr(tenants, "MAX_SALTS", 2)
+    monkeypatch.setattr(tenants, "MAX_SEQUENCES", 32)
     model = headlong.load(checkpoint())
     settings = Settings(name="m", options={"draft": f"model:model={weaker}"})
     app, scheduler = build_app(model, settings), scheduler_of(model)

@@ -195,9 +195,11 @@ def test_a_schema_holds_against_a_prediction_in_a_batch(create, chat):
 
 def test_errors_reach_the_client_as_its_own_classes(create):
     tool = {"type": "function", "function": {"name": "f"}}
-    with pytest.raises(openai.BadRequestError, match="'tools' is not supported") as refused:
+    with pytest.raises(openai.BadRequestError, match="no place for tools"):
         create(tools=[tool])
-    assert (refused.value.param, refused.value.code) == ("tools", "unsupported_parameter")
+    with pytest.raises(openai.BadRequestError, match="'functions' is not supported") as refused:
+        create(functions=[tool["function"]])
+    assert (refused.value.param, refused.value.code) == ("functions", "unsupported_parameter")
     with pytest.raises(openai.NotFoundError) as refused:
         create(model="other")
     assert refused.value.code == "model_not_found"

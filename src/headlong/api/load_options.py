@@ -65,6 +65,9 @@ class LoadOptions:
     reuse_prefixes: Annotated[bool, LOADING, SPEED_ONLY, NO_TRAIN] = option(
         True, checks.flag, "Keep the KV cache of recent prompts, for later ones that start alike."
     )
+    prefix_cache_mb: Annotated[int | None, LOADING, SPEED_ONLY, NO_TRAIN] = option(
+        None, checks.integer, "The prefix cache's budget in MiB; by default, a quarter of memory."
+    )
     trust_remote_code: Annotated[bool, LOADING, NO_TRAIN] = option(
         False, checks.flag, "Let the checkpoint run Python code of its own."
     )
@@ -78,6 +81,11 @@ class LoadOptions:
     @property
     def quantized(self) -> bool:
         return self.precision in ("int8", "int4")
+
+    @property
+    def prefix_bytes(self) -> int | None:
+        megabytes = self.prefix_cache_mb if self.reuse_prefixes else 0
+        return megabytes and megabytes * 2**20
 
     @property
     def names_a_gpu(self) -> bool:

@@ -190,7 +190,7 @@ def _assemble(
     builder = RequestBuilder(
         prompts, defaults, backend.vocabulary_size, positions or MAX_ANSWER_LENGTH
     )
-    scheduler = Scheduler(backend, options.reuse_prefixes)
+    scheduler = Scheduler(backend, options.prefix_bytes)
     supply_assistants(scheduler.target, options, loaded.placement, tokenizer)
     supply_examples(scheduler.target, builder)
     return Model(RequestRunner(builder, scheduler), loaded.placement)

@@ -1,21 +1,31 @@
 """A loaded model, and the ways to ask it for answers."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import ExitStack, aclosing, closing
 from functools import cached_property
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from headlong.api.assistants import AssistantHandle, register
+from headlong.api.engine_thread import chunks_of
 from headlong.api.placement import Placement
 from headlong.api.prompts import Prompt
 from headlong.api.runner import RequestRunner, Task
+from headlong.api.scoring import score_continuation
 from headlong.api.traces import tracing
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
-from headlong.core.result import Chunk, Result
+from headlong.core.result import Chunk, Logprob, Result
 from headlong.editing.briefs import choose_brief
 from headlong.editing.result import Edit
 from headlong.files.document import document_of
@@ -86,6 +96,23 @@ class Model:
         with ExitStack() as traced:
             runner = traced.enter_context(tracing(self._runner, trace))
             return chunks(runner.prepare(prompt, with_named_draft(options)), traced.pop_all())
+
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Result:
+        """`generate` for asyncio. Cancelling it stops the work."""
+        named = with_named_draft(options)
+        async with aclosing(chunks_of(self._runner, prompt, named, streams=False)) as chunks:
+            (result,) = [chunk.result async for chunk in chunks if chunk.result]
+        return result
+
+    def astream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Chunk, None]:
+        """`stream` for asyncio. Cancelling, closing or dropping it stops the work."""
+        return chunks_of(self._runner, prompt, with_named_draft(options), streams=True)
+
+    def score(
+        self, prompt: Prompt, continuation: str | Sequence[int], **options: Any
+    ) -> list[Logprob]:
+        """The log-probability of each token of a continuation: a text, or token ids."""
+        return score_continuation(self._runner, prompt, continuation, options)
 
     def generate_batch(
         self,

@@ -3,16 +3,24 @@
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
+from headlong.api.infill import Gap, InfillFormat
+from headlong.chat.described import DescribedFormat
+from headlong.chat.detection import format_of
+from headlong.chat.formats import ChatFormat
+from headlong.chat.history import with_calls_shown
+from headlong.chat.turn import AssistantTurn, section_after
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, HeadlongWarning, TooLongError, brief
 from headlong.core.options import Options
-from headlong.core.request import shared_length
+from headlong.core.request import Section, shared_length
+from headlong.core.tools import offered_tools
 from headlong.tokenizer.base import Tokenizer
-from headlong.tokenizer.chat import template_messages
+from headlong.tokenizer.chat import ChatTemplate, template_messages
 from headlong.tokenizer.counting import TokenCounter
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -25,6 +33,8 @@ CHARACTERS_PER_TOKEN = 64
 MIN_PREDICTION_TOKENS = 2**14
 # Without max_new_tokens, an answer may be twice as long as its input, and at least this long.
 USUAL_ANSWER_TOKENS = 256
+# More than any template takes to begin the model's message.
+_OPENING_TOKENS = 32
 
 
 class Encoded(NamedTuple):
@@ -35,6 +45,11 @@ class Encoded(NamedTuple):
     continued: bool
     # The prompt's characters that the tokenizer drops or replaces, each once.
     dropped: str = ""
+    # For a chat: the message that is asked for, and more text to draft it from.
+    turn: AssistantTurn | None = None
+    excerpts: Sequence[int] = ()
+    # Further tokens that end the answer.
+    ends: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,32 @@ class PromptEncoder:
     def most_characters(self) -> int:
         return CHARACTERS_PER_TOKEN * self.context_length
 
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return format_of(self.tokenizer)
+
+    def turn(self, options: Options, tokens: Sequence[int], section: Section) -> AssistantTurn:
+        own = self.chat_format
+        if isinstance(own, DescribedFormat):
+            own = replace(own, prompt=self._end_of(tokens))
+        return AssistantTurn(own, self.tokenizer, options, section)
+
+    def _end_of(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens[-_OPENING_TOKENS:], special=True)
+
     def encode(self, prompt: object, options: Options) -> Encoded:
+        encoded = self._encode(prompt, options)
+        for_chat = offered_tools(options.tools, options.tool_choice), options.continue_final_message
+        if encoded.turn is None and any(for_chat):
+            name = "tools" if for_chat[0] else "continue_final_message"
+            raise HeadlongError(f"{name} needs chat messages, and a model with a chat template.")
+        return encoded
+
+    def _encode(self, prompt: object, options: Options) -> Encoded:
+        if options.suffix is not None:
+            prompt = Gap(checks.text("With a suffix, the prompt", prompt), options.suffix)
+        if isinstance(prompt, Gap):
+            return self._encode_gap(prompt, options)
         if isinstance(prompt, str):
             text = checks.text("The prompt", prompt)
             if options.raw or not self.tokenizer.is_chat_model:
@@ -91,21 +131,56 @@ class PromptEncoder:
         dropped = self._dropped(text, tokens)
         return Encoded(self._in_language(tokens, options), 0, not self.has_encoder, dropped)
 
+    def _encode_gap(self, gap: Gap, options: Options) -> Encoded:
+        infill = InfillFormat.of(self.tokenizer)
+        tokens = infill.tokens(self.tokenizer, gap, self.most_tokens + 1)
+        if len(tokens) > self.most_tokens and not options.truncate:
+            raise self._too_long("too many tokens", ["set truncate to cut it"])
+        if len(tokens) > self.most_tokens:
+            tokens = infill.tokens(self.tokenizer, gap, self._cut_length(options))
+        return Encoded(tokens, 0, True, ends=infill.end_tokens(self.tokenizer))
+
     def _encode_messages(self, messages: list[dict[str, Any]], options: Options) -> Encoded:
+        template, variables = self._template(options)
+        messages = with_calls_shown(messages, self.chat_format.syntax, template.source)
         try:
-            return self._encode_chat(messages, options)
+            return self._encode_chat(messages, template, variables, options)
         except HeadlongError:
             if all("content" in message for message in messages):
                 raise
         # OpenAI's clients send a null content, and many templates fail on a message without one.
-        return self._encode_chat([{"content": "", **message} for message in messages], options)
+        messages = [{"content": "", **message} for message in messages]
+        return self._encode_chat(messages, template, variables, options)
 
-    def _encode_chat(self, messages: list[dict[str, Any]], options: Options) -> Encoded:
-        template, counter = self.tokenizer.chat_template, TokenCounter(self.tokenizer)
+    def _template(self, options: Options) -> tuple[ChatTemplate, dict[str, object]]:
+        """With its variables."""
+        template = self.tokenizer.chat_template
         if options.raw or template is None:
             cause = "raw=True turns off the" if options.raw else "This model has no"
             raise HeadlongError(f"{cause} chat template, so the prompt must be a string.")
         variables = json.loads(options.chat_template_kwargs or "{}")
+        if options.continue_final_message:
+            variables |= {"continue_final_message": True, "add_generation_prompt": False}
+        if tools := offered_tools(options.tools, options.tool_choice):
+            template = self.tokenizer.tool_template or template
+            if "tools" not in template.source:
+                raise HeadlongError(
+                    "This model's chat template has no place for tools. Choose a model that was "
+                    "trained to call them."
+                )
+            if not self.chat_format.has_calls:
+                raise HeadlongError("Headlong does not know how this model writes a tool call.")
+            variables["tools"] = [tool.definition for tool in tools.values()]
+        return template, variables
+
+    def _encode_chat(
+        self,
+        messages: list[dict[str, Any]],
+        template: ChatTemplate,
+        variables: dict[str, object],
+        options: Options,
+    ) -> Encoded:
+        counter = TokenCounter(self.tokenizer)
         *earlier, last = messages
         *before, whole = (message.get("content", "") for message in messages)
 
@@ -121,7 +196,12 @@ class PromptEncoder:
         # The last message starts where the same chat with another one begins to differ.
         other = tokens_of("b" if text.lstrip().startswith("a") else "a") or []
         dropped = self._dropped(" ".join([*before, text]), tokens)
-        return Encoded(tokens, shared_length(other, tokens), False, dropped)
+        begun = text if options.continue_final_message else None
+        section = section_after(self.chat_format, self._end_of(tokens), begun)
+        turn = self.turn(options, tokens, section).constrained()
+        focus, excerpts = shared_length(other, tokens), turn.excerpts(messages)
+        continued = bool(begun) and not self.has_encoder
+        return Encoded(tokens, focus, continued, dropped, turn, excerpts, turn.end_tokens)
 
     def _fit(
         self, text: str, tokens_of: _Frame, counter: TokenCounter, options: Options, characters: int
@@ -137,13 +217,8 @@ class PromptEncoder:
     def _cut(
         self, text: str, tokens_of: _Frame, counter: TokenCounter, options: Options
     ) -> tuple[str, list[int]]:
-        """Cuts the text, not the tokens, to keep what the template and the tokenizer add.
-
-        A cut prompt leaves room for its answer.
-        """
-        answer = min(options.max_new_tokens or USUAL_ANSWER_TOKENS, self.context_length // 2)
-        limit = self.context_length - (0 if self.has_encoder else answer)
-        frame = tokens_of("")
+        """Cuts the text, not the tokens, to keep what the template and the tokenizer add."""
+        limit, frame = self._cut_length(options), tokens_of("")
         space = budget = 0 if frame is None else limit - len(frame)
         may_grow = True
         while budget > 0 and (part := text[: counter.prefix_length(text, budget)]):
@@ -157,6 +232,11 @@ class PromptEncoder:
             f"Cutting the input to this model's {self.most_tokens} tokens would leave nothing "
             "of its last message. Leave out earlier messages."
         )
+
+    def _cut_length(self, options: Options) -> int:
+        """A cut prompt leaves room for its answer."""
+        answer = min(options.max_new_tokens or USUAL_ANSWER_TOKENS, self.context_length // 2)
+        return self.context_length - (0 if self.has_encoder else answer)
 
     def language_token(self, option: str, code: str) -> int:
         languages = self.tokenizer.languages

@@ -12,7 +12,7 @@ from headlong.api.prompts import USUAL_ANSWER_TOKENS, PromptEncoder
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, missing_extra
 from headlong.core.options import Options
-from headlong.core.request import Request
+from headlong.core.request import Constraint, Request
 
 if TYPE_CHECKING:
     from headlong.sampling.grammar import Grammars
@@ -46,10 +46,16 @@ class RequestBuilder:
         return options
 
     def build(self, prompt: object, options: Options) -> Request:
-        tokens, focus, continued, dropped = self.prompts.encode(prompt, options)
+        tokens, focus, continued, dropped, turn, excerpts, ends = self.prompts.encode(
+            prompt, options
+        )
         if not tokens:
             raise HeadlongError("The prompt is empty, so the model has nothing to continue.")
         checks.in_vocabulary("The prompt", tokens, self.vocabulary_size)
+        if ends := [token for token in ends if token < self.vocabulary_size]:
+            options = replace(
+                options, eos_token_id=(*dict.fromkeys([*options.eos_token_id, *ends]),)
+            )
         start = self.defaults.start_token
         if options.target_language is not None:
             language = self.prompts.language_token("target_language", options.target_language)
@@ -62,12 +68,15 @@ class RequestBuilder:
                 options = replace(options, forced_bos_token_id=language)
         decoder_prompt = tokens if start is None else [start]
         least = options.min_new_tokens
-        constraint = None
-        if options.constraints:
+        constraint: Constraint | None = None
+        if (message := turn.grammar() if turn else None) or options.constraints:
             # The grammar says where the answer may end, and a truncated one must not seem complete.
             least, options = least or 0, replace(options, forced_eos_token_id=())
             opened = options.forced_bos_token_id is not None and len(decoder_prompt) == 1
-            constraint = self._grammars.compile(options, not continued, skipped=opened)
+            markers = tuple(turn.token_markers.values()) if turn and message else ()
+            constraint = self._grammars.compile(options, not continued, opened, message, markers)
+        if turn:
+            constraint = turn.within_budget(constraint, self.vocabulary_size)
         if least is None:
             least = max(0, self.defaults.min_length - len(decoder_prompt))
         # This ignores the prediction, which must not change where the answer ends.
@@ -79,6 +88,8 @@ class RequestBuilder:
             focus=focus,
             dropped=dropped,
             predictions=self.prompts.predictions(options.prediction),
+            excerpts=excerpts,
+            section=turn.section if turn and turn.is_parsed else None,
             prompt=decoder_prompt,
             continues_prompt=continued,
             min_new_tokens=least,
@@ -90,7 +101,9 @@ class RequestBuilder:
     @cached_property
     def _grammars(self) -> "Grammars":
         if find_spec("llguidance") is None:
-            raise missing_extra("grammar", "A schema, a regex or a grammar")
+            raise missing_extra(
+                "grammar", "A schema, a regex, a grammar, or a required or strict call"
+            )
         from headlong.sampling.grammar import Grammars
 
         return Grammars(self.prompts.tokenizer, self.vocabulary_size)

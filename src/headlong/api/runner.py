@@ -1,9 +1,11 @@
 """Checks requests and runs them on one scheduler, for every front end."""
 
+import json
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from headlong.api.diffusion import for_masks, rules_for
 from headlong.api.methods import RequestMethods
@@ -13,7 +15,7 @@ from headlong.core import custom
 from headlong.core.errors import HeadlongError
 from headlong.core.options import Options
 from headlong.core.request import Request
-from headlong.core.result import Chunk, Result
+from headlong.core.result import Chunk, Logprob, Result
 from headlong.diffusion.rules import CommitRule, UnmaskingRules
 from headlong.engine import registry
 from headlong.engine.answer import Answer
@@ -41,6 +43,8 @@ class Task:
     # How many times the cache holds its input, and for each of those how many answers.
     copies: int = 1
     paths: int = 1
+    # If its prompt is scored: an entry for each token but the first, before any chunk comes.
+    scored: list[Logprob] | None = None
 
     def outcome(self) -> Result | HeadlongError:
         if self.answer.result is not None:
@@ -91,7 +95,7 @@ class RequestRunner:
         scheduler, tenant = self.scheduler, self.tenant or self.scheduler.tenant
         services = RequestServices.open(self.builder, prompt, options, (), scheduler, tenant)
         request = services.request = for_masks(services.request, self.builder, scheduler.backend)
-        answer = Answer(request, services.text_stream())
+        answer = Answer(request, services.answer_stream())
         loop = unmask(scheduler, RequestContext(request, tenant.target, services), rules, answer)
         if self.watch:
             self.watch(request, Plain(), answer)
@@ -122,11 +126,18 @@ class RequestRunner:
         methods.verifier.check(request, drafter)
         drafter.prepare(request, tenant.target)
         guidance = Guidance(methods.guides, context)
-        answer = Answer(request, services.text_stream(), guidance)
+        answer = Answer(request, services.answer_stream(), guidance)
+        if options.json_schema is not None:
+            answer.parse = partial(_parsed, given.get("json_schema"))
         if methods.search:
+            if request.constraint and not methods.search.steerable:
+                raise HeadlongError(
+                    f"The search {methods.search.name} cannot keep to a required or strict call, "
+                    "or to reasoning_budget."
+                )
             searching = methods.search.start(context)
             sources = drafter.sources(request, tenant.target)
-            loop = search(scheduler, searching, guidance, sources, answer, services.text_stream)
+            loop = search(scheduler, searching, guidance, sources, answer, services.answer_stream)
         else:
             loop = speculate(
                 scheduler, request, drafter, methods.verifier, answer, tenant, guidance
@@ -185,3 +196,11 @@ class RequestRunner:
         finally:
             for job in running:
                 job.cancelled = True
+
+
+def _parsed(schema: object, text: str) -> object:
+    """None if a stop string has cut the answer, or a Pydantic model's own validator refuses it."""
+    try:
+        return getattr(schema, "model_validate_json", json.loads)(text)
+    except (ValueError, RecursionError):
+        return None

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+from headlong.api.infill import Gap
 from headlong.api.placement import require_torch
 from headlong.api.requests import RequestBuilder
+from headlong.chat.parser import MessageParser
 from headlong.core.batch import Floats
 from headlong.core.memo import Memo
 from headlong.core.method import Method
@@ -64,6 +66,8 @@ class RequestServices:
     def prompt(self) -> str:
         if isinstance(self.given, str):
             return self.given
+        if isinstance(self.given, Gap):
+            return self.given.before
         if self._is_chat:
             return str(template_messages(self.given)[-1].get("content", ""))
         return self.builder.prompts.tokenizer.decode(self.given)
@@ -77,6 +81,14 @@ class RequestServices:
         if prompt == "" and not self.builder.prompts.encode(prompt, options).tokens:
             prompt = list(options.eos_token_id[:1]) or "\n"
         return self.builder.build(prompt, options)
+
+    def answer_stream(self) -> TextStream | MessageParser:
+        request = self.request
+        if request.section is None:
+            return self.text_stream()
+        turn = self.builder.prompts.turn(request.options, request.input, request.section)
+        context = request.prompt if request.continues_prompt else ()
+        return MessageParser(turn, context, request.options.stop)
 
     def text_stream(self, before: Sequence[int] = ()) -> TextStream:
         request = self.request
@@ -129,4 +141,6 @@ class RequestServices:
         return not isinstance(self.given, str) and isinstance(self.given[0], Mapping)
 
     def _with(self, text: str) -> object:
+        if isinstance(self.given, Gap):
+            return self.given._replace(before=text)
         return [*self.given[:-1], {**self.given[-1], "content": text}] if self._is_chat else text

@@ -9,11 +9,11 @@ import typer
 
 from headlong.cli import flags
 from headlong.cli.chat_input import QUOTES, messages
-from headlong.cli.terminal import print_chunk, report, speed
+from headlong.cli.terminal import printed, report, speed
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, TooLongError, unknown_name
 from headlong.core.options import FIELDS, NO_CHAT, tagged
-from headlong.core.result import Result
+from headlong.core.result import Chunk, Result
 
 if TYPE_CHECKING:
     from headlong.api.runner import RequestRunner
@@ -132,11 +132,16 @@ class _Conversation:
         except TooLongError:
             raise HeadlongError(f"The message does not fit. {self._room()}") from None
         text, result = "", None
+
+        def note(chunk: Chunk) -> Chunk:
+            nonlocal text
+            text += chunk.text
+            return chunk
+
         try:
             with closing(runner.stream(task)) as chunks:
-                for chunk in chunks:
-                    text, result = text + chunk.text, chunk.result
-                    print_chunk(chunk, self._show_drafts)
+                for chunk in printed(map(note, chunks), self._show_drafts):
+                    result = chunk.result
         finally:
             # What the user has seen of a stopped answer stays in the conversation.
             if text or result:

@@ -13,7 +13,7 @@ import typer
 import headlong
 from headlong.api.load_options import LOAD_FIELDS, LoadOptions
 from headlong.core.errors import HeadlongError, brief
-from headlong.core.options import FIELDS, Options, tagged
+from headlong.core.options import FIELDS, NO_FLAG, Options, tagged
 from headlong.files.formats import FORMATS
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class GroupedCommand(typer.core.TyperCommand):
 
 def with_shared(*left_out: str) -> Callable[[Any], Any]:
     """Gives a command's `**shared` all options but those with one of these groups or traits."""
-    return partial(_with_flags, left_out=tagged(SHARED, *left_out))
+    return partial(_with_flags, left_out=tagged(SHARED, NO_FLAG, *left_out))
 
 
 def with_loading(command: Any) -> Any:

@@ -9,7 +9,7 @@ import typer
 import headlong
 from headlong.api.terms import with_terms_of
 from headlong.cli import flags
-from headlong.cli.terminal import print_chunk, report, speed
+from headlong.cli.terminal import printed, report, speed
 from headlong.core.errors import HeadlongError
 from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.outputs import trace_path
@@ -59,11 +59,12 @@ def generate(
     filled = Template(template, ["input"], "--template").fill({"input": prompt})
     options = with_terms_of([prompt], options)
 
-    for chunk in headlong.load(model, **loading).stream(filled, trace=trace, **options):
-        if not as_json:
-            print_chunk(chunk, show_drafts)
+    chunks = headlong.load(model, **loading).stream(filled, trace=trace, **options)
+    for chunk in chunks if as_json else printed(chunks, show_drafts):
         if (result := chunk.result) is not None:
-            print(json_line(asdict(result)) if as_json else "\n", end="", flush=True)
+            calls = "".join(json_line(asdict(call)) for call in result.tool_calls)
+            rest = "\n" * bool(result.text or not calls) + calls
+            print(json_line(asdict(result)) if as_json else rest, end="", flush=True)
             report(speed(len(result.token_ids), result.stats.seconds, result.stats.passes))
             if result.finish_reason == "length":
                 report("The answer was cut off at its token limit: see --max-new-tokens.")

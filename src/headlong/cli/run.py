@@ -68,6 +68,8 @@ def run(
     check_output(output, source, overwrite or (output is not None and bookmark_of(output).exists()))
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
         layout, version = ResultLayout.of(output, inputs.columns), version_of(source)
+        if layout.delimiter and "tools" in options:
+            raise HeadlongError("A table has no place for tool calls. Write JSON Lines.")
         given = {"model": model, "input": inputs.digest, "template": template}
         given |= _adapter_of(loading.get("lora", model)) | _gguf_of(model)
         identity = _identity(given | {"prediction": prediction} | loading | options)

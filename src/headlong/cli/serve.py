@@ -1,4 +1,4 @@
-"""`headlong serve`: an OpenAI-compatible server."""
+"""`headlong serve`: a server for OpenAI's and Anthropic's APIs."""
 
 import os
 from importlib.util import find_spec
@@ -38,6 +38,13 @@ def serve(
         int | None,
         typer.Option(help="KV cache tokens for running requests; by default, half the memory."),
     ] = None,
+    rate_limit: Annotated[
+        int | None, typer.Option(help="Requests a minute for each key. More get HTTP 429.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="An origin whose web pages may call the server. May be repeated."),
+    ] = None,
     shutdown_timeout: Annotated[
         int, typer.Option(help="The seconds that requests get to finish after SIGTERM or Ctrl-C.")
     ] = Settings.shutdown_timeout,
@@ -47,7 +54,7 @@ def serve(
     ] = None,
     **shared: Any,
 ) -> None:
-    """Serve a model through OpenAI's API. Generation flags set the defaults for requests."""
+    """Serve OpenAI's and Anthropic's APIs. Generation flags set the defaults for requests."""
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise missing_extra("serve", "The server")
     from headlong.server import process
@@ -70,6 +77,8 @@ def serve(
         queue_size=queue_size,
         token_limit=token_limit,
         cache_tokens=cache_tokens,
+        rate_limit=rate_limit,
+        cors_origins=cors_origin or (),
         shutdown_timeout=shutdown_timeout,
         options=options,
     )

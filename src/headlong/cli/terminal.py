@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -21,16 +21,26 @@ def harmless(text: str, stream: TextIO) -> str:
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def report(message: str, dim: bool = False) -> None:
+def report(message: str, dim: bool = False, end: str = "\n") -> None:
     text = harmless(message, sys.stderr)
     styled = dim and sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    print(typer.style(text, dim=True) if styled else text, file=sys.stderr, flush=True)
+    print(typer.style(text, dim=True) if styled else text, end=end, file=sys.stderr, flush=True)
 
 
-def print_chunk(chunk: Chunk, show_drafts: bool) -> None:
-    text = harmless(chunk.text, sys.stdout)
-    coloured = show_drafts and chunk.from_draft and text
-    print(typer.style(text, fg="green") if coloured else text, end="", flush=True)
+def printed(chunks: Iterable[Chunk], show_drafts: bool) -> Iterator[Chunk]:
+    """Reasoning goes to standard error, so that a pipe gets only the answer."""
+    reasons = False
+    for chunk in chunks:
+        if chunk.reasoning:
+            reasons = True
+            report(chunk.reasoning, dim=True, end="")
+        if reasons and (chunk.text or chunk.result):
+            reasons = False
+            report("\n")
+        text = harmless(chunk.text, sys.stdout)
+        coloured = show_drafts and chunk.from_draft and text
+        print(typer.style(text, fg="green") if coloured else text, end="", flush=True)
+        yield chunk
 
 
 def speed(tokens: int, seconds: float, passes: int) -> str:

@@ -15,6 +15,7 @@ from headlong.cluster.connection import WorkerResources
 from headlong.cluster.patching import patchable
 from headlong.core.errors import HeadlongError
 from headlong.server.app import build_app
+from headlong.server.rates import TokenBuckets
 from headlong.server.settings import Settings
 
 APPLICATION = "headlong"
@@ -28,9 +29,14 @@ def serve_on_ray(
     # Each replica checks its own Ray again, but by then the deployment has begun.
     _replicas_add_port()
 
+    # The replicas share one count, so that a key's rate does not grow with their number.
+    buckets: Any = settings.rate_limit and ray.remote(num_cpus=0)(TokenBuckets).remote(
+        settings.rate_limit
+    )
+
     def build() -> FastAPI:
         _listen_where_the_node_does()
-        return build_app(workers.load(), settings)
+        return build_app(workers.load(), settings, buckets.take.remote if buckets else None)
 
     quiet: dict[str, Any] = {"log_level": "ERROR", "enable_access_log": False}
     deployment = serve.deployment(

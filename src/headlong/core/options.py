@@ -15,6 +15,8 @@ from headlong.core import option_checks as check
 from headlong.core.custom import Guide
 from headlong.core.errors import HeadlongError, unknown_name
 from headlong.core.option_checks import RewardFunction
+from headlong.core.tools import tool_choice as check_tool_choice
+from headlong.core.tools import tool_list
 
 DEFAULT_BATCH_SIZE = 32
 MAX_BEAMS = 256
@@ -23,6 +25,7 @@ MAX_BEAMS = 256
 COMMON = "Common options"
 PROMPT = "Prompt"
 OUTPUT = "Output"
+TOOLS = "Tools and reasoning"
 SAMPLING = "Sampling"
 DRAFTING = "Speculative decoding"
 CONSTRAINT = "Constrained output (give at most one)"
@@ -40,6 +43,7 @@ FOR_METHOD = "is an error unless a search or a guide of the request lists it in 
 FOR_BEAMS = "acts only in beam search; as in transformers, it is ignored where there is no search"
 FOR_SAMPLING = "acts only at a temperature above 0"
 SPEED_ONLY = "changes no token under exact verification, so `run` may resume with another value"
+NO_FLAG = "needs a list of messages, which no command takes"
 NO_CHAT = "is not for `chat`"
 NO_EDIT = "is not for `edit`"
 NO_SERVE = "is not for `serve`, where only a client may set it"
@@ -90,6 +94,12 @@ class Options:
     chat_template_kwargs: Annotated[str | None, PROMPT] = option(
         None, check.template_kwargs, 'Chat template variables, as JSON: {"enable_thinking": false}'
     )
+    continue_final_message: Annotated[bool, PROMPT, NO_FLAG, NO_EDIT, NO_CHAT] = option(
+        False, checks.flag, "Go on with the last message, instead of answering it."
+    )
+    suffix: Annotated[str | None, PROMPT, CAUSAL, NO_EDIT, NO_SERVE, NO_CHAT, NO_TRAIN] = option(
+        None, checks.text, "The text after the answer, for a model that can fill in the middle."
+    )
     truncate: Annotated[bool, PROMPT, NO_EDIT, NO_CHAT] = option(
         False, checks.flag, "Cut an input that is too long, instead of refusing it."
     )
@@ -111,6 +121,19 @@ class Options:
     )
     logprobs: Annotated[int | None, OUTPUT, NO_EDIT, NO_SERVE, NO_TRAIN, NO_CHAT] = option(
         None, check.logprobs, "Report each token's log-probability, and this many top tokens."
+    )
+
+    tools: Annotated[str | None, TOOLS, CAUSAL, NO_EDIT, NO_SERVE, NO_CHAT, NO_TRAIN] = option(
+        None, tool_list, "The tools that the model may call: a JSON list, as in OpenAI's API."
+    )
+    tool_choice: Annotated[str, TOOLS, NO_EDIT, NO_SERVE, NO_CHAT, NO_TRAIN] = option(
+        "auto", check_tool_choice, "auto, none, required, or the name of the tool to call."
+    )
+    parallel_tool_calls: Annotated[bool, TOOLS, NO_EDIT, NO_SERVE, NO_CHAT, NO_TRAIN] = option(
+        True, checks.flag, "Let an answer have several calls."
+    )
+    reasoning_budget: Annotated[int | None, TOOLS, CAUSAL, NO_TRAIN] = option(
+        None, checks.integer, "End the model's reasoning after this many tokens."
     )
 
     seed: Annotated[int | None, SAMPLING] = option(None, check.seed, "Makes sampling repeatable.")

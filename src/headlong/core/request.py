@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from itertools import compress, count
+from operator import ne
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +12,10 @@ import numpy.typing as npt
 from headlong.core.options import Options
 
 Index = TypeVar("Index")
+# Where in a chat model's message its prompt ends: before it, in its reasoning, or past that.
+Section: TypeAlias = Literal["start", "reasoning", "answer"]
+# For llguidance. Where any white space is allowed, a small model may write it without end.
+ONE_LINE_JSON: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Vocabulary(Protocol):
@@ -62,6 +68,10 @@ class Request:
     dropped: str = ""
     # The prediction, then the same with other line ends.
     predictions: Sequence[Sequence[int]] = ()
+    # More text to draft from: what a tool call may repeat, and the input spells otherwise.
+    excerpts: Sequence[int] = ()
+    # None unless the answer is a chat message that may hold reasoning or calls.
+    section: Section | None = None
     # The decoder's input before its first token: the prompt, or the start token.
     prompt: Sequence[int]
     # Whether the answer continues the prompt's own text, rather than replying to it.
@@ -90,7 +100,4 @@ class Request:
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many tokens the two start with in common."""
-    for length, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return length
-    return min(len(first), len(second))
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))

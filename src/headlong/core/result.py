@@ -1,9 +1,10 @@
 """What a request returns."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+CallStatus: TypeAlias = Literal["unfinished", "finished", "broken"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +49,26 @@ class Hypothesis:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall:
+    """A call that the model has finished. Its `id` is random, for the tool's result to name."""
+
+    id: str = field(compare=False)
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCallDelta:
+    """The next piece of the JSON of a call's arguments. A broken call is in the text instead."""
+
+    index: int
+    id: str = field(compare=False)
+    name: str
+    arguments: str
+    status: CallStatus = "unfinished"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
     """A finished answer. `token_ids` include the end token; `text` does not."""
 
@@ -58,6 +79,22 @@ class Result:
     stats: Stats
     sequences: list[Hypothesis] | None = None
     """After a search: its best answers, of which the first is this one."""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None
+    """Under `json_schema`: the whole answer's value, or its object of the Pydantic model."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of its chat."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,4 +108,6 @@ class Chunk:
     token_ids: list[int]
     from_draft: bool
     logprobs: list[Logprob] | None
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
     result: Result | None = None

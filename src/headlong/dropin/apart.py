@@ -73,7 +73,7 @@ def _for_row(processor: Any, row: int) -> Any:
 
 
 class _NoText:
-    stopped = False
+    stopped, stop_string = False, None
 
     def push(self, token: int) -> str:
         return ""

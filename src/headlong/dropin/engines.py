@@ -75,7 +75,7 @@ def _build(model: Any, load_options: LoadOptions) -> tuple[DropinEngine | str, b
     for notice in placed.notices:
         warnings.warn(notice, HeadlongWarning, stacklevel=2)
     longest = placed.positions or limits.steady_length(model.config)
-    scheduler = Scheduler(placed.backend, load_options.reuse_prefixes)
+    scheduler = Scheduler(placed.backend, load_options.prefix_bytes)
     tokenizer = _find_tokenizer(model)
     supply_assistants(scheduler.target, load_options, placed.placement, tokenizer)
     scheduler.target.supplies.put(RetrievalSettings(remember=load_options.remember))

@@ -2,11 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
+from headlong.chat.parser import MessageParser
 from headlong.core.batch import Floats, RowSampling, Scores
 from headlong.core.draft import Distribution, Draft, Origin
 from headlong.core.request import Request
@@ -19,7 +20,11 @@ from headlong.sampling.selector import LogitsGuidance, TokenSelector
 class TextSink(Protocol):
     """Turns tokens into text, and watches for stop strings."""
 
-    stopped: bool
+    @property
+    def stopped(self) -> bool: ...
+
+    @property
+    def stop_string(self) -> str | None: ...
 
     def push(self, token: int) -> str: ...
 
@@ -37,9 +42,12 @@ class Answer:
         self.sequences: list[Hypothesis] | None = None
         # Appended to by whichever thread runs the passes, and emptied by the reader of a stream.
         self.chunks: deque[Chunk] | None = None
+        # Gives a whole answer's `parsed`.
+        self.parse: Callable[[str], object] = lambda text: None
         self._request = request
         self._selector = TokenSelector(request, guidance)
         self._text_stream = text_stream
+        self._parser = text_stream if isinstance(text_stream, MessageParser) else None
         self._finish_reason: FinishReason | None = None
         self._texts: list[str] = []
         self._logprobs: list[Logprob] = []
@@ -50,6 +58,10 @@ class Answer:
     @property
     def finished(self) -> bool:
         return self._finish_reason is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._text_stream.stop_string
 
     def start_clock(self) -> None:
         self.trace.start_clock()
@@ -92,12 +104,19 @@ class Answer:
             self._logprobs.append(logprob)
         self.tokens.append(token)
         ended = token in self._request.options.eos_token_id
-        text = "" if ended else self._text_stream.push(token)
-        if ended or self._text_stream.stopped or len(self.tokens) >= self._request.max_new_tokens:
-            text += self._text_stream.finish()
-            whole = ended or self._text_stream.stopped or self._request.ends_at_limit
-            self._finish_reason = "stop" if whole else "length"
+        stream, parser = self._text_stream, self._parser
+        text = "" if ended else stream.push(token)
+        if ended or stream.stopped or len(self.tokens) >= self._request.max_new_tokens:
+            text += parser.finish(cut_off=not ended) if parser else stream.finish()
+            whole = ended or stream.stopped or self._request.ends_at_limit
+            called = parser and parser.message.calls
+            self._finish_reason = "length" if not whole else "tool_calls" if called else "stop"
         self._texts.append(text)
+
+    def end_empty(self) -> None:
+        """For a request that only scores or caches its prompt."""
+        self._finish_reason = "length"
+        self._publish()
 
     def hypothesis(self, score: float) -> Hypothesis:
         assert self._finish_reason is not None
@@ -131,13 +150,17 @@ class Answer:
         """Streams the new tokens, and the result once there is one."""
         if self._finish_reason is not None:
             self.stats.seconds += time.perf_counter() - self._clock_started
+            text, message = "".join(self._texts), self._parser and self._parser.message
             self.result = Result(
-                text="".join(self._texts),
+                text=text,
                 token_ids=self.tokens,
                 finish_reason=self._finish_reason,
                 logprobs=self._logprobs_from(0),
                 stats=self.stats,
                 sequences=self.sequences,
+                reasoning="".join(message.thoughts) or None if message else None,
+                tool_calls=message.calls if message else [],
+                parsed=self.parse(text) if self._finish_reason == "stop" else None,
             )
         self._stream()
 
@@ -146,12 +169,15 @@ class Answer:
 
     def _stream(self) -> None:
         first, self._streamed = self._streamed, len(self.tokens)
-        if self.chunks is not None and first < len(self.tokens):
+        if self.chunks is not None and (first < len(self.tokens) or (self.result and not first)):
+            reasoning, calls = self._parser.take() if self._parser else ("", [])
             chunk = Chunk(
                 text="".join(self._texts[first:]),
                 token_ids=self.tokens[first:],
                 from_draft=self._from_draft,
                 logprobs=self._logprobs_from(first),
+                reasoning=reasoning,
+                tool_calls=calls,
                 result=self.result,
             )
             self.chunks.append(chunk)

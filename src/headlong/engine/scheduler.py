@@ -7,9 +7,10 @@ import os
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TypeAlias, cast
 from weakref import WeakSet
 
@@ -17,7 +18,7 @@ from headlong.backends.base import Backend
 from headlong.core.batch import Scores, SequenceRows, Steps
 from headlong.core.costs import CostCurve
 from headlong.core.errors import HeadlongError, OutOfMemoryError
-from headlong.kvcache.prefix_cache import PrefixCache
+from headlong.kvcache.prefix_cache import USUAL_SEQUENCES, PrefixCache
 from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
 from headlong.kvcache.slots import SlotAllocator
 from headlong.speculative.draft_models.assistants import Assistants
@@ -28,7 +29,6 @@ from headlong.speculative.trained.loaded import OwnDrafter
 _PASS_ROWS = 1024
 # So many smaller requests may go ahead of one that waits for slots.
 _MAX_OVERTAKES = 64
-_KEPT_PREFIX_BYTES = 256 * 2**20
 _CANCELLED = "The request was cancelled."
 
 
@@ -39,6 +39,8 @@ class Job:
     slots: int
     # It waits in the queue until this is true, and holds up nobody meanwhile.
     may_start: Callable[[], bool] = lambda: True
+    # Whose it is. Owners get equal shares of the batch and of each pass.
+    owner: int | None = None
     rows: SequenceRows | None = None
     done: bool = False
     error: BaseException | None = None
@@ -68,10 +70,11 @@ class Scheduler:
     def __init__(
         self,
         backend: Backend,
-        reuse_prefixes: bool = True,
+        prefix_bytes: int | None = None,
         slots: SlotAllocator | None = None,
         supplies: TenantState | None = None,
     ) -> None:
+        """Without `prefix_bytes`, the prefix cache gets half as much as running requests do."""
         self.backend = backend
         self.costs = CostCurve(
             backend.pass_bytes / backend.row_products,
@@ -83,7 +86,7 @@ class Scheduler:
             backend, supplies or TenantState(), curves={backend.decoder: self.costs}
         )
         self.slots = slots or SlotAllocator(backend.reserve)
-        self._reuses_prefixes = reuse_prefixes
+        self._prefix_bytes = prefix_bytes
         self._fixed_budget: int | None = None
         self.max_requests = sys.maxsize
         # The size of a prefill chunk, for a request that is alone and for one among others.
@@ -91,7 +94,7 @@ class Scheduler:
         # Whether the requests for which a pass had no room come first in the next. Otherwise the
         # oldest do, so that later ones find their prefixes.
         self.takes_turns = False
-        self.tenant = Tenant(self.target, self._new_prefixes(1))
+        self.tenant = Tenant(self.target, self._new_prefixes(1, USUAL_SEQUENCES))
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         # The pass whose scores have not all been handed to their loops.
@@ -125,19 +128,17 @@ class Scheduler:
 
     def afresh(self) -> "Scheduler":
         """One that shares only the cache's memory, and what the user supplied, with this one."""
-        return Scheduler(self.backend, self._reuses_prefixes, self.slots, self.target.supplies)
+        return Scheduler(self.backend, self._prefix_bytes, self.slots, self.target.supplies)
 
-    def new_tenants(self, count: int) -> list[Tenant]:
+    def new_tenants(self, count: int, sequences: int = USUAL_SEQUENCES) -> list[Tenant]:
         """They divide the prefix cache among them, so none can push out another's."""
-        return [
-            Tenant(replace(self.target, tenant_state=TenantState()), self._new_prefixes(count))
-            for _ in range(count)
-        ]
+        caches = (self._new_prefixes(count, sequences) for _ in range(count))
+        return [Tenant(replace(self.target, tenant_state=TenantState()), one) for one in caches]
 
-    def _new_prefixes(self, tenants: int) -> PrefixCache:
-        budget = min(_KEPT_PREFIX_BYTES // self.backend.slot_bytes, self.slot_budget // 4)
-        reuses = self._reuses_prefixes and self.backend.shares_slots
-        return PrefixCache(self.slots, max(1, budget // tenants) if reuses else 0)
+    def _new_prefixes(self, tenants: int, sequences: int) -> PrefixCache:
+        given, backend = self._prefix_bytes, self.backend
+        budget = self.slot_budget // 2 if given is None else given // backend.slot_bytes
+        return PrefixCache(self.slots, budget // tenants if backend.shares_slots else 0, sequences)
 
     def new_sequence(self, tenant: Tenant | None = None) -> CachedSequence:
         return CachedSequence(self.backend.decoder, self.slots, (tenant or self.tenant).prefixes)
@@ -179,7 +180,7 @@ class Scheduler:
                     self._stepped.notify_all()
 
     def step(self) -> None:
-        """One pass, for a thread that has no other work than to run them."""
+        """One pass, where no other thread waits for one."""
         with self._stepping:
             self._step()
 
@@ -215,41 +216,52 @@ class Scheduler:
         free = self.slot_budget - sum(job.slots + state for job in self.running)
         # These wait for slots, and each keeps its place in the batch meanwhile.
         blocked: list[Job] = []
-        for job in list(self.waiting):
+        waiting, places = list(self.waiting), Counter(job.owner for job in self.running)
+        share = max(1, self.max_requests // len(places.keys() | {job.owner for job in waiting}))
+        for job in _by_turns(waiting, places):
+            # Nobody waits for another owner's long answers: the batch then grows, and takes turns.
+            full = self.requests + len(blocked) >= self.max_requests and places[job.owner] >= share
             if job.cancelled:
                 self._end(job, HeadlongError(_CANCELLED))
                 self.waiting.remove(job)
-            elif self.requests + len(blocked) >= self.max_requests or not job.may_start():
+            elif full or not job.may_start():
                 continue
             elif job.slots + state > free and self.running:
                 blocked.append(job)
+                places[job.owner] += 1
             elif not blocked or blocked[0].overtaken < _MAX_OVERTAKES:
                 # It leaves the queue last, so that an interrupt can neither lose nor double it.
                 if job not in self.running:
                     self.running.append(job)
                 self.waiting.remove(job)
                 free -= job.slots + state
+                places[job.owner] += 1
                 if blocked:
                     blocked[0].overtaken += 1
 
     def _next_batch(self) -> _Batch:
         """Encoders and draft models go first, so that all requests meet in the decoder."""
         batches: dict[object, _Batch] = {}
-        rows = 0
-        left_out = []
-        for job in self.running:
-            if rows >= _PASS_ROWS:
+        jobs, rows = self.running, dict.fromkeys((job.owner for job in self.running), 0)
+        share, total, taken, left_out = _PASS_ROWS, 0, list[Job](), list[Job]()
+        if len(rows) > 1:
+            jobs, share = _by_turns(jobs, Counter()), self.prefill_rows[1]
+        for job in jobs:
+            if total >= _PASS_ROWS or rows[job.owner] >= share or len(taken) >= self.max_requests:
                 left_out.append(job)
                 continue
+            taken.append(job)
             # A loop starts only when a pass has room for it, to find the prefixes of earlier ones.
             if job.rows is None and not job.cancelled:
                 self._resume(job, None)
             if job.rows is not None:
                 batches.setdefault(job.rows.runner, []).append((job, job.rows))
-                rows += sum(len(part.tokens) for part in job.rows.parts)
-        if left_out and self.takes_turns:
-            self.running = left_out + self.running[: -len(left_out)]
+                count = sum(len(part.tokens) for part in job.rows.parts)
+                rows[job.owner] += count
+                total += count
         decoding = batches.pop(self.backend.decoder, [])
+        if left_out and self.takes_turns and not batches:
+            self.running = left_out + taken
         return next(iter(batches.values()), decoding)
 
     def _run(self, batch: _Batch) -> None:
@@ -325,6 +337,15 @@ class Scheduler:
         if not job.done:
             job.loop.close()
             job.rows, job.error, job.done = None, error, True
+
+
+def _by_turns(jobs: Sequence[Job], ahead: Counter[int | None]) -> list[Job]:
+    """Each owner's next job in turn, as if it had had so many turns already."""
+    turns, rounds = ahead.copy(), dict[int, list[Job]]()
+    for job in jobs:
+        rounds.setdefault(turns[job.owner], []).append(job)
+        turns[job.owner] += 1
+    return list(chain.from_iterable(rounds[turn] for turn in sorted(rounds)))
 
 
 _SCHEDULERS: WeakSet[Scheduler] = WeakSet()

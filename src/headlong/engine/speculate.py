@@ -114,6 +114,8 @@ def prefill(
     def chunk_sizes() -> Iterator[int]:
         while True:
             yield scheduler.prefill_rows[scheduler.requests > 1]
+            # A client that gives up on a long prompt, and asks again, goes on from here.
+            sequence.offer_for_reuse()
             stats.passes += 1
             trace.lap(Phase.PREFILL)
             trace.end_pass(NO_DRAFT, (), 0)

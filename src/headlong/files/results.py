@@ -16,9 +16,12 @@ from headlong.files.delimited import Dialect, split
 from headlong.files.formulas import guard_answer, guard_cell
 from headlong.files.records import Record, cell_text, to_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_OWN_FIELDS = {"format_version", "line", "error", *(field.name for field in fields(Result))}
+_OWN_FIELDS = {"format_version", "line", "error", *(one.name for one in fields(Result))} - {
+    "parsed"
+}
+_ONLY_IN_JSON = {"reasoning", "tool_calls"}
 # Lone surrogates cannot be written as UTF-8, and some readers end a line at the others.
 _KEPT_ESCAPED = re.compile("[\ud800-\udfff\x7f-\x9f\u2028\u2029]")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -95,7 +98,10 @@ class ResultLayout:
 
     @property
     def _header(self) -> list[str]:
-        return [*map(guard_cell, _renamed(self.columns)), *_TABLE_FIELDS]
+        return [
+            *map(guard_cell, _renamed(self.columns, _OWN_FIELDS - _ONLY_IN_JSON)),
+            *_TABLE_FIELDS,
+        ]
 
 
 def json_line(value: object) -> str:
@@ -105,17 +111,18 @@ def json_line(value: object) -> str:
 def result_row(record: Record, outcome: Result | HeadlongError) -> dict[str, Any]:
     """The input's columns, then ours."""
     given = record.exact or record.columns
-    row = dict(zip(_renamed(given), given.values(), strict=True))
+    row = dict(zip(_renamed(given, _OWN_FIELDS), given.values(), strict=True))
     answer = asdict(outcome) if isinstance(outcome, Result) else {"error": str(outcome)}
+    answer.pop("parsed", None)
     return {**row, **answer, "line": record.line, "format_version": FORMAT_VERSION}
 
 
-def _renamed(columns: Collection[str]) -> list[str]:
+def _renamed(columns: Collection[str], own: Collection[str]) -> list[str]:
     """A column with one of our names gets `input_` before it."""
     names: dict[str, None] = {}
     for column in columns:
         name = column
-        while name in _OWN_FIELDS or name in names or (name != column and name in columns):
+        while name in own or name in names or (name != column and name in columns):
             name = f"input_{name}"
         names[name] = None
     return list(names)

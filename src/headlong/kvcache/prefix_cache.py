@@ -1,36 +1,136 @@
-"""The prefix cache: recent sequences whose keys later requests can reuse."""
+"""The prefix cache: a radix tree of recent sequences, whose keys later requests can reuse."""
 
 import copy
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 from headlong.core.batch import SequenceStates
 from headlong.core.request import shared_length
 from headlong.kvcache.slots import SlotAllocator
 
-# Each kept sequence is compared with each new prompt.
-_MAX_KEPT_SEQUENCES = 32
+# Enough for a batch. With more, a long job of unrelated prompts would fill the budget in vain.
+USUAL_SEQUENCES = 32
 # A recurrent state is worth keeping where prompts part, if it saves so many tokens.
 _MIN_FORK_GAIN = 16
 
 
-class _CachedPrefix(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _CachedPrefix:
+    """It holds all its slots itself, so no interrupted change to the tree can free them."""
+
     tokens: list[int]
     slots: list[int]
     states: SequenceStates
     salt: object
 
+    @property
+    def state_slots(self) -> float:
+        return sum(state.held_slots for state in self.states.values())
 
-class PrefixCache:
-    """Recent sequences whose keys are still in the cache.
 
-    A token's keys depend only on the tokens before it, so reusing them changes no bit.
+@dataclass(eq=False)
+class _RadixNode:
+    """It has the whole path from the root. Its edge is the part beyond its parent's.
+
+    Paths part where their slots do. Two may spell the same tokens, since a recurrent state or a
+    drafter's KV belongs to the very slots that it was computed with.
     """
 
-    def __init__(self, slots: SlotAllocator, max_tokens: int) -> None:
+    tokens: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    # By the first token of their edges.
+    children: dict[int, list["_RadixNode"]] = field(default_factory=dict)
+    ending: _CachedPrefix | None = None
+
+    def below(self) -> list["_RadixNode"]:
+        return [child for siblings in self.children.values() for child in siblings]
+
+    def toward(self, prefix: _CachedPrefix) -> "_RadixNode | None":
+        depth = len(self.slots)
+        siblings = self.children.get(prefix.tokens[depth], ()) if depth < len(prefix.slots) else ()
+        return next((one for one in siblings if one.slots[depth] == prefix.slots[depth]), None)
+
+    def replace(self, child: "_RadixNode", *others: "_RadixNode") -> None:
+        token = child.tokens[len(self.tokens)]
+        if siblings := [*others, *(one for one in self.children[token] if one is not child)]:
+            self.children[token] = siblings
+        else:
+            del self.children[token]
+
+
+@dataclass
+class _RadixTrees:
+    """One tree for each salt."""
+
+    roots: dict[object, _RadixNode] = field(default_factory=dict)
+    # The least recently used first.
+    kept: dict[_CachedPrefix, None] = field(default_factory=dict)
+    # A slot counts once, however many sequences share it. States count as slots too.
+    size: float = 0
+
+    def add(self, prefix: _CachedPrefix) -> None:
+        self.kept[prefix] = None
+        self.size += prefix.state_slots
+        node = self.roots.setdefault(prefix.salt, _RadixNode())
+        while child := node.toward(prefix):
+            if (shared := shared_length(child.slots, prefix.slots)) < len(child.slots):
+                below = {child.tokens[shared]: [child]}
+                fork = _RadixNode(child.tokens[:shared], child.slots[:shared], below)
+                node.replace(child, fork)
+                child = fork
+            node = child
+        if (depth := len(node.slots)) == len(prefix.slots):
+            node.ending = prefix
+        else:
+            leaf = _RadixNode(prefix.tokens, prefix.slots, ending=prefix)
+            node.children.setdefault(prefix.tokens[depth], []).append(leaf)
+            self.size += len(prefix.slots) - depth
+
+    def remove(self, prefix: _CachedPrefix) -> None:
+        del self.kept[prefix]
+        self.size -= prefix.state_slots
+        path = [self.roots.get(prefix.salt) or _RadixNode()]
+        while child := path[-1].toward(prefix):
+            path.append(child)
+        if path[-1].ending is prefix:
+            path[-1].ending = None
+        while len(path) > 1 and not (node := path.pop()).ending and len(node.below()) < 2:
+            path[-1].replace(node, *node.below())
+            self.size -= 0 if node.children else len(node.slots) - len(path[-1].slots)
+        if not path[0].children:
+            self.roots.pop(prefix.salt, None)
+
+    def matches(self, salt: object, tokens: list[int]) -> list[tuple[int, _RadixNode]]:
+        """The nodes whose edges the tokens reach, each with how many match; the longest first."""
+        found, ahead = [], [root] if (root := self.roots.get(salt)) else []
+        while ahead:
+            depth = len((node := ahead.pop()).tokens)
+            for child in node.children.get(tokens[depth], ()) if depth < len(tokens) else ():
+                found.append((shared := shared_length(child.tokens, tokens), child))
+                ahead += [child] * (shared == len(child.tokens))
+        return sorted(found, key=lambda match: match[0])[::-1]
+
+    def sequences(self, node: _RadixNode, seen: set[_RadixNode]) -> Iterator[_CachedPrefix]:
+        """Those that pass through the node, and through none that was seen."""
+        ahead = [node]
+        while ahead:
+            if (node := ahead.pop()) not in seen:
+                seen.add(node)
+                if node.ending and node.ending in self.kept:
+                    yield node.ending
+                ahead += node.below()
+
+
+class PrefixCache:
+    """A token's keys depend only on the tokens before it, so reusing them changes no bit."""
+
+    def __init__(
+        self, slots: SlotAllocator, max_tokens: int, max_sequences: int = USUAL_SEQUENCES
+    ) -> None:
         self._slots = slots
-        self._max_tokens = max_tokens
-        self._kept: list[_CachedPrefix] = []  # The least recently used first.
+        self._max_tokens, self._max_sequences = max_tokens, max_sequences
+        self._trees = _RadixTrees()
         self._salt: object = None
 
     def salted(self, salt: object) -> Self:
@@ -41,49 +141,47 @@ class PrefixCache:
 
     def borrow(self, tokens: Sequence[int]) -> tuple[list[int], SequenceStates]:
         """The slots and states of the longest known prefix. The caller must release them."""
-        lengths = [
-            shared_length(kept.tokens, tokens) if kept.salt is self._salt else 0
-            for kept in self._kept
-        ]
-        if not any(lengths):
+        trees, seen = self._trees, set[_RadixNode]()
+        matches = trees.matches(self._salt, list(tokens))
+        found, length = None, -1
+        # Without recurrent layers, the first sequence that is tried serves in full.
+        for shared, node in matches:
+            for prefix in trees.sequences(node, seen) if length < shared else ():
+                if (reusable := prefix.states.reusable(shared)) > length:
+                    found, length = prefix, reusable
+                if length == shared:
+                    break
+        if found is None:
             return [], SequenceStates()
-        reusable = [
-            kept.states.reusable(length) if length else 0
-            for kept, length in zip(self._kept, lengths, strict=True)
-        ]
-        # Among equals, the most recent.
-        length, _, index = max(zip(reusable, lengths, range(len(lengths)), strict=True))
-        found = self._kept[index]
         if length:
-            self._kept.append(self._kept.pop(index))
+            trees.kept[found] = trees.kept.pop(found)
         self._slots.share(slots := found.slots[:length])
-        states = found.states.branch(length)
-        if max(lengths) - length >= _MIN_FORK_GAIN:
+        states, longest = found.states.branch(length), matches[0][0]
+        if longest - length >= _MIN_FORK_GAIN:
             for state in states.values():
-                state.expect_fork(max(lengths))
+                state.expect_fork(longest)
         return slots, states
 
     def keep(self, tokens: list[int], slots: list[int], states: SequenceStates) -> None:
-        """The newest sequence stays even if it alone is over the limit: its memory is spent."""
-        if not tokens or not self._max_tokens:
+        """It replaces the sequences that it extends. Beyond the budget, only its start is kept."""
+        trees, tokens = self._trees, tokens[: self._max_tokens]
+        if not tokens:
             return
-        self._slots.share(slots)
-        for index in reversed(range(len(self._kept))):
-            kept = self._kept[index]
-            if kept.salt is self._salt and kept.tokens == tokens[: len(kept.tokens)]:
-                self._drop(index)
-        snapshot = states.branch(len(tokens))
-        self._kept.append(_CachedPrefix(tokens.copy(), slots.copy(), snapshot, self._salt))
-        while len(self._kept) > 1 and self._over_limit():
-            self._drop(0)
+        prefix = _CachedPrefix(tokens, slots[: len(tokens)], states.branch(len(tokens)), self._salt)
+        if len(tokens) + prefix.state_slots > self._max_tokens:
+            prefix.states.release()
+            return
+        self._slots.share(prefix.slots)
+        for shared, node in trees.matches(self._salt, tokens):
+            if shared == len(node.tokens) and node.ending and node.ending in trees.kept:
+                self._drop(node.ending)
+        trees.add(prefix)
+        while len(trees.kept) > 1 and (
+            len(trees.kept) > self._max_sequences or trees.size > self._max_tokens
+        ):
+            self._drop(next(iter(trees.kept)))
 
-    def _over_limit(self) -> bool:
-        tokens = sum(len(kept.tokens) for kept in self._kept) + sum(
-            state.held_slots for kept in self._kept for state in kept.states.values()
-        )
-        return len(self._kept) > _MAX_KEPT_SEQUENCES or tokens > self._max_tokens
-
-    def _drop(self, index: int) -> None:
-        dropped = self._kept.pop(index)
-        self._slots.release(dropped.slots)
-        dropped.states.release()
+    def _drop(self, prefix: _CachedPrefix) -> None:
+        self._trees.remove(prefix)
+        self._slots.release(prefix.slots)
+        prefix.states.release()

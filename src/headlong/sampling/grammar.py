@@ -16,11 +16,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 from headlong.core.errors import HeadlongError
 from headlong.core.memo import Memo
 from headlong.core.options import Options
-from headlong.core.request import shared_length
+from headlong.core.request import ONE_LINE_JSON, shared_length
 from headlong.tokenizer.base import Tokenizer
 
-# Where any white space is allowed, a small model may write it without end.
-_ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _KEPT_VOCABULARIES = 4
 _MAX_TOKEN_LENGTH = 32
@@ -75,16 +73,31 @@ class Grammars:
         self._tokenizer, self._vocabulary_size = tokenizer, vocabulary_size
         self._vocabularies = Memo[llguidance.LLTokenizer](_KEPT_VOCABULARIES)
 
-    def compile(self, options: Options, starts_text: bool, skipped: int) -> GrammarMatcher:
-        """The first `skipped` tokens of the answer are not the grammar's."""
+    def compile(
+        self,
+        options: Options,
+        starts_text: bool,
+        skipped: int,
+        message: str | None = None,
+        markers: tuple[int, ...] = (),
+    ) -> GrammarMatcher:
+        """The first `skipped` tokens of the answer are not the grammar's.
+
+        `message` is a grammar in Lark, around the options' own as `@body`. It names the tokens
+        of `markers` by their ids, and no text matches them.
+        """
         if not (ends := options.eos_token_id):
             raise HeadlongError("A constraint needs an end token. Set eos_token_id.")
-        name, body = _definition(options)
-        grammars = [body]
         # Such a vocabulary writes a space before the first word, which is not part of the text.
-        if starts_text and self._tokenizer.starts_with_space:
-            grammars = [{"lark_grammar": 'start: " " @body'}, body | {"name": "body"}]
-        vocabulary = self._vocabularies.get(ends, lambda: self._vocabulary(ends))
+        if message is None and starts_text and self._tokenizer.starts_with_space:
+            message = 'start: " " @body'
+        grammars = [{"lark_grammar": message}] if message else []
+        if options.constraints:
+            grammars.append(_definition(options) | {"name": "body"})
+        name = " or ".join([*options.constraints, *["A schema in tools"] * bool(options.tools)])
+        vocabulary = self._vocabularies.get(
+            (ends, markers), lambda: self._vocabulary(ends, markers)
+        )
         definition = json.dumps({"grammars": grammars})
         start = _on_a_deep_stack(
             lambda: llguidance.LLMatcher(vocabulary, definition, log_level=0, limits=_LIMITS)
@@ -96,9 +109,9 @@ class Grammars:
             raise HeadlongError(f"{name} cannot be used: {trial.failure}")
         return GrammarMatcher(start, self._vocabulary_size, skipped)
 
-    def _vocabulary(self, ends: Sequence[int]) -> llguidance.LLTokenizer:
+    def _vocabulary(self, ends: Sequence[int], markers: Sequence[int]) -> llguidance.LLTokenizer:
         tokenizer, ids = self._tokenizer, range(self._vocabulary_size)
-        special = {*ends, *tokenizer.special_tokens}
+        special = {*ends, *markers, *tokenizer.special_tokens}
         tokens = [tokenizer.token_bytes(token) for token in ids]
         special.update(token for token in ids if not tokens[token])
         spelled = _GrammarVocabulary(
@@ -157,20 +170,22 @@ def _on_a_deep_stack(work: Callable[[], llguidance.LLMatcher]) -> llguidance.LLM
         return done.result()
 
 
-def _definition(options: Options) -> tuple[str, dict[str, Any]]:
-    """The option's name, and its grammar in llguidance's own form."""
+def _definition(options: Options) -> dict[str, Any]:
+    """The constraint in llguidance's own form."""
     (name,) = options.constraints
     try:
         if options.regex is not None:
             whole = llguidance.LLMatcher.grammar_from_regex(options.regex)
         elif options.json_schema is not None:
-            whole = llguidance.LLMatcher.grammar_from_json_schema(options.json_schema, _ONE_LINE)
+            whole = llguidance.LLMatcher.grammar_from_json_schema(
+                options.json_schema, ONE_LINE_JSON
+            )
         else:
-            return "grammar", {"lark_grammar": any_to_lark(options.grammar or "")}
+            return {"lark_grammar": any_to_lark(options.grammar or "")}
     except Exception as error:  # The converter from GBNF raises all kinds.
         raise HeadlongError(f"{name} cannot be used: {_cause(str(error))}") from None
     body: dict[str, Any] = json.loads(whole)["grammars"][0]
-    return name, body
+    return body
 
 
 def _cause(message: str) -> str:

@@ -49,6 +49,11 @@ class TokenSelector:
                 return scores.best(row)
             if (token := scores.sample(row, self.native_sampler, self.processors, answer)) >= 0:
                 return token
+        elif self._constraint and not (self.sampler or self._guidance):
+            # The model mostly keeps to its grammar, and its best token needs few of the logits.
+            token = -1 if self.processors.act(len(answer)) else scores.best(row)
+            if token >= 0 and self._constraint.allowed(answer)[token]:
+                return token
         logits = self.usable(scores, row, answer)
         return self.sampler.sample(logits, len(answer)) if self.sampler else int(logits.argmax())
 

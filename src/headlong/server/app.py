@@ -5,25 +5,47 @@ import hashlib
 import re
 import time
 import warnings
+from functools import partial
 from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from headlong.api.model import Model
 from headlong.core.errors import HeadlongWarning
 from headlong.server.bodies import error_response, json_response
+from headlong.server.completions import ChatReply, TextReply
 from headlong.server.errors import ApiError
 from headlong.server.exchange import Exchange
 from headlong.server.fields import check_model
 from headlong.server.guard import AccessControl
+from headlong.server.infill import InfillReply
+from headlong.server.messages import MessagesReply
+from headlong.server.rates import RateLimit, local_rate_limit
+from headlong.server.replies import Reply
+from headlong.server.responses import ResponsesReply
 from headlong.server.service import Service
 from headlong.server.settings import Settings
+from headlong.server.tokens import answer, count_tokens, detokenize, tokenize
+
+_COMPLETIONS: dict[str, type[Reply]] = {
+    "/v1/chat/completions": ChatReply,
+    "/v1/completions": TextReply,
+    "/v1/responses": ResponsesReply,
+    "/v1/messages": MessagesReply,
+    "/infill": InfillReply,
+}
+_TOKENS = {
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+    "/v1/messages/count_tokens": count_tokens,
+}
 
 
-def build_app(model: Model, settings: Settings) -> FastAPI:
-    """The app takes the model over: nothing else may use it."""
+def build_app(model: Model, settings: Settings, rate_limit: RateLimit | None = None) -> FastAPI:
+    """The app takes the model over: nothing else may use it. Replicas share a `rate_limit`."""
     service = Service(model, settings)
     # From here on, a warning would be about a request, and may quote its prompt. What its
     # client should know is in the reply.
@@ -37,15 +59,21 @@ def build_app(model: Model, settings: Settings) -> FastAPI:
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     policy = {"Content-Security-Policy": _policy(page)}
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(AccessControl, settings=settings)
-
-    @app.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return Exchange(service, chat=True)
-
-    @app.post("/v1/completions")
-    async def complete() -> Response:
-        return Exchange(service, chat=False)
+    rate_limit = rate_limit or local_rate_limit(settings.rate_limit)
+    app.add_middleware(AccessControl, settings=settings, rate_limit=rate_limit)
+    if settings.cors_origins:
+        # Added last, it runs first: a browser's preflight has no key, and errors need its headers.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    for path, protocol in _COMPLETIONS.items():
+        app.router.add_route(path, partial(_exchange, service, protocol), ["POST"], path)
+    for path, work in _TOKENS.items():
+        app.router.add_route(path, partial(answer, service, work), ["POST"], path)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -71,14 +99,20 @@ def build_app(model: Model, settings: Settings) -> FastAPI:
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:
-        return error_response(error)
+        return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:100]}"
-        return error_response(ApiError(error.status_code, message, headers=error.headers))
+        return error_response(
+            ApiError(error.status_code, message, headers=error.headers), request.scope
+        )
 
     return app
+
+
+async def _exchange(service: Service, protocol: type[Reply], request: Request) -> Response:
+    return Exchange(service, protocol)
 
 
 def _policy(page: str) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from fastapi import Request, Response
+from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from headlong.files.records import MAX_NESTING, nested_within
 from headlong.server.errors import ApiError
@@ -86,5 +88,9 @@ def json_response(
     return Response(encode(value), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body(), error.status, error.headers)
+def error_response(error: ApiError, scope: Scope) -> Response:
+    anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(
+        scope=scope
+    )
+    body = error.anthropic_body() if anthropic else error.body()
+    return json_response(body, error.status, error.headers)

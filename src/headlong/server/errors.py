@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape or in Anthropic's."""
 
 import logging
 import traceback
@@ -9,6 +9,7 @@ from typing import Any
 from headlong.core.errors import HeadlongError, NotFiniteError, OutOfMemoryError, TooLongError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large"}
 _log = logging.getLogger("headlong.server")
 
 
@@ -30,6 +31,11 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = (_TYPES | _ANTHROPIC_TYPES).get(self.status, usual)
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
 
 def as_api_error(error: BaseException, param: str | None = None) -> ApiError:

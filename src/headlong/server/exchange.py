@@ -5,20 +5,18 @@ The event loop only passes bytes and chunks along. Work that grows with a reques
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from headlong.api.engine_thread import Ticket, Update
 from headlong.core.result import Chunk, Result
 from headlong.engine.scheduler import Tenant
-from headlong.server.bodies import encode, encode_reply, error_response, parse_body, read_body
-from headlong.server.engine import Ticket, Update
+from headlong.server.bodies import encode_reply, error_response, parse_body, read_body
 from headlong.server.errors import ApiError, as_api_error
-from headlong.server.fields import parse_request
 from headlong.server.guard import KEY
 from headlong.server.replies import Reply
 from headlong.server.service import Service, ServingPlan
@@ -36,9 +34,10 @@ _STREAM_HEADERS = [
 class Exchange(Response):
     """A response that generates while it is sent, since only there can a disconnect be seen."""
 
-    def __init__(self, service: Service, chat: bool) -> None:
+    def __init__(self, service: Service, protocol: type[Reply]) -> None:
         super().__init__()
-        self._service, self._chat = service, chat
+        self._service, self._protocol = service, protocol
+        self._reply: Reply | None = None
         self._arrived = time.perf_counter()
         self._started = self._has_first_token = False
         self._updates = asyncio.Queue[Update]()
@@ -62,24 +61,21 @@ class Exchange(Response):
             status = error.status
         self._service.metrics.requests.labels(status).inc()
         with suppress(TimeoutError, asyncio.CancelledError):
-            if error and self._started:
-                await self._send_events(send, _lines([error.body()]), last=True)
+            if error and self._reply and self._started:
+                await self._send_events(send, self._reply.failure(error), last=True)
             elif error:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope)(scope, receive, send)
 
     async def _answer(self, content: bytearray, scope: Scope, send: Send) -> None:
         service, run, size = self._service, self._service.workers.run, len(content)
-        with service.place(1):
+        with service.place(1, key := scope[KEY]):
             async with service.turn(size):
                 plan = await run(self._plan, content)
-            request, tenant = plan.request, service.tenants.find(scope[KEY], plan.request.salt)
-            copies = request.n // plan.tasks
-            reply = Reply(
-                request, service.settings.name, service.tokenizer, copies, service.end_tokens
-            )
-            with service.place(plan.window * plan.tasks - 1):
+            request, tenant = plan.request, service.tenants.find(key, plan.request.salt)
+            self._reply = reply = self._protocol(service, plan)
+            with service.place(plan.window * plan.tasks - 1, key):
                 try:
-                    await self._generate(plan, tenant, reply, size, send)
+                    await self._generate(plan, key, tenant, reply, size, send)
                 finally:
                     for ticket in self._tickets.values():
                         ticket.cancel()
@@ -91,14 +87,16 @@ class Exchange(Response):
                     await self._send_whole(send, final)
 
     def _plan(self, content: bytearray) -> ServingPlan:
-        service = self._service
-        has_template = service.tokenizer.chat_template is not None
-        return service.plan(
-            parse_request(parse_body(content), self._chat, has_template, service.settings)
-        )
+        return self._service.plan(self._protocol.parse(parse_body(content), self._service))
 
     async def _generate(
-        self, plan: ServingPlan, tenant: Tenant, reply: Reply, body_bytes: int, send: Send
+        self,
+        plan: ServingPlan,
+        key: int | None,
+        tenant: Tenant,
+        reply: Reply,
+        body_bytes: int,
+        send: Send,
     ) -> None:
         """A later prompt joins the engine's queue at its end, behind other clients' requests."""
         service, prompts, submitted = self._service, len(plan.request.prompts), 0
@@ -119,10 +117,12 @@ class Exchange(Response):
                 submitted = numbers.stop
                 self._tickets |= tickets
                 for ticket in tickets.values():
-                    service.engine.submit(ticket)
+                    service.submit(ticket, key)
             updates, failure = await self._next_updates(plan)
             if updates and plan.request.stream:
-                await self._send_events(send, await service.workers.run(_events, reply, updates))
+                events, refusal = await service.workers.run(_events, reply, updates)
+                await self._send_events(send, events)
+                failure = failure or refusal
             if failure:
                 raise as_api_error(failure)
 
@@ -149,13 +149,8 @@ class Exchange(Response):
 
     def _final_bytes(self, plan: ServingPlan, reply: Reply) -> bytes:
         """The whole reply, or the end of a stream."""
-        if plan.request.stream and not plan.request.include_usage:
-            return b""
         results = [self._results[number] for number in sorted(self._results)]
-        usage = reply.usage(results, self._service.settings.token_limit)
-        if plan.request.stream:
-            return _lines([reply.usage_event(usage)])
-        return encode_reply(reply.whole(results, usage))
+        return reply.ending(results) if plan.request.stream else encode_reply(reply.whole(results))
 
     async def _send_whole(self, send: Send, body: bytes) -> None:
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -172,16 +167,20 @@ class Exchange(Response):
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
                 )
-            body += b"data: [DONE]\n\n" * last
             await send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
-def _lines(events: Iterable[dict[str, Any]]) -> bytes:
-    return b"".join(b"data: %s\n\n" % encode(event) for event in events)
-
-
-def _events(reply: Reply, updates: Sequence[tuple[int, list[Chunk]]]) -> bytes:
-    return _lines(event for number, chunks in updates for event in reply.events(number, chunks))
+def _events(
+    reply: Reply, updates: Sequence[tuple[int, list[Chunk]]]
+) -> tuple[bytes, ApiError | None]:
+    """What came before a failure is still sent."""
+    lines: list[bytes] = []
+    try:
+        for number, chunks in updates:
+            lines += reply.lines(number, chunks)
+    except ApiError as error:
+        return b"".join(lines), error
+    return b"".join(lines), None
 
 
 async def _while_connected(receive: Receive, answering: asyncio.Task[None]) -> None:

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
@@ -13,6 +13,7 @@ from headlong.core import checks
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.options import FIELDS, Options
 from headlong.engine.registry import parse_guides, parse_search, parse_unmasking
+from headlong.server.chats import checked_messages
 from headlong.server.errors import ApiError, blaming
 from headlong.server.settings import (
     MAX_ANSWERS,
@@ -21,7 +22,6 @@ from headlong.server.settings import (
     MAX_TOP_LOGPROBS,
     Settings,
 )
-from headlong.tokenizer.chat import template_messages
 
 # These mean what the options of the same names do. None of them can name a model or a file.
 _OPTIONS = (
@@ -38,6 +38,7 @@ _OPTIONS = (
     "num_beams",
     "prediction",
     "presence_penalty",
+    "reasoning_budget",
     "regex",
     "repetition_penalty",
     "required_words",
@@ -51,14 +52,20 @@ _OPTIONS = (
     "top_p",
     "truncate",
 )
+_CHAT_OPTIONS = ("continue_final_message", "parallel_tool_calls", "tool_choice", "tools")
 # These too, but a method can name a model.
 _METHODS = ("guides", "search", "unmask")
 # Requests share the prefix cache only if they agree in all of these.
 _SALTS = ("cache_salt", "prompt_cache_key", "safety_identifier", "user")
+# What the routes of the other protocols take too, beside their own fields.
+EXTENSIONS = (
+    *("chat_template_kwargs", "draft", "frequency_penalty", "min_p", "prediction"),
+    *("presence_penalty", "reasoning_budget", "repetition_penalty", "seed", "stop", "top_k"),
+    *("truncate", *_SALTS),
+)
 # These have no bearing on the answer.
 _IGNORED = {
     "metadata",
-    "parallel_tool_calls",
     "prompt_cache_options",
     "prompt_cache_retention",
     "service_tier",
@@ -74,6 +81,7 @@ _NEUTRAL: dict[str, list[object]] = {
     "ignore_eos": [False],
     "include_stop_str_in_output": [False],
     "modalities": [["text"]],
+    "parallel_tool_calls": [True, False],
     "skip_special_tokens": [True],
     "stop_token_ids": [[]],
     "suffix": [""],
@@ -82,7 +90,10 @@ _NEUTRAL: dict[str, list[object]] = {
     "use_beam_search": [False],
     "verbosity": ["medium"],
 }
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_EFFORTS = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# Templates know only the three in the middle.
+_NEAREST_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_MAX_VARIABLES, _MAX_VARIABLE_LENGTH = 16, 1024
 _COMPLETION_TOKENS = 16
 # The clients of vLLM and llama.cpp send this for a number that is not to apply.
 _UNSET = -1
@@ -102,6 +113,12 @@ class CompletionRequest:
     include_drafts: bool
     # A digest of the fields by which a client keeps its texts apart from those of its key.
     salt: bytes | None
+    # Whether the reply starts with the prompt, and whether any token is to follow that.
+    echo: bool = False
+    generates: bool = True
+    warnings: Sequence[str] = ()
+    # The fields as they came, for a protocol that repeats some in its reply.
+    given: Mapping[str, Any] = field(default_factory=dict)
 
 
 _Length = Annotated[
@@ -112,7 +129,7 @@ _TokenKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
-class _Schema(BaseModel, strict=True):
+class FieldSchema(BaseModel, strict=True):
     # What an error's `param` starts with.
     prefix: ClassVar[str] = ""
     # The other fields that may be given. They are ignored, or checked elsewhere.
@@ -134,20 +151,16 @@ class _Schema(BaseModel, strict=True):
         return given
 
 
-class _StreamOptions(_Schema):
+Fields = TypeVar("Fields", bound=FieldSchema)
+
+
+class _StreamOptions(FieldSchema):
     prefix, others = "stream_options.", {"include_obfuscation"}
     include_usage: bool = False
     include_drafts: bool = False
 
 
-class _TemplateVariables(_Schema):
-    """A template is a program, and one with a client's variables could run for any time."""
-
-    prefix = "chat_template_kwargs."
-    enable_thinking: bool | None = None
-
-
-class _Body(_Schema):
+class _Body(FieldSchema):
     others = {"model", *_OPTIONS, *_METHODS, *_SALTS, *_IGNORED}
     # Any other draft could name a model or a file, so only the server's owner may choose one.
     draft: Literal["auto", "none"] = "auto"
@@ -156,14 +169,16 @@ class _Body(_Schema):
     max_tokens: _Length | None = None
     max_completion_tokens: _Length | None = None
     min_tokens: object = None
-    chat_template_kwargs: _TemplateVariables = _TemplateVariables()
-    reasoning_effort: Literal["none"] | None = None
+    chat_template_kwargs: dict[str, Any] = Field({}, max_length=_MAX_VARIABLES)
+    reasoning_effort: _EFFORTS | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
 
 class _ChatBody(_Body):
+    others = {*_Body.others, *_CHAT_OPTIONS}
+    add_generation_prompt: bool = True
     messages: list[object] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
@@ -171,6 +186,8 @@ class _ChatBody(_Body):
 
 class _TextBody(_Body):
     prompt: object
+    suffix: str = ""
+    echo: bool = False
     logprobs: _TopLogprobs | bool | None = None
 
 
@@ -178,10 +195,9 @@ def parse_request(
     fields: Mapping[str, Any], chat: bool, has_template: bool, settings: Settings
 ) -> CompletionRequest:
     check_model(_checked("model", fields.get("model"), checks.text), settings)
-    try:
-        body = (_ChatBody if chat else _TextBody).model_validate(fields)
-    except ValidationError as error:
-        raise _refusal(error) from None
+    lengths = ("max_tokens", "max_completion_tokens")
+    unwanted = {name: 1 for name in lengths if fields.get(name) == 0 and fields.get("echo") is True}
+    body = validated(_ChatBody if chat else _TextBody, {**fields, **unwanted})
     options = {name: _checked(name, fields.get(name), _option) for name in _OPTIONS}
     options |= {name: _checked(name, fields.get(name), _methods) for name in _METHODS}
     min_tokens = _checked("min_tokens", body.min_tokens, checks.integer)
@@ -195,23 +211,38 @@ def parse_request(
     if body.logit_bias is not None:
         options["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
     if isinstance(body, _ChatBody):
-        messages = _checked("messages", body.messages, _messages)
+        options |= {name: _checked(name, fields.get(name), _option) for name in _CHAT_OPTIONS}
+        if not (body.add_generation_prompt or options["continue_final_message"]):
+            message = "add_generation_prompt may be false only with continue_final_message."
+            raise ApiError(400, message, "add_generation_prompt")
+        messages = _checked("messages", body.messages, checked_messages)
         text = "\n".join(message["content"] or "" for message in messages)
         prompts = [messages if has_template else text]
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         options["logprobs"] = body.top_logprobs if body.logprobs else None
-    else:
+    elif isinstance(body, _TextBody):
+        if body.echo and body.suffix:
+            raise ApiError(400, "Give echo or suffix, not both.", "echo")
         prompts = _checked("prompt", body.prompt, _prompts)
+        options["suffix"] = _checked("suffix", body.suffix or None, _option)
         options["logprobs"] = _checked("logprobs", body.logprobs, _option)
     with blaming("n"):
         checks.integer("n", body.n, high=MAX_ANSWERS // len(prompts))
     given = {name: value for name, value in options.items() if value is not None}
     merged = {**settings.options, **given, "raw": not chat}
     usage, drafts = body.stream_options.include_usage, body.stream_options.include_drafts
+    echo = isinstance(body, _TextBody) and body.echo
     return CompletionRequest(
-        chat, prompts, merged, body.n, body.stream, usage, drafts, _salt(fields)
+        chat, prompts, merged, body.n, body.stream, usage, drafts, _salt(fields), echo, not unwanted
     )
+
+
+def validated(schema: type[Fields], fields: object) -> Fields:
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        raise _refusal(error) from None
 
 
 def check_model(name: str | None, settings: Settings) -> None:
@@ -270,12 +301,25 @@ def _either(**synonyms: int | None) -> int | None:
 
 
 def _template_variables(body: _Body, settings: Settings) -> dict[str, object] | None:
-    """A request's go on top of the server's own."""
-    thinks = False if body.reasoning_effort else body.chat_template_kwargs.enable_thinking
-    if thinks is None:
+    """A request's go on top of the server's own.
+
+    A template is a program, and with a client's numbers or lists it could run for any time.
+    """
+    given = {name: one for name, one in body.chat_template_kwargs.items() if one is not None}
+    for name, value in given.items():
+        short = isinstance(value, str) and len(value) <= _MAX_VARIABLE_LENGTH
+        if name.endswith("_token") or not (short or isinstance(value, bool)):
+            param = f"chat_template_kwargs.{name}"[:100]
+            message = f"{brief(param)} must be true, false or a short string, and no special token."
+            raise ApiError(400, message, param)
+    if effort := body.reasoning_effort:
+        given["enable_thinking"] = effort != "none"
+        given["reasoning_effort"] = _NEAREST_EFFORTS.get(effort, effort)
+    if not given:
         return None
+    _checked("chat_template_kwargs", given, _option)
     own = _option("chat_template_kwargs", settings.options.get("chat_template_kwargs") or {})
-    return {**json.loads(str(own)), "enable_thinking": thinks}
+    return {**json.loads(str(own)), **given}
 
 
 def _salt(fields: Mapping[str, Any]) -> bytes | None:
@@ -299,21 +343,6 @@ def _json_schema(name: str, response_format: dict[str, Any]) -> object:
             )
             raise checks.refuse(name, wanted, response_format)
     return FIELDS["json_schema"].metadata["check"](name, schema)
-
-
-def _messages(name: str, given: list[object]) -> list[dict[str, str | None]]:
-    for number, message in enumerate(given):
-        for field in ("tool_calls", "function_call", "audio"):
-            if isinstance(message, dict) and message.get(field):
-                raise HeadlongError(f"{name}[{number}].{field} is not supported. Leave it out.")
-    messages = []
-    for message in template_messages(given):
-        if message["role"] not in _ROLES:
-            raise checks.refuse("A role", f"one of {', '.join(_ROLES)}", message["role"])
-        named = {"name": checks.text("A name", message["name"])} if message.get("name") else {}
-        role, content = _ROLES[message["role"]], message.get("content")
-        messages.append({"role": role, "content": content, **named})
-    return messages
 
 
 def _prompts(name: str, value: object) -> list[object]:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headlong.server.bodies import error_response
 from headlong.server.errors import ApiError
+from headlong.server.rates import RateLimit, check_rate
 from headlong.server.settings import Settings
 
 # In a request's scope: the number of its key. Without keys, that is 0 for a client on this machine,
@@ -27,22 +28,24 @@ def is_loopback(host: str) -> bool:
 
 
 class AccessControl:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._local = app, settings.local
+    def __init__(self, app: ASGIApp, settings: Settings, rate_limit: RateLimit | None) -> None:
+        self._app, self._local, self._rate_limit = app, settings.local, rate_limit
         self._keys = [key.encode() for key in settings.keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] != "/health":
             try:
                 scope[KEY] = self._admit(scope, Headers(scope=scope))
+                if self._rate_limit and scope["method"] == "POST":
+                    await check_rate(self._rate_limit, scope[KEY])
             except ApiError as error:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope)(scope, receive, send)
                 return
         await self._app(scope, receive, send)
 
     def _admit(self, scope: Scope, headers: Headers) -> int | None:
         # A page of another site can post a form here, but a browser lets it post JSON only if we
-        # agree, which we never do.
+        # agree, which we do only for --cors-origin.
         is_json = headers.get("content-type", "").lower().startswith("application/json")
         if scope["method"] == "POST" and "origin" in headers and not is_json:
             raise ApiError(403, "A request from a browser must be application/json.")
@@ -52,8 +55,9 @@ class AccessControl:
                 raise ApiError(403, "Without --api-key, the server answers only as localhost.")
             proxied = any(name in headers for name in _PROXY_HEADERS)
             return 0 if self._local and not proxied else None
-        given = _key(headers.get("authorization", ""))
-        matches = [hmac.compare_digest(given, key) for key in self._keys]
+        # Anthropic's clients send the second, and some of them both.
+        given = _key(headers.get("authorization", "")), headers.get("x-api-key", "").encode()
+        matches = [any(hmac.compare_digest(one, key) for one in given) for key in self._keys]
         if not any(matches):
             # A browser can send a key only as a password, for which it then asks.
             scheme = (

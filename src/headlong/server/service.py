@@ -2,22 +2,24 @@
 
 import asyncio
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from headlong.api.diffusion import USUAL_MASKS
+from headlong.api.engine_thread import EngineThread, Ticket
 from headlong.api.model import Model, runner_of
 from headlong.api.runner import RequestRunner, Task
+from headlong.api.scoring import with_prompt_work
 from headlong.core.errors import HeadlongError, TooLongError
 from headlong.engine.registry import parse_guides, parse_search
 from headlong.engine.scheduler import Tenant
-from headlong.server.engine import EngineThread
 from headlong.server.errors import ApiError, as_api_error
 from headlong.server.fields import CompletionRequest
 from headlong.server.metrics import Metrics
-from headlong.server.settings import MAX_PATHS, Settings
+from headlong.server.settings import MAX_BODY_BYTES, MAX_PATHS, Settings
 from headlong.server.tenants import Tenants
 from headlong.server.workers import CancellableTokenizer, Workers, check_cancelled
 from headlong.tokenizer.base import Tokenizer
@@ -55,6 +57,10 @@ class Service:
         prompts = replace(runner.builder.prompts, tokenizer=self.tokenizer)
         self._builder = replace(runner.builder, prompts=prompts)
         self._runner = replace(runner, builder=self._builder)
+        self.context_length, self.vocabulary_size = (
+            prompts.context_length,
+            runner.builder.vocabulary_size,
+        )
         # This finds bad defaults and loads a draft model before any request comes.
         trial: dict[str, Any] = {**settings.options, "min_new_tokens": 0, "max_new_tokens": 1}
         trial |= {"required_words": None, "glossary": None, "unmask": None}
@@ -78,24 +84,33 @@ class Service:
         scheduler.max_requests, scheduler.takes_turns = settings.batch_size, True
         self.tenants = Tenants(scheduler, len(settings.keys))
         self._capacity = settings.batch_size + settings.queue_size
-        self.workers = Workers(self._capacity)
+        self.workers = Workers(2 * self._capacity)
         self._large_bodies = asyncio.Semaphore(_MAX_LARGE_BODIES)
-        self.engine = EngineThread(scheduler)
+        self._engine = EngineThread(stays=True)
         self.metrics = Metrics(scheduler)
-        self._taken, self._usual_seconds = 0, 1.0
+        self._taken, self._usual_seconds = Counter[int | None](), 1.0
+
+    def submit(self, ticket: Ticket, key: int | None) -> None:
+        for task in ticket.tasks:
+            task.job.owner = key
+        self._engine.submit(self._runner.scheduler, ticket)
 
     @contextmanager
-    def place(self, count: int) -> Iterator[None]:
-        """Answers count against the capacity from before they are tokenised until they are sent."""
-        if self._taken + count > self._capacity:
+    def place(self, count: int, key: int | None) -> Iterator[None]:
+        """Answers count against the capacity from before they are tokenised until they are sent.
+
+        A key always gets its equal share, even if the others have taken everything.
+        """
+        share = self._capacity // len(self.settings.keys) if self.settings.keys else 0
+        if self._taken.total() + count > self._capacity and self._taken[key] + count > share:
             seconds = min(math.ceil(self._usual_seconds / 2), _MAX_RETRY_SECONDS)
             message = "The server's queue is full. Try again later."
             raise ApiError(429, message, None, "rate_limit_exceeded", {"Retry-After": str(seconds)})
-        self._taken += count
+        self._taken[key] += count
         try:
             yield
         finally:
-            self._taken -= count
+            self._taken[key] -= count
 
     def turn(self, body_bytes: int) -> AbstractAsyncContextManager[None]:
         """To parse and tokenise a body. A small one never waits."""
@@ -136,13 +151,22 @@ class Service:
     def prepare(self, plan: ServingPlan, tenant: Tenant, number: int) -> list[Task]:
         """The tasks of one prompt. Choice i is sampled with the seed plus i."""
         runner, seed = replace(self._runner, tenant=tenant), plan.options.get("seed")
-        tasks = []
+        request, tasks = plan.request, []
+        scores = request.echo and plan.options.get("logprobs") is not None
         for choice in range(plan.tasks):
             check_cancelled()
             seeded = {"seed": (seed + choice) % 2**64} if isinstance(seed, int) else {}
             with _blaming_the_prompt(plan.request):
-                tasks.append(self._fit(runner, plan.request.prompts[number], plan.options | seeded))
+                task = self._fit(runner, request.prompts[number], plan.options | seeded)
+            if scores or not request.generates:
+                task = with_prompt_work(runner, task, scores, request.generates)
+            tasks.append(task)
         return tasks
+
+    def tokens(self, request: CompletionRequest) -> Sequence[int]:
+        """Those of its first prompt, however many they are."""
+        prompts = replace(self._builder.prompts, context_length=MAX_BODY_BYTES)
+        return prompts.encode(request.prompts[0], self._builder.options(request.options)).tokens
 
     def _fit(self, runner: RequestRunner, prompt: object, options: dict[str, Any]) -> Task:
         """An answer may fill what the cache has left."""

@@ -1,5 +1,6 @@
 """A server's configuration, and the limits that hold for every server."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +21,8 @@ MAX_PATHS = 16
 # A client that sends or reads nothing for so long is disconnected.
 CLIENT_TIMEOUT_SECONDS = 60
 _MAX_KEYS = 64
+# As a browser writes it.
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*A-Z]+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,10 @@ class Settings:
     queue_size: int = 128
     token_limit: int = 4096
     cache_tokens: int | None = None
+    # Requests a minute, for each key.
+    rate_limit: int | None = None
+    # The origins whose pages may call the server.
+    cors_origins: Sequence[str] = ()
     # The seconds that requests get to finish, after a signal to stop.
     shutdown_timeout: int = 50
     # The defaults for every request.
@@ -44,6 +51,15 @@ class Settings:
         checks.integer("--shutdown-timeout", self.shutdown_timeout)
         if self.cache_tokens is not None:
             checks.integer("--cache-tokens", self.cache_tokens, low=2)
+        if self.rate_limit is not None:
+            checks.integer("--rate-limit", self.rate_limit, low=1)
+        for origin in self.cors_origins:
+            if origin == "*" and not self.keys:
+                raise HeadlongError("--cors-origin '*' needs --api-key: any site could get in.")
+            if origin != "*" and not _ORIGIN.fullmatch(origin):
+                raise checks.refuse(
+                    "--cors-origin", "like https://example.org, with no path", origin
+                )
         checks.integer("The number of API keys", len(self.keys), high=_MAX_KEYS)
         if not all(
             key and key.isascii() and key.isprintable() and " " not in key for key in self.keys

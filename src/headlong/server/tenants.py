@@ -6,11 +6,13 @@ from headlong.engine.scheduler import Scheduler, Tenant
 
 # For each key. A tenant's tables can take tens of megabytes.
 MAX_SALTS = 16
+# In each key's prefix cache. Each has a list of all its tokens, which the budget does not count.
+MAX_SEQUENCES = 1024
 
 
 class Tenants:
     def __init__(self, scheduler: Scheduler, keys: int) -> None:
-        self._unsalted = scheduler.new_tenants(keys or 1)
+        self._unsalted = scheduler.new_tenants(keys or 1, MAX_SEQUENCES)
         self._salted = [LRUCache[bytes, Tenant](MAX_SALTS) for _ in self._unsalted]
 
     def find(self, key: int | None, salt: bytes | None) -> Tenant:

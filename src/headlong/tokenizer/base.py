@@ -34,6 +34,11 @@ class Tokenizer(ABC):
         self.languages: dict[str, int] = exported["languages"]
         template, self._special_names = exported["chat_template"], exported["special_tokens"]
         self.chat_template = ChatTemplate(template, self._special_names) if template else None
+        # Some checkpoints have a second one, for chats with tools.
+        template = exported["tool_template"]
+        self.tool_template = ChatTemplate(template, self._special_names) if template else None
+        # The checkpoint's description of its messages, for transformers' parser.
+        self.response_template: dict[str, Any] | None = exported["response_template"]
         # Whether a prompt that is a string stands for a user's message.
         self.is_chat_model: bool = exported["is_chat_model"]
 
@@ -61,10 +66,26 @@ class Tokenizer(ABC):
 
     def use_template(self, source: str) -> None:
         self.chat_template, self.is_chat_model = ChatTemplate(source, self._special_names), True
+        self.tool_template = None
+
+    @abstractmethod
+    def added_token(self, text: str) -> int | None:
+        """The token that is exactly this text, as a template's markers usually are."""
 
     def encode_answer(self, text: str) -> list[int]:
         """As output tokens, which for a translation model differ from input tokens."""
         return self.encode(text, special=False)
+
+    def encode_inside(self, text: str) -> list[int]:
+        """A text that follows another, and so gets no space before it."""
+        tokens = self.encode_answer(text)
+        if not (self.starts_with_space and tokens):
+            return tokens
+        first = self.spell(tokens[0])
+        spaces = len(text) - len(text.lstrip(" "))
+        spelled = "".join(map(self.spell, tokens[: spaces + 1]))
+        added = len(spelled) - len(spelled.lstrip(" ")) > spaces
+        return [*self.split(first[1:]), *tokens[1:]] if added else tokens
 
     @abstractmethod
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str: ...
@@ -155,6 +176,10 @@ class CompiledTokenizer(Tokenizer):
         piece: str | None = self._tokenizer.id_to_token(token)
         return piece
 
+    def added_token(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token
+
     def _split(self, piece: str) -> list[int]:
         try:
             return [token.id for token in self._tokenizer.model.tokenize(piece)]
@@ -225,6 +250,9 @@ class PythonTokenizer(Tokenizer):
 
     def _piece(self, token: int) -> str | None:
         return self._pieces.get(token)
+
+    def added_token(self, text: str) -> int | None:
+        return self._tokens.get(text)
 
     def _split(self, piece: str) -> list[int]:
         tokens = []

@@ -15,7 +15,9 @@ from headlong.core import checks
 from headlong.core.errors import HeadlongError, first_line
 
 # Templates differ in where they look for an assistant's reasoning.
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# transformers' mark for the end of a message that is to be continued. Some templates know it.
+_CONTINUE = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
 def template_messages(messages: list[object]) -> list[dict[str, Any]]:
@@ -37,7 +39,7 @@ def _template_message(message: object, number: int) -> dict[str, Any]:
     checks.text(f"The role of message {number}", message["role"])
     if "content" in shown:
         shown["content"] = checks.content(f"The content of message {number}", shown["content"])
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if key in shown:
             return {"thinking": shown[key], **shown, "reasoning_content": shown[key]}
     return shown
@@ -73,7 +75,7 @@ class ChatTemplate:
     """Renders in a sandbox, with the names that transformers gives to templates."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._special_tokens = special_tokens
 
     @cached_property
@@ -84,12 +86,25 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-        return environment.from_string(self._source)
+        return environment.from_string(self.source)
 
     def render(
         self, messages: list[dict[str, Any]], variables: Mapping[str, object]
     ) -> Iterator[str]:
         """Piece by piece, so that the caller can give up on a text that grows too long."""
+        if not variables.get("continue_final_message"):
+            return self._pieces(messages, variables)
+        last = messages[-1] | {"content": messages[-1].get("content", "") + _CONTINUE}
+        whole = "".join(self._pieces([*messages[:-1], last], variables))
+        before, mark, after = whole.rpartition(_CONTINUE.strip())
+        if not mark:
+            raise HeadlongError("The model's chat template leaves out the message to continue.")
+        # A template that has trimmed the mark would have trimmed the text.
+        return iter([before if after.startswith(" ") else before.rstrip()])
+
+    def _pieces(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, object]
+    ) -> Iterator[str]:
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             yield from self._template.generate(

@@ -1,7 +1,7 @@
 """An answer's text, grown token by token. Text is emitted only once nothing can change it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from headlong.tokenizer.base import Tokenizer
 
@@ -59,9 +59,15 @@ class TextStream:
         context: Sequence[int],
         stops: Sequence[str],
         exact: bool = False,
+        stand_ins: Mapping[int, str] | None = None,
     ) -> None:
-        """`context` is the tokens whose text the answer continues. `exact` text is not tidied."""
+        """`context` is the tokens whose text the answer continues. `exact` text is not tidied.
+
+        A token of `stand_ins` gives that text in place of its own.
+        """
         self.stopped = False
+        self.stop_string: str | None = None
+        self._stand_ins, self._decode = stand_ins or {}, tokenizer.decode
         self._detokenizer = Detokenizer(tokenizer, context)
         self._tidies = tokenizer.tidies_spaces and not exact
         self._stops = stops
@@ -70,7 +76,10 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """Returns the text that has become certain."""
-        return self._release(self._detokenizer.push(token), final=False)
+        new = self._detokenizer.push(token)
+        if stand_in := self._stand_ins.get(token):
+            new = new.removesuffix(self._decode([token])) + stand_in
+        return self._release(new, final=False)
 
     def finish(self) -> str:
         """Returns the rest."""
@@ -83,11 +92,11 @@ class TextStream:
         text = self._held + new
         if not self._stops:
             return text
-        found = [at for stop in self._stops if (at := (text + provisional).find(stop)) >= 0]
+        found = [(at, one) for one in self._stops if (at := (text + provisional).find(one)) >= 0]
         if found:
-            self.stopped = True
-            return (text + provisional)[: min(found)]
-        safe = len(text) if final else min(_start_of_partial(text, stop) for stop in self._stops)
+            self.stopped, (at, self.stop_string) = True, min(found)
+            return (text + provisional)[:at]
+        safe = len(text) if final else min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -108,7 +117,7 @@ def _tidied(text: str) -> str:
     return text
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest end of `text` that could grow into `stop` begins."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

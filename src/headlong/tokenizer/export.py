@@ -35,9 +35,9 @@ def open_tokenizer(folder: str, hub_name: str = "", **settings: Any) -> Any:
 def export(tokenizer: Any) -> dict[str, Any]:
     if type(tokenizer).__name__ == "MistralCommonBackend":
         return _export_tekken(tokenizer._tokenizer_path)
-    template = tokenizer.chat_template
+    template, for_tools = tokenizer.chat_template, None
     if isinstance(template, dict):
-        template = template.get("default", _NO_DEFAULT)
+        template, for_tools = template.get("default", _NO_DEFAULT), template.get("tool_use")
     compiled = getattr(tokenizer, "backend_tokenizer", None)
     added = (compiled.get_added_tokens_decoder() if compiled else {}).items()
     special_ids = (
@@ -54,6 +54,8 @@ def export(tokenizer: Any) -> dict[str, Any]:
         "splits_special_tokens": bool(tokenizer.split_special_tokens),
         "infilling": _infilling(tokenizer),
         "chat_template": template,
+        "tool_template": for_tools,
+        "response_template": getattr(tokenizer, "response_template", None),
         "is_chat_model": bool(template),
         "special_tokens": {
             name: str(token) for name, token in tokenizer.special_tokens_map.items()

@@ -75,6 +75,8 @@ class GgufTokenizer(CompiledTokenizer):
                 "splits_special_tokens": False,
                 "infilling": None,
                 "chat_template": None,
+                "tool_template": metadata.text("tokenizer.chat_template.tool_use", ""),
+                "response_template": None,
                 "is_chat_model": bool(template),
                 "special_ids": added,
                 "special_tokens": special_tokens,

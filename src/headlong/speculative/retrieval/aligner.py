@@ -38,7 +38,7 @@ class Aligner(Retriever):
         self._acceptance = target.tenant_state.of(match_acceptance)
         self._end_tokens = request.options.eos_token_id
         self._known = request.index(known_sources)
-        *predictions, given = self._known
+        predictions, given = self._known[: len(request.predictions)], self._known[-1]
         self._answer = CopySource(Origin.OUTPUT, (), vocabulary)
 
         self._starts = [Cursor(source, 0, MatchKind.BEGINNING, 0) for source in predictions]

@@ -17,7 +17,7 @@ _MAX_RUN = 16
 class RetrievalCue:
     def __init__(self, request: Request, target: Target) -> None:
         self._known = bool(request.predictions or SuffixIndexes(request, target).repeated())
-        self._input = request.index(known_sources)[-1].codes
+        self._input = "".join(source.codes for source in request.index(known_sources))
 
     def shows(self, answer: str, missed: int) -> bool:
         """Whether there is a likely whole answer, or this one is copying its input or itself.

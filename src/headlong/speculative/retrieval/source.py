@@ -63,7 +63,8 @@ class CopySource:
 
 
 def known_sources(request: Request) -> list[CopySource]:
-    """The predictions, and then the input."""
+    """The predictions, any excerpts, and last the input."""
     vocabulary = request.vocabulary
     predictions = [CopySource(Origin.PREDICTION, p, vocabulary) for p in request.predictions]
-    return [*predictions, CopySource(Origin.INPUT, request.input, vocabulary)]
+    inputs = [request.excerpts, request.input] if request.excerpts else [request.input]
+    return [*predictions, *(CopySource(Origin.INPUT, tokens, vocabulary) for tokens in inputs)]

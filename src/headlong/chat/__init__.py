@@ -1,0 +1,1 @@
+"""What chat models write besides their answers: reasoning and tool calls."""

@@ -1,0 +1,60 @@
+"""Ends a model's reasoning when it has spent its tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import numpy.typing as npt
+
+from headlong.core.request import Constraint
+
+# The opening may follow so many tokens of white space.
+_MAX_LEAD = 2
+# A grammar allows no closing inside a character, which has at most so many more bytes.
+_MAX_OVERRUN = 3
+
+
+@dataclass(frozen=True)
+class ReasoningBudget:
+    """A `Constraint` around that of the answer, if there is one."""
+
+    inner: Constraint | None
+    tokens: int
+    # Nothing, if the prompt has opened the reasoning.
+    opening: list[int]
+    closing: int
+    vocabulary_size: int
+
+    def fresh(self) -> "ReasoningBudget":
+        return replace(self, inner=self.inner and self.inner.fresh())
+
+    @property
+    def failure(self) -> str:
+        return self.inner.failure if self.inner else ""
+
+    def allowed(self, answer: Sequence[int]) -> npt.NDArray[np.bool_]:
+        if self._due(answer):
+            only = np.zeros(self.vocabulary_size, bool)
+            only[self.closing] = True
+            return only
+        return self.inner.allowed(answer) if self.inner else np.ones(self.vocabulary_size, bool)
+
+    def permits(self, answer: Sequence[int]) -> bool:
+        if answer and answer[-1] != self.closing and self._due(answer[:-1]):
+            return False
+        return self.inner is None or self.inner.permits(answer)
+
+    def forced(self, answer: Sequence[int]) -> list[int]:
+        if self._due(answer):
+            return [self.closing]
+        return self.inner.forced(answer) if self.inner else []
+
+    def _due(self, answer: Sequence[int]) -> bool:
+        size = len(self.opening)
+        ends = range(size, size + _MAX_LEAD + 1)
+        start = next((end for end in ends if [*answer[end - size : end]] == self.opening), None)
+        if start is None or not 0 <= len(answer) - start - self.tokens <= _MAX_OVERRUN:
+            return False
+        if self.closing in answer[start:]:
+            return False
+        return self.inner is None or self.inner.permits([*answer, self.closing])

@@ -1,0 +1,101 @@
+"""How a model lays out a message: first its reasoning, then its text and its tool calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from headlong.chat.lark import LarkWriter, either
+from headlong.chat.message import GrowingMessage
+from headlong.chat.scanner import MalformedCallError, Reading, Scanner
+from headlong.chat.syntaxes.base import CallSyntax
+from headlong.core.request import Section
+from headlong.core.tools import Tool
+
+
+class ReasoningTags(NamedTuple):
+    opening: str
+    closing: str
+    # After the opening.
+    label: str = ""
+
+
+class AllowedMessage(NamedTuple):
+    """What a grammar is to let a message hold."""
+
+    section: Section
+    tools: Sequence[Tool]
+    several_calls: bool
+    # The rule for its text: TEXT for any, and nothing if it must call a tool.
+    text: str
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    reasoning: ReasoningTags | None = None
+    syntax: CallSyntax | None = None
+
+    @property
+    def has_calls(self) -> bool:
+        return self.syntax is not None
+
+    def markers(self, with_calls: bool) -> tuple[str, ...]:
+        """What may be a token of its own."""
+        calls = self.syntax.markers if self.syntax and with_calls else ()
+        return *(self.reasoning or ())[:2], *calls
+
+    def is_plain(self, section: Section) -> bool:
+        """Whether a message without calls is only its text from here on."""
+        return self.reasoning is None or section == "answer"
+
+    def needs_header(self, section: Section) -> bool:
+        """Whether the text cannot start at once."""
+        return section == "reasoning"
+
+    def read(self, scanner: Scanner, message: GrowingMessage, section: Section) -> Reading[None]:
+        gap = ""
+        if (tags := self.reasoning) and section != "answer":
+            gap = yield from scanner.spaces()
+            if (yield from scanner.take(tags.opening)) or section == "reasoning":
+                yield from scanner.take(tags.label)
+                yield from scanner.until(message.reasoning, tags.closing)
+                yield from scanner.take(tags.closing)
+                yield from scanner.spaces("\n")
+                gap = ""
+        message.text(gap)
+        if self.syntax and message.tools:
+            try:
+                yield from self._read_calls(self.syntax, scanner, message, section)
+            except MalformedCallError:
+                message.give_up("".join(scanner.passed))
+        yield from scanner.until(message.text)
+
+    def _read_calls(
+        self, syntax: CallSyntax, scanner: Scanner, message: GrowingMessage, section: Section
+    ) -> Reading[None]:
+        message.text((yield from scanner.spaces()))
+        bare = syntax.bare and section != "answer" and (yield from scanner.at("{"))
+        while bare or (yield from scanner.until(message.text, syntax.opening)):
+            bare = False
+            scanner.passed.clear()
+            yield from scanner.take(syntax.opening)
+            yield from syntax.read(scanner, message)
+
+    def rule(self, lark: LarkWriter, allowed: AllowedMessage) -> str:
+        if (tags := self.reasoning) is None or allowed.section == "answer":
+            return self._answer_rule(lark, allowed)
+        thought = f"{lark.text_then(tags.closing)} /\\n{{1,2}}/?"
+        if allowed.section == "start":
+            thought = f"({lark.literal(tags.opening)} {thought})?"
+        return f"{thought} {self._answer_rule(lark, allowed)}"
+
+    def _answer_rule(self, lark: LarkWriter, allowed: AllowedMessage) -> str:
+        if not ((syntax := self.syntax) and allowed.tools):
+            return allowed.text
+        calls = lark.rule(syntax.rule(lark, allowed.tools, allowed.several_calls))
+        opening, text = lark.literal(syntax.opening), allowed.text
+        if syntax.bare:
+            opening = f"({opening})?"
+            text = r"/\s*[^{\s](?s:.*)/" if text == "TEXT" else text
+        elif text == "TEXT":
+            opening = lark.text_then(syntax.opening)
+        return either(f"{opening} {calls}", *filter(None, [text]))
