@@ -35,7 +35,7 @@ _REQUESTS = [
     "Read solution.py.",
     "{instruction} Write the whole corrected file to solution.py with write_file.",
     "Run the tests of solution.py.",
-    'Put the line "# Reviewed." above the code, and write the whole file to solution.py.',
+    "Rename the function to solve. Write the whole new file to solution.py with write_file.",
     "Read solution.py again.",
 ]
 
@@ -115,6 +115,10 @@ def served(address: str, messages: list[Message]) -> Turn:
     body = {"messages": messages, "tools": TOOLS, "max_tokens": _MAX_TOKENS, "temperature": 0}
     reply = ask(f"{address}/v1/chat/completions", body | {"top_k": 1})
     usage, message = reply["usage"], reply["choices"][0]["message"]
+    if reply["choices"][0]["finish_reason"] == "length":
+        # llama.cpp reports a call that was cut off, and then fails on it in the history.
+        for call in message.pop("tool_calls", ()):
+            message["content"] = (message["content"] or "") + call["function"]["arguments"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     return Turn(message, usage["prompt_tokens"], cached, usage["completion_tokens"])
 
@@ -178,19 +182,21 @@ def main() -> None:
             for _ in zip(*(played[name][-1].play(agents[name]) for name in agents), strict=True):
                 pass
     print(
-        "| | seconds | first turn | later turns | tokens written | files written | prefilled again |"
+        "| | first turn | later turns | tokens | tokens a second | files written | prefilled again |"
     )
     print("|---" * 7 + "|")
     for name, own in played.items():
-        first, later = (
-            sum(sum(one.seconds[part]) for one in own) / len(own)
-            for part in (slice(1), slice(1, None))
-        )
-        written = sum(turn.written_tokens for one in own for turn in one.turns)
-        counts = written, sum(one.writes for one in own), sum(one.prefilled_again for one in own)
-        print(
-            f"| {name} | {first + later:.1f} | {first:.1f} | {later:.1f} | {' | '.join(map(str, counts))} |"
-        )
+        first, later = sum(one.seconds[0] for one in own), sum(sum(one.seconds[1:]) for one in own)
+        tokens = sum(turn.written_tokens for one in own for turn in one.turns)
+        cells = [
+            name,
+            f"{first:.1f} s",
+            f"{later:.1f} s",
+            tokens,
+            f"{tokens / (first + later):.1f}",
+        ]
+        cells += [sum(one.writes for one in own), sum(one.prefilled_again for one in own)]
+        print(f"| {' | '.join(map(str, cells))} |")
 
 
 if __name__ == "__main__":

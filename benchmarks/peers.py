@@ -18,6 +18,7 @@ from headlong.core.options import DEFAULT_BATCH_SIZE
 
 _NGRAMS = ["--spec-type", "ngram-simple"]
 _SHORT_NGRAMS = [*_NGRAMS, "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m"]
+_NO_FLASH = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
 # The settings that have come close to being its best.
 LLAMA_SETTINGS: dict[str, dict[str, list[str]]] = {
     "proofread": {"n-grams 2, 4": [*_SHORT_NGRAMS, "4"], "n-grams 2, 12": [*_SHORT_NGRAMS, "12"]},
@@ -26,10 +27,8 @@ LLAMA_SETTINGS: dict[str, dict[str, list[str]]] = {
     "prefill": {"plain": []},
     "agent": {
         "plain": [],
-        "n-grams 2, 4": [*_SHORT_NGRAMS, "4"],
-        "n-grams 2, 12": [*_SHORT_NGRAMS, "12"],
         "n-grams 12, 48": _NGRAMS,
-        "n-grams 2, 12, no flash attention": [*_SHORT_NGRAMS, "12", "--flash-attn", "off"],
+        "n-grams 2, 4, no flash attention": [*_SHORT_NGRAMS, "4", *_NO_FLASH],
     },
 }
 _LLAMA_TASKS = ("chat", "proofread", "code-edit")

@@ -105,6 +105,10 @@ def check_serving(scope):
     assert scope["reply"].usage.completion_tokens_details.accepted_prediction_tokens > 0
 
 
+def check_agents(scope):
+    assert json.loads(scope["response"].output[0].arguments) == {"city": "Oslo"}
+
+
 def check_transformers(scope):
     model, inputs, output = scope["model"], scope["inputs"], scope["output"]
     assert torch.equal(output, model.generate(**inputs, max_new_tokens=40))
@@ -118,6 +122,7 @@ CHECKS = {
     "docs/guides/generating.md": check_generating,
     "docs/guides/steering.md": check_steering,
     "docs/guides/serving.md": check_serving,
+    "docs/guides/agents.md": check_agents,
     "docs/guides/transformers.md": check_transformers,
 }
 
