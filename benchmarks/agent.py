@@ -181,9 +181,7 @@ def main() -> None:
             # Turn by turn, so that all meet the machine in the same state.
             for _ in zip(*(played[name][-1].play(agents[name]) for name in agents), strict=True):
                 pass
-    print(
-        "| | first turn | later turns | tokens | tokens a second | files written | prefilled again |"
-    )
+    print("| | first turn | later turns | tokens | a second | files written | prefilled again |")
     print("|---" * 7 + "|")
     for name, own in played.items():
         first, later = sum(one.seconds[0] for one in own), sum(sum(one.seconds[1:]) for one in own)

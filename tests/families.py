@@ -30,10 +30,12 @@ class Family:
     def template(self):
         calls = f"{{% for call in m.tool_calls or [] %}}{self.call}{{% endfor %}}"
         return (
-            f"{{# {self.hint} #}}{{% for tool in tools or [] %}}{{{{ tool | tojson }}}}{{% endfor %}}"
+            f"{{# {self.hint} #}}"
+            "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
             "{% for m in messages %}"
             f"{{% if m.role == 'assistant' %}}{{{{ {json.dumps(self.turn)} }}}}"
-            f"{{% if m.content %}}{self.final}{{{{ m.content }}}}{{% endif %}}{calls * bool(self.call)}"
+            f"{{% if m.content %}}{self.final}{{{{ m.content }}}}{{% endif %}}"
+            f"{calls * bool(self.call)}"
             "{% else %}{{ m.role }} {{ m.name }} {{ m.tool_call_id }}:{{ m.content }}{% endif %}"
             "</s>{% endfor %}"
             f"{{% if add_generation_prompt %}}{{{{ {json.dumps(self.turn)} }}}}{{{{ opening }}}}"
@@ -42,7 +44,10 @@ class Family:
 
 
 _TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
-_HERMES = f'<tool_call>\n{{"name": "{{{{ call.function.name }}}}", "arguments": {CALL_ARGUMENTS}}}\n</tool_call>'
+_HERMES = (
+    '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": '
+    f"{CALL_ARGUMENTS}}}\n</tool_call>"
+)
 _GEMMA_VALUE = (
     '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>'
     "{% elif v is mapping %}{{ '{' }}{% for k, one in v | dictsort %}{{ k }}:{{ value(one) }}"
@@ -74,8 +79,8 @@ FAMILIES = {
         hint="[THINK]",
     ),
     "gemma4": Family(
-        _GEMMA_VALUE
-        + "<|tool_call>call:{{ call.function.name }}{{ value(call.function.arguments) }}<tool_call|>",
+        _GEMMA_VALUE + "<|tool_call>call:{{ call.function.name }}"
+        "{{ value(call.function.arguments) }}<tool_call|>",
         special=("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
         hint="<channel|>",
     ),

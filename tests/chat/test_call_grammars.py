@@ -1,5 +1,7 @@
 """A required or strict call keeps to its schema, even from a model that writes at random."""
 
+import re
+
 import jsonschema
 import pydantic
 import pytest
@@ -52,7 +54,7 @@ def test_a_required_call_fits_its_schema(family, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_grammar_lets_the_model_write_as_it_would(family, name):
-    model, text = family(name), "".join(WRITTEN[name]).rstrip()
+    model, text = family(name), "".join(WRITTEN[name])
     free = said(model, text)
     for options in ({"tools": STRICT}, {"tool_choice": "required"}):
         assert said(model, text, **options).token_ids == free.token_ids
@@ -67,7 +69,7 @@ def test_a_schema_holds_the_text_and_leaves_calls_open(family, name):
     model = family(name)
     answer = said(model, FINAL.get(name, "") + '{"name": "Rome"}', json_schema=Place)
     assert (answer.parsed, answer.tool_calls) == (Place(name="Rome"), [])
-    called = said(model, "".join(WRITTEN[name]).rstrip(), json_schema=Place)
+    called = said(model, "".join(WRITTEN[name]), json_schema=Place)
     assert (called.parsed, called.tool_calls) == (None, [PARIS, ROME][: len(WRITTEN[name])])
 
 
@@ -106,3 +108,33 @@ def test_a_schema_may_refer_to_itself(family):
     endless = function("loop", a={"$ref": "#/properties/a"})
     with pytest.raises(HeadlongError, match="alternatives"):
         family("gemma4").generate("hi", tools=[endless], tool_choice="loop")
+
+
+def test_a_strict_tool_lets_text_follow_its_call(family):
+    result = said(family("hermes"), WRITTEN["hermes"][0] + "Done.", tools=STRICT)
+    assert (result.text, result.tool_calls) == ("Done.", [PARIS])
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3.5", "gemma4"])
+def test_what_zod_and_pydantic_write_is_understood(family, name):
+    tool = function(
+        "book",
+        a={"anyOf": [{"type": "string", "maxLength": 3}]},
+        b={"$ref": "#/properties/a/anyOf/0"},
+        c={"type": "array", "items": {"$ref": "#/properties/a"}, "minItems": 1, "maxItems": 1},
+        day={"type": "string", "format": "date"},
+        kind={"enum": list(range(1100))},
+        mail={"type": "string", "pattern": "^(?!x).*$", "maxLength": 2},
+    )
+    options = {"tools": [tool], "tool_choice": "book", "reasoning_budget": 0, "max_new_tokens": 999}
+    (call,) = family(name).generate("hi", **options).tool_calls
+    jsonschema.validate(call.arguments, tool["function"]["parameters"])
+    assert re.fullmatch("[0-9]{4}-[01][0-9]-[0-3][0-9]", call.arguments["day"])
+
+
+def test_a_call_is_required_in_a_continued_message_too(family):
+    begun = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "So"}]
+    options = {"tools": BOUNDED, "tool_choice": "ping", "continue_final_message": True}
+    assert family("llama3").generate(begun, **options).finish_reason == "tool_calls"
+    with pytest.raises(HeadlongError, match="cannot call a tool"):
+        family("gpt-oss").generate(begun, **options)

@@ -60,7 +60,9 @@ def said(model, text, prompt="hi", **options):
         if index < len(result.tool_calls):
             assert json.loads(arguments) == result.tool_calls[index].arguments
         else:
-            assert deltas[-1].status == "broken"
+            assert deltas[-1].status == (
+                "cut_off" if result.finish_reason == "length" else "malformed"
+            )
             with pytest.raises(json.JSONDecodeError):
                 json.loads(arguments)
     return result
@@ -110,6 +112,7 @@ def test_arguments_are_streamed_as_they_are_written(family):
         '{"name": "weather", "city": "Paris"}',
         '{"name": "forecast", "arguments": {}}',
         '{"arguments": {}}',
+        '{"name": "weather", "arguments": {"city": "\\ud83d"}}',
         "weather(city='Paris')",
         "",
     ],
@@ -145,6 +148,8 @@ def test_text_around_calls_is_kept(family):
     assert (result.text, result.tool_calls) == (" One moment.", [PARIS])
     assert said(family("hermes"), " No call. \n").text == " No call. \n"
     assert said(family("llama3"), '{"name": "Ann", "age": 7}').text == '{"name": "Ann", "age": 7}'
+    assert said(family("llama3"), '{"name": "weather"}').text == '{"name": "weather"}'
+    assert "Hello" in said(family("gpt-oss"), "<|channel|>final Hello").text
     broken = said(family("hermes"), WRITTEN["hermes"][0] + '<tool_call>{"name"')
     assert (broken.text, broken.tool_calls) == ('<tool_call>{"name"', [PARIS])
 
@@ -302,3 +307,51 @@ def test_bad_options_are_refused(family, options, cause):
 def test_a_template_that_ignores_tools_is_refused(chat):
     with pytest.raises(HeadlongError, match="no place for tools"):
         chat.generate("hi", tools=TOOLS)
+
+
+@pytest.mark.parametrize("choice", ["auto", "write"])
+def test_a_value_may_hold_the_tag_that_ends_one(family, choice):
+    arguments = {"text": "<job>\n  <parameter>x</parameter>\n</job>", "value": None}
+    model = family("qwen3.5")
+    text = model._runner.builder.prompts.chat_format.syntax.write("write", arguments)
+    assert said(model, text, tool_choice=choice).tool_calls[0].arguments == arguments
+
+
+def test_a_search_ends_once_with_the_only_call(family):
+    model = family("hermes")
+    options = {"guides": Dictation(model, "".join(WRITTEN["hermes"])), "parallel_tool_calls": False}
+    chunks = model.stream("hi", tools=TOOLS, num_beams=2, **options)
+    assert [chunk.result.tool_calls for chunk in chunks if chunk.result] == [[PARIS]]
+
+
+def test_what_a_template_would_drop_or_refuse_is_made_plainer(family, tmp_path):
+    asked, _, *results = messages = history(family("hermes"))
+    late = {"role": "system", "content": "Be brief."}
+    assert "user  :hi\n\nBe brief." in shown(family("gpt-oss"), [asked, late])
+    assert "system  :Be brief." in shown(family("hermes"), [asked, late])
+
+    class Fussy(type(FAMILIES["hermes"])):
+        template = (
+            "{% for m in messages[1:] if m.role in ('system', 'user') %}{{ raise_exception('') }}"
+            "{% endfor %}{% for one in tools[1].function.parameters.properties.values() %}"
+            "{{ one.type + one.default | default('') }}{% endfor %}" + FAMILIES["qwen3.5"].template
+        )
+
+    fussy = headlong.load(save_family(tmp_path, Fussy("")))
+    tools = [TOOLS[0], function("pick", n={"type": ["integer", "null"], "default": 1})]
+    text = shown(fussy, [*messages, late, asked], tools=tools)
+    assert text.startswith("integer")
+    assert f"{results[-1]['content']}\n\nBe brief.\n\nhi" in text
+
+
+def test_a_call_that_was_cut_off_may_be_sent_back(family):
+    def chat(arguments):
+        call = {"id": "a", "function": {"name": "write", "arguments": arguments}}
+        return [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": "x" * 20_000},
+        ]
+
+    assert '{"text": "ab' in shown(family("qwen3.5"), chat('{"text": "ab'))
+    with pytest.raises(HeadlongError, match="lone surrogate"):
+        shown(family("hermes"), chat('{"text": "\\ud83d"}'))

@@ -62,6 +62,8 @@ def test_a_budget_that_is_not_reached_changes_nothing(family):
     model, text = family("hermes"), "<think>xx</think>" + "x" * 20
     assert said(model, text, reasoning_budget=5).token_ids == said(model, text).token_ids
     assert said(model, "x" * 20, reasoning_budget=5).text == "x" * 20
+    assert said(model, f"A{text}", reasoning_budget=1).text == f"A{text}"
+    assert said(family("hermes-in-plain-text"), text, reasoning_budget=999).reasoning == "xx"
     with pytest.raises(HeadlongError, match="no token of its own"):
         said(family("hermes-in-plain-text"), text, reasoning_budget=5)
 
@@ -98,3 +100,12 @@ def test_a_continued_message_may_be_inside_its_reasoning(family):
     assert (result.reasoning, result.text) == ("ll.", "Nile")
     assert said(family("gpt-oss"), " Nile", begun("The"), **options).text == " Nile"
     assert shown(family("gpt-oss"), begun("The"), **options).endswith("<|message|>The")
+
+
+@pytest.mark.parametrize("budget", [None, 12])
+def test_in_some_families_a_call_ends_the_reasoning(family, budget):
+    result = said(
+        family("qwen3.5"), f"Hm.\n{WRITTEN['qwen3.5'][0]}", reasoning_budget=budget, **OPENED
+    )
+    assert (result.reasoning, result.tool_calls) == ("Hm.", [PARIS])
+    assert said(family("hermes"), f"Hm.\n{WRITTEN['hermes'][0]}", **OPENED).tool_calls == []

@@ -75,3 +75,11 @@ def test_a_cancelled_prefill_is_not_lost(llama):
     scheduler.step()
     task.job.cancelled = True
     assert reused(llama, [5] * 1500) == 512
+
+
+def test_a_draft_model_keeps_its_newest_prompt_whole():
+    slots = SlotAllocator()
+    cache = PrefixCache(slots, 5, longest=20)
+    for token in (1, 2):
+        cache.keep([token] * 12, slots.take(12), SequenceStates())
+    assert [len(cache.borrow([token] * 12)[0]) for token in (1, 2)] == [0, 12]

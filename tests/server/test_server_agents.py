@@ -57,7 +57,7 @@ class SlowDictation(Dictation):
 def stage(family_folder):
     model = headlong.load(family_folder("hermes"))
     guide = SlowDictation(model)
-    options = {"guides": guide, "draft": "none"}
+    options = {"guides": guide, "draft": "iad"}
     with in_this_process(model, Settings(name="m", keys=["k"], options=options)) as server:
         yield server, guide
 
@@ -213,6 +213,9 @@ def test_a_malformed_call_is_text_or_else_fails_its_stream(saying):
         assert (choice.finish_reason, choice.message.content) == ("stop", MALFORMED)
         with pytest.raises(openai.APIError, match="weather is malformed"):
             list(client.chat.completions.create(tools=[TOOL], stream=True, **chat))
+        drafted = {"prediction": {"type": "content", "content": MALFORMED}, "stream": True}
+        with pytest.raises(openai.APIError, match="weather is malformed"):
+            list(client.chat.completions.create(tools=[TOOL], **drafted, **chat))
         with pytest.raises(anthropic.APIError, match="weather is malformed"):
             list(theirs.messages.create(tools=[THEIRS], stream=True, **chat))
         *_, last = client.responses.create(model="m", input="hi", tools=[FLAT], stream=True)
@@ -231,7 +234,7 @@ def test_errors_have_the_shape_of_their_protocol(saying):
                 lambda: client.messages.create(**asked | {"messages": user(picture)}),
                 "invalid_request_error",
             ),
-            (lambda: client.messages.batches.list(), "not_found_error"),
+            (client.messages.batches.list, "not_found_error"),
             (lambda: client.get("/v1/nowhere", cast_to=object), "not_found_error"),
         ]:
             with pytest.raises(anthropic.APIStatusError) as caught:
@@ -245,3 +248,14 @@ def test_errors_have_the_shape_of_their_protocol(saying):
             client.responses.create(model="m", input="a", previous_response_id="resp_1")
         with pytest.raises(openai.NotFoundError, match="GET /v1/responses/resp_1"):
             client.responses.retrieve("resp_1")
+
+
+def test_a_header_that_changes_with_each_request_does_not_defeat_the_cache(saying):
+    with saying("").anthropic() as client:
+        for mark in "ab":
+            texts = f"x-anthropic-billing-header: cch={mark};", "x" * 99
+            system = [{"type": "text", "text": text} for text in texts]
+            reply = client.messages.create(
+                model="m", max_tokens=1, messages=user("a"), system=system
+            )
+    assert reply.usage.input_tokens == 1

@@ -102,12 +102,13 @@ def test_a_bad_field_is_refused_by_name(server, fields, param):
         (b"", "not JSON"),
         (b"\xff{", "not JSON"),
         (b'{"temperature": NaN}', "NaN"),
+        (b'{"metadata": {"a": 1e999}}', "1e999"),
         (b'{"n": ' + b"9" * 9000 + b"}", "not JSON"),
         (b"[]", "JSON object"),
         (b'{"a":' * 65 + b"1" + b"}" * 65, "nested"),
         (b"[" * 500_000, "nested"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_body_is_refused(server, body, cause):
     status, error = refusal(server, CHAT, body)

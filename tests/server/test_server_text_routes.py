@@ -42,6 +42,7 @@ def test_an_echo_scores_the_prompt(server, coder, count):
     assert choice["text"] == prompt + answer.text * bool(count)
     assert choice["logprobs"]["token_logprobs"] == [None, *(one.logprob for one in scores)]
     assert choice["logprobs"]["top_logprobs"][0] is None
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     last = choice["logprobs"]["tokens"][len(ids) - 1]
     assert choice["logprobs"]["text_offset"][len(ids) - 1] == len(prompt) - len(last)
     assert (choice["finish_reason"], reply["usage"]["completion_tokens"]) == ("length", count)

@@ -3,15 +3,19 @@
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 from headlong.api.infill import Gap, InfillFormat
 from headlong.chat.described import DescribedFormat
 from headlong.chat.detection import format_of
+from headlong.chat.fitting import folded, plainer
 from headlong.chat.formats import ChatFormat
+from headlong.chat.harmony import HarmonyFormat
 from headlong.chat.history import with_calls_shown
 from headlong.chat.turn import AssistantTurn, section_after
 from headlong.core import checks
@@ -20,7 +24,7 @@ from headlong.core.options import Options
 from headlong.core.request import Section, shared_length
 from headlong.core.tools import offered_tools
 from headlong.tokenizer.base import Tokenizer
-from headlong.tokenizer.chat import ChatTemplate, template_messages
+from headlong.tokenizer.chat import ChatTemplate, TemplateFailedError, template_messages
 from headlong.tokenizer.counting import TokenCounter
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -142,15 +146,19 @@ class PromptEncoder:
 
     def _encode_messages(self, messages: list[dict[str, Any]], options: Options) -> Encoded:
         template, variables = self._template(options)
-        messages = with_calls_shown(messages, self.chat_format.syntax, template.source)
+        shown = with_calls_shown(messages, self.chat_format.syntax, template.source)
+        if isinstance(self.chat_format, HarmonyFormat):
+            # Its template passes over a later system message without a word.
+            shown = folded(shown, after_results=False)
         try:
-            return self._encode_chat(messages, template, variables, options)
-        except HeadlongError:
-            if all("content" in message for message in messages):
-                raise
-        # OpenAI's clients send a null content, and many templates fail on a message without one.
-        messages = [{"content": "", **message} for message in messages]
-        return self._encode_chat(messages, template, variables, options)
+            return self._encode_chat(shown, template, variables, options)
+        except TemplateFailedError:
+            usual = variables.get("tools")
+            for chat, tools in chain(plainer(shown, usual), [(messages, usual)]):
+                with suppress(TemplateFailedError):
+                    given = variables | {"tools": tools} if tools else variables
+                    return self._encode_chat(chat, template, given, options)
+            raise
 
     def _template(self, options: Options) -> tuple[ChatTemplate, dict[str, object]]:
         """With its variables."""
@@ -186,10 +194,11 @@ class PromptEncoder:
 
         def tokens_of(part: str) -> list[int] | None:
             chat = messages if part == whole else [*earlier, last | {"content": part}]
-            rendered = counter.join_within(template.render(chat, variables), self.most_tokens)
+            pieces = map(partial(checks.text, "The prompt"), template.render(chat, variables))
+            rendered = counter.join_within(pieces, self.most_tokens)
             if rendered is None:
                 return None
-            return self.tokenizer.encode_chat(checks.text("The prompt", rendered), chat, variables)
+            return self.tokenizer.encode_chat(rendered, chat, variables)
 
         characters = len(whole) + sum(map(len, before))
         text, tokens = self._fit(whole, tokens_of, counter, options, characters)

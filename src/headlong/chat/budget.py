@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
-from headlong.core.request import Constraint
+from headlong.core.request import Constraint, Vocabulary
 
 # The opening may follow so many tokens of white space.
 _MAX_LEAD = 2
@@ -23,6 +23,9 @@ class ReasoningBudget:
     # Nothing, if the prompt has opened the reasoning.
     opening: list[int]
     closing: int
+    # All tokens that end the reasoning.
+    ends: frozenset[int]
+    vocabulary: Vocabulary
     vocabulary_size: int
 
     def fresh(self) -> "ReasoningBudget":
@@ -55,6 +58,7 @@ class ReasoningBudget:
         start = next((end for end in ends if [*answer[end - size : end]] == self.opening), None)
         if start is None or not 0 <= len(answer) - start - self.tokens <= _MAX_OVERRUN:
             return False
-        if self.closing in answer[start:]:
+        lead = self.vocabulary.decode(answer[: start - size])
+        if lead.strip() or not self.ends.isdisjoint(answer[start:]):
             return False
         return self.inner is None or self.inner.permits([*answer, self.closing])

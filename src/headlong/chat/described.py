@@ -28,7 +28,7 @@ class DescribedFormat(ChatFormat):
         return "tool_calls" in self.template.get("fields", ())
 
     def markers(self, with_calls: bool) -> tuple[str, ...]:
-        return self.special
+        return (*dict.fromkeys([*super().markers(with_calls), *self.special]),)
 
     def is_plain(self, section: Section) -> bool:
         return section == "answer"
@@ -57,7 +57,7 @@ class DescribedFormat(ChatFormat):
                 raise MalformedCallError
             _file(last, message, pending)
         except (MalformedCallError, ValueError, LookupError, TypeError):
-            message.give_up("".join(pending))
+            message.give_up("".join(pending), scanner.at_limit)
             yield from scanner.until(message.text)
 
 

@@ -30,5 +30,5 @@ def format_of(tokenizer: Tokenizer) -> ChatFormat:
     named = source + json.dumps(described, ensure_ascii=False).replace("\\", "")
     special = (tokenizer.decode([token], special=True) for token in tokenizer.special_tokens)
     return DescribedFormat(
-        template=described, special=tuple(one for one in special if one in named)
+        reasoning=tags, template=described, special=tuple(one for one in special if one in named)
     )

@@ -43,6 +43,11 @@ class ChatFormat:
         calls = self.syntax.markers if self.syntax and with_calls else ()
         return *(self.reasoning or ())[:2], *calls
 
+    def reasoning_ends(self, with_calls: bool) -> list[str]:
+        ends = [self.reasoning.closing] if self.reasoning else []
+        early = with_calls and self.syntax and self.syntax.ends_reasoning
+        return [*ends, self.syntax.opening] if self.syntax and early else ends
+
     def is_plain(self, section: Section) -> bool:
         """Whether a message without calls is only its text from here on."""
         return self.reasoning is None or section == "answer"
@@ -57,7 +62,9 @@ class ChatFormat:
             gap = yield from scanner.spaces()
             if (yield from scanner.take(tags.opening)) or section == "reasoning":
                 yield from scanner.take(tags.label)
-                yield from scanner.until(message.reasoning, tags.closing)
+                yield from scanner.until(
+                    message.reasoning, *self.reasoning_ends(bool(message.tools))
+                )
                 yield from scanner.take(tags.closing)
                 yield from scanner.spaces("\n")
                 gap = ""
@@ -66,7 +73,7 @@ class ChatFormat:
             try:
                 yield from self._read_calls(self.syntax, scanner, message, section)
             except MalformedCallError:
-                message.give_up("".join(scanner.passed))
+                message.give_up("".join(scanner.passed), scanner.at_limit)
         yield from scanner.until(message.text)
 
     def _read_calls(
@@ -91,11 +98,13 @@ class ChatFormat:
     def _answer_rule(self, lark: LarkWriter, allowed: AllowedMessage) -> str:
         if not ((syntax := self.syntax) and allowed.tools):
             return allowed.text
-        calls = lark.rule(syntax.rule(lark, allowed.tools, allowed.several_calls))
         opening, text = lark.literal(syntax.opening), allowed.text
-        if syntax.bare:
+        bare = syntax.bare and allowed.section != "answer"
+        if text == "TEXT" and not bare:
+            calls = syntax.rule(lark, allowed.tools, several=syntax.closing == "")
+            return f"({lark.text_then(syntax.opening)} {calls})* TEXT"
+        calls = lark.rule(syntax.rule(lark, allowed.tools, allowed.several_calls))
+        if bare:
             opening = f"({opening})?"
             text = r"/\s*[^{\s](?s:.*)/" if text == "TEXT" else text
-        elif text == "TEXT":
-            opening = lark.text_then(syntax.opening)
         return either(f"{opening} {calls}", *filter(None, [text]))

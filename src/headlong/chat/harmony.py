@@ -11,6 +11,7 @@ from headlong.chat.message import GrowingMessage
 from headlong.chat.scanner import MalformedCallError, Reading, Scanner
 from headlong.chat.syntaxes.base import CallSyntax
 from headlong.chat.syntaxes.json_calls import as_json, copy_value
+from headlong.core.errors import HeadlongError
 from headlong.core.request import Section
 from headlong.core.tools import Tool
 
@@ -63,6 +64,7 @@ class HarmonyFormat(ChatFormat):
                 if (yield from scanner.at(_START, _CHANNEL, " to=")):
                     yield from scanner.until(header.append, _MESSAGE)
                     if not (yield from scanner.take(_MESSAGE)):
+                        message.text("" if scanner.cut_off else "".join(header))
                         return
                 if recipient := _RECIPIENT.search("".join(header)):
                     message.begin_call(recipient[1])
@@ -73,12 +75,14 @@ class HarmonyFormat(ChatFormat):
                 yield from scanner.take(_END)
                 section = "start"
         except MalformedCallError:
-            message.give_up("".join(scanner.passed))
+            message.give_up("".join(scanner.passed), scanner.at_limit)
             yield from scanner.until(message.text)
 
     def rule(self, lark: LarkWriter, allowed: AllowedMessage) -> str:
         if allowed.section == "answer":
-            return allowed.text or "TEXT"
+            if not allowed.text:
+                raise HeadlongError("This model cannot call a tool in a message that it continues.")
+            return allowed.text
         tags = self.reasoning
         thought = f"{lark.text_then(_END)} {lark.literal(f'{_START}assistant')}"
         if allowed.section == "start":

@@ -42,7 +42,7 @@ def with_calls_shown(
             # The templates of SmolLM3 and Granite 3 would hide from the model what it has called.
             written = (syntax.write(**call["function"]) for call in calls)
             message["content"] = "\n".join(filter(None, [message.get("content"), *written]))
-        elif calls:
+        elif "tool_calls" in given:
             message["tool_calls"] = calls
         shown.append(message)
     return shown if syntax is None or syntax.parallel else [*_one_by_one(shown)]
@@ -57,8 +57,12 @@ def _call(given: object) -> Message:
         # OpenAI's clients send JSON, and templates want its value.
         with suppress(MalformedCallError):
             arguments = parse_json(arguments)
-    own_id = {"id": given["id"]} if given.get("id") else {}
-    return {**own_id, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+    if arguments and not isinstance(arguments, Mapping):
+        # A client may send back a call that was cut off.
+        arguments = {"unparsed": arguments}
+    if function is given:
+        given = {key: given[key] for key in ("id", "type") if key in given}
+    return {**given, "function": {"name": name, "arguments": arguments or {}}}
 
 
 def _one_by_one(messages: list[Message]) -> Iterator[Message]:
@@ -82,7 +86,7 @@ def _one_by_one(messages: list[Message]) -> Iterator[Message]:
         elif waiting:
             answered = (one for one in waiting if one.get("id") == message.get("tool_call_id"))
             yield show(next(answered, waiting[0]))
-        if "tool_calls" in message:
+        if message.get("tool_calls"):
             waiting += message["tool_calls"]
             caller |= message
         else:

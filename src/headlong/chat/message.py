@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -10,18 +11,21 @@ from headlong.chat.scanner import MalformedCallError
 from headlong.core.result import CallStatus, ToolCall, ToolCallDelta
 from headlong.core.tools import Tool
 
+# JSON can escape half of a character, which no later prompt could hold.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 def parse_json(text: str) -> Any:
     """Only what any other parser of JSON takes too."""
     try:
-        return json.loads(text, parse_float=_finite, parse_constant=_finite)
+        return json.loads(text, parse_float=finite_float, parse_constant=finite_float)
     except (ValueError, RecursionError):
         raise MalformedCallError from None
 
 
-def _finite(text: str) -> float:
+def finite_float(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise ValueError(text)
+        raise ValueError(f"{text[:20]} is not a finite number")
     return number
 
 
@@ -81,14 +85,16 @@ class GrowingMessage:
     def end_call(self) -> None:
         if not isinstance(arguments := parse_json("".join(self._arguments)), dict):
             raise MalformedCallError
+        if _SURROGATE.search(json.dumps(arguments, ensure_ascii=False)):
+            raise MalformedCallError
         self._send(self._unsent, "finished")
         self.calls.append(ToolCall(id=self._id, name=self._name, arguments=arguments))
         self._unsent, self._text_gap, self._after_call = "", "", True
 
-    def give_up(self, written: str) -> None:
+    def give_up(self, written: str, at_limit: bool) -> None:
         """On what was meant as a call, and is cut off or malformed. It stays, as text."""
         if self.deltas and self.deltas[-1].status == "unfinished":
-            self._send("", "broken")
+            self._send("", "cut_off" if at_limit else "malformed")
         self.text(written)
 
     def _send(self, arguments: str, status: CallStatus = "unfinished") -> None:

@@ -36,8 +36,10 @@ class MessageParser:
         return self._read(self._stream.push(token))
 
     def finish(self, cut_off: bool = False) -> str:
-        self._scanner.ended, self._scanner.cut_off = True, cut_off or self._stream.stopped
-        return self._read(self._stream.finish())
+        text, scanner = self._read(self._stream.finish()), self._scanner
+        scanner.ended, scanner.cut_off = True, cut_off or self._stream.stopped
+        scanner.at_limit = cut_off and not self._stream.stopped
+        return text + self._read("")
 
     def take(self) -> tuple[str, list[ToolCallDelta]]:
         """The reasoning and the pieces of calls that are new."""

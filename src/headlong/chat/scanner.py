@@ -30,7 +30,8 @@ class Scanner:
         self._spellings = {ord(stand_in): one for one, stand_in in self.stand_ins.items()}
         self.marked = lru_cache(None)(self._marked)
         self.unread = ""
-        self.ended = self.cut_off = False
+        # Whether the text is all there; ended by other than the model; and by the token limit.
+        self.ended = self.cut_off = self.at_limit = False
         # What has been read since somebody last cleared this.
         self.passed: list[str] = []
 

@@ -24,7 +24,15 @@ _LACKING = {
     *("allOf", "not", "if", "contains", "prefixItems", "uniqueItems", "patternProperties"),
     *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
 }
-_MAX_ALTERNATIVES = 1024
+_MAX_ALTERNATIVES = 2**14
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = "([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]([.][0-9]+)?(Z|[+-][01][0-9]:[0-5][0-9])"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
 
 
 def type_of(value: object) -> str:
@@ -74,6 +82,8 @@ class SchemaReader:
         first, *path = str(reference).split("/")
         for step in path:
             key = unquote(step).replace("~1", "/").replace("~0", "~")
+            if isinstance(found, list):
+                found = {str(at): one for at, one in enumerate(found)}
             found = found.get(key) if isinstance(found, dict) else None
         if first != "#" or found is None:
             raise self.refusal(f"the reference {brief(reference)}")
@@ -101,6 +111,8 @@ class SchemaReader:
         """A terminal for a string that is written without escapes."""
         low, high = self.bounds(schema, "Length")
         terminal = f"/(?s:.{{{low},{'' if high is None else high}}})/"
+        if known := _FORMATS.get(str(schema.get("format"))):
+            terminal += f" & /{known}/"
         if not isinstance(pattern := schema.get("pattern"), str):
             return terminal
         anchored = re.fullmatch(r"(\^?)((?:\\.|[^\\])*?)(\$?)", pattern, re.DOTALL)

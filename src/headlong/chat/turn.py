@@ -100,6 +100,8 @@ class AssistantTurn:
         tags, budget = self.format.reasoning, self.options.reasoning_budget
         if budget is None or self.format.is_plain(self.section):
             return inner
+        if budget >= (self.options.max_new_tokens or budget + 1):
+            return inner
         if tags is None or tags.closing not in self.token_markers:
             raise HeadlongError(
                 "This model has no token of its own that ends its reasoning. Leave out "
@@ -109,7 +111,11 @@ class AssistantTurn:
         if tags.opening in self.token_markers:
             opening = opening[opening.index(self.token_markers[tags.opening]) :]
         opening, closing = opening * (self.section == "start"), self.token_markers[tags.closing]
-        return ReasoningBudget(inner, budget, opening, closing, vocabulary_size)
+        markers = self.format.reasoning_ends(bool(self.tools))
+        ends = frozenset(token for one, token in self.token_markers.items() if one in markers)
+        return ReasoningBudget(
+            inner, budget, opening, closing, ends, self.tokenizer, vocabulary_size
+        )
 
     def excerpts(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """What a call may repeat, and the prompt spells otherwise: texts, and each tool's frame."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
-CallStatus: TypeAlias = Literal["unfinished", "finished", "broken"]
+CallStatus: TypeAlias = Literal["unfinished", "finished", "cut_off", "malformed"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,7 +59,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolCallDelta:
-    """The next piece of the JSON of a call's arguments. A broken call is in the text instead."""
+    """The next piece of the JSON of a call's arguments. A failed call is in the text instead."""
 
     index: int
     id: str = field(compare=False)

@@ -42,12 +42,21 @@ def offered_tools(tools: str | None, choice: str) -> dict[str, Tool]:
         # Otherwise a grammar would let a small model make up arguments without end.
         schema = {"additionalProperties": False} | schema if "properties" in schema else schema
         name, strict = function["name"], function.get("strict", False)
+        if not strict:
+            schema = json.loads(json.dumps(schema), object_hook=_without_look_around)
         offered[name] = Tool(definition, name, schema, strict)
     if choice not in ("auto", "none") and not offered:
         raise HeadlongError(f"tool_choice is {brief(choice.split()[-1])}, and there are no tools.")
     for name in set(choice.split()[1:]) - offered.keys():
         raise unknown_name("tool_choice", name, [*_MODES, *offered])
     return {} if choice == "none" else offered
+
+
+def _without_look_around(schema: dict[str, Any]) -> dict[str, Any]:
+    """No grammar has that, and zod and Pydantic write it for e-mail addresses and decimals."""
+    if isinstance(pattern := schema.get("pattern"), str) and re.search(r"\(\?<?[=!]", pattern):
+        del schema["pattern"]
+    return schema
 
 
 def tool_list(name: str, value: object) -> str | None:
@@ -84,6 +93,8 @@ def _function(tool: object) -> dict[str, Any]:
     # Some templates fail without these two.
     checks.text(f"The description of {name}", function.setdefault("description", ""))
     schema = function.setdefault("parameters", {"type": "object", "properties": {}})
+    if isinstance(schema, dict) and schema.get("properties", {}) is None:
+        schema = function["parameters"] = schema | {"properties": {}}
     if not (isinstance(schema, dict) and isinstance(schema.get("properties", {}), dict)):
         raise checks.refuse(f"The parameters of {name}", "the JSON schema of an object", schema)
     checks.flag(f"strict in {name}", function.get("strict", False))

@@ -43,7 +43,9 @@ def search(
         closing(tree),
         closing(SearchProposer(context, sources, lambda: scheduler.requests)) as proposer,
     ):
-        observer = _SearchAnswer(answer, streams=request.options.logprobs is None)
+        # A call can end the answer, which must not happen before the search ends.
+        streams = request.options.logprobs is None and not request.options.tools
+        observer = _SearchAnswer(answer, streams)
         found = yield from searching(PathScorer(tree, guidance, proposer, observer))
         if not (found := found[: request.options.num_return_sequences]):
             raise HeadlongError(

@@ -16,6 +16,8 @@ from headlong.search.guides.base import Guidance
 from headlong.speculative.drafter import DraftContext, DrafterState, DraftMethod
 from headlong.speculative.verifiers.base import Verifier
 
+_OFFER_GROWTH = 1.1
+
 
 def speculate(
     scheduler: Scheduler,
@@ -112,10 +114,14 @@ def prefill(
     """Leaves the last token, or else returns the last chunk, to share the first draft's pass."""
 
     def chunk_sizes() -> Iterator[int]:
+        offered = 0
         while True:
             yield scheduler.prefill_rows[scheduler.requests > 1]
             # A client that gives up on a long prompt, and asks again, goes on from here.
-            sequence.offer_for_reuse()
+            # An offer takes time for the whole length, so they grow rarer.
+            if len(sequence.tokens) > offered * _OFFER_GROWTH:
+                offered = len(sequence.tokens)
+                sequence.offer_for_reuse()
             stats.passes += 1
             trace.lap(Phase.PREFILL)
             trace.end_pass(NO_DRAFT, (), 0)
@@ -123,7 +129,9 @@ def prefill(
     if encoder := scheduler.backend.encoder:
         yield sequence.encoder_rows(encoder, request.input)
     else:
-        stats.reused_tokens = sequence.reuse(request.prompt[:-1])
+        reused = sequence.reuse(request.prompt[:-1])
+        # What a request finds of its own scoring of the prompt does not count.
+        stats.reused_tokens = stats.reused_tokens if stats.passes else reused
     if drafter_state:
         drafter_state.attach(sequence)
     rest = request.prompt[len(sequence.tokens) : -1 if all_but_one else None]

@@ -59,6 +59,11 @@ class _RadixNode:
             del self.children[token]
 
 
+def _reach(path: list[int], other: list[int], depth: int) -> int:
+    """How far the two agree, given that they do up to `depth`."""
+    return depth + shared_length(path[depth:], other[depth : len(path)])
+
+
 @dataclass
 class _RadixTrees:
     """One tree for each salt."""
@@ -74,7 +79,7 @@ class _RadixTrees:
         self.size += prefix.state_slots
         node = self.roots.setdefault(prefix.salt, _RadixNode())
         while child := node.toward(prefix):
-            if (shared := shared_length(child.slots, prefix.slots)) < len(child.slots):
+            if (shared := _reach(child.slots, prefix.slots, len(node.slots))) < len(child.slots):
                 below = {child.tokens[shared]: [child]}
                 fork = _RadixNode(child.tokens[:shared], child.slots[:shared], below)
                 node.replace(child, fork)
@@ -107,7 +112,7 @@ class _RadixTrees:
         while ahead:
             depth = len((node := ahead.pop()).tokens)
             for child in node.children.get(tokens[depth], ()) if depth < len(tokens) else ():
-                found.append((shared := shared_length(child.tokens, tokens), child))
+                found.append((shared := _reach(child.tokens, tokens, depth), child))
                 ahead += [child] * (shared == len(child.tokens))
         return sorted(found, key=lambda match: match[0])[::-1]
 
@@ -126,8 +131,14 @@ class PrefixCache:
     """A token's keys depend only on the tokens before it, so reusing them changes no bit."""
 
     def __init__(
-        self, slots: SlotAllocator, max_tokens: int, max_sequences: int = USUAL_SEQUENCES
+        self,
+        slots: SlotAllocator,
+        max_tokens: int,
+        max_sequences: int = USUAL_SEQUENCES,
+        longest: int = 0,
     ) -> None:
+        """The newest sequence may be over the budget, up to `longest` tokens."""
+        self._longest = max(max_tokens, longest)
         self._slots = slots
         self._max_tokens, self._max_sequences = max_tokens, max_sequences
         self._trees = _RadixTrees()
@@ -164,11 +175,11 @@ class PrefixCache:
 
     def keep(self, tokens: list[int], slots: list[int], states: SequenceStates) -> None:
         """It replaces the sequences that it extends. Beyond the budget, only its start is kept."""
-        trees, tokens = self._trees, tokens[: self._max_tokens]
+        trees, tokens = self._trees, tokens[: self._longest]
         if not tokens:
             return
         prefix = _CachedPrefix(tokens, slots[: len(tokens)], states.branch(len(tokens)), self._salt)
-        if len(tokens) + prefix.state_slots > self._max_tokens:
+        if len(tokens) + prefix.state_slots > self._longest:
             prefix.states.release()
             return
         self._slots.share(prefix.slots)

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server."""
+"""The HTTP server, for OpenAI's, Anthropic's and llama.cpp's protocols."""

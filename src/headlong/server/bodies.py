@@ -3,12 +3,13 @@
 import asyncio
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from fastapi import Request, Response
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from headlong.chat.message import finite_float
 from headlong.files.records import MAX_NESTING, nested_within
 from headlong.server.errors import ApiError
 from headlong.server.settings import CLIENT_TIMEOUT_SECONDS, MAX_BODY_BYTES
@@ -40,7 +41,7 @@ async def read_body(request: Request) -> bytearray:
 def parse_body(content: bytearray) -> dict[str, Any]:
     too_deep = ApiError(400, f"The body is nested more than {MAX_NESTING} deep.")
     try:
-        body = json.loads(content, parse_constant=_no_constant)
+        body = json.loads(content, parse_float=finite_float, parse_constant=finite_float)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -50,10 +51,6 @@ def parse_body(content: bytearray) -> dict[str, Any]:
     if not nested_within(body, MAX_NESTING):
         raise too_deep
     return body
-
-
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number")
 
 
 def encode(value: object) -> bytes:

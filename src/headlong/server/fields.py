@@ -82,6 +82,7 @@ _NEUTRAL: dict[str, list[object]] = {
     "include_stop_str_in_output": [False],
     "modalities": [["text"]],
     "parallel_tool_calls": [True, False],
+    "parse_special": [True],
     "skip_special_tokens": [True],
     "stop_token_ids": [[]],
     "suffix": [""],
@@ -92,7 +93,7 @@ _NEUTRAL: dict[str, list[object]] = {
 }
 _EFFORTS = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Templates know only the three in the middle.
-_NEAREST_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_NEAREST_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _MAX_VARIABLES, _MAX_VARIABLE_LENGTH = 16, 1024
 _COMPLETION_TOKENS = 16
 # The clients of vLLM and llama.cpp send this for a number that is not to apply.
@@ -314,6 +315,7 @@ def _template_variables(body: _Body, settings: Settings) -> dict[str, object] | 
             raise ApiError(400, message, param)
     if effort := body.reasoning_effort:
         given["enable_thinking"] = effort != "none"
+    if effort and effort != "none":
         given["reasoning_effort"] = _NEAREST_EFFORTS.get(effort, effort)
     if not given:
         return None

@@ -21,6 +21,8 @@ from headlong.server.service import Service
 
 _SAME = ("model", "max_tokens", "stream", "temperature", "top_p", *EXTENSIONS)
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Claude Code starts with such a block, which differs in each request and would defeat the cache.
+_BILLING = "x-anthropic-billing-header:"
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -63,6 +65,7 @@ class _MessagesBody(FieldSchema):
     tool_choice: _AnthropicToolChoice = _AnthropicToolChoice()
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
+    chat_template_kwargs: dict[str, Any] = Field({})
     metadata: dict[str, Any] = Field({})
 
 
@@ -73,13 +76,14 @@ class MessagesReply(BlockReply):
     def parse(fields: Mapping[str, Any], service: Service) -> CompletionRequest:
         body = validated(_MessagesBody, fields)
         with blaming("messages"):
-            given = [{"role": "system", "content": body.system}] if body.system else []
-            messages = [*joined(part for one in (*given, *body.messages) for part in _parts(one))]
+            system = _parts({"role": "system", "content": body.system}) if body.system else ()
+            parts = [one for one in system if not one.get("content", "").startswith(_BILLING)]
+            messages = [*joined([*parts, *(part for one in body.messages for part in _parts(one))])]
         # The others run on Anthropic's servers, or have a schema that only its models know.
         own = [tool for tool in body.tools if tool.get("type") in (None, "custom")]
         choice, thinking, output = body.tool_choice, body.thinking, body.output_config
         named = {"type": "function", "name": choice.name}
-        effort = "none" if thinking and thinking.type == "disabled" else output.effort or "medium"
+        effort = "none" if thinking and thinking.type == "disabled" else output.effort
         chat = {name: fields.get(name) for name in _SAME} | {
             "messages": messages,
             "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
@@ -87,11 +91,13 @@ class MessagesReply(BlockReply):
             "tools": [*map(_function, own)],
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "reasoning_effort": effort if thinking or output.effort else None,
+            "reasoning_effort": effort,
             "response_format": output.format
             and {"type": "json_schema", "json_schema": output.format},
             "user": body.metadata.get("user_id") or fields.get("user"),
         }
+        if thinking and not effort:
+            chat["chat_template_kwargs"] = {"enable_thinking": True} | body.chat_template_kwargs
         if thinking and thinking.budget_tokens is not None:
             chat["reasoning_budget"] = thinking.budget_tokens
         left_out = [tool["type"] for tool in body.tools if tool.get("type") not in (None, "custom")]

@@ -39,8 +39,6 @@ class Reply(ABC):
         self.id, self.created = self.id_prefix + uuid.uuid4().hex, int(time.time())
         self.tasks: dict[int, TaskNotes] = {}
         self._unsent_warnings = list(plan.request.warnings)
-        # For each task: how many calls its stream has begun.
-        self._calls: dict[int, int] = {}
 
     @staticmethod
     @abstractmethod
@@ -81,7 +79,8 @@ class Reply(ABC):
 
     def lines(self, number: int, chunks: Sequence[Chunk]) -> Iterator[bytes]:
         for chunk in chunks if self.request.include_drafts else [_together(chunks)]:
-            yield self._encoded(self.events(number, self._without_broken_call(number, chunk)))
+            _check_calls(chunk)
+            yield self._encoded(self.events(number, chunk))
 
     def ending(self, results: Sequence[Result]) -> bytes:
         return self._encoded(self.last_events(results)) + self.last_line
@@ -89,24 +88,26 @@ class Reply(ABC):
     def failure(self, error: ApiError) -> bytes:
         return self._encoded([self.error_event(error)]) + self.last_line
 
-    def _without_broken_call(self, number: int, chunk: Chunk) -> Chunk:
-        """No protocol can take back a call that it has begun, but each can say that it was cut."""
-        sound = [call for call in chunk.tool_calls if call.status != "broken"]
-        for call in chunk.tool_calls[len(sound) :]:
-            cut_off = chunk.result and chunk.result.finish_reason == "length"
-            if call.index < self._calls.get(number, 0) and not cut_off:
-                message = f"The model's call of {call.name} is malformed. Set strict in that tool."
-                raise ApiError(422, message, "tools", "malformed_tool_call")
-        if sound:
-            self._calls[number] = sound[-1].index + 1
-        return replace(chunk, tool_calls=sound)
-
     def _encoded(self, events: Iterable[Event]) -> bytes:
         return b"".join(
             (b"event: %s\n" % event["type"].encode() if self.names_events else b"")
             + b"data: %s\n\n" % encode(event)
             for event in events
         )
+
+
+def _check_calls(chunk: Chunk) -> None:
+    """No protocol can take back a call that it has begun, but each can say that it is unfinished.
+
+    A call that is yet to be sent fails the stream too, or else the outcome would depend on timing.
+    """
+    for call in chunk.tool_calls:
+        if call.status == "malformed":
+            message = (
+                f"The model's call of {call.name} is malformed, or a stop string has cut it. "
+                "With strict, a tool's calls are well-formed."
+            )
+            raise ApiError(422, message, "tools", "malformed_tool_call")
 
 
 def _together(chunks: Sequence[Chunk]) -> Chunk:

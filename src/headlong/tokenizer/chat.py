@@ -45,8 +45,12 @@ def _template_message(message: object, number: int) -> dict[str, Any]:
     return shown
 
 
+class TemplateFailedError(HeadlongError):
+    """The template cannot show these messages or tools."""
+
+
 def template_failure(error: Exception) -> HeadlongError:
-    return HeadlongError(
+    return TemplateFailedError(
         f"The model's chat template failed: {first_line(error).rstrip('.')}. Change the "
         "messages, or pass a string with raw=True."
     )

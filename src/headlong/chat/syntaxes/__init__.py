@@ -13,6 +13,7 @@ SYNTAXES: list[CallSyntax] = [
         opening="<tool_call>",
         closing="</tool_call>",
         separator="\n",
+        ends_reasoning=True,
     ),
     # Hermes, Qwen2.5, Qwen3, Granite 4 and SmolLM3.
     JsonSyntax(
@@ -43,6 +44,7 @@ SYNTAXES: list[CallSyntax] = [
         signs=("<|tool_call>", '<|"|>'),
         opening="<|tool_call>",
         closing="<tool_call|>",
+        ends_reasoning=True,
         end_token="<|tool_response>",
     ),
 ]

@@ -25,6 +25,8 @@ class CallSyntax(ABC):
     # Whether a call may lack its opening, if it starts the answer.
     bare: bool = False
     parallel: bool = True
+    # Whether the family's models may go from their reasoning to a call without closing the first.
+    ends_reasoning: bool = False
     # The token by which the model asks for the results, if that is not its usual end token.
     end_token: str = ""
 
@@ -50,7 +52,8 @@ class CallSyntax(ABC):
         calls = either(*(self.call_rule(lark, tool) for tool in tools))
         call = lark.rule(f"{calls} {lark.literal(self.closing)}")
         more = f"({lark.literal(self.separator + self.opening)} {call})*"
-        return f"{call} {more}" if several else call
+        last = f"({lark.literal(self.separator)})?" * bool(self.separator)
+        return f"{call} {more} {last}" if several else call
 
     def _close(self, scanner: Scanner) -> Reading[None]:
         """Models that end their turn at once leave the closing out."""

@@ -10,6 +10,7 @@ from headlong.chat.scanner import Reading, Scanner
 from headlong.chat.schemas import Schema, SchemaReader
 from headlong.chat.syntaxes.base import CallSyntax
 from headlong.chat.syntaxes.json_calls import as_json
+from headlong.core.errors import brief
 from headlong.core.tools import Tool
 
 _QUOTE = '<|"|>'
@@ -99,6 +100,8 @@ class _GemmaRules:
         # What may come from a member on: before any was written, and after one.
         first = later = ""
         for name, member, required in reversed(members):
+            if ":" in name:
+                raise self._reader.refusal(f"a colon in the name {brief(name)}")
             if member is not False:
                 pair = f"{quoted(f'{name}:')} {self.value(member)}"
                 first = self._lark.rule(f"{pair} {later}" + f" | {first}" * (not required))

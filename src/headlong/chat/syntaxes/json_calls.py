@@ -74,15 +74,15 @@ class JsonSyntax(CallSyntax):
         yield from self._close(scanner)
 
     def _read_object(self, scanner: Scanner, message: GrowingMessage) -> Reading[None]:
-        named = sent = False
-        arguments: object = {}
+        name, sent = None, False
+        arguments: object = None
         sign = yield from scanner.expect("{")
         while sign != "}":
             key = yield from _value(scanner)
             yield from scanner.expect(":")
             yield from scanner.spaces()
-            if key == "name" and not named:
-                named = bool(message.begin_call((yield from _value(scanner))))
+            if key == "name" and name is None:
+                name = yield from _value(scanner)
             elif key not in ("arguments", "parameters"):
                 # Arguments beside the name would be lost.
                 if key not in ("id", "type"):
@@ -90,16 +90,20 @@ class JsonSyntax(CallSyntax):
                 yield from _value(scanner)
             elif sent:
                 raise MalformedCallError
-            elif sent := named and bool((yield from scanner.at("{"))):
+            elif sent := name is not None and bool((yield from scanner.at("{"))):
+                message.begin_call(name)
                 yield from copy_value(scanner, message.arguments)
             else:
                 arguments = yield from _value(scanner)
             sign = yield from scanner.expect(",", "}")
-        if not named:
+        # Without an opening, only its arguments tell a call from an answer that has a name.
+        if not sent and arguments is None and self.bare:
             raise MalformedCallError
         if not sent:
+            message.begin_call(name)
             # Some models put them in a string, as OpenAI's API does.
-            message.arguments(arguments if isinstance(arguments, str) else as_json(arguments))
+            written = "{}" if arguments is None else as_json(arguments)
+            message.arguments(arguments if isinstance(arguments, str) else written)
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
         call = as_json({"name": name, self.arguments: arguments})

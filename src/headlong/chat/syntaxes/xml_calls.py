@@ -1,5 +1,6 @@
 """Calls with a tag for each argument, whose string is written as it is."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,8 +16,15 @@ from headlong.core.errors import HeadlongError
 from headlong.core.tools import Tool
 
 _END = "\n</parameter>\n"
-# Models may leave out one of its line ends.
-_VALUE_ENDS = _END[:-1], _END[1:]
+# Models may leave out its line ends. Then only the next tag tells it from a value's own text.
+_VALUE_ENDS = (
+    _END,
+    *(
+        f"{before}</parameter>{after}{tag}"
+        for before, after in (("\n", ""), ("", "\n"), ("", ""))
+        for tag in ("<parameter=", "</function>")
+    ),
+)
 # The templates print these through Python.
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _VALUES: dict[str, list[object]] = {"boolean": [True, False], "null": [None]}
@@ -79,11 +87,11 @@ def _value_rule(lark: LarkWriter, reader: SchemaReader, schema: Schema) -> str:
     if schema["type"] == "string":
         reader.check(schema)
         return lark.text_then(_END, reader.string(schema))
-    root = reader.tool.schema
-    shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    if '"$ref": "#"' in as_json([schema, shared]):
-        raise reader.refusal("a reference to itself")
-    return f"{lark.json(schema | shared, reader.tool.strict)} {quoted(_END)}"
+    if (reference := '"$ref": "#') in as_json(schema):
+        # References start at the tool's whole schema, so that is taken along.
+        whole = as_json(schema | {"$defs": {"root": reader.tool.schema}})
+        schema = json.loads(whole.replace(reference, f"{reference}/$defs/root"))
+    return f"{lark.json(schema, reader.tool.strict)} {quoted(_END)}"
 
 
 def _written(value: object) -> str:

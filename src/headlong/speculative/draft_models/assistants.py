@@ -51,7 +51,7 @@ class Assistant:
     @cached_property
     def prefixes(self) -> PrefixCache:
         tokens = _PREFIX_CACHE_BYTES // self.backend.slot_bytes if self.reuses_prefixes else 0
-        return PrefixCache(self.slots, tokens)
+        return PrefixCache(self.slots, tokens, longest=self.longest_text * self.reuses_prefixes)
 
 
 def _cannot_load(name: str) -> Assistant:
