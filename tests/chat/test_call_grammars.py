@@ -138,3 +138,13 @@ def test_a_call_is_required_in_a_continued_message_too(family):
     assert family("llama3").generate(begun, **options).finish_reason == "tool_calls"
     with pytest.raises(HeadlongError, match="cannot call a tool"):
         family("gpt-oss").generate(begun, **options)
+
+
+@pytest.mark.parametrize("name", ["granite3", "hermes-in-plain-text"])
+def test_an_opening_in_plain_text_starts_the_grammar_too(family, name):
+    text = f"So. <tool_call>{'x' * 9}"
+    result = said(
+        family(name), text, tools=STRICT, max_new_tokens=len(Dictation(family(name), text).tokens)
+    )
+    assert "x" not in result.text
+    assert "{" in result.text

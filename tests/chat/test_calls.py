@@ -134,6 +134,7 @@ def test_a_malformed_call_stays_text(family, body):
             f'<|python_tag|>{{"type": "function", "name": "weather", "parameters": {JSON[0]}}}',
         ),
         ("mistral-nemo", f'[TOOL_CALLS] [{NAMED[0][:-1]}, "id": "a1b2c3d4e"}}]'),
+        ("granite3", f"<tool_call>[{NAMED[0]}]"),
         ("mistral", f"[TOOL_CALLS]weather[ARGS]{JSON[0]}"),
         ("gpt-oss", f" to=functions.weather<|channel|>commentary json<|message|>{JSON[0]}"),
     ],

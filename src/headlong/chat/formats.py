@@ -81,10 +81,11 @@ class ChatFormat:
     ) -> Reading[None]:
         message.text((yield from scanner.spaces()))
         bare = syntax.bare and section != "answer" and (yield from scanner.at("{"))
-        while bare or (yield from scanner.until(message.text, syntax.opening)):
+        openings = syntax.opening, syntax.other_opening
+        while bare or (yield from scanner.until(message.text, *openings)):
             bare = False
             scanner.passed.clear()
-            yield from scanner.take(syntax.opening)
+            yield from scanner.take(*openings)
             yield from syntax.read(scanner, message)
 
     def rule(self, lark: LarkWriter, allowed: AllowedMessage) -> str:
@@ -102,7 +103,8 @@ class ChatFormat:
         bare = syntax.bare and allowed.section != "answer"
         if text == "TEXT" and not bare:
             calls = syntax.rule(lark, allowed.tools, several=syntax.closing == "")
-            return f"({lark.text_then(syntax.opening)} {calls})* TEXT"
+            starts = map(lark.text_then, filter(None, [syntax.opening, syntax.other_opening]))
+            return f"({either(*starts)} {calls})* TEXT"
         calls = lark.rule(syntax.rule(lark, allowed.tools, allowed.several_calls))
         if bare:
             opening = f"({opening})?"

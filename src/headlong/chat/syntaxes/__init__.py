@@ -24,7 +24,9 @@ SYNTAXES: list[CallSyntax] = [
         separator="\n",
     ),
     # Granite 3.
-    JsonSyntax(signs=("<|tool_call|>",), opening="<|tool_call|>", listed=True),
+    JsonSyntax(
+        signs=("<|tool_call|>",), opening="<|tool_call|>", other_opening="<tool_call>", listed=True
+    ),
     MistralSyntax(
         signs=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"), opening="[TOOL_CALLS]", writes_id=True
     ),

@@ -19,6 +19,8 @@ class CallSyntax(ABC):
     # What the family's chat template holds, and no other.
     signs: tuple[str, ...]
     opening: str
+    # What the models also write in its place.
+    other_opening: str = ""
     closing: str = ""
     # Between two calls.
     separator: str = ""
