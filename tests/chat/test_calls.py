@@ -356,3 +356,24 @@ def test_a_call_that_was_cut_off_may_be_sent_back(family):
     assert '{"text": "ab' in shown(family("qwen3.5"), chat('{"text": "ab'))
     with pytest.raises(HeadlongError, match="lone surrogate"):
         shown(family("hermes"), chat('{"text": "\\ud83d"}'))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@settings(max_examples=150)
+@given(data=st.data())
+def test_any_damaged_answer_parses_without_an_error(family, name, data):
+    builder = family(name)._runner.builder
+    turn = builder.prompts.encode("hi", builder.options({"tools": TOOLS})).turn
+    whole = tokenizer_of(family(name)).encode_answer("".join(WRITTEN[name]))
+    places = st.integers(0, len(whole))
+    spans = data.draw(st.lists(st.tuples(places, places), max_size=3))
+    parser, deltas = MessageParser(turn, (), ()), []
+    for token in whole[: data.draw(places)] + [t for a, b in spans for t in whole[a:b]]:
+        if not parser.stopped:
+            parser.push(token)
+            deltas += parser.take()[1]
+    parser.finish(cut_off=data.draw(st.booleans()))
+    deltas += parser.take()[1]
+    statuses = list({one.index: one.status for one in deltas}.values())
+    assert statuses[: len(parser.message.calls)] == ["finished"] * len(parser.message.calls)
+    assert statuses[len(parser.message.calls) :] in ([], ["cut_off"], ["malformed"])

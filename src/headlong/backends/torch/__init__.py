@@ -29,7 +29,8 @@ def build_backend(network: TorchModel, context_length: int, reuse_prefixes: bool
         vocabulary_size=network.vocabulary_size,
         slot_bytes=decoder.slot_bytes,
         # A third, since the cache exists twice over while it grows.
-        slot_budget=free_memory(network.device, network.model) // 3 // decoder.slot_bytes,
+        # The prefix cache adds half as much, and the cache's tensors grow by doubling.
+        slot_budget=free_memory(network.device, network.model) // 4 // decoder.slot_bytes,
         pass_bytes=sum(weight.nbytes for weight in weights),
         row_products=products,
         head_share=min(network.vocabulary_size * network.width / products, 0.9),
