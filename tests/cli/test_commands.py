@@ -62,7 +62,9 @@ def test_flags_are_the_keywords(checkpoint, llama):
     assert printed.pop("stats").keys() == expected.pop("stats").keys()
     assert printed == expected
     usage = headlong("generate", "--help").stdout
-    assert all(f"--{name.replace('_', '-')}" in usage for name in FIELDS)
+    # That one needs a list of messages, which no command takes.
+    absent = [name for name in FIELDS if f"--{name.replace('_', '-')}" not in usage]
+    assert absent == ["continue_final_message"]
 
 
 def test_drafted_tokens_are_coloured(t5, tmp_path):

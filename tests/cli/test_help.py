@@ -11,6 +11,7 @@ SHARED_GROUPS = [
     "Common options",
     "Prompt",
     "Output",
+    "Tools and reasoning",
     "Sampling",
     "Speculative decoding",
     "Constrained output (give at most one)",
@@ -44,6 +45,7 @@ def test_own_flags_come_first_then_the_common_ones(command, first, searches):
     groups = [title for title in SHARED_GROUPS if searches or "search" not in title]
     if command == "train":
         groups.remove("Speculative decoding")
+        groups.remove("Tools and reasoning")
     assert list(found) == ["Arguments", "Options", *groups]
     assert found["Options"][0] == first
     assert found["Common options"][:2] == ["max-new-tokens", "temperature"]

@@ -297,7 +297,7 @@ def test_no_cell_becomes_a_formula(tmp_path, text, guarded):
             "line",
             "format_version",
         ],
-        ["[1]", cell, "", answer, "stop", "", "4", "1"],
+        ["[1]", cell, "", answer, "stop", "", "4", "2"],
     ]
 
 
