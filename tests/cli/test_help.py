@@ -46,6 +46,8 @@ def test_own_flags_come_first_then_the_common_ones(command, first, searches):
     if command == "train":
         groups.remove("Speculative decoding")
         groups.remove("Tools and reasoning")
+    if command == "serve":
+        groups.insert(0, "Access")
     assert list(found) == ["Arguments", "Options", *groups]
     assert found["Options"][0] == first
     assert found["Common options"][:2] == ["max-new-tokens", "temperature"]

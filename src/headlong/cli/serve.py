@@ -14,6 +14,8 @@ from headlong.core.errors import HeadlongError, missing_extra
 from headlong.core.options import NO_SERVE
 from headlong.server.settings import KEY_VARIABLE, Settings
 
+_ACCESS = "Access"
+
 
 @flags.with_shared(NO_SERVE)
 def serve(
@@ -22,7 +24,10 @@ def serve(
     port: Annotated[int, typer.Option(help="The port; 0 picks a free one.")] = 8000,
     api_key: Annotated[
         list[str] | None,
-        typer.Option(help=f"A key for clients. May be repeated. Or set {KEY_VARIABLE}=A,B."),
+        typer.Option(
+            help=f"A key for clients. May be repeated. Or set {KEY_VARIABLE}=A,B.",
+            rich_help_panel=_ACCESS,
+        ),
     ] = None,
     name: Annotated[
         str | None, typer.Option(help="The model's name in the API; by default, MODEL.")
@@ -39,11 +44,17 @@ def serve(
         typer.Option(help="KV cache tokens for running requests; by default, half the memory."),
     ] = None,
     rate_limit: Annotated[
-        int | None, typer.Option(help="Requests a minute for each key. More get HTTP 429.")
+        int | None,
+        typer.Option(
+            help="Requests a minute for each key. More get HTTP 429.", rich_help_panel=_ACCESS
+        ),
     ] = None,
     cors_origin: Annotated[
         list[str] | None,
-        typer.Option(help="An origin whose web pages may call the server. May be repeated."),
+        typer.Option(
+            help="An origin whose web pages may call the server. May be repeated.",
+            rich_help_panel=_ACCESS,
+        ),
     ] = None,
     shutdown_timeout: Annotated[
         int, typer.Option(help="The seconds that requests get to finish after SIGTERM or Ctrl-C.")
