@@ -16,6 +16,7 @@ import transformers
 import headlong
 from benchmarks.peer_programs import ask, gguf_file, llama_server
 from benchmarks.peers import LLAMA_SETTINGS
+from benchmarks.race import PAUSE_SECONDS
 from benchmarks.serving import THEIR_PRECISIONS, server
 from benchmarks.workloads import TOOL_MODEL, WORKLOADS, add_row_arguments
 from headlong.backends.machine import usable_cores
@@ -25,8 +26,6 @@ Message: TypeAlias = dict[str, Any]
 _TURNS, _SYSTEM_TOKENS, _MAX_TOKENS, _USUAL_ROWS = 10, 2000, 400, 3
 # A conversation's system prompt shows the files of the rows after its own.
 _ROWS_EACH = 20
-# Long enough for the last contender's threads to stop spinning.
-_PAUSE_SECONDS = 0.05
 _RULES = (
     "\n\nYou are a coding agent. Those are the project's other files. Use the tools to read, "
     "change and test solution.py. Always write the whole file. Keep your replies short."
@@ -81,7 +80,7 @@ class Conversation:
         for _ in range(_TURNS):
             if messages[-1]["role"] != "tool":
                 messages.append({"role": "user", "content": next(requests).format(**self.row)})
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(PAUSE_SECONDS)
             started = time.perf_counter()
             self.turns.append(turn := agent(messages))
             self.seconds.append(time.perf_counter() - started)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from benchmarks.contenders import Contender, Output
 
 # Long enough for the last contender's threads to stop spinning.
-_PAUSE_SECONDS = 0.05
+PAUSE_SECONDS = 0.05
 
 
 @dataclass
@@ -45,7 +45,7 @@ def race(
     for number, first in enumerate(range(0, len(prompts), batch_size)):
         turn = number % len(names)
         for name in names[turn:] + names[:turn]:
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(PAUSE_SECONDS)
             started = time.perf_counter()
             laps[name].outputs += contenders[name](prompts[first : first + batch_size], limit)
             laps[name].turn_seconds.append(time.perf_counter() - started)

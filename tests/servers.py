@@ -21,21 +21,18 @@ class Server:
     key: str | None
 
     def client(self, key=None):
-        return openai.OpenAI(
-            base_url=f"http://127.0.0.1:{self.port}/v1",
-            api_key=key or self.key or "unused",
-            max_retries=0,
-            timeout=120,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
+        return self._connect(openai, openai.OpenAI, "/v1", key)
 
     def anthropic(self, key=None):
-        return anthropic.Anthropic(
-            base_url=f"http://127.0.0.1:{self.port}",
+        return self._connect(anthropic, anthropic.Anthropic, "", key)
+
+    def _connect(self, package, kind, path, key):
+        return kind(
+            base_url=f"http://127.0.0.1:{self.port}{path}",
             api_key=key or self.key or "unused",
             max_retries=0,
             timeout=120,
-            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            http_client=package.DefaultHttpxClient(trust_env=False),
         )
 
     def begin(self, path, body=None, headers=None):

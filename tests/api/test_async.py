@@ -78,3 +78,13 @@ def test_leaving_frees_the_work(checkpoint, way):
     for thread in engines():
         thread.join(10)
     assert (scheduler.slots.in_use, engines()) == (0, set())
+
+
+def test_a_guide_that_awaits_its_own_model_is_refused(llama):
+    class Asking(headlong.Guide):
+        def adjust(self, logits, context):
+            asyncio.run(asyncio.wait_for(llama.agenerate("the"), 10))
+            return logits
+
+    with pytest.raises(HeadlongError, match="cannot use the model that it works for"):
+        llama.generate("the", guides=Asking())

@@ -2,7 +2,7 @@
 
 import pytest
 import transformers
-from families import Dictation
+from families import Dictation, tokenizer_of
 from support import CHAT, answer_of
 from test_calls import PARIS, WRITTEN, said, shown
 
@@ -53,7 +53,12 @@ def test_the_budget_ends_the_reasoning(family, name, budget):
     model, opening = family(name), TAGS[name][0].removesuffix("\n" * (name == "hermes"))
     options = {"guides": Dictation(model, opening + "x" * 9), "reasoning_budget": budget}
     result = model.generate("hi", draft="none", **options)
-    assert (result.reasoning or "", result.text) == ("x" * budget, "x" * (8 - budget))
+    # Gemma's opening ends with the line end that its closing needs.
+    line_end = "\n" * (name == "hermes" or (name == "gemma4" and budget > 0))
+    rest = "x" * (8 - budget - len(line_end))
+    assert (result.reasoning or "", result.text) == ("x" * budget, rest)
+    written = tokenizer_of(model).decode(result.token_ids, special=True)
+    assert written.startswith(opening + "x" * budget + line_end + TAGS[name][1].strip()[:5])
     drafted = model.generate("hi", prediction=opening + "x" * 9, **options)
     assert answer_of(drafted) == answer_of(result)
 

@@ -259,3 +259,20 @@ def test_a_header_that_changes_with_each_request_does_not_defeat_the_cache(sayin
                 model="m", max_tokens=1, messages=user("a"), system=system
             )
     assert reply.usage.input_tokens == 1
+
+
+def test_no_effort_stops_a_model_that_has_no_switch(family_folder):
+    model = headlong.load(family_folder("gemma4"))
+    options = {"guides": Dictation(model, "<|channel>thought\nxxxx")}
+    with (
+        in_this_process(model, Settings(name="m", options=options)) as server,
+        server.client() as client,
+    ):
+        usual, none = (
+            client.chat.completions.create(model="m", messages=user("a"), reasoning_effort=effort)
+            .choices[0]
+            .message
+            for effort in ("low", "none")
+        )
+    assert (usual.reasoning_content, usual.content) == ("xxxx", "")
+    assert (none.to_dict().get("reasoning_content"), none.content) == (None, "xxx")

@@ -134,6 +134,7 @@ async def chunks_of(
     runner: RequestRunner, prompt: object, options: Mapping[str, object], streams: bool
 ) -> AsyncGenerator[Chunk, None]:
     """Nothing here blocks the event loop: the prompt is tokenised in a thread too."""
+    runner.scheduler.check_can_wait()
     task = await asyncio.to_thread(runner.prepare, prompt, options)
     ticket = Ticket([task], 0, streams, asyncio.Queue(), asyncio.get_running_loop())
     try:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from headlong.core.errors import HeadlongError
 from headlong.tokenizer.base import Tokenizer
+from headlong.tokenizer.counting import CHARACTERS_PER_TOKEN
 
 # Chat models end a gap as their base model did, and not with their own end token.
 _ENDS = (
@@ -15,8 +16,6 @@ _ENDS = (
 _FILE_SEPARATORS = "<|file_sep|>", "<file_sep>", "<|filename|>"
 # Of a text that must be cut, the part before the gap gets this share.
 _SHARE_BEFORE = 3 / 4
-# No real text has so many for each token.
-_MAX_TOKEN_CHARACTERS = 64
 
 
 class Gap(NamedTuple):
@@ -89,10 +88,10 @@ def _files(tokenizer: Tokenizer, files: Sequence[tuple[str, str]]) -> str:
 
 
 def _first(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
-    return tokenizer.encode_inside(text[: _MAX_TOKEN_CHARACTERS * count])[:count]
+    return tokenizer.encode_inside(text[: CHARACTERS_PER_TOKEN * count])[:count]
 
 
 def _last(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
     if not (count and text):
         return []
-    return tokenizer.encode(text[-_MAX_TOKEN_CHARACTERS * count :], special=False)[-count:]
+    return tokenizer.encode(text[-CHARACTERS_PER_TOKEN * count :], special=False)[-count:]

@@ -25,14 +25,12 @@ from headlong.core.request import Section, shared_length
 from headlong.core.tools import offered_tools
 from headlong.tokenizer.base import Tokenizer
 from headlong.tokenizer.chat import ChatTemplate, TemplateFailedError, template_messages
-from headlong.tokenizer.counting import TokenCounter
+from headlong.tokenizer.counting import CHARACTERS_PER_TOKEN, TokenCounter
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 # Tokenizes a text with the template around it. None means far too many tokens.
 _Frame: TypeAlias = Callable[[str], list[int] | None]
 
-# Far more than the tokens of real text have on average. It bounds the text that is tokenized.
-CHARACTERS_PER_TOKEN = 64
 # A prediction is cut to the context length, or to this many tokens if that is more.
 MIN_PREDICTION_TOKENS = 2**14
 # Without max_new_tokens, an answer may be twice as long as its input, and at least this long.

@@ -9,9 +9,9 @@ from headlong.chat.syntaxes import SYNTAXES
 from headlong.tokenizer.base import Tokenizer
 
 _REASONING_TAGS = [
-    ReasoningTags("<think>", "</think>"),
+    ReasoningTags("<think>", "</think>", own_line=True),
     ReasoningTags("[THINK]", "[/THINK]"),
-    ReasoningTags("<|channel>", "<channel|>", "thought\n"),
+    ReasoningTags("<|channel>", "<channel|>", "thought\n", own_line=True),
 ]
 
 

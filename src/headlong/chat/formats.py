@@ -17,6 +17,8 @@ class ReasoningTags(NamedTuple):
     closing: str
     # After the opening.
     label: str = ""
+    # Whether the closing starts a line.
+    own_line: bool = False
 
 
 class AllowedMessage(NamedTuple):

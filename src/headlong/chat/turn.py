@@ -113,8 +113,10 @@ class AssistantTurn:
         opening, closing = opening * (self.section == "start"), self.token_markers[tags.closing]
         markers = self.format.reasoning_ends(bool(self.tools))
         ends = frozenset(token for one, token in self.token_markers.items() if one in markers)
+        line_ends = self.tokenizer.encode_inside("\n") if tags.own_line else []
+        line_end = line_ends[0] if len(line_ends) == 1 else None
         return ReasoningBudget(
-            inner, budget, opening, closing, ends, self.tokenizer, vocabulary_size
+            inner, budget, opening, closing, line_end, ends, self.tokenizer, vocabulary_size
         )
 
     def excerpts(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:

@@ -158,13 +158,16 @@ class Scheduler:
             if job.error is not None:
                 raise job.error
 
-    def run_until(self, ready: Callable[[], object]) -> None:
-        """`ready` must come true by the time that the caller's jobs are done."""
+    def check_can_wait(self) -> None:
         if self._stepper == threading.get_ident():
             raise HeadlongError(
                 "A reward, a guide or a drafter cannot use the model that it works for. Load the "
                 "model a second time for it."
             )
+
+    def run_until(self, ready: Callable[[], object]) -> None:
+        """`ready` must come true by the time that the caller's jobs are done."""
+        self.check_can_wait()
         while not ready():
             with self._stepped:
                 if self._stepping.locked():

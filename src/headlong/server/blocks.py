@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from headlong.chat.syntaxes.json_calls import as_json
 from headlong.core.result import Chunk, Result, ToolCall, ToolCallDelta
-from headlong.server.replies import Event, Reply, arguments_text
+from headlong.server.replies import Event, Reply
 from headlong.server.service import Service, ServingPlan
 
 
@@ -59,7 +60,7 @@ class BlockReply(Reply):
         if result.text or not result.tool_calls:
             blocks.append(ContentBlock("text", len(blocks), [result.text]))
         for call in result.tool_calls:
-            blocks.append(ContentBlock("call", len(blocks), [arguments_text(call.arguments)], call))
+            blocks.append(ContentBlock("call", len(blocks), [as_json(call.arguments)], call))
         return self.summary(result)
 
     def events(self, number: int, chunk: Chunk) -> Iterator[Event]:

@@ -8,10 +8,11 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 from headlong.api.runner import Task
+from headlong.chat.syntaxes.json_calls import as_json
 from headlong.core.result import Chunk, Logprob, Result
 from headlong.server.fields import CompletionRequest, parse_request
 from headlong.server.offsets import Offsets, TokenOffset, token_text
-from headlong.server.replies import Event, Reply, arguments_text
+from headlong.server.replies import Event, Reply
 from headlong.server.service import Service, ServingPlan
 from headlong.server.workers import check_cancelled
 from headlong.tokenizer.base import Tokenizer
@@ -118,6 +119,9 @@ class ChatReply(_ChoicesReply):
     @staticmethod
     def parse(fields: Mapping[str, Any], service: Service) -> CompletionRequest:
         has_template = service.tokenizer.chat_template is not None
+        if fields.get("reasoning_effort") == "none" and service.can_end_reasoning:
+            # Some templates have no switch. Where one has closed the reasoning, this does nothing.
+            fields = {**fields, "reasoning_budget": 0}
         return parse_request(fields, True, has_template, service.settings)
 
     def events(self, number: int, chunk: Chunk) -> Iterator[Event]:
@@ -130,7 +134,7 @@ class ChatReply(_ChoicesReply):
     def _whole_choice(self, number: int, result: Result) -> Event:
         message: Event = result.message | {"refusal": None}
         for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = arguments_text(call["function"]["arguments"])
+            call["function"]["arguments"] = as_json(call["function"]["arguments"])
             message["content"] = result.text or None
         return {"message": message, "logprobs": self._logprobs(number, result.logprobs)}
 

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from headlong.api.infill import Gap
-from headlong.api.runner import Task
 from headlong.core import checks
 from headlong.core.result import Chunk, Result
 from headlong.server.completions import TextReply
@@ -55,10 +54,6 @@ class InfillReply(Reply):
         # Editors ask for no token to have the other files cached.
         return replace(request, prompts=[gap], generates=body.n_predict != 0)
 
-    def expect(self, first: int, tasks: Sequence[Task]) -> None:
-        super().expect(first, tasks)
-        self._answer = tasks[0].answer
-
     def events(self, number: int, chunk: Chunk) -> Iterator[Event]:
         if chunk.text:
             yield {"content": chunk.text, "stop": False}
@@ -67,7 +62,7 @@ class InfillReply(Reply):
         yield self.whole(results) | {"content": ""}
 
     def whole(self, results: Sequence[Result]) -> Event:
-        (result,), word = results, self._answer.stop_string
+        (result,), word = results, self.answer.stop_string
         stats, written = result.stats, len(result.token_ids)
         return {
             "content": result.text,

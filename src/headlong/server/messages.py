@@ -6,23 +6,23 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from headlong.api.runner import Task
 from headlong.chat.message import parse_json
 from headlong.core import checks
-from headlong.core.errors import brief
 from headlong.core.result import Result
 from headlong.server.blocks import BlockReply, ContentBlock
 from headlong.server.chats import ChatMessage, joined, tool_call
 from headlong.server.completions import ChatReply
 from headlong.server.errors import ApiError, blaming
 from headlong.server.fields import EXTENSIONS, CompletionRequest, FieldSchema, validated
-from headlong.server.replies import Event
+from headlong.server.replies import Event, lacking_tools
 from headlong.server.service import Service
 
 _SAME = ("model", "max_tokens", "stream", "temperature", "top_p", *EXTENSIONS)
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Claude Code starts with such a block, which differs in each request and would defeat the cache.
 _BILLING = "x-anthropic-billing-header:"
+# Other types of tools run on Anthropic's servers, or have a schema that only its models know.
+_FUNCTIONS = None, "custom"
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -79,8 +79,7 @@ class MessagesReply(BlockReply):
             system = _parts({"role": "system", "content": body.system}) if body.system else ()
             parts = [one for one in system if not one.get("content", "").startswith(_BILLING)]
             messages = [*joined([*parts, *(part for one in body.messages for part in _parts(one))])]
-        # The others run on Anthropic's servers, or have a schema that only its models know.
-        own = [tool for tool in body.tools if tool.get("type") in (None, "custom")]
+        own = [tool for tool in body.tools if tool.get("type") in _FUNCTIONS]
         choice, thinking, output = body.tool_choice, body.thinking, body.output_config
         named = {"type": "function", "name": choice.name}
         effort = "none" if thinking and thinking.type == "disabled" else output.effort
@@ -100,13 +99,8 @@ class MessagesReply(BlockReply):
             chat["chat_template_kwargs"] = {"enable_thinking": True} | body.chat_template_kwargs
         if thinking and thinking.budget_tokens is not None:
             chat["reasoning_budget"] = thinking.budget_tokens
-        left_out = [tool["type"] for tool in body.tools if tool.get("type") not in (None, "custom")]
-        warnings = [f"This server has no tool of the type {brief(kind)}." for kind in left_out]
+        warnings = lacking_tools(body.tools, _FUNCTIONS)
         return replace(ChatReply.parse(chat, service), warnings=warnings)
-
-    def expect(self, first: int, tasks: Sequence[Task]) -> None:
-        super().expect(first, tasks)
-        self._answer = tasks[0].answer
 
     def begin(self) -> Iterator[Event]:
         yield {"type": "message_start", "message": self._message(0)}
@@ -138,7 +132,7 @@ class MessagesReply(BlockReply):
         return self._message(len(result.token_ids)) | content | self._stop(result)
 
     def _stop(self, result: Result) -> Event:
-        found = self._answer.stop_string if result.finish_reason == "stop" else None
+        found = self.answer.stop_string if result.finish_reason == "stop" else None
         reason = "stop_sequence" if found else _STOP_REASONS[result.finish_reason]
         return {"stop_reason": reason, "stop_sequence": found}
 

@@ -1,6 +1,5 @@
 """What a protocol has to supply: a request from its fields, and a reply from the answers."""
 
-import json
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -60,6 +59,8 @@ class Reply(ABC):
         """Takes note of one prompt's tasks, whose numbers start at `first`."""
         for number, task in enumerate(tasks, first):
             self.tasks[number] = TaskNotes(task.request.options, task.answer.stats)
+        # The latest, for the protocols that have only one.
+        self.answer = tasks[0].answer
         if dropped := tasks[0].request.dropped:
             which = (
                 f"prompt {first // len(tasks)}" if len(self.request.prompts) > 1 else "the prompt"
@@ -121,5 +122,7 @@ def _together(chunks: Sequence[Chunk]) -> Chunk:
     )
 
 
-def arguments_text(arguments: object) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
+def lacking_tools(tools: Iterable[Mapping[str, Any]], kinds: Sequence[str | None]) -> list[str]:
+    """A warning for each tool that is of none of these kinds, and so is left out."""
+    others = (tool.get("type") for tool in tools if tool.get("type") not in kinds)
+    return [f"This server has no tool of the type {brief(kind)}." for kind in others]

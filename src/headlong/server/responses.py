@@ -8,14 +8,14 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from headlong.core import checks
-from headlong.core.errors import HeadlongError, brief
+from headlong.core.errors import HeadlongError
 from headlong.core.result import Result
 from headlong.server.blocks import BlockReply, ContentBlock
 from headlong.server.chats import ChatMessage, joined, tool_call
 from headlong.server.completions import ChatReply
 from headlong.server.errors import ApiError, blaming
 from headlong.server.fields import EXTENSIONS, CompletionRequest, FieldSchema, validated
-from headlong.server.replies import Event
+from headlong.server.replies import Event, lacking_tools
 from headlong.server.service import Service, ServingPlan
 
 _SAME = (
@@ -94,8 +94,7 @@ class ResponsesReply(BlockReply):
             "reasoning_effort": body.reasoning.effort,
             "response_format": shape and {"type": shape.get("type"), "json_schema": shape},
         }
-        left_out = [tool.get("type") for tool in body.tools if tool.get("type") != "function"]
-        warnings = [f"This server has no tool of the type {brief(kind)}." for kind in left_out]
+        warnings = lacking_tools(body.tools, ["function"])
         return replace(ChatReply.parse(chat, service), warnings=warnings, given=fields)
 
     def begin(self) -> Iterator[Event]:

@@ -78,6 +78,10 @@ class Service:
         own = min(own, USUAL_MASKS) if masking else own
         self._usual_limit = options.max_new_tokens or max(1, own)
 
+        tags = prompts.chat_format.reasoning
+        closing = self.tokenizer.added_token(tags.closing) if tags else None
+        self.can_end_reasoning = closing is not None and not masking
+
         if model.device == "cpu":
             scheduler.prefill_rows = _PREFILL_ROWS
         scheduler.slot_budget = self._slots = settings.cache_tokens or scheduler.slot_budget

@@ -6,6 +6,8 @@ from functools import cache
 
 from headlong.tokenizer.base import Tokenizer
 
+# Far more than the tokens of real text have on average. It bounds the text that is tokenized.
+CHARACTERS_PER_TOKEN = 64
 _CHUNK_CHARACTERS = 2**14
 # A cut splits one word or special token, which may then take this many more tokens.
 _MAX_TOKENS_PER_CUT = 64
