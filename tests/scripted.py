@@ -1,6 +1,7 @@
 """Edits with a real tokenizer, and with answers that a test writes."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from headlong import HeadlongError, Result, Stats
 from headlong.api.model import Model
@@ -11,11 +12,15 @@ class _Runner:
     builder: object
     answer: object
     asked: list
+    requests: list
+    origin: object
+    watch = None
 
     def prepare(self, prompt, options):
         self.builder.build(prompt, self.builder.options(options))
-        self.asked.append(options["prediction"])
-        return options["prediction"]
+        self.requests.append((prompt, options))
+        self.asked.append(_text_in(prompt, options))
+        return self.asked[-1]
 
     def in_order(self, tasks, batch_size):
         for shown in tasks:
@@ -30,11 +35,19 @@ class _Runner:
             )
 
 
-def scripted(model, answer):
+def _text_in(prompt, options):
+    """Only a translation's prediction is not its own text."""
+    last = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+    found = re.match(r"translate English to \w+: |Translate this text from .*\n\n|>>\w+<< ", last)
+    return last[found.end() :] if found else options.get("prediction", last)
+
+
+def scripted(model, answer, remembers=False):
     """`answer` gives the reply to a piece's text, or None for one that is cut off."""
     fake = Model.__new__(Model)
-    fake.asked = []
-    fake._runner = _Runner(model._runner.builder, answer, fake.asked)
+    fake.asked, fake.requests = [], []
+    origin = replace(model._runner.origin, remembers=remembers)
+    fake._runner = _Runner(model._runner.builder, answer, fake.asked, fake.requests, origin)
     return fake
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from headlong.core.custom import Context, Drafter, Guide
 from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.result import Chunk, Hypothesis, Logprob, Result, Stats, ToolCall, ToolCallDelta
-from headlong.editing.result import Edit, Skipped
+from headlong.editing.result import Change, Edit, Skipped
 
 if TYPE_CHECKING:
     from headlong.api.loading import load
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Change",
     "Chunk",
     "Context",
     "Drafter",

@@ -16,7 +16,7 @@ import headlong
 from headlong import HeadlongError
 from headlong.cli import app
 from headlong.cli.word_diff import word_diff
-from headlong.editing.kinds import kind_of
+from headlong.editing.formats.kinds import kind_of
 
 TEXT = "# Café\n\nShe have a dog.\n\nIt is big.\n\nWe saw it.\n\nHe have a cat."
 mend = replacing("have", "has")

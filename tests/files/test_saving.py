@@ -63,7 +63,7 @@ def test_nobody_gains_access_and_nothing_is_dropped(names, tmp_path, own_acl):
     document = read_document(str(path))
     sys.setprofile(look)
     try:
-        document.write(NEW)
+        document.write(NEW.encode())
     finally:
         sys.setprofile(None)
     assert (contents(tmp_path), access_to(path)) == (dict.fromkeys(names, NEW), before)
@@ -83,7 +83,7 @@ def test_a_file_that_cannot_be_copied_whole_is_written_in_place(tmp_path, monkey
     os.setxattr(path, "user.origin", b"Ann")
     before = access_to(path)
     monkeypatch.setattr(os, call, refuse)
-    read_document(str(path)).write(OLD)
+    read_document(str(path)).write(OLD.encode())
     assert (contents(tmp_path), access_to(path)) == ({path: OLD}, before)
 
 
@@ -92,7 +92,7 @@ def test_a_write_that_stops_half_way_loses_nothing(names, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(OLD) + 4, limits[1]))
     try:
         with pytest.raises(HeadlongError, match="File too large"):
-            document.write(NEW)
+            document.write(NEW.encode())
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(tmp_path) == dict.fromkeys(names, OLD)
@@ -106,7 +106,7 @@ def test_a_file_that_cannot_be_restored_keeps_its_backup(tmp_path, monkeypatch):
     (tmp_path / "b.md").hardlink_to(path)
     monkeypatch.setattr(os, "ftruncate", broken)
     with pytest.raises(HeadlongError, match="Its old content is in") as caught:
-        read_document(str(path)).write(NEW)
+        read_document(str(path)).write(NEW.encode())
     assert Path(str(caught.value).split(" is in ")[1].removesuffix(".")).read_text() == OLD
 
 
@@ -137,11 +137,11 @@ def test_a_document_keeps_its_encoding(tmp_path, text, encoding):
     with pytest.warns(HeadlongWarning, match="not Unicode"):
         document = read_document(str(path))
     assert document.text == f"{text}\r\n{OLD}"
-    document.write(document.text.replace(OLD, NEW))
+    document.write(document.encoded(document.text.replace(OLD, NEW)))
     assert path.read_bytes() == f"{text}\r\n{NEW}".encode(encoding)
 
 
 def test_ascii_is_written_as_utf_8(tmp_path):
     (path := tmp_path / "a.md").write_text("a cafe\n")
-    read_document(str(path)).write("a café\n")
+    read_document(str(path)).write(read_document(str(path)).encoded("a café\n"))
     assert path.read_bytes() == "a café\n".encode()

@@ -9,12 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeAlias, cast, get_args
 
+from headlong import __version__
 from headlong.api.assistants import supply_assistants
 from headlong.api.corpus import index_corpus, read_corpus
 from headlong.api.defaults import Defaults, read_defaults
 from headlong.api.examples import supply_examples
 from headlong.api.load_options import LOAD_FIELDS, LoadOptions
 from headlong.api.model import Model, runner_of, use_cpu_after_fork
+from headlong.api.origin import ModelOrigin, fingerprint_of, tokenizer_settings
 from headlong.api.placement import LoadedModel, Placer, place_object
 from headlong.api.prompts import PromptEncoder
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
@@ -128,7 +130,7 @@ def from_checkpoint(
     options: LoadOptions,
     placer: Placer | None = None,
 ) -> Model:
-    files, config = checkpoint.files, checkpoint.config
+    files, config, adopted = checkpoint.files, checkpoint.config, tokenizer is not None
     if is_drafter(config):
         raise HeadlongError(
             f"{files.name} is a trained drafter. Load the model that it was trained for, "
@@ -151,7 +153,16 @@ def from_checkpoint(
             tokenizer = tokenizer_of(checkpoint, trusted)
             if tokenizer.chat_template is None:
                 require_checked(checkpoint.tokenizer_files, ["chat_template.jinja"])
-    model = _assemble(loaded, tokenizer, defaults, options)
+    origin = ModelOrigin.of_config(config, tokenizer_settings(checkpoint))
+    # A tokenizer object has no files to tell it by.
+    if placer is None and not adopted:
+        placement = loaded.placement
+        settings = placement.backend, placement.device, placement.precision, loaded.context_length
+        fingerprint = fingerprint_of(
+            checkpoint, __version__, os.environ.get("HEADLONG_KERNELS"), *settings
+        )
+        origin = replace(origin, fingerprint=fingerprint, remembers=options.remember)
+    model = _assemble(loaded, tokenizer, defaults, options, origin)
     if placer is None:  # Any other only plans, and has no weights.
         runner_of(model).scheduler.target.supplies.put(load_own_head(checkpoint, loaded.backend))
     return model
@@ -163,12 +174,16 @@ def _from_object(model: object, tokenizer: Tokenizer, options: LoadOptions) -> M
     model = objects.unwrap(model)
     loaded = place_object(model, options)
     generation = objects.generation_config_of(model)
-    defaults = read_defaults(objects.config_of(model), generation, loaded.backend)
-    return _assemble(loaded, tokenizer, defaults, options)
+    defaults = read_defaults(config := objects.config_of(model), generation, loaded.backend)
+    return _assemble(loaded, tokenizer, defaults, options, ModelOrigin.of_config(config, {}))
 
 
 def _assemble(
-    loaded: LoadedModel, tokenizer: Tokenizer, defaults: Defaults, options: LoadOptions
+    loaded: LoadedModel,
+    tokenizer: Tokenizer,
+    defaults: Defaults,
+    options: LoadOptions,
+    origin: ModelOrigin,
 ) -> Model:
     backend, positions, context_length = loaded.backend, loaded.positions, loaded.context_length
     defaults.check_loadable()
@@ -193,4 +208,4 @@ def _assemble(
     scheduler = Scheduler(backend, options.prefix_bytes)
     supply_assistants(scheduler.target, options, loaded.placement, tokenizer)
     supply_examples(scheduler.target, builder)
-    return Model(RequestRunner(builder, scheduler), loaded.placement)
+    return Model(RequestRunner(builder, scheduler, origin=origin), loaded.placement)

@@ -27,7 +27,7 @@ from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
 from headlong.core.result import Chunk, Logprob, Result
 from headlong.editing.briefs import choose_brief
-from headlong.editing.result import Edit
+from headlong.editing.result import DEFAULT_MARK, Edit
 from headlong.files.document import document_of
 
 TracePath: TypeAlias = str | os.PathLike[str] | None
@@ -151,6 +151,8 @@ class Model:
         preset: str | None = None,
         kind: str | None = None,
         lines: tuple[int, int] | None = None,
+        since: str | None = None,
+        columns: Sequence[str] | None = None,
         write: bool = False,
         encoding: str | None = None,
         min_similarity: float | None = None,
@@ -159,18 +161,55 @@ class Model:
         **options: Any,
     ) -> Edit:
         """Proofreads or rewrites a text, or the file at a path. See docs/reference/editing.md."""
-        from headlong.api.editor import Assignment, Editor
+        from headlong.api.assignments import EditScope, column_names
+        from headlong.api.editor import Editor
 
         batch_size = checks.integer("batch_size", batch_size, low=1)
         brief = choose_brief(instruction, preset, min_similarity)
         source = document_of(document, encoding, checks.flag("write", write))
-        assignment = Assignment.of(source, brief, kind, lines)
+        scope = EditScope(brief.for_prose_only, kind, lines, column_names(columns), since)
+        selection = scope.selection(source, is_file=not isinstance(document, str))
         with tracing(self._runner, trace) as runner:
             editor = Editor(runner, brief, with_named_draft(options))
-            (done,) = editor.edit([(source, editor.plan(assignment))], batch_size)
+            (done,) = editor.edit([editor.plan(selection)], batch_size)
         if write and done.changed:
-            source.write(done.text)
+            source.write(done.content)
         return done
+
+    def translate(
+        self,
+        document: str | os.PathLike[str],
+        target_language: str,
+        *,
+        source_language: str | None = None,
+        columns: Sequence[str] | None = None,
+        output: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
+        prediction: str | os.PathLike[str] | None = None,
+        mark: str = DEFAULT_MARK,
+        kind: str | None = None,
+        encoding: str | None = None,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        trace: TracePath = None,
+        **options: Any,
+    ) -> Edit:
+        """Translates a text, or the file at a path. See docs/reference/translating.md."""
+        from headlong.api.translation_job import TranslationJob
+
+        batch_size = checks.integer("batch_size", batch_size, low=1)
+        job = TranslationJob.of(
+            document_of(document, encoding),
+            target_language=target_language,
+            source_language=source_language,
+            kind=kind,
+            columns=columns,
+            output=output,
+            overwrite=checks.flag("overwrite", overwrite),
+            prediction=prediction,
+            mark=mark,
+        )
+        with tracing(self._runner, trace) as runner:
+            return job.run(runner, with_named_draft(options), batch_size)
 
 
 def _tasks(

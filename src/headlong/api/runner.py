@@ -4,11 +4,12 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from headlong.api.diffusion import for_masks, rules_for
 from headlong.api.methods import RequestMethods
+from headlong.api.origin import ModelOrigin
 from headlong.api.requests import RequestBuilder
 from headlong.api.text_services import RequestServices
 from headlong.core import custom
@@ -66,6 +67,7 @@ class RequestRunner:
     # Called with each request before it starts, to trace it.
     watch: Callable[[Request, DraftMethod, Answer], None] | None = None
     tenant: Tenant | None = None
+    origin: ModelOrigin = field(default_factory=ModelOrigin)
 
     def afresh(self) -> "RequestRunner":
         """The same weights with nothing learned or cached. The two must not run at once."""

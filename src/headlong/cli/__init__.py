@@ -21,6 +21,7 @@ from headlong.cli.run import run
 from headlong.cli.serve import serve
 from headlong.cli.terminal import report
 from headlong.cli.train import train
+from headlong.cli.translate import translate
 from headlong.core.errors import HeadlongError
 
 app = typer.Typer(
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, edit, run, serve, bench, train, info, methods):
+for command in (generate, chat, edit, translate, run, serve, bench, train, info, methods):
     app.command(cls=GroupedCommand)(command)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ import headlong
 from headlong.api.load_options import LOAD_FIELDS, LoadOptions
 from headlong.core.errors import HeadlongError, brief
 from headlong.core.options import FIELDS, NO_FLAG, Options, tagged
+from headlong.editing.formats.kinds import KINDS
 from headlong.files.formats import FORMATS
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="INPUT",
-        help="Lines of text, JSON Lines, JSON, CSV, TSV or Parquet; - for standard input.",
+        help="Lines of text, JSON Lines, JSON, CSV, TSV, XLSX or Parquet; - for standard input.",
     ),
 ]
 PromptTemplate = Annotated[
@@ -45,6 +47,18 @@ PredictionTemplate = Annotated[
 ]
 FileFormat = Annotated[
     str | None, typer.Option("--format", help=f"{', '.join(FORMATS)}; by default, detected.")
+]
+READING = "What to read"
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME...", help="A table's columns of prose.", rich_help_panel=READING),
+]
+DocumentKind = Annotated[
+    str | None,
+    typer.Option(help=f"{', '.join(KINDS)}; by default, from the name.", rich_help_panel=READING),
+]
+EditJson = Annotated[
+    bool, typer.Option("--json", help="Print each file's changes as a line of JSON, with places.")
 ]
 ShowDrafts = Annotated[
     bool, typer.Option("--show-drafts", help="Colour the accepted draft tokens.")
@@ -61,6 +75,16 @@ SHARED = FIELDS | LOAD_FIELDS
 class GroupedCommand(typer.core.TyperCommand):
     """Lists flags by their groups. Typer does that only through rich, which is slow to import."""
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """After the model and a file, --columns takes every name up to the next flag or file."""
+        spelt: list[str] = []
+        for at, argument in enumerate(args):
+            follows = at > 3 and spelt[-2] == "--columns" and not any(map(_is_flag, args[:2]))
+            if follows and not _is_flag(argument) and not os.path.isfile(argument):  # noqa: PTH113
+                spelt.append("--columns")
+            spelt.append(argument)
+        return super().parse_args(ctx, spelt)
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups: dict[str, list[Any]] = {"Arguments": [], "Options": []}
         for parameter in self.get_params(ctx):
@@ -70,6 +94,10 @@ class GroupedCommand(typer.core.TyperCommand):
         for title in filter(groups.get, groups):
             with formatter.section(title):
                 formatter.write_dl(groups[title])
+
+
+def _is_flag(argument: str) -> bool:
+    return argument.startswith("-") and argument != "-"
 
 
 def with_shared(*left_out: str) -> Callable[[Any], Any]:

@@ -45,7 +45,7 @@ def run(
     source: flags.Source,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A .jsonl, .csv or .tsv file, or a .gz of one."),
+        typer.Option("--output", "-o", help="A .jsonl, .csv, .tsv or .xlsx file; text may be .gz."),
     ] = None,
     template: flags.PromptTemplate = "{input}",
     prediction: flags.PredictionTemplate = None,
@@ -65,11 +65,20 @@ def run(
         raise HeadlongError("Workers keep no trace: give --trace or --ray, not both.")
     if trace and output and trace.resolve() == output.resolve():
         raise HeadlongError("The trace and the output need a file each.")
+    workbook = output if output and output.suffix.lower() == ".xlsx" else None
+    if workbook:
+        # A workbook cannot grow row by row, so the rows wait in JSON Lines.
+        check_output(workbook, source, overwrite)
+        output = Path(f"{workbook}.unfinished.jsonl")
     check_output(output, source, overwrite or (output is not None and bookmark_of(output).exists()))
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
         layout, version = ResultLayout.of(output, inputs.columns), version_of(source)
-        if layout.delimiter and "tools" in options:
+        if (layout.delimiter or workbook) and "tools" in options:
             raise HeadlongError("A table has no place for tool calls. Write JSON Lines.")
+        if workbook:
+            from headlong.files.workbook_output import check_fits, write_workbook
+
+            check_fits(inputs.records())
         given = {"model": model, "input": inputs.digest, "template": template}
         given |= _adapter_of(loading.get("lora", model)) | _gguf_of(model)
         identity = _identity(given | {"prediction": prediction} | loading | options)
@@ -82,6 +91,12 @@ def run(
             records, ahead = tee(islice(inputs.records(), done, None))
             answers = answer((_asked(inputs, row, options) for row in ahead), inputs.total - done)
             pace = _write_rows(zip(records, answers, strict=True), inputs.total, sink)
+            # Inside the block, so that a failure here leaves the run resumable.
+            if workbook and output and isinstance(sink, ResumableOutput):
+                sink.finish()
+                write_workbook(workbook, output, layout, inputs.records)
+    if workbook and output:
+        output.unlink()
     report(f"{sink.tally.rows - sink.tally.failed} of {inputs.total} rows: {pace}")
     if cut_off := sink.tally.cut_off:
         report(f"{cut_off} of the answers were cut off at their token limit: see --max-new-tokens.")

@@ -15,7 +15,7 @@ _USUAL_CASE = 5
 
 
 @dataclass(frozen=True)
-class Change:
+class WordChange:
     """Replaces the old words at `old` by `words`, which the answer has at `new`."""
 
     old: range
@@ -79,7 +79,7 @@ class Alignment:
             return not ordinary or lexicon.has_name(text)
         if self.is_function_word(word, i) or lexicon.capitalises_nouns:
             return text in ("May", "Will") or (lexicon.has_name(text) and not lexicon.knows(text))
-        return (text in self.style.names and not self._is_title()) or lexicon.has_name(text)
+        return (text in self.style.usage.names and not self._is_title()) or lexicon.has_name(text)
 
     def _is_title(self) -> bool:
         """In title case, a capital tells nothing."""
@@ -90,7 +90,7 @@ class Alignment:
 
     def _has_stray_capital(self, i: int) -> bool:
         """Whether the document nearly always writes it in lower case, and no name is beside it."""
-        text, counts = self.old[i].shown, self.style.vocabulary
+        text, counts = self.old[i].shown, self.style.usage.vocabulary
         beside = {at for at in (i - 1, i + 1) if at < len(self.old)} - self.sentence_starts
         alone = not any(self.old[at].shown[0].isupper() for at in beside)
         return alone and counts[text.lower()] >= _USUAL_CASE * counts[text] > 0

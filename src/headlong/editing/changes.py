@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 
 from headlong.editing import function_words, spelling
-from headlong.editing.alignment import Alignment, Change
+from headlong.editing.alignment import Alignment, WordChange
 from headlong.editing.dependence import without_dependent
 from headlong.editing.merging import Replacement, differences
 from headlong.editing.phrase_corrections import is_doubled, reorders, same_sense
@@ -26,21 +26,21 @@ _MAX_STRETCH = 24
 _JOIN_SIZES = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 3), (3, 2), (3, 5)]
 
 
-def judged_changes(aligned: Alignment) -> list[Change]:
+def judged_changes(aligned: Alignment) -> list[WordChange]:
     """In the order of the text. Those that are dropped have an objection."""
     stretches = [list(_changes(aligned, old, new)) for old, new in _stretches(aligned)]
     judged = without_dependent(aligned, stretches)
     return [part for change in judged for part in _respelt(aligned, change)]
 
 
-def _respelt(aligned: Alignment, change: Change) -> Iterator[Change]:
+def _respelt(aligned: Alignment, change: WordChange) -> Iterator[WordChange]:
     """Where a model rewords its way around a misspelt word, the dictionary may know that word."""
     start, end = change.old.start, change.new.stop
     for i in change.old if change.objection else ():
         if word := only_spelling(aligned, i):
             if i > start:
                 yield replace(change, old=range(start, i))
-            yield Change(range(i, i + 1), range(end, end), (word,))
+            yield WordChange(range(i, i + 1), range(end, end), (word,))
             start = i + 1
     if start == change.old.start or start < change.old.stop:
         yield replace(change, old=range(start, change.old.stop))
@@ -89,7 +89,7 @@ def _moved(aligned: Alignment, first: Replacement, second: Replacement) -> bool:
     return common(first, second) or common(second, first)
 
 
-def _changes(aligned: Alignment, old: range, new: range) -> Iterator[Change]:
+def _changes(aligned: Alignment, old: range, new: range) -> Iterator[WordChange]:
     # A verb may have changed with its subject's order.
     for rest in (0, 1):
         if reorders(aligned, old[: len(old) - rest], new[: len(new) - rest]):
@@ -105,11 +105,11 @@ def _changes(aligned: Alignment, old: range, new: range) -> Iterator[Change]:
     yield from _unpaired(aligned, range(i, old.stop), range(j, new.stop))
 
 
-def _pairs(aligned: Alignment, old: range, new: range) -> tuple[Change, ...]:
+def _pairs(aligned: Alignment, old: range, new: range) -> tuple[WordChange, ...]:
     """The most old words that have a counterpart among the new ones, in the same order."""
 
     @cache
-    def best(i: int, j: int) -> tuple[int, tuple[Change, ...]]:
+    def best(i: int, j: int) -> tuple[int, tuple[WordChange, ...]]:
         if i == old.stop or j == new.stop:
             return 0, ()
         options = []
@@ -121,20 +121,20 @@ def _pairs(aligned: Alignment, old: range, new: range) -> tuple[Change, ...]:
     return best(old.start, new.start)[1] if max(len(old), len(new)) <= _MAX_STRETCH else ()
 
 
-def _counterparts(aligned: Alignment, old: range, new: range) -> Iterator[tuple[int, Change]]:
+def _counterparts(aligned: Alignment, old: range, new: range) -> Iterator[tuple[int, WordChange]]:
     """What the first of the old words may have become, each with a score for that pairing."""
     i, j = old.start, new.start
     was, now = aligned.old[i], aligned.new[j]
     grammatical = aligned.is_function_word(was, i)
     if was.shown == now.shown:
-        yield 3 if was.text[0].isalnum() else 1, Change(old[:1], new[:1], (now,))
+        yield 3 if was.text[0].isalnum() else 1, WordChange(old[:1], new[:1], (now,))
     elif word := corrected_word(aligned, i, j):
         lexicon, forms = aligned.lexicon(i), (was.shown.lower(), word.shown.lower())
         inflected = lexicon.lemma(forms[0]) and spelling.is_inflection(*forms, lexicon)
         confused = spelling.are_confused(*forms, lexicon)
         same_letters = len({"".join(filter(str.isalpha, form)) for form in forms}) == 1
         alone = same_letters or not (inflected or (grammatical and not confused))
-        yield 4 if alone or not grammatical else 2, Change(old[:1], new[:1], (word,), "", alone)
+        yield 4 if alone or not grammatical else 2, WordChange(old[:1], new[:1], (word,), "", alone)
     elif (
         aligned.is_fact_or_number(i)
         and now.text[0].isalnum() == was.shown[0].isalnum()
@@ -143,14 +143,14 @@ def _counterparts(aligned: Alignment, old: range, new: range) -> Iterator[tuple[
         # The grammar around "1" differs from that around "2", and around "Monday" from "today".
         same_number = (was.shown in ("1", "one")) == (now.shown.lower() in ("1", "one"))
         alone = same_number and was.shown[0].isupper() <= now.shown[0].isupper()
-        yield 2, Change(old[:1], new[:1], (now,), FACT, alone)
+        yield 2, WordChange(old[:1], new[:1], (now,), FACT, alone)
     for size, new_size in _JOIN_SIZES:
         fits = size <= len(old) and new_size <= len(new)
         if fits and joins(aligned, old[:size], new[:new_size]):
             yield 4 * size + 1, _change(aligned, old[:size], new[:new_size], "", True)
 
 
-def _unpaired(aligned: Alignment, old: range, new: range) -> Iterator[Change]:
+def _unpaired(aligned: Alignment, old: range, new: range) -> Iterator[WordChange]:
     """Punctuation marks before and after the words are changes of their own."""
     (lead, words, tail), (new_lead, new_words, new_tail) = (
         _split_marks(span, [not one[at].text[0].isalnum() and not one[at].fixed for at in span])
@@ -177,7 +177,7 @@ def _split_marks(span: range, are_marks: list[bool]) -> tuple[range, range, rang
     return span[:first], span[first:last], span[last:]
 
 
-def _reworded(aligned: Alignment, old: range, new: range) -> Change:
+def _reworded(aligned: Alignment, old: range, new: range) -> WordChange:
     was, now = [aligned.old[i] for i in old], [aligned.new[j] for j in new]
     if not new and is_doubled(aligned, old):
         return _change(aligned, old, new, "", True)
@@ -209,5 +209,5 @@ def _same_form(aligned: Alignment, old: Word, new: Word, i: int) -> bool:
 
 def _change(
     aligned: Alignment, old: range, new: range, objection: str = "", independent: bool = False
-) -> Change:
-    return Change(old, new, tuple(aligned.new[new.start : new.stop]), objection, independent)
+) -> WordChange:
+    return WordChange(old, new, tuple(aligned.new[new.start : new.stop]), objection, independent)

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher, get_close_matches
 
 from headlong.editing.briefs import Brief
 from headlong.editing.piece import EMPTY, UnusableError
-from headlong.editing.words import straightened
+from headlong.editing.words import straightened, written_length
 
 _DONE = "corrected|revised|rewritten|simplified|edited|updated|translated|fixed|improved|proofread"
 _THING = "text|sentences?|paragraph|version|passage|file|code|translation|corrections?"
@@ -118,7 +118,7 @@ def prose_of(answer: str, asked: str, brief: Brief) -> str:
     echoes = len(brief.prefix) > _FREE_GROWTH and brief.prefix in text and brief.prefix not in asked
     if not text.strip() or echoes or _talks(text, asked) or text.count("```") > asked.count("```"):
         raise UnusableError(CHATTER)
-    if len(text.encode()) > _MAX_GROWTH * len(asked.encode()) + _FREE_GROWTH:
+    if written_length(text) > _MAX_GROWTH * written_length(asked) + _FREE_GROWTH:
         raise UnusableError(CHATTER)
     check_similarity(text, asked, brief)
     return text

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from headlong.editing import function_words
-from headlong.editing.alignment import Alignment, Change
+from headlong.editing.alignment import Alignment, WordChange
 
 DEPENDENT = "It goes with a change that was dropped."
 # The grammar around new wording fits that wording, and not the old one, for about this many words.
 _DEPENDENCE_REACH = 1
 
 
-def without_dependent(aligned: Alignment, stretches: list[list[Change]]) -> list[Change]:
+def without_dependent(aligned: Alignment, stretches: list[list[WordChange]]) -> list[WordChange]:
     """A stretch has the changes between two runs of unchanged words."""
     rewordings = [
         change.old
@@ -18,7 +18,7 @@ def without_dependent(aligned: Alignment, stretches: list[list[Change]]) -> list
         for change in stretch
         if change.objection and not change.independent
     ]
-    judged: list[Change] = []
+    judged: list[WordChange] = []
     for stretch in stretches:
         for change in stretch:
             # As "bitten" depends on "was".
@@ -30,13 +30,13 @@ def without_dependent(aligned: Alignment, stretches: list[list[Change]]) -> list
     return judged
 
 
-def _inflects(aligned: Alignment, change: Change) -> bool:
+def _inflects(aligned: Alignment, change: WordChange) -> bool:
     one_word = len(change.old) == len(change.words) == 1
     return one_word and not aligned.is_function_word(change.words[0], change.old.start)
 
 
 def _is_near(
-    aligned: Alignment, change: Change, stretch: list[Change], rewordings: list[range]
+    aligned: Alignment, change: WordChange, stretch: list[WordChange], rewordings: list[range]
 ) -> bool:
     own = change.old
     # A word that only changes its form fits as well as before, unless it touches the new wording.
@@ -61,7 +61,7 @@ def _is_near(
     return False
 
 
-def _needs_dropped(aligned: Alignment, change: Change, stretch: list[Change]) -> bool:
+def _needs_dropped(aligned: Alignment, change: WordChange, stretch: list[WordChange]) -> bool:
     """A capital, a full stop and the choice of "a" or "an" all depend on the word beside them."""
     was, now = aligned.old[change.old.start : change.old.stop], change.words
     dropped = [other for other in stretch if other.objection and other is not change]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from headlong.editing.blocks import Syntax
 from headlong.editing.lexicon import Lexicon, detect_lexicon
 from headlong.editing.piece import UnusableError
 from headlong.editing.spelling import Variety
@@ -19,9 +20,10 @@ _MIN_SENTENCE_WORDS = 3
 
 
 @dataclass(frozen=True)
-class HouseStyle:
+class Usage:
+    """How a whole document writes."""
+
     passages: Sequence[Sequence[Word]]
-    document: Document
 
     @cached_property
     def typography(self) -> Typography:
@@ -42,16 +44,25 @@ class HouseStyle:
         found = {name for words in self.passages for name in capitalised(words)}
         return frozenset(name for name in found if name.lower() not in self.vocabulary)
 
+    @cached_property
+    def lexicon(self) -> Lexicon:
+        words = [word for words in self.passages for word in spelt_out(words)]
+        return detect_lexicon(words[:: len(words) // _SAMPLE_WORDS + 1])
+
+
+@dataclass(frozen=True)
+class HouseStyle:
+    """That of one block."""
+
+    usage: Usage
+    syntax: Syntax
+    document: Document
+
     def lexicon_of(self, sentence: Sequence[Word]) -> Lexicon:
         words = spelt_out(sentence)
         if len(words) < _MIN_SENTENCE_WORDS:
-            return self._lexicon
-        return detect_lexicon(words, self._lexicon)
-
-    @cached_property
-    def _lexicon(self) -> Lexicon:
-        words = [word for words in self.passages for word in spelt_out(words)]
-        return detect_lexicon(words[:: len(words) // _SAMPLE_WORDS + 1])
+            return self.usage.lexicon
+        return detect_lexicon(words, self.usage.lexicon)
 
 
 def spelt_out(words: Sequence[Word]) -> list[str]:
@@ -71,7 +82,7 @@ def capitalised(words: Sequence[Word]) -> set[str]:
 
 def check_encodable(text: str, document: Document) -> None:
     try:
-        document.encoded(text)
+        text.encode(document.encoding)
     except UnicodeEncodeError as error:
         char = error.object[error.start]
         raise UnusableError(f"The answer has {char!r}, which {document.encoding} lacks.") from None

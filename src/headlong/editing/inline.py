@@ -1,15 +1,11 @@
-"""What in a block's prose is not words: code, links, addresses, and the marks of Markdown."""
+"""What in any format's prose is not words: addresses, file names, placeholders and the like."""
 
-import html
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-from markdown_it.rules_inline import StateInline
-
-from headlong.editing.blocks import MARKDOWN
-from headlong.editing.words import INVISIBLE_SIGN, LINE_END, Word
+from headlong.editing.blocks import Span, Syntax, apart
+from headlong.editing.words import INVISIBLE_SIGN, Role, Word
 
 # Every repeat is bounded, so that the search stays linear whatever the text.
 _NO_PROSE = re.compile(
@@ -51,101 +47,42 @@ PLACEHOLDER = re.compile(
     """,
     re.VERBOSE,
 )
-# Where Markdown is not there to read them.
-_TAG = re.compile(r"</?[A-Za-z][^<>\n]{0,200}>|&\#?\w{1,20};|\\[A-Za-z]{1,40}\*?")
-# Formulas and paths, whose backslashes Markdown takes for escapes.
-_BACKSLASHED = re.compile(
-    r"\\\(.{1,400}?\\\)|\\\[.{1,400}?\\\]|\b[A-Za-z]:\\[\w.\\-]{0,200}\w", re.DOTALL
-)
 # Within a word, it is part of the word.
 _INVISIBLE_MARK = re.compile(
     rf"(?<!\w)(?<!{INVISIBLE_SIGN}){INVISIBLE_SIGN}+|(?<!{INVISIBLE_SIGN}){INVISIBLE_SIGN}++(?!\w)"
 )
 _BLOB = re.compile(r"[!-~]{60,}")
-_LIKE_ITS_START = dict.fromkeys("`!<&\\${", "(x)") | {"[": "[x](y)"}
-_MARKUP_SIGNS = "*_`[]<>|\\~#"
+_MARKUP_SIGNS = re.compile(r"[*_`[\]<>|\\~#]")
+_BETWEEN_MARKS = re.compile("[^\1]+")
+# Nearly all that the patterns find has one of these, and most sentences have none.
+_SUSPECT = re.compile(r"[^\w\s,.;!?'\"()\u2018-\u201f-]|_|\.\w|--|\(\(|\(\)|\S{60}")
 
 
-class Span(NamedTuple):
-    start: int
-    end: int
-    # How it reads without its markup. A mark, which a reader does not see at all, has None.
-    plain: str | None
-
-
-def special_spans(content: str, environment: dict[str, Any] | None) -> list[Span]:
-    """The spans that are not prose, sorted and without overlaps."""
-    spans = [] if environment is None else list(_markdown_spans(content, environment))
-    spans += [Span(*found.span(), found[0]) for found in _BACKSLASHED.finditer(content)]
-    spans += [Span(*found.span(), None) for found in _INVISIBLE_MARK.finditer(content)]
-    for pattern in (PLACEHOLDER, _NO_PROSE, *[_TAG] * (environment is None), _BLOB):
+def special_spans(content: str, own: Sequence[Span], ignored: re.Pattern[str] | None) -> list[Span]:
+    """The format's own spans and those that any text may have, sorted and without overlaps."""
+    if not (_SUSPECT.search(content) or ignored):
+        return list(own)
+    invisible = (found.span() for found in _INVISIBLE_MARK.finditer(content))
+    spans = [*own, *(Span(*place, Role.POINT, tentative=True) for place in invisible)]
+    for pattern in (PLACEHOLDER, _NO_PROSE, _BLOB, *filter(None, [ignored])):
         rest = list(content)
-        for start, end, plain in spans:
-            if plain is not None:
-                rest[start:end] = "\0" * (end - start)
+        for start, end, role, _, _, tentative in spans:
+            if not tentative:
+                rest[start:end] = ("\0" if role is Role.FIXED else "\1") * (end - start)
+        masked = "".join(rest)
+        spaced = masked.replace("\1", " ")
         spans += [
-            Span(*found.span(), content[slice(*found.span())].strip("`"))
-            for found in pattern.finditer("".join(rest))
+            Span(*found.span(), Role.FIXED, content[slice(*found.span())].strip("`"))
+            for stretch in _BETWEEN_MARKS.finditer(masked)
+            for found in pattern.finditer(spaced, *stretch.span())
         ]
-    apart: list[Span] = []
-    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
-        if not apart or span.start >= apart[-1].end:
-            apart.append(span)
-        elif span.end > apart[-1].end:
-            apart[-1] = apart[-1]._replace(end=span.end)
-    return apart
+    return apart(spans)
 
 
-def _markdown_spans(content: str, environment: dict[str, Any]) -> Iterator[Span]:
-    """The parser keeps no places for what it finds, so it is stepped through the text."""
-    state = StateInline(content, MARKDOWN, environment, [])
-    while (start := state.pos) < len(content):
-        if (char := content[start]) in "*_~":
-            run = state.scanDelims(start, char != "_")
-            state.pos += run.length
-            if (run.can_open or run.can_close) and (char != "~" or run.length > 1):
-                yield Span(start, state.pos, None)
-            continue
-        MARKDOWN.inline.skipToken(state)
-        # Brackets nested beyond the parser's limit make it leap past the end.
-        if state.pos > len(content):
-            state.pos = start + 1
-        text = content[start : state.pos]
-        if char == "\\" and text[1:2] == "\n":
-            yield Span(start, start + 1, None)
-        elif len(text) > 1 and char in "`[!<&\\" and text.strip("`"):
-            yield Span(start, state.pos, _plain(text, environment))
-
-
-def _plain(markup: str, environment: dict[str, Any]) -> str | None:
-    tokens = MARKDOWN.parseInline(markup, environment)[0].children or []
-    if [token.type for token in tokens] == ["html_inline"]:
-        return None
-    read = (
-        token.content if token.type in ("text", "code_inline") else " " * ("break" in token.type)
-        for token in tokens
-    )
-    return html.unescape("".join(read))
-
-
-def same_markup(old: Sequence[Word], new: Sequence[Word]) -> bool:
+def same_markup(old: Sequence[Word], new: Sequence[Word], syntax: Syntax) -> bool:
     """Whether the new words bring no markup of their own, and leave the old meaning the same."""
-    return not _markup_counts(new) - _markup_counts(old) and _structure(old) == _structure(new)
+    return not _markup_counts(new) - _markup_counts(old) and syntax.same_structure(old, new)
 
 
 def _markup_counts(words: Sequence[Word]) -> Counter[str]:
-    return Counter(char for word in words for char in word.marked if char in _MARKUP_SIGNS)
-
-
-def _structure(words: Sequence[Word]) -> list[str]:
-    text = "".join(
-        ("\n" if LINE_END.search(word.gap) else " " * bool(word.gap))
-        + word.opening
-        + (_LIKE_ITS_START.get(word.text[0], "x") if word.fixed else word.text)
-        + word.closing
-        for word in words
-    )
-    tokens = [
-        inner for block in MARKDOWN.parse(text.strip()) for inner in block.children or [block]
-    ]
-    return sorted(token.type for token in tokens if token.type not in ("text", "softbreak"))
+    return Counter(_MARKUP_SIGNS.findall("".join(word.text for word in words if not word.fixed)))

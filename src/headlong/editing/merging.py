@@ -5,9 +5,10 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from headlong.editing.blocks import Syntax
+from headlong.editing.house_style import HouseStyle
 from headlong.editing.inline import same_markup
-from headlong.editing.piece import EMPTY, UnusableError
-from headlong.editing.typography import Typography
+from headlong.editing.piece import EMPTY, MARKUP, UnusableError
 from headlong.editing.words import PUNCTUATION, WORD, Word, as_written, split_words, straightened
 
 # How alike a few words must be to a stand-in, to be taken for the model's spelling of it.
@@ -29,7 +30,7 @@ def differences(old: Sequence[Word], new: Sequence[Word]) -> list[Replacement]:
 
 
 def merge(
-    old: Sequence[Word], words: Sequence[Word], steps: Sequence[Replacement], typography: Typography
+    old: Sequence[Word], words: Sequence[Word], steps: Sequence[Replacement], style: HouseStyle
 ) -> str:
     """The new words, with the marks, gaps and typography of the old ones."""
     new = list(words)
@@ -40,9 +41,10 @@ def merge(
         count, new_count = len(was), len(now)
         if not equal:
             gone = old[was.start : was.stop]
-            if _loses_emphasis(gone, new_count):
+            if _loses_emphasis(gone, new_count) or any(map(_has_marks_inside, gone)):
                 raise UnusableError("The answer has lost words that have markup.")
-            new[now.start : now.stop] = typography.restyle(gone, new[now.start : now.stop])
+            come = style.usage.typography.restyle(gone, new[now.start : now.stop])
+            new[now.start : now.stop] = spelt_like(old, come, style.syntax)
         for step, index in enumerate(was):
             first, last = step * new_count // count, -(-(step + 1) * new_count // count) - 1
             places.append((now.start + first, now.start + last))
@@ -50,7 +52,8 @@ def merge(
                 word, at = old[index], now.start + step
                 special = word.gap not in ("", " ")
                 stays = index and at and (special or (step and _keeps_gap(old[index - 1], word)))
-                new[at] = replace(new[at], text=word.text, gap=word.gap if stays else new[at].gap)
+                gap = word.gap if stays else new[at].gap
+                new[at] = replace(new[at], text=word.text, source=word.source, gap=gap)
                 spaced_as_before.update([index] if stays else [])
 
     if not new:
@@ -61,9 +64,21 @@ def merge(
         new[closes] = replace(new[closes], closing=new[closes].closing + word.closing)
         if index and index not in spaced_as_before and word.gap not in ("", " "):
             _place_gap(word.gap, new, first)
-    if not same_markup(old, new):
-        raise UnusableError("The answer would change the markup.")
+    if not same_markup(old, new, style.syntax):
+        raise UnusableError(MARKUP)
     return as_written([replace(new[0], gap=""), *new[1:]])
+
+
+def spelt_like(old: Sequence[Word], new: Sequence[Word], syntax: Syntax) -> list[Word]:
+    """With the format's escapes. A word that the old ones spell in their own way keeps that."""
+    own = {word.text: word.source for word in old if word.source and not word.marks}
+    spellings = (
+        word.spelt if word.fixed else own.get(word.text) or syntax.escape(word.text) for word in new
+    )
+    return [
+        word if spelling == word.spelt else replace(word, source=spelling)
+        for word, spelling in zip(new, spellings, strict=True)
+    ]
 
 
 def _loses_emphasis(words: Sequence[Word], new_count: int) -> bool:
@@ -72,6 +87,11 @@ def _loses_emphasis(words: Sequence[Word], new_count: int) -> bool:
     last = max((at for at, word in enumerate(words) if word.closing), default=-1)
     all_of_them = last - first + 1 == len(words) and new_count > 0
     return first <= last and new_count != len(words) and not all_of_them
+
+
+def _has_marks_inside(word: Word) -> bool:
+    around = len(word.opening) + len(word.closing)
+    return not word.fixed and sum(len(mark.text) for mark in word.marks) > around
 
 
 def _steps(old: Sequence[str], new: Sequence[str]) -> list[Replacement]:
@@ -102,6 +122,8 @@ def _place_gap(gap: str, words: list[Word], first: int) -> None:
 def words_of(answer: str, old: Sequence[Word]) -> list[Word]:
     """With each fixed word where the answer has its stand-in, if it has it."""
     new = split_words(answer)
+    if not any(word.fixed for word in old):
+        return new
     owners, parts = [], []
     for index, word in enumerate(old):
         for part in WORD.findall(word.shown) if word.fixed else [word.shown]:

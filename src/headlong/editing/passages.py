@@ -2,83 +2,159 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from headlong.editing.blocks import ProseBlock
-from headlong.editing.inline import Span, special_spans
-from headlong.editing.words import LINE_END, WORD, Word
+from headlong.editing.blocks import Excerpt, ProseBlock, Span
+from headlong.editing.inline import special_spans
+from headlong.editing.words import WORD, GapKind, Mark, Role, Word, sentences
 
-_SPACE = re.compile(r"\s(?:.*\s)?", re.DOTALL)
-_LINE_BREAK_TAG = re.compile(r"<br\b", re.IGNORECASE)
+_WORD_OR_SPACE = re.compile(rf"(\s+)|{WORD.pattern}")
 _SENTENCE_ENDS = (".", "!", "?", "\u3002")
+_MARKS = (Role.OPENING, Role.CLOSING, Role.POINT)
+# As many as an abbreviation has, with its full stops.
+_WORDS_OF_CONTEXT = 6
 
 
-def passages(text: str, block: ProseBlock) -> Iterator[list[Word]]:
+def passages(
+    text: str, block: ProseBlock, ignored: re.Pattern[str] | None = None
+) -> Iterator[list[Word]]:
     """A passage runs on over the line ends that only wrap it."""
-    lines = [text[start:end] for start, end in block.lines]
-    content = "\n".join(lines)
-    line_starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
-
-    def place(offset: int) -> int:
-        line = bisect_right(line_starts, offset) - 1
-        return block.lines[line][0] + offset - line_starts[line]
-
-    def between(start: int, end: int) -> str:
-        return text[place(start) : place(end)]
-
+    reader = _WordReader(text, block, ignored)
     words: list[Word] = []
-    previous_end = 0
-    spans = [_apart(content, span) for span in special_spans(content, block.environment)]
-    # A space within a tag is no gap between words.
-    solid = list(content)
-    for start, end, _ in spans:
-        solid[start:end] = re.sub(r"\s", "_", content[start:end])
-    unspaced = "".join(solid)
-    last = Span(len(content), len(content), None)
-    for start, end, stand_in in [*_words(content, [*spans, last]), last]:
-        closed, opens = _divide(unspaced, previous_end, start)
-        if words:
-            words[-1] = replace(words[-1], closing=between(previous_end, closed))
-        gap, opening = between(closed, opens), between(opens, start)
-        if words and (start == end or _breaks(words[-1], gap, content[closed:opens], opening)):
-            yield words
-            words = []
-        words.append(Word(between(start, end), gap, opening, "", place(opens), stand_in))
-        previous_end = end
+    # The marks and the spaces since the last word.
+    between: list[Span] = []
+    for token in reader.tokens():
+        if token.role in _MARKS or (token.role is Role.TEXT and token.plain):
+            between.append(token)
+        elif token.role is Role.BREAK:
+            if words:
+                yield [*words[:-1], reader.closed(words[-1], between)]
+            words, between = [], []
+        else:
+            word = reader.word(token, between, words)
+            between = []
+            if words and _is_one_word(words[-1], word):
+                words[-1] = replace(words[-1].joined(word), protected=True)
+                continue
+            if words and word.gap_kind is not GapKind.SPACE and _ends_sentence(words, word):
+                yield words
+                words = []
+            words.append(word)
 
 
-def _apart(content: str, span: Span) -> Span:
-    """A tag with a space on each side, such as an icon, is a word of its sentence."""
-    start, end, plain = span
-    stands_alone = (content[start - 1 : start] + content[end : end + 1]) in ("  ", " \n", "\n ")
-    is_tag = plain is None and content[start] == "<" and not _LINE_BREAK_TAG.match(content, start)
-    return span._replace(plain="") if is_tag and stands_alone else span
+class _WordReader:
+    def __init__(self, text: str, block: ProseBlock, ignored: re.Pattern[str] | None) -> None:
+        self._text = text
+        self._excerpt, spans = _without_escapes(block)
+        self._spans = special_spans(self._excerpt.text, spans, ignored)
+        self._anchored = {start for start, _ in block.anchors_within(block.start, block.end)}
 
-
-def _words(content: str, spans: list[Span]) -> Iterator[Span]:
-    end = 0
-    for span in spans:
-        yield from (Span(*found.span(), None) for found in WORD.finditer(content, end, span.start))
-        if span.plain is not None:
+    def tokens(self) -> Iterator[Span]:
+        """The spans, the words and the spaces, and then a break. Only a space has `plain` text."""
+        content, end = self._excerpt.text, 0
+        for span in [*self._spans, Span(len(content), len(content), Role.BREAK)]:
+            for found in _WORD_OR_SPACE.finditer(content, end, span.start):
+                yield Span(*found.span(), Role.TEXT, found[1] or "")
             yield span
-        end = span.end
+            end = span.end
+
+    def word(self, token: Span, between: list[Span], before: list[Word]) -> Word:
+        """Gives the last word of `before` its closing marks."""
+        content, places = self._excerpt
+        opens = _first_opening(between) if before else _first_mark(between)
+        gap, kind, leading = "", GapKind.SPACE, between[opens:]
+        if before and opens:
+            closing = between[:opens]
+            if closing[-1].role is Role.TEXT:
+                space = closing.pop()
+                gap, kind = self._source(space.start, space.end), self._kind(space)
+            before[-1] = self.closed(before[-1], closing)
+        start = leading[0].start if leading else token.start
+        text, source = content[token.start : token.end], self._source(token.start, token.end)
+        return Word(
+            text,
+            gap,
+            self._source(start, token.start),
+            start=places[start],
+            stand_in=token.plain if token.role is Role.FIXED else None,
+            source=None if source == text else source,
+            marks=self._marks(leading, leads=True),
+            gap_kind=kind,
+        )
+
+    def closed(self, word: Word, between: Sequence[Span]) -> Word:
+        last = max((at for at, one in enumerate(between) if one.role in _MARKS), default=-1)
+        if last < 0:
+            return word
+        marks = self._marks(between[: last + 1], leads=False)
+        closing = self._source(between[0].start, between[last].end)
+        return replace(word, closing=closing, marks=word.marks + marks)
+
+    def _marks(self, tokens: Sequence[Span], leads: bool) -> tuple[Mark, ...]:
+        """A space among them goes with the mark on its far side from the word."""
+        marks = []
+        for at, (start, end, role, _, anchored, _) in enumerate(tokens):
+            if role in _MARKS:
+                beside = tokens[at + 1 : at + 2] if leads else tokens[max(at - 1, 0) : at]
+                spaces = [one for one in beside if one.role is Role.TEXT]
+                first = min([start, *(one.start for one in spaces)])
+                last = max([end, *(one.end for one in spaces)])
+                marks.append(Mark(self._source(first, last), role, anchored, leads))
+        return tuple(marks)
+
+    def _source(self, start: int, end: int) -> str:
+        places = self._excerpt.places
+        return self._text[places[start] : places[end]]
+
+    def _kind(self, space: Span) -> GapKind:
+        if self._anchored and self._anchored & set(self._excerpt.places[space.start : space.end]):
+            return GapKind.ANCHOR
+        return GapKind.WRAP if "\n" in space.plain or "\r" in space.plain else GapKind.SPACE
 
 
-def _divide(content: str, start: int, end: int) -> tuple[int, int]:
-    """Of what stands between two words, where the first one's marks end and the second's start."""
-    if space := _SPACE.search(content, start, end):
-        return space.span()
-    opens = content[end : end + 1].isalnum() or not start
-    return (start, start) if opens else (end, end)
+def _without_escapes(block: ProseBlock) -> tuple[Excerpt, Sequence[Span]]:
+    escapes = [span for span in block.spans if span.role is Role.TEXT]
+    if not escapes:
+        return block.excerpt, block.spans
+    ends = [span.end for span in escapes]
+    saved = list(accumulate((s.end - s.start - len(s.plain) for s in escapes), initial=0))
+    spans = [
+        span._replace(start=span.start - by, end=span.end - by)
+        for span in block.spans
+        if span.role is not Role.TEXT
+        for by in [saved[bisect_right(ends, span.start)]]
+    ]
+    return block.excerpt.decoded(escapes), spans
 
 
-def _breaks(before: Word, gap: str, inner: str, opening: str) -> bool:
-    """`inner` is the gap without what Markdown puts at the start and the end of a line."""
-    if inner.strip() or _LINE_BREAK_TAG.search(before.closing + opening):
-        return True
-    if (line_end := LINE_END.search(gap)) is None:
+def _first_mark(between: Sequence[Span]) -> int:
+    return next((at for at, one in enumerate(between) if one.role in _MARKS), len(between))
+
+
+def _first_opening(between: Sequence[Span]) -> int:
+    """Where the second word's marks start. The space before that place is the gap."""
+    if len(between) < 2 and all(one.role is not Role.OPENING for one in between):
+        return len(between)
+    spaces = [at for at, one in enumerate(between) if one.role is Role.TEXT]
+    if not spaces:
+        opening = (at for at, one in enumerate(between) if one.role is Role.OPENING)
+        return next(opening, len(between))
+    closed = max((at for at, one in enumerate(between) if one.role is Role.CLOSING), default=-1)
+    return next((at for at in spaces if at > closed), spaces[-1]) + 1
+
+
+def _is_one_word(before: Word, word: Word) -> bool:
+    """Whether only marks part the two, as in <b>H</b>ello."""
+    if word.gap or before.fixed or word.fixed or not (before.closing or word.opening):
         return False
-    hard = line_end.start() >= 2 or before.closing.endswith("\\")
-    return hard or before.text.endswith(_SENTENCE_ENDS)
+    return bool(WORD.fullmatch(before.text + word.text)) and word.text != "."
+
+
+def _ends_sentence(words: Sequence[Word], following: Word) -> bool:
+    """A writer who ends each sentence's line keeps that layout."""
+    if not words[-1].text.endswith(_SENTENCE_ENDS):
+        return False
+    last = words[-_WORDS_OF_CONTEXT:]
+    return sentences([*last, replace(following, gap=" ")])[-1].start == len(last)

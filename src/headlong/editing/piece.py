@@ -1,10 +1,13 @@
 """A part of a document that one answer replaces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from headlong.editing.blocks import ProseBlock
+
 EMPTY = "The answer is empty."
+MARKUP = "The answer would change the markup."
 
 
 class UnusableError(Exception):
@@ -48,3 +51,6 @@ class Piece:
     rewrite: Callable[[str], Revision]
     # Its sentences as pieces, if it has several.
     split: Callable[[], list["Piece"]] = list
+    block: ProseBlock | None = None
+    # The anchors within it.
+    anchors: Sequence[tuple[int, int]] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from headlong.editing.alignment import Alignment, Change
+from headlong.editing.alignment import Alignment, WordChange
 from headlong.editing.changes import judged_changes
 from headlong.editing.house_style import HouseStyle, check_encodable, spelt_out
 from headlong.editing.merging import Replacement, merge, words_of
@@ -49,7 +49,7 @@ def proofread(old: Sequence[Word], answer: str, style: HouseStyle, fragment: boo
     return Revision(text, tuple(dropped), tuple(unanswered))
 
 
-def _failure(aligned: Alignment, sentence: range, changes: Sequence[Change]) -> str | None:
+def _failure(aligned: Alignment, sentence: range, changes: Sequence[WordChange]) -> str | None:
     """Why the answer tells nothing about a sentence, if that is so."""
     dropped = [change for change in changes if change.objection and _touches(change, sentence)]
     words = spelt_out(aligned.old[sentence.start : sentence.stop])
@@ -69,13 +69,13 @@ def _failure(aligned: Alignment, sentence: range, changes: Sequence[Change]) -> 
     return None
 
 
-def _touches(change: Change, span: range) -> bool:
+def _touches(change: WordChange, span: range) -> bool:
     return change.old.start < span.stop and max(change.old.stop - 1, change.old.start) >= span.start
 
 
 def _those_that_fit(
-    aligned: Alignment, changes: Sequence[Change], style: HouseStyle
-) -> Iterator[Change]:
+    aligned: Alignment, changes: Sequence[WordChange], style: HouseStyle
+) -> Iterator[WordChange]:
     """Objects to each change that harms the markup, or that the file's encoding cannot hold."""
     trial = [replace(change, objection=change.objection or "untried") for change in changes]
     for at, change in enumerate(changes):
@@ -87,7 +87,7 @@ def _those_that_fit(
         yield trial[at]
 
 
-def _with_changes(aligned: Alignment, changes: Sequence[Change], style: HouseStyle) -> str:
+def _with_changes(aligned: Alignment, changes: Sequence[WordChange], style: HouseStyle) -> str:
     old, new = aligned.old, aligned.new
     words: list[Word] = []
     steps: list[Replacement] = []
@@ -119,7 +119,7 @@ def _with_changes(aligned: Alignment, changes: Sequence[Change], style: HouseSty
             follows_change = not change.objection and len(change.old) != len(change.words)
         i, j = change.old.stop, change.new.stop
     keep(range(i, len(old)), j, follows_change)
-    text = merge(old, words, steps, style.typography)
+    text = merge(old, words, steps, style)
     check_encodable(text, style.document)
     return text
 
@@ -131,7 +131,7 @@ def _gap_after(before: Word, word: Word, gap: str) -> str:
     return " " if word.shown[0].isalnum() or word.text in _OPENERS or word.fixed else gap
 
 
-def _spaced(change: Change, aligned: Alignment) -> Sequence[Word]:
+def _spaced(change: WordChange, aligned: Alignment) -> Sequence[Word]:
     """The answer's first gap may follow a word that the document does not get."""
     if not change.words:
         return ()

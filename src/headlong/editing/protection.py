@@ -38,7 +38,9 @@ def protected(words: Sequence[Word]) -> list[Word]:
     quoted = {at for start, end in _enclosed(words) for at in range(start, end)}
     unusual = {at for start, end in _unusual(words) for at in range(start, end)}
     return [
-        replace(word, protected=word.fixed or at in quoted or at in unusual, quoted=at in quoted)
+        replace(word, protected=True, quoted=at in quoted)
+        if word.fixed or at in quoted or at in unusual
+        else word
         for at, word in enumerate(words)
     ]
 
@@ -62,9 +64,9 @@ def _enclosed(words: Sequence[Word]) -> Iterator[tuple[int, int]]:
         inches = char == '"' and at and words[at - 1].text.isdigit() and not next_letter
         if not closers and (inches or (char in "'\u2018" and _is_decade(words[at + 1 : at + 2]))):
             continue
-        if "<q>" in word.opening:
+        if "<q>" in word.opening or word.opening.endswith("\\enquote{"):
             unclosed["<q>"] = at
-        if "</q>" in word.closing and "<q>" in unclosed:
+        if "<q>" in unclosed and ("</q>" in word.closing or "}" in word.closing):
             yield unclosed.pop("<q>"), at + 1
         if char == '"' and closers == '"' and spaced[at] and next_letter:
             depth += 1

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
 
@@ -26,28 +26,34 @@ _NEGATION_REACH = 3
 
 
 def rewritten(old: Sequence[Word], answer: str, style: HouseStyle, brief: Brief) -> str:
-    if Aspect.NUMBERS in brief.keeps and not quantities.afternoon_hours(old):
-        # As a fixed word, a time comes back whole from "10.30" and the like.
-        old = [replace(w, stand_in=w.shown) if _TIME.fullmatch(w.text) else w for w in old]
+    if Aspect.NUMBERS in brief.keeps:
+        old = with_fixed_times(old)
     new = words_of(answer, old)
-    _check_fixed_words(old, new)
+    check_fixed_words(old, new)
     lexicon = style.lexicon_of(old)
     known = [lexicon.known_share(spelt_out(words)) for words in (old, new)]
     foreign = known[0] - known[1] > _OTHER_LANGUAGE
     translated = brief.translates or (foreign and brief.names_language)
     faults = chain(
         ["is in another language"] * (foreign and not translated),
-        _number_faults(old, new, lexicon, brief, translated),
+        number_faults(old, new, lexicon, brief.keeps, translated),
         () if translated else _wording_faults(old, new, lexicon, brief),
     )
     if fault := next(faults, None):
         raise UnusableError(f"The answer {fault}, and the instruction does not ask for that.")
     if Aspect.SPELLING in brief.keeps and lexicon.language == "en" and not translated:
         new = _spelt_as_before(old, new)
-    return merge(old, new, differences(old, new), style.typography)
+    return merge(old, new, differences(old, new), style)
 
 
-def _check_fixed_words(old: Sequence[Word], new: Sequence[Word]) -> None:
+def with_fixed_times(words: Sequence[Word]) -> Sequence[Word]:
+    """As a fixed word, a time comes back whole from "10.30" and the like."""
+    if not any(_TIME.fullmatch(word.text) for word in words) or quantities.afternoon_hours(words):
+        return words
+    return [replace(w, stand_in=w.shown) if _TIME.fullmatch(w.text) else w for w in words]
+
+
+def check_fixed_words(old: Sequence[Word], new: Sequence[Word]) -> None:
     found = {word.start for word in new if word.fixed}
     for word in old:
         if word.fixed and word.start not in found:
@@ -67,12 +73,16 @@ def _check_fixed_words(old: Sequence[Word], new: Sequence[Word]) -> None:
             raise UnusableError("The answer changes the order of placeholders or times.")
 
 
-def _number_faults(
-    old: Sequence[Word], new: Sequence[Word], lexicon: Lexicon, brief: Brief, translated: bool
+def number_faults(
+    old: Sequence[Word],
+    new: Sequence[Word],
+    lexicon: Lexicon,
+    keeps: Collection[Aspect],
+    translated: bool,
 ) -> Iterator[str]:
-    if Aspect.NUMBERS not in brief.keeps:
+    if Aspect.NUMBERS not in keeps:
         return
-    whole = Aspect.EVERY_FACT in brief.keeps
+    whole = Aspect.EVERY_FACT in keeps
     was, now = (quantities.in_digits(words, translated) for words in (old, new))
     for written, other in quantities.afternoon_hours(old) if translated else ():
         if now[other] > was[other]:

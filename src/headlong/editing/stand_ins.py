@@ -36,12 +36,8 @@ class StandIns:
         for word in map(self._with_stand_in, words):
             if joined and _run_together(before := joined[-1], word):
                 readable = before.shown and word.shown
-                joined[-1] = replace(
-                    before,
-                    text=before.text + before.closing + word.opening + word.text,
-                    closing=word.closing,
-                    stand_in=before.shown + word.shown if readable else "",
-                )
+                stand_in = before.shown + word.shown if readable else ""
+                joined[-1] = replace(before.fused(word), stand_in=stand_in)
             else:
                 joined.append(word)
         names = fresh_names(" ".join(word.shown for word in joined))
@@ -66,5 +62,7 @@ class StandIns:
 
 def _run_together(first: Word, second: Word) -> bool:
     """Whether a stand-in would be read as one word with its neighbour."""
+    if second.gap or not (first.fixed or second.fixed):
+        return False
     edges = (first.shown[-1:] or "Z") + (second.shown[:1] or "Z")
-    return (first.fixed or second.fixed) and not second.gap and edges.isalnum()
+    return edges.isalnum()

@@ -51,7 +51,7 @@ def corrected_word(aligned: Alignment, i: int, j: int) -> Word | None:
     english = lexicon.language == "en"
     if english and spelling.are_variants(was, lower):
         return None
-    for option in aligned.style.variety.spellings(lower, was) if english else [lower]:
+    for option in aligned.style.usage.variety.spellings(lower, was) if english else [lower]:
         if _is_same_word(aligned, i, was, option):
             return new if option == lower else replace(new, text=now[0] + option[1:])
     return None
@@ -67,7 +67,7 @@ def only_spelling(aligned: Alignment, i: int) -> Word | None:
     old = aligned.old[i]
     if aligned.is_fact(i) or aligned.is_number(i - 1) or not old.shown.islower():
         return None
-    found = spelling.only_neighbour(old.shown, aligned.lexicon(i), aligned.style.vocabulary)
+    found = spelling.only_neighbour(old.shown, aligned.lexicon(i), aligned.style.usage.vocabulary)
     return Word(found, " " * bool(old.gap), start=old.start) if found else None
 
 

@@ -3,8 +3,10 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 from unicodedata import normalize
 
 import sentencex
@@ -19,11 +21,13 @@ _LETTER = rf"[^\W{_UNSPACED}]{_ACCENTS}"
 _LETTERS = rf"{_LETTER}(?:{INVISIBLE_SIGN}{{0,4}}{_LETTER}){{0,63}}"
 _NUMBER = r"\d{1,40}(?:[.,:]\d{1,40}){1,9}"
 WORD = re.compile(rf"{_NUMBER}|{_LETTERS}(?:['\u2019]{_LETTERS})?|\.\.\.|\S{_ACCENTS}")
+WORD_OR_SPACE = re.compile(rf"{WORD.pattern}|\s+")
 INVISIBLE = re.compile(f"{INVISIBLE_SIGN}+")
 PUNCTUATION = frozenset(",.;:!?")
 SENTENCE_ENDS = frozenset(".!?")
 LIGATURES = frozenset("\ufb00\ufb01\ufb02\ufb03\ufb04\ufb05\ufb06")
 LINE_END = re.compile(r"\r\n|\r|\n")
+_SYLLABIC = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3]")
 
 _TO_ASCII = str.maketrans(
     dict.fromkeys("\u2018\u2019\u02bc", "'")
@@ -33,6 +37,36 @@ _TO_ASCII = str.maketrans(
 )
 _STARTERS = frozenset(':"\u201c\u201e\u00ab\u2018')
 _UNTIED = str.maketrans({ligature: normalize("NFKC", ligature) for ligature in LIGATURES})
+
+
+class Role(Enum):
+    """What a piece of markup is to its sentence."""
+
+    # An escape or an entity, which stands for ordinary text.
+    TEXT = auto()
+    # Code, a formula or the like: a word that may move and never changes.
+    FIXED = auto()
+    # Marks, which a reader does not see. A point is one without a partner, such as a label.
+    OPENING = auto()
+    CLOSING = auto()
+    POINT = auto()
+    # No sentence runs across it.
+    BREAK = auto()
+
+
+class Mark(NamedTuple):
+    text: str
+    role: Role
+    anchored: bool
+    # Whether it stands before its word.
+    leads: bool
+
+
+class GapKind(Enum):
+    SPACE = auto()
+    # A line end that only wraps the text.
+    WRAP = auto()
+    ANCHOR = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +86,11 @@ class Word:
     # Whether no correction may change it, and whether that is because quotes or brackets hold it.
     protected: bool = False
     quoted: bool = False
+    # How the file spells `text`, if that is with escapes or with marks inside it.
+    source: str | None = None
+    # The marks of `opening`, `source` and `closing`, one by one.
+    marks: tuple[Mark, ...] = ()
+    gap_kind: GapKind = GapKind.SPACE
 
     @property
     def fixed(self) -> bool:
@@ -62,8 +101,30 @@ class Word:
         return (legible(self.text) or self.text) if self.stand_in is None else self.stand_in
 
     @property
+    def spelt(self) -> str:
+        return self.text if self.source is None else self.source
+
+    @property
     def marked(self) -> str:
-        return self.opening + self.text + self.closing
+        return self.opening + self.spelt + self.closing
+
+    def joined(self, other: "Word") -> "Word":
+        """One word for this and the next."""
+        between = self.closing + other.gap + other.opening
+        return replace(
+            self,
+            text=self.text + " " * bool(other.gap) + other.text,
+            source=self.spelt + between + other.spelt,
+            closing=other.closing,
+            marks=self.marks + other.marks,
+        )
+
+    def fused(self, other: "Word") -> "Word":
+        """As `joined`, for a fixed word. If a mark parts the two, all marks become part of it."""
+        word = self.joined(other)
+        if not (self.closing or other.opening):
+            return word
+        return replace(word, opening="", closing="", marks=(), source=word.marked)
 
     @property
     def end(self) -> int:
@@ -117,6 +178,11 @@ def legible(text: str) -> str:
 def straightened(text: str) -> str:
     """Models swap curly quotes and dashes for typewriter ones and back, and mean nothing by it."""
     return text.translate(_TO_ASCII)
+
+
+def written_length(text: str) -> int:
+    """In letters. A character of Chinese, Japanese or Korean says about as much as three."""
+    return len(text) + 2 * len(_SYLLABIC.findall(text))
 
 
 def split_lines(text: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""A text file that is to be written again exactly as it was saved, but for its changes."""
+"""A file that is to be written again exactly as it was saved, but for its changes."""
 
 import codecs
 import io
@@ -11,7 +11,7 @@ from headlong.core.atomic import rewrite_file
 from headlong.core.errors import HeadlongError
 from headlong.files.compression import codec_of
 from headlong.files.encoding import MAX_TEXT_BYTES, MAX_TEXT_LENGTH, as_text, display_name
-from headlong.files.sources import open_binary
+from headlong.files.sources import MAX_PACKAGE_BYTES, OLE_MAGIC, ZIP_MAGIC, open_binary
 
 _BOM = "\N{BYTE ORDER MARK}"
 # These codecs would write a byte order mark of their own choosing.
@@ -29,6 +29,12 @@ class Document:
     text: str
     encoding: str = "utf-8"
     bom: str = ""
+    # An office document has this in place of a text.
+    archive: bytes | None = None
+
+    @property
+    def content(self) -> bytes:
+        return self.encoded(self.text) if self.archive is None else self.archive
 
     def encoded(self, text: str) -> bytes:
         return (self.bom + text).encode(self.encoding)
@@ -40,16 +46,16 @@ class Document:
         if not (os.access(real, os.W_OK) and os.access(real.parent, os.W_OK)):
             raise HeadlongError(f"Cannot write {self.path}: it or its folder is read-only.")
 
-    def write(self, text: str) -> None:
+    def write(self, content: bytes) -> None:
         try:
-            if Path(self.path).read_bytes() != self.encoded(self.text):
+            if Path(self.path).read_bytes() != self.content:
                 raise HeadlongError(f"{self.path} has changed meanwhile, so it is left alone.")
-            rewrite_file(Path(self.path), self.encoded(text))
+            rewrite_file(Path(self.path), content)
         except OSError as error:
             raise HeadlongError(f"Cannot write {self.path}: {error.strerror}.") from None
 
 
-def document_of(given: object, encoding: str | None, to_write: bool) -> Document:
+def document_of(given: object, encoding: str | None, to_write: bool = False) -> Document:
     """A string is the text itself, which is taken for Markdown."""
     if isinstance(given, os.PathLike):
         document = read_document(str(Path(given).absolute()), encoding)
@@ -68,7 +74,13 @@ def document_of(given: object, encoding: str | None, to_write: bool) -> Document
 
 def read_document(path: str, encoding: str | None = None) -> Document:
     name = display_name(path)
-    with open_binary(path, MAX_TEXT_BYTES) as file:
+    with open_binary(path, MAX_PACKAGE_BYTES) as file:
+        if file.read(len(ZIP_MAGIC)) in (ZIP_MAGIC, OLE_MAGIC):
+            file.seek(0)
+            return Document(path, "", archive=file.read())
+        if file.seek(0, os.SEEK_END) > MAX_TEXT_BYTES:
+            raise HeadlongError(f"{name} is larger than {MAX_TEXT_BYTES >> 20} MiB.")
+        file.seek(0)
         content = file.read()
     if codec_of(content):
         raise HeadlongError(f"{name} is compressed. Unpack it first.")

@@ -15,18 +15,18 @@ from headlong.files.compression import format_suffix
 from headlong.files.encoding import as_text, display_name
 from headlong.files.headers import find_header
 from headlong.files.records import JSON_LINES, Record, read_records
-from headlong.files.sources import open_unpacked
+from headlong.files.sources import MAX_PACKAGE_BYTES, open_binary, open_unpacked
 from headlong.files.tables import choose_quoting, read_table
 from headlong.files.template import column_key
 
-FORMATS = ["lines", "jsonl", "json", "csv", "tsv", "unquoted", "parquet"]
+FORMATS = ["lines", "jsonl", "json", "csv", "tsv", "unquoted", "parquet", "xlsx"]
 # Each call reads the rows anew, from the first.
 Reader: TypeAlias = Callable[[], Iterator[Record]]
 
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 20, 4096
 _ARRAY_START = re.compile(r'\s*\[\s*[{"]')
 _OBJECT_START = re.compile(r'\s*\{\s*"')
-_SPREADSHEETS = {".xlsx", ".xls", ".ods"}
+_OTHER_SPREADSHEETS = {".xls", ".ods"}
 
 
 @contextmanager
@@ -37,8 +37,15 @@ def open_rows(
     name, suffix = display_name(path), format_suffix(path)
     if asked is not None and asked not in FORMATS:
         raise unknown_name("format", asked, FORMATS)
-    if asked is None and suffix in _SPREADSHEETS:
-        raise HeadlongError(f"{name} is a spreadsheet's own file. Save it as CSV.")
+    if asked is None and suffix in _OTHER_SPREADSHEETS:
+        raise HeadlongError(f"{name} is a spreadsheet's own file. Save it as XLSX or CSV.")
+    if asked == "xlsx" or (asked is None and suffix in (".xlsx", ".xlsm")):
+        # openpyxl takes a tenth of a second to import.
+        from headlong.files.workbook import read_workbook
+
+        with open_binary(path, MAX_PACKAGE_BYTES) as binary:
+            yield partial(read_workbook, binary, name, wanted)
+        return
     with open_unpacked(path) as binary:
         if asked == "parquet" or (asked is None and (suffix == ".parquet" or _is_parquet(binary))):
             yield partial(parquet.read_parquet, binary, name)

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TextIO, TypeAlias
@@ -22,7 +22,7 @@ from headlong.files.template import column_key, listed
 # The first rows of a file, as each delimiter would divide them.
 Parses: TypeAlias = dict[Dialect, list[DelimitedRow]]
 
-_MAX_ROWS_ABOVE = 30
+MAX_ROWS_ABOVE = 30
 _REMARK = re.compile(r"#|```|sep=", re.IGNORECASE)
 # A number, a date, a sentence, or a label before a value.
 _NO_NAME = re.compile(r"[\W\d]*|.*[.!:]", re.DOTALL)
@@ -36,6 +36,13 @@ class Header(NamedTuple):
     # Whether a space follows each delimiter, and so belongs to no cell.
     padded: bool
     has_quotes: bool
+
+
+class NoHeaderError(HeadlongError):
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        # Those of the row that is most like a header.
+        self.names = names
 
 
 def find_header(file: TextIO, name: str, wanted: Collection[str], quoted: bool = True) -> Header:
@@ -62,7 +69,7 @@ def find_header(file: TextIO, name: str, wanted: Collection[str], quoted: bool =
 
 
 def _first_rows(file: TextIO, dialect: Dialect) -> list[DelimitedRow]:
-    rows = list(islice(read_rows(file, dialect), _MAX_ROWS_ABOVE))
+    rows = list(islice(read_rows(file, dialect), MAX_ROWS_ABOVE))
     for place, row in enumerate(rows):
         # A header such as `"id" ,"text"` leaves no doubt about its names.
         if row.problem:
@@ -120,13 +127,14 @@ def _widest(parses: Parses) -> DelimitedRow | None:
     )
 
 
-def _no_header(name: str, likely: DelimitedRow | None, advice: str = "") -> HeadlongError:
+def _no_header(name: str, likely: DelimitedRow | None, advice: str = "") -> NoHeaderError:
     if likely is None:
-        return HeadlongError(f"{name} has no header in its first {_MAX_ROWS_ABOVE} rows.")
-    return HeadlongError(
+        return NoHeaderError(f"{name} has no header in its first {MAX_ROWS_ABOVE} rows.")
+    return NoHeaderError(
         f"{name} has no header with a column that the template names. Line {likely.line} has: "
         f"{listed(_texts(likely))}. Put a column's name in braces in --template, or pass --format "
-        f"lines to take each line as {{input}}.{advice}"
+        f"lines to take each line as {{input}}.{advice}",
+        _texts(likely),
     )
 
 

@@ -4,13 +4,20 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from headlong.core.errors import first_line
 from headlong.files.encoding import MAX_TEXT_LENGTH
 
 JSON_LINES = {".jsonl", ".ndjson"}
 MAX_NESTING = 64
+
+
+class FormattedValue(NamedTuple):
+    """A workbook's number, date or time."""
+
+    value: object
+    number_format: str
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Record:
     # A table's cells as they were saved. `columns` has them tidied for a prompt: with "\n" for each
     # line end, and without spaces after a comma.
     exact: dict[str, Any] | None = None
+    formatted: dict[str, FormattedValue] = field(default_factory=dict)
 
 
 class Number(float):

@@ -25,8 +25,8 @@ _ONLY_IN_JSON = {"reasoning", "tool_calls"}
 # Lone surrogates cannot be written as UTF-8, and some readers end a line at the others.
 _KEPT_ESCAPED = re.compile("[\ud800-\udfff\x7f-\x9f\u2028\u2029]")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_TABLE_FIELDS = ("text", "finish_reason", "error", "line", "format_version")
-_NOT_WRITTEN = {".parquet", ".arrow", ".feather", ".xlsx", ".xls", ".ods"}
+TABLE_FIELDS = ("text", "finish_reason", "error", "line", "format_version")
+_NOT_WRITTEN = {".parquet", ".arrow", ".feather", ".xls", ".ods"}
 _NOT_WRITTEN |= {".zip", ".7z", ".tar", ".tgz", ".lz4", ".br"}
 
 
@@ -55,8 +55,9 @@ class ResultLayout:
     def of(cls, output: Path | None, columns: Collection[str]) -> "ResultLayout":
         if output is None:
             return cls(columns)
-        if (suffix := format_suffix(output)) in _NOT_WRITTEN:
-            raise HeadlongError(f"Cannot write {output}: name a .jsonl, .csv or .tsv file.")
+        suffix = format_suffix(output)
+        if suffix in _NOT_WRITTEN or (suffix == ".xlsx" and codec_for(output)):
+            raise HeadlongError(f"Cannot write {output}: name a .jsonl, .csv, .tsv or .xlsx file.")
         return cls(columns, _DELIMITERS.get(suffix), codec_for(output))
 
     def row(self, record: Record, outcome: Result | HeadlongError, first: bool) -> bytes:
@@ -65,13 +66,13 @@ class ResultLayout:
             return json_line(result_row(record, outcome)).encode()
         given, own = record.exact or record.columns, result_row(Record(record.line), outcome)
         cells = [guard_cell(cell_text(given.get(name))) for name in self.columns]
-        cells += [guard_answer(cell_text(own.get(name))) for name in _TABLE_FIELDS]
+        cells += [guard_answer(cell_text(own.get(name))) for name in TABLE_FIELDS]
         text = io.StringIO()
         # Without the mark, Excel does not take the file for UTF-8.
         text.write("\N{BYTE ORDER MARK}" * first)
         # Quotes keep a cell whole in a program that expects another delimiter.
         table = csv.writer(text, delimiter=self.delimiter, quoting=csv.QUOTE_ALL)
-        table.writerows([*[self._header] * first, cells])
+        table.writerows([map(guard_cell, self.names), cells] if first else [cells])
         return text.getvalue().encode(errors="backslashreplace")
 
     def read_back(self, lines: Iterable[str]) -> Iterator[tuple[int, Ending]]:
@@ -89,19 +90,17 @@ class ResultLayout:
         dialect = Dialect(self.delimiter)
         try:
             rows = filter(None, iter(lambda: split(lines, dialect), None))
-            if (header := next(rows, None)) and header[len(self.columns) :] != [*_TABLE_FIELDS]:
+            if (header := next(rows, None)) and header[len(self.columns) :] != [*TABLE_FIELDS]:
                 raise ValueError(header)
             for cells in rows:
-                yield dict(zip(_TABLE_FIELDS, cells[len(self.columns) :], strict=True))
+                yield dict(zip(TABLE_FIELDS, cells[len(self.columns) :], strict=True))
         except csv.Error as error:
             raise ValueError from error
 
     @property
-    def _header(self) -> list[str]:
-        return [
-            *map(guard_cell, _renamed(self.columns, _OWN_FIELDS - _ONLY_IN_JSON)),
-            *_TABLE_FIELDS,
-        ]
+    def names(self) -> list[str]:
+        """Of a table's columns."""
+        return [*_renamed(self.columns, _OWN_FIELDS - _ONLY_IN_JSON), *TABLE_FIELDS]
 
 
 def json_line(value: object) -> str:

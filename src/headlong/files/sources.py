@@ -24,7 +24,11 @@ from headlong.files.encoding import (
 _MAX_EXPANSION = 200
 _BLOCK_BYTES = 2**20
 _MAX_BYTES_IN_MEMORY = 2**22
-_ZIP_MAGIC = b"PK\x03\x04"
+ZIP_MAGIC = b"PK\x03\x04"
+# A file with a password is wrapped in Office's older container.
+OLE_MAGIC = b"\xd0\xcf\x11\xe0"
+# Of an office document, packed or unpacked.
+MAX_PACKAGE_BYTES = 2**28
 
 
 def read_text(path: str, encoding: str | None = None) -> str:
@@ -49,7 +53,7 @@ def open_unpacked(path: str, max_bytes: int = sys.maxsize) -> Iterator[BinaryIO]
     with open_binary(path, max_bytes) as file:
         start, size = file.read(16), file.seek(0, os.SEEK_END)
         file.seek(0)
-        if start.startswith(_ZIP_MAGIC):
+        if start.startswith(ZIP_MAGIC):
             raise HeadlongError(
                 f"{name} is a zip archive or an office document. Unpack it, or save it as CSV."
             )

@@ -10,11 +10,15 @@ from headlong.files.headers import Header
 from headlong.files.records import Record
 
 _FENCE = "```"
+_CHOOSE_FORMAT = (
+    "Pass --format unquoted if quotes are only text in this file, or --format csv if that is one "
+    "cell."
+)
 
 
 def read_table(file: TextIO, header: Header) -> Iterator[Record]:
     """Empty rows and repeats of the header are no rows."""
-    names = _distinct(header.cells)
+    names = distinct_names(header.cells)
     # A table that was copied from Markdown may have its fence around it.
     file.seek(0)
     fence = [_FENCE] if file.read(len(_FENCE)) == _FENCE else None
@@ -40,7 +44,9 @@ def read_table(file: TextIO, header: Header) -> Iterator[Record]:
             yield Record(row.line, columns, exact={name: exact[name] for name in columns})
 
 
-def choose_quoting(file: TextIO, name: str, header: Header, is_tsv: bool) -> Header:
+def choose_quoting(
+    file: TextIO, name: str, header: Header, is_tsv: bool, advice: str = _CHOOSE_FORMAT
+) -> Header:
     """Many programs write tabs and no quoting, so a cell may just happen to start with a quote."""
     delimiter, width = header.dialect.delimiter, len(header.cells)
     tabs = delimiter == "\t" or (is_tsv and delimiter == NO_DELIMITER)
@@ -62,8 +68,7 @@ def choose_quoting(file: TextIO, name: str, header: Header, is_tsv: bool) -> Hea
     if doubtful:
         raise HeadlongError(
             f'A quote (") opens a cell in line {doubtful.line} of {name} and closes it in line '
-            f"{doubtful.last_line}, but those lines look like rows of their own. Pass --format "
-            "unquoted if quotes are only text in this file, or --format csv if that is one cell."
+            f"{doubtful.last_line}, but those lines look like rows of their own. {advice}"
         )
     return header
 
@@ -79,7 +84,7 @@ def _holds_rows(row: DelimitedRow, delimiter: str, width: int, tabs: bool) -> bo
     return len(starts) == len(lines) and all(map(str.isdigit, starts))
 
 
-def _distinct(cells: list[str]) -> list[str]:
+def distinct_names(cells: list[str]) -> list[str]:
     names: dict[str, None] = {}
     for place, cell in enumerate(cells, 1):
         name = cell or f"column {place}"

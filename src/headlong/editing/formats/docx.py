@@ -1,0 +1,200 @@
+"""Word documents: the body, tables, text boxes, notes, headers and footers."""
+
+import re
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from lxml import etree
+
+from headlong.core.errors import HeadlongError
+from headlong.editing.blocks import raised_role
+from headlong.editing.formats.base import Position
+from headlong.editing.formats.docx_runs import RunWriter, Stretch
+from headlong.editing.formats.rich_text import (
+    NONCHARACTERS,
+    Anchor,
+    OfficeDocument,
+    ParagraphBuilder,
+    RichParagraph,
+    stretches,
+)
+from headlong.editing.words import Role
+from headlong.files.package import Element, local_name
+
+# Comments are their authors' own words.
+_OTHER_PARTS = ("footnotes", "endnotes", "header", "footer")
+_CODE_STYLE = re.compile(r"code|verbatim|preformatted|Tok$", re.IGNORECASE)
+_BODY_STYLE = re.compile(r"|normal|standard|body.*|firstparagraph|textbody", re.IGNORECASE)
+# Properties of a run that a reader does not see.
+_UNSEEN = ("lang", "noProof", "rPrChange", "webHidden", "bCs", "iCs", "szCs")
+_CONTAINERS = ("hyperlink", "smartTag", "customXml", "sdt", "dir", "bdo")
+_IN_RUNS = {
+    "tab": Anchor(Role.BREAK, "\t"),
+    "ptab": Anchor(Role.BREAK, "\t"),
+    "br": Anchor(Role.BREAK, " "),
+    "cr": Anchor(Role.BREAK, " "),
+    "noBreakHyphen": Anchor(Role.FIXED, "-"),
+    "sym": Anchor(Role.FIXED),
+    "object": Anchor(Role.FIXED),
+    "ruby": Anchor(Role.FIXED),
+}
+
+
+@dataclass
+class _Field:
+    instruction: str = ""
+    # Whether its result has begun, which Word computes anew unless it is a link's text.
+    shows: bool = False
+
+    @property
+    def is_link(self) -> bool:
+        return self.instruction.lstrip().upper().startswith("HYPERLINK")
+
+
+class _Origin(NamedTuple):
+    part: str
+    number: int
+    # The fields that are open where it starts, as in a table of contents.
+    fields: list[_Field]
+
+
+class WordDocument(OfficeDocument):
+    def read_paragraphs(self) -> Iterator[RichParagraph]:
+        self._origins: list[_Origin] = []
+        for part in self._parts:
+            fields: list[_Field] = []
+            label = "" if part == self._parts[0] else part.rpartition("/")[2].removesuffix(".xml")
+            for index, element in enumerate(_paragraphs(self.package.xml(part))):
+                origin, reader = _Origin(part, index, deepcopy(fields)), _ParagraphReader(fields)
+                reader.walk(element)
+                style = _property(element, "pPr", "pStyle") or ""
+                listed = _property(element, "pPr", "numPr") is not None
+                in_body = local_name(element.getparent()) == "body" and _BODY_STYLE.fullmatch(style)
+                if not _CODE_STYLE.search(style):
+                    self._origins.append(origin)
+                    yield reader.builder.build(Position(index + 1, 1, label), listed or not in_body)
+
+    def rewritten(self, texts: dict[int, str]) -> dict[str, Element]:
+        roots = {part: self.package.xml(part) for part in self._parts}
+        elements = {part: _paragraphs(root) for part, root in roots.items()}
+        writer = RunWriter(list(roots.values()), self.purpose.language)
+        for at, text in texts.items():
+            part, index, fields = self._origins[at]
+            writer.split_runs(paragraph := elements[part][index])
+            reader = _ParagraphReader(deepcopy(fields))
+            reader.walk(paragraph)
+            for old, new in zip(reader.stretches, stretches(text), strict=True):
+                writer.rewrite(paragraph, old, new, self.paragraphs[at].styles)
+        return {part: roots[part] for part in {self._origins[at].part for at in texts}}
+
+    @cached_property
+    def _parts(self) -> list[str]:
+        main = self.package.main_part()
+        if local_name(self.package.xml(main)) != "document":
+            raise HeadlongError("It is no Word document.")
+        return [main, *sorted(set(self.package.related(main, *_OTHER_PARTS).values()))]
+
+
+def _paragraphs(root: Element) -> list[Element]:
+    return list(root.iter(etree.QName(root, "p").text))
+
+
+def _property(element: Element, group: str, name: str) -> str | None:
+    found = element.find(f"{{*}}{group}/{{*}}{name}")
+    return None if found is None else str(found.get(etree.QName(found, "val").text, ""))
+
+
+@dataclass
+class _ParagraphReader:
+    fields: list[_Field]
+    builder: ParagraphBuilder = field(default_factory=ParagraphBuilder)
+    stretches: list[Stretch] = field(default_factory=lambda: [Stretch()])
+    _result: str = ""
+
+    def walk(self, parent: Element) -> None:
+        for element in parent:
+            name = local_name(element)
+            if name == "r":
+                for child in element:
+                    self._read(element, child)
+            elif name in ("ins", "moveTo") or (name in _CONTAINERS and self._in_field):
+                self.walk(element)
+            elif name == "sdtContent":
+                self.stretches[-1].inside = element if not self._in_field else None
+                self.walk(element)
+            elif name == "sdt" and _is_filled_in(element):
+                self._anchor(Anchor(Role.FIXED, _text_of(element)), element)
+            elif name in _CONTAINERS:
+                self._anchor(Anchor(Role.OPENING), None)
+                self.stretches[-1].inside = element
+                self.walk(element)
+                self._anchor(Anchor(Role.CLOSING), element)
+            elif name in ("fldSimple", "oMath", "oMathPara", "AlternateContent"):
+                self._anchor(Anchor(Role.FIXED, _text_of(element) * (name == "fldSimple")), element)
+
+    @property
+    def _in_field(self) -> bool:
+        return any(not (one.shows and one.is_link) for one in self.fields)
+
+    def _read(self, run: Element, child: Element) -> None:
+        name, text = local_name(child), child.text or ""
+        if name == "fldChar":
+            self._field_character(run, child.get(etree.QName(child, "fldCharType").text))
+        elif name == "instrText" and self.fields:
+            self.fields[-1].instruction += text
+        elif name in ("", "rPr", "lastRenderedPageBreak") or (name == "t" and not text):
+            pass
+        elif self._in_field:
+            self._result += text * (name == "t")
+        elif name != "t":
+            inline = child.find("{*}inline") is not None
+            self._anchor(_IN_RUNS.get(name, Anchor(Role.FIXED if inline else Role.POINT)), run)
+        elif role := self._role_of(run, text):
+            self._anchor(Anchor(role, text), run)
+        else:
+            properties = run.find("{*}rPr")
+            seen = () if properties is None else properties.iterdescendants()
+            key = tuple((one.tag, *one.items()) for one in seen if local_name(one) not in _UNSEEN)
+            self.builder.add_text(text.replace("\n", " "), key, properties)
+            self.stretches[-1].runs.append(run)
+
+    def _role_of(self, run: Element, text: str) -> Role | None:
+        """None for prose."""
+        if _property(run, "rPr", "vanish") not in (None, "0", "false"):
+            return Role.POINT
+        if _property(run, "rPr", "vertAlign") in ("superscript", "subscript") and text.strip():
+            return raised_role(self.builder.last_text)
+        is_code = _CODE_STYLE.search(_property(run, "rPr", "rStyle") or "")
+        return Role.FIXED if (is_code and text.strip()) or NONCHARACTERS.search(text) else None
+
+    def _field_character(self, run: Element, kind: str | None) -> None:
+        hidden = self._in_field
+        if kind == "begin":
+            self.fields.append(_Field())
+        elif kind == "separate" and self.fields:
+            self.fields[-1].shows = True
+            if not self._in_field:
+                self._anchor(Anchor(Role.OPENING), run)
+        elif kind == "end" and self.fields:
+            self.fields.pop()
+            if not self._in_field:
+                shown = Role.FIXED if self._result.strip() else Role.POINT
+                self._anchor(Anchor(shown if hidden else Role.CLOSING, self._result), run)
+                self._result = ""
+
+    def _anchor(self, anchor: Anchor, last: Element) -> None:
+        self.builder.add_anchor(anchor)
+        self.stretches.append(Stretch(after=last))
+
+
+def _is_filled_in(control: Element) -> bool:
+    """Whether Word writes the text of a content control, from a list, a date or other data."""
+    kinds = ("dataBinding", "showingPlcHdr", "date", "dropDownList", "citation", "checkbox")
+    return any(_property(control, "sdtPr", kind) is not None for kind in kinds)
+
+
+def _text_of(element: Element) -> str:
+    return "".join(one.text or "" for one in element.iter("{*}t"))
