@@ -41,6 +41,8 @@ console.log(JSON.stringify(tree, (key, value) => ["position", "data"].includes(k
 class Reading:
     prose: list[str] = field(default_factory=list)
     rest: list[object] = field(default_factory=list)
+    # Text that may change, but that need not be reached.
+    unsure: list[str] = field(default_factory=list)
 
 
 def _output(*command: str, given: bytes) -> bytes:
@@ -115,8 +117,7 @@ def rst(content: bytes) -> Reading:
         return found or _AnyDirective, []
 
     def role(name: str, source: str, text: str, *_: Any) -> Any:
-        shown, _, target = text.rpartition(" <") if text.endswith(">") else ("", "", text)
-        target = target.rpartition("<")[2]
+        target = text.rpartition("<")[2]
         return [nodes.literal(target, target)], []
 
     with (
@@ -258,7 +259,7 @@ def python(content: bytes) -> Reading:
             texts += [""] * bool(texts[-1])
     lines = [line for text in texts if "copyright" not in text.lower() for line in text.split("\n")]
     words = re.compile(r"(?![#\s]*(>>>|\.\.\.)).*?([^\W\d_]+,? ){3}[^\W\d_]")
-    return Reading([line for line in lines if words.match(line)], [ast.dump(tree)])
+    return Reading([line for line in lines if words.match(line)], [ast.dump(tree)], texts)
 
 
 READERS: dict[str, Callable[[bytes], Reading]] = {

@@ -77,11 +77,12 @@ def survey(path: Path, chat: Model, t5: Model, verbose: bool) -> Counter[str]:
         return Counter(["unreadable"])
     if not _lower_case(old):
         return Counter()
+    how: dict[str, Any] = {"columns": columns, "kind": "comments" if path.suffix == ".py" else None}
     try:
-        echo = with_script(chat, str).edit(path, columns=columns)
-        shout = with_script(chat, capitals).edit(path, "Convert to upper case.", columns=columns)
+        echo = with_script(chat, str).edit(path, **how)
+        shout = with_script(chat, capitals).edit(path, "Convert to upper case.", **how)
         translation = (
-            with_script(t5, cipher).translate(path, "de", source_language="en", columns=columns)
+            with_script(t5, cipher).translate(path, "de", source_language="en", **how)
             if path.suffix != ".po"
             else echo
         )
@@ -103,13 +104,21 @@ def survey(path: Path, chat: Model, t5: Model, verbose: bool) -> Counter[str]:
     if not all(checks.values()) or (verbose and len(left) > len(_lower_case(old)) / 20):
         reasons = Counter(one.reason[:40] for one in shout.skipped)
         print(path, checks, len(left), " ".join(left[:25]), dict(reasons.most_common(2)))
+        pairs: list[tuple[Any, Any]] = [
+            (old.rest, new.rest),
+            (_letters(old).split("."), _letters(new).split(".")),
+        ]
+        for was, now in (*pairs, (old.rest, translated.rest)):
+            before, after = Counter(map(repr, was)), Counter(map(repr, now))
+            if before != after:
+                print("   ", *(str(list(one))[:180] for one in (before - after, after - before)))
     counts = {"files": 1, "words": len(_lower_case(old)), "left": len(left)}
     counts |= {"sentences": translation.pieces, "marked": len(translation.skipped)}
     return Counter(counts | {name: int(passed) for name, passed in checks.items()})
 
 
 def _letters(reading: Reading) -> str:
-    return "".join(capitals("".join(reading.prose)).split())
+    return re.sub(r"[\s#]", "", capitals("".join(reading.unsure or reading.prose)))
 
 
 def main() -> None:

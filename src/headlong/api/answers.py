@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 from headlong.api.runner import RequestRunner, Task
 from headlong.core.errors import HeadlongError
 from headlong.core.options import FIELDS, NO_EDIT, tagged
-from headlong.core.result import Result, Stats
+from headlong.core.result import Result
+from headlong.editing.piece import PieceAnswer
 from headlong.editing.segments import MAX_SEGMENT_TOKENS
 from headlong.files.answer_store import FORMAT_VERSION, MAX_CACHED_ANSWERS, AnswerStore
 from headlong.tokenizer.loading import cache_folder
@@ -37,6 +39,12 @@ class Question(NamedTuple):
     prompt: object
     options: Mapping[str, object]
     # The piece's own text.
+    text: str
+
+
+class _Unanswered(NamedTuple):
+    # What its answer is stored under, if it may be.
+    request: bytes | None
     text: str
 
 
@@ -89,31 +97,44 @@ class PieceAnswerer:
 
     def answers(
         self, questions: Iterable[Question | HeadlongError]
-    ) -> Generator[Result | HeadlongError, None, None]:
+    ) -> Generator[PieceAnswer | HeadlongError, None, None]:
         """In their order."""
-        # For each question that is not yet yielded: its answer, or else how to store that.
-        waiting = deque[Result | tuple[bytes | None, str]]()
+        waiting = deque[PieceAnswer | _Unanswered]()
 
         def tasks() -> Iterator[Task | HeadlongError]:
             for question in questions:
                 if isinstance(question, HeadlongError):
-                    waiting.append((None, ""))
+                    waiting.append(_Unanswered(None, ""))
                     yield question
                 elif known := self._known(request := self._request(question), question.text):
                     waiting.append(known)
                 else:
-                    waiting.append((request, question.text))
+                    waiting.append(_Unanswered(request, question.text))
                     yield self._task(question)
 
         with closing(self.runner.in_order(tasks(), self.batch_size)) as outcomes:
             for outcome in outcomes:
-                while isinstance(entry := waiting.popleft(), Result):
+                while isinstance(entry := waiting.popleft(), PieceAnswer):
                     yield entry
-                request, text = entry
-                if self.store and request and isinstance(outcome, Result):
-                    self.store.put(request, text, f"{outcome.finish_reason[0]}{outcome.text}")
-                yield outcome
-        yield from (entry for entry in waiting if isinstance(entry, Result))
+                if isinstance(outcome, HeadlongError):
+                    yield outcome
+                    continue
+                answer = self._answer_in(outcome)
+                if self.store and entry.request:
+                    kept = json.dumps(answer[:-1], ensure_ascii=False)
+                    self.store.put(entry.request, entry.text, kept)
+                yield answer
+        yield from (entry for entry in waiting if isinstance(entry, PieceAnswer))
+
+    def _answer_in(self, result: Result) -> PieceAnswer:
+        tokenizer, text = self.runner.builder.prompts.tokenizer, result.text
+        # T5 has no capital Ä, and its "Änderung" would come out as "nderung".
+        if (unknown := tokenizer.unknown_token) in result.token_ids and unknown is not None:
+            others = tokenizer.special_tokens - {unknown}
+            text = tokenizer.decode([t for t in result.token_ids if t not in others], special=True)
+            text = text.replace(tokenizer.spell(unknown), "\N{REPLACEMENT CHARACTER}")
+        logprob = fmean(one.logprob for one in result.logprobs) if result.logprobs else None
+        return PieceAnswer(text, result.finish_reason == "length", logprob, result.stats)
 
     def _task(self, question: Question) -> Task | HeadlongError:
         try:
@@ -133,14 +154,6 @@ class PieceAnswerer:
         except TypeError:  # An object of the user's own.
             return None
 
-    def _known(self, request: bytes | None, text: str) -> Result | None:
-        if not (self.store and request and (kept := self.store.get(request, text))):
-            return None
-        cut_off = kept[0] == "l"
-        return Result(
-            text=kept[1:],
-            token_ids=[],
-            finish_reason="length" if cut_off else "stop",
-            logprobs=None,
-            stats=Stats(),
-        )
+    def _known(self, request: bytes | None, text: str) -> PieceAnswer | None:
+        kept = self.store.get(request, text) if self.store and request else None
+        return PieceAnswer(*json.loads(kept)) if kept else None

@@ -42,9 +42,8 @@ def direction_of(runner: RequestRunner, source: Language | None, target: Languag
     if origin.prefixes:
         into = _code("into", target, {pair[1]: 0 for pair in origin.prefixes})
         by_source = {pair[0]: text for pair, text in origin.prefixes.items() if pair[1] == into}
-        return Direction(
-            _brief(prefix=by_source[_code("from", source, by_source)] if source else "")
-        )
+        prefix = by_source[_code("from", source, by_source)] if source else ""
+        return Direction(_brief(prefix=prefix), options={"logprobs": 0})
     if source and (sources := _named(origin.source_languages)):
         _code("from", source, sources)
     if tokens := _target_tokens(tokenizer, runner.builder.vocabulary_size):

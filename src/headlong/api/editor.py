@@ -19,13 +19,13 @@ from headlong.api.answers import (
 from headlong.api.runner import RequestRunner
 from headlong.api.terms import with_terms_of
 from headlong.core.errors import HeadlongError
-from headlong.core.result import Result, Stats
+from headlong.core.result import Stats
 from headlong.editing.assembly import EditPlan, Reviewer, add_cost, assemble, joined, revise
 from headlong.editing.briefs import Brief
 from headlong.editing.formats.base import Format, SourceFile
 from headlong.editing.formats.kinds import language_of
 from headlong.editing.house_style import check_encodable
-from headlong.editing.piece import Piece, Revision
+from headlong.editing.piece import Piece, PieceAnswer, Revision
 from headlong.editing.prose import ProseTask
 from headlong.editing.result import Edit
 from headlong.editing.segments import Segmenter
@@ -60,7 +60,7 @@ class Editor:
         segments = self._segmenter.segments(opened, span, selection.ignored_words)
         pieces = list(map(self._prose.piece, segments))
         if not pieces and (stray := opened.stray_prose(span)):
-            pieces = [Piece(*stray, "", None, lambda _: Revision(""))]
+            pieces = [Piece(*stray, "", None, lambda _: Revision(opened.text[slice(*stray)]))]
         wanted = [piece for piece in pieces if selection.touches(piece.start, piece.end)]
         return EditPlan(selection, wanted, self._brief.only_corrects)
 
@@ -155,7 +155,7 @@ class Editor:
 
 
 def _revised(
-    opened: Format, stats: Stats, piece: Piece, outcome: Result | HeadlongError
+    opened: Format, stats: Stats, piece: Piece, outcome: PieceAnswer | HeadlongError
 ) -> Revision:
     def rewrite(answer: str) -> Revision:
         revision = piece.rewrite(answer)

@@ -1,7 +1,7 @@
 """Translates a document sentence by sentence, each distinct one once."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from itertools import groupby
 
@@ -18,20 +18,21 @@ from headlong.api.directions import direction_of
 from headlong.api.runner import RequestRunner
 from headlong.api.terms import with_terms_of
 from headlong.core.errors import HeadlongError
-from headlong.core.result import Result, Stats
-from headlong.editing.assembly import EditPlan, add_cost, assemble, revise
+from headlong.core.result import Stats
+from headlong.editing.assembly import EditPlan, add_cost, assemble
 from headlong.editing.earlier import EarlierTranslation
 from headlong.editing.formats.base import Format
 from headlong.editing.house_style import spelt_out
 from headlong.editing.languages import Language, parse_language
 from headlong.editing.lexicon import detect_lexicon, lexicon_for
 from headlong.editing.passages import passages
+from headlong.editing.piece import Piece, PieceAnswer, Revision
 from headlong.editing.projection import marked_phrases
 from headlong.editing.result import Edit
-from headlong.editing.segments import Segment, Segmenter
+from headlong.editing.segments import Segmenter
 from headlong.editing.selection import Selection
 from headlong.editing.stand_ins import StandIns
-from headlong.editing.translating import TranslationTask, with_names
+from headlong.editing.translating import TranslationTask
 from headlong.editing.words import as_shown
 
 # The source language is judged by about this many blocks, from all over the document.
@@ -65,58 +66,65 @@ class Translator:
                 raise HeadlongError(f"{error}{advice}") from None
         self._opened, self._earlier, self._given = opened, earlier, options
         self._options = faithful_options(options, "Translating") | dict(direction.options)
-        self._outcomes: dict[str, Result | HeadlongError] = {}
+        self._outcomes: dict[str, PieceAnswer | HeadlongError] = {}
         self._stats, self._tokenizer = Stats(), runner.builder.prompts.tokenizer
+        stand_ins = StandIns(self._tokenizer)
         self._task = TranslationTask(
-            source, target, direction.brief, direction.is_chat_model, self._translation_of
+            source,
+            target,
+            direction.brief,
+            direction.is_chat_model,
+            self._translation_of,
+            stand_ins.can_write,
         )
-        frame = self._task.prompt("a")
-        tokens = piece_tokens(runner, frame, with_own_beams(self._options, options))
-        self._segmenter = Segmenter(self._tokenizer, StandIns(self._tokenizer), False, tokens)
+        tokens = piece_tokens(
+            runner, self._task.prompt("a"), with_own_beams(self._options, options)
+        )
+        self._segmenter = Segmenter(self._tokenizer, stand_ins, False, tokens)
 
     def translate(
         self, answerer: PieceAnswerer, mark: str, progress: Callable[[int], Callable[[], None]]
     ) -> Edit:
         """`progress` gets the number of requests, and returns what to call after each."""
-        started, text = time.perf_counter(), self._opened.text
-        segments = list(self._segmenter.segments(self._opened))
-        places = [
-            (block, sentence)
-            for block, (_, own) in enumerate(groupby(segments, lambda one: id(one.block)))
-            for sentence, _ in enumerate(own)
-        ]
-        wanted = self._wanted(segments, places)
-        self._ask(answerer, wanted, progress(len(wanted)))
+        started, segments = time.perf_counter(), list(self._segmenter.segments(self._opened))
         pieces = list(map(self._task.piece, segments))
-        revisions = [revise(text, piece, self._outcomes[piece.shown]) for piece in pieces]
-        # What has lost a placeholder or a number often keeps a made-up name for it.
-        again = {at: with_names(segments[at]) for at, one in enumerate(revisions) if one.unanswered}
-        wanted = self._wanted(list(again.values()), [places[at] for at in again])
-        self._ask(answerer, wanted, lambda: None)
-        for at, segment in again.items():
-            piece = self._task.piece(segment)
-            if not (second := revise(text, piece, self._outcomes[piece.shown])).unanswered:
-                revisions[at] = second
-        done = assemble(
-            EditPlan(Selection(self._opened), pieces), revisions, self._stats, mark=mark
-        )
+        wanted: _Wanted = {}
+        for block, (_, own) in enumerate(groupby(segments, lambda one: id(one.block))):
+            for sentence, segment in enumerate(own):
+                for text in (as_shown(segment.words), *marked_phrases(segment.words)):
+                    wanted.setdefault(text, (block, sentence))
+        self._ask(answerer, wanted, progress(len(wanted)))
+        revisions = list(map(self._revision, pieces))
+        others = {
+            at: self._task.other_pieces(segments[at])
+            for at, revision in enumerate(revisions)
+            if revision.unanswered
+        }
+        while again := {at: piece for at, rest in others.items() if (piece := next(rest, None))}:
+            new = {one.shown: wanted[pieces[at].shown] for at, one in again.items()}
+            self._ask(
+                answerer,
+                {text: new[text] for text in new if text not in self._outcomes},
+                lambda: None,
+            )
+            for at, piece in again.items():
+                if not (revision := self._revision(piece)).unanswered:
+                    revisions[at] = revision
+                    del others[at]
+        plan = EditPlan(Selection(self._opened), pieces)
+        done = assemble(plan, revisions, self._stats, mark=mark)
         self._stats.seconds = time.perf_counter() - started
         return done
 
-    def _wanted(self, segments: Sequence[Segment], places: Sequence[tuple[int, int]]) -> _Wanted:
-        wanted: _Wanted = {}
-        for segment, place in zip(segments, places, strict=True):
-            for text in (as_shown(segment.words), *marked_phrases(segment.words)):
-                if text not in self._outcomes:
-                    wanted.setdefault(text, place)
-        return wanted
+    def _revision(self, piece: Piece) -> Revision:
+        return self._task.revision(self._opened.text, piece, self._outcomes[piece.shown])
 
     def _ask(self, answerer: PieceAnswerer, wanted: _Wanted, advance: Callable[[], None]) -> None:
         with closing(answerer.answers(self._questions(wanted))) as outcomes:
             for (text, (block, _)), outcome in zip(wanted.items(), outcomes, strict=True):
                 self._outcomes[text] = outcome
                 add_cost(self._stats, outcome)
-                if self._earlier and isinstance(outcome, Result):
+                if self._earlier and isinstance(outcome, PieceAnswer):
                     self._earlier.observe(block, outcome.text)
                 advance()
 
@@ -135,7 +143,9 @@ class Translator:
     def _translation_of(self, phrase: str) -> str:
         outcome = self._outcomes.get(phrase)
         return (
-            outcome.text.strip() if isinstance(outcome, Result) and outcome.text.strip() else phrase
+            outcome.text.strip()
+            if isinstance(outcome, PieceAnswer) and outcome.text.strip()
+            else phrase
         )
 
 

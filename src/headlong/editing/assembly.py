@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 from headlong.core.errors import HeadlongError
-from headlong.core.result import Result, Stats
+from headlong.core.result import Stats
 from headlong.editing.formats.base import Format, Splice, in_order, spliced
-from headlong.editing.piece import MARKUP, Objection, Piece, Revision, UnusableError
+from headlong.editing.piece import MARKUP, Objection, Piece, PieceAnswer, Revision, UnusableError
 from headlong.editing.result import Change, Edit, Skipped
 from headlong.editing.selection import Selection
 from headlong.editing.splices import Suggestion, between_anchors, suggestions
@@ -29,19 +29,19 @@ class EditPlan:
         return self.selection.opened
 
 
-def add_cost(stats: Stats, outcome: Result | HeadlongError) -> None:
-    if isinstance(outcome, Result):
+def add_cost(stats: Stats, outcome: PieceAnswer | HeadlongError) -> None:
+    if isinstance(outcome, PieceAnswer) and outcome.stats:
         for name in (field.name for field in fields(Stats)):
             setattr(stats, name, getattr(stats, name) + getattr(outcome.stats, name))
 
 
-def revise(text: str, piece: Piece, outcome: Result | HeadlongError) -> Revision:
+def revise(text: str, piece: Piece, outcome: PieceAnswer | HeadlongError) -> Revision:
     answer = ""
     try:
         if isinstance(outcome, HeadlongError):
             raise UnusableError(str(outcome))
         answer = outcome.text
-        if outcome.finish_reason == "length":
+        if outcome.cut_off:
             raise UnusableError("The answer was cut off at its token limit.")
         for char in "\0\N{REPLACEMENT CHARACTER}":
             if answer.count(char) > piece.shown.count(char):
@@ -49,9 +49,13 @@ def revise(text: str, piece: Piece, outcome: Result | HeadlongError) -> Revision
         revision = piece.rewrite(answer)
         between_anchors(text, piece, revision.text)
     except UnusableError as error:
-        whole = Objection(piece.start, piece.end, answer, str(error))
-        return Revision(text[piece.start : piece.end], unanswered=(whole,))
+        return failed(text, piece, answer, str(error))
     return revision
+
+
+def failed(text: str, piece: Piece, answer: str, reason: str) -> Revision:
+    whole = Objection(piece.start, piece.end, answer, reason)
+    return Revision(text[piece.start : piece.end], unanswered=(whole,))
 
 
 def joined(
@@ -130,13 +134,13 @@ def _checked(
 
 
 def _marks(
-    opened: Format, taken: Sequence[Suggestion], failed: Sequence[Piece], mark: str
+    opened: Format, taken: Sequence[Suggestion], unfinished: Sequence[Piece], mark: str
 ) -> list[Splice]:
-    if not (mark and failed) or opened.flags_unfinished:
+    if not (mark and unfinished) or opened.flags_unfinished:
         return []
     marks = [
         Suggestion(piece, [Splice(piece.start, piece.start, piece.block.syntax.escape(mark) + " ")])
-        for piece in failed
+        for piece in unfinished
         if piece.block
     ]
     kept = set(map(id, harmless(opened, [*taken, *marks])))

@@ -1,9 +1,12 @@
 """Works an answer into the words that it answers. It changes words, and nothing around them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import NamedTuple
+
+from rapidfuzz.distance import Indel
 
 from headlong.editing.blocks import Syntax
 from headlong.editing.house_style import HouseStyle
@@ -124,6 +127,7 @@ def words_of(answer: str, old: Sequence[Word]) -> list[Word]:
     new = split_words(answer)
     if not any(word.fixed for word in old):
         return new
+    new = _with_clitics_apart(new, old)
     owners, parts = [], []
     for index, word in enumerate(old):
         for part in WORD.findall(word.shown) if word.fixed else [word.shown]:
@@ -140,7 +144,7 @@ def words_of(answer: str, old: Sequence[Word]) -> list[Word]:
             claims = [None if claim == index else claim for claim in claims]
     runs: dict[int, tuple[int, Word]] = {}
     for index, word in enumerate(old):
-        if word.fixed and (run := _find(word, index, new, claims)):
+        if word.fixed and (run := _find(word, index, new, claims, index / len(old))):
             start, end = run
             claims = [-1 if start <= at < end else claim for at, claim in enumerate(claims)]
             runs[start] = end, replace(word, gap=new[start].gap, opening="", closing="")
@@ -149,25 +153,50 @@ def words_of(answer: str, old: Sequence[Word]) -> list[Word]:
     return new
 
 
+def _with_clitics_apart(new: list[Word], old: Sequence[Word]) -> list[Word]:
+    """In "Z1's" and "l'Z1", only a part of the word is the stand-in."""
+    fixed = {part.casefold() for word in old if word.fixed for part in WORD.findall(word.shown)}
+    words = []
+    for word in new:
+        parts = re.split("(['\u2019])", word.text)
+        if (
+            len(parts) > 1
+            and word.text.casefold() not in fixed
+            and all(parts)
+            and fixed.intersection(map(str.casefold, parts[::2]))
+        ):
+            words += [
+                replace(word, text=parts[0]),
+                *(Word(part, start=word.start + 1) for part in parts[1:]),
+            ]
+        else:
+            words.append(word)
+    return words
+
+
 def _is_whole(word: Word, index: int, claims: list[int | None]) -> bool:
     own = [at for at, claim in enumerate(claims) if claim == index]
     return bool(own) and len(own) == len(WORD.findall(word.shown)) == own[-1] - own[0] + 1
 
 
 def _find(
-    word: Word, index: int, new: list[Word], claims: list[int | None]
+    word: Word, index: int, new: list[Word], claims: list[int | None], share: float
 ) -> tuple[int, int] | None:
-    """The run of new words that is most like its stand-in, of those that no other word claims."""
+    """The run of new words that is most like its stand-in, of those that no other word claims.
+
+    Of equal ones, it is the nearest to that `share` of the answer.
+    """
     wanted, size = _normalised(word.shown), len(WORD.findall(word.shown))
     if _is_whole(word, index, claims):
         return claims.index(index), claims.index(index) + size
-    best, run = (_RECOGNISABLE, -size), None
+    best, run = (_RECOGNISABLE, -size, 0.0), None
     for start in range(len(new)):
         for end in range(start + 1, min(start + size + 2, len(new)) + 1):
             if claims[end - 1] not in (None, index):
                 break
             found = _normalised("".join(part.text for part in new[start:end]))
-            score = SequenceMatcher(None, wanted, found).ratio(), -abs(end - start - size)
+            likeness = Indel.normalized_similarity(wanted, found)
+            score = likeness, -abs(end - start - size), -abs(start / len(new) - share)
             if score > best:
                 best, run = score, (start, end)
     return run

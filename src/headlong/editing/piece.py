@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from headlong.core.result import Stats
 from headlong.editing.blocks import ProseBlock
 
 EMPTY = "The answer is empty."
@@ -12,6 +13,17 @@ MARKUP = "The answer would change the markup."
 
 class UnusableError(Exception):
     """An answer must not reach the file. The message says why."""
+
+
+class PieceAnswer(NamedTuple):
+    """The text has U+FFFD where the model wrote its token for an unknown character."""
+
+    text: str
+    cut_off: bool = False
+    # The mean over its tokens, if that was asked for.
+    logprob: float | None = None
+    # None if it was known from an earlier run.
+    stats: Stats | None = None
 
 
 class Objection(NamedTuple):

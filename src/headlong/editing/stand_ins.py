@@ -65,4 +65,4 @@ def _run_together(first: Word, second: Word) -> bool:
     if second.gap or not (first.fixed or second.fixed):
         return False
     edges = (first.shown[-1:] or "Z") + (second.shown[:1] or "Z")
-    return edges.isalnum()
+    return edges.replace("_", "a").isalnum()

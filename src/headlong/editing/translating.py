@@ -1,31 +1,39 @@
 """Takes an answer as the translation of a sentence, unless it plainly is none."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import py3langid
 
+from headlong.core.errors import HeadlongError
 from headlong.editing import chatter
+from headlong.editing.assembly import failed, revise
 from headlong.editing.briefs import Aspect, Brief
 from headlong.editing.house_style import spelt_out
 from headlong.editing.inline import same_markup
 from headlong.editing.languages import Language, parse_language
 from headlong.editing.lexicon import lexicon_for
 from headlong.editing.merging import words_of
-from headlong.editing.piece import EMPTY, MARKUP, Piece, Revision, UnusableError
+from headlong.editing.piece import EMPTY, MARKUP, Piece, PieceAnswer, Revision, UnusableError
 from headlong.editing.projection import projected
 from headlong.editing.rewriting import check_fixed_words, number_faults, with_fixed_times
 from headlong.editing.segments import Segment
 from headlong.editing.stand_ins import fresh_names
 from headlong.editing.words import Word, as_shown, written_length
 
-# Of the references of WMT14 English-German and Multi30k, one in a thousand is shorter than this.
+# No German reference of WMT14 or Multi30k that we tried is shorter than this.
 _MIN_LENGTH_SHARE, _MIN_JUDGED_LENGTH = 0.6, 25
 _MAX_GROWTH, _FREE_GROWTH = 2, 16
 # With this share of a sentence's words still there, the dictionaries are asked about them.
 _KEPT_SHARE = 0.5
 _MIN_CLASSIFIED_WORDS = 4
+# Where T5 is lost, it makes up a fluent sentence, and its tokens are then this unlikely on average.
+# Guerreiro et al. (2023) call that test Seq-Logprob. Other models would need a limit of their own.
+_MIN_LOGPROB = -0.9
+_WITH_UNKNOWN = re.compile(r"(?<!\w)(\w*+)\N{REPLACEMENT CHARACTER}(\w*)")
+_ACCENTED = [letter for letter in map(chr, range(0xC0, 0x21C)) if letter.isalpha()]
+_MIN_STEM_LETTERS = 4
 
 
 @dataclass(frozen=True)
@@ -35,16 +43,55 @@ class TranslationTask:
     brief: Brief
     is_chat_model: bool
     translation_of: Callable[[str], str]
+    can_write: Callable[[str], bool]
 
     def prompt(self, text: str) -> object:
         return self.brief.chat(text) if self.is_chat_model else self.brief.prefix + text
 
-    def piece(self, segment: Segment) -> Piece:
-        words, shown = segment.words, as_shown(segment.words)
-        place, rewrite = (words[0].start, words[-1].end), partial(self._rewrite, segment)
+    def piece(self, segment: Segment, ending: str = "") -> Piece:
+        """The model is not shown the sentence's `ending`, which its answer then gets."""
+        words, shown = segment.words, as_shown(segment.words).removesuffix(ending)
+
+        def rewrite(answer: str) -> Revision:
+            return self._rewrite(segment, answer.rstrip(" .!") + ending if ending else answer)
+
+        place = words[0].start, words[-1].end
         return Piece(
             *place, shown, self.prompt(shown), rewrite, list, segment.block, segment.anchors
         )
+
+    def other_pieces(self, segment: Segment) -> Iterator[Piece]:
+        """Further ways to ask for a sentence that has failed."""
+        # T5 takes a short phrase with a full stop for a hotel's review, and goes on with that.
+        if (ending := segment.words[-1].shown) in (".", "!") and self.brief.prefix:
+            yield self.piece(segment, ending)
+        yield self.piece(_with_names(segment))
+
+    def revision(self, text: str, piece: Piece, answer: PieceAnswer | HeadlongError) -> Revision:
+        if isinstance(answer, HeadlongError):
+            return revise(text, piece, answer)
+        revision = revise(text, piece, answer._replace(text=self.with_known_letters(answer.text)))
+        if not revision.unanswered and (answer.logprob or 0) < _MIN_LOGPROB:
+            return failed(text, piece, answer.text, "The answer is probably made up.")
+        return revision
+
+    def with_known_letters(self, answer: str) -> str:
+        """The dictionary tells which of the letters that the tokenizer lacks a word must have."""
+
+        def completed(found: re.Match[str]) -> str:
+            before, after = found.groups()
+            lacking = [letter for letter in _ACCENTED if not self.can_write(letter)]
+            # The start of a compound is enough.
+            for length in range(len(after), min(len(after), _MIN_STEM_LETTERS - 1) - 1, -1):
+                stems = ((one, before + one + after[:length]) for one in lacking)
+                fitting = [one for one, stem in stems if lexicon_for(self.target.code).lemma(stem)]
+                # The tokenizer has the small letters of the languages that it was made for.
+                fitting = [one for one in fitting if self.can_write(one.lower())] or fitting
+                if fitting and len(set(map(str.lower, fitting))) == 1:
+                    return before + (max if before else min)(fitting) + after
+            return found[0]
+
+        return _WITH_UNKNOWN.sub(completed, answer)
 
     def _rewrite(self, segment: Segment, answer: str) -> Revision:
         old, shown = with_fixed_times(segment.words), as_shown(segment.words)
@@ -83,7 +130,9 @@ class TranslationTask:
             common = [
                 word
                 for word in kept
-                if source.knows(word) and (is_title or word.islower() or source.capitalises_nouns)
+                if source.knows(word)
+                and not (word.isupper() and len(word) < _MIN_STEM_LETTERS)
+                and (is_title or word.islower() or source.capitalises_nouns)
             ]
             foreign = [word for word in common if not target.knows(word)]
             if len(foreign) > (0 if is_title else max(1, len(new) // 4)):
@@ -102,7 +151,7 @@ class TranslationTask:
         ).known_share(words)
 
 
-def with_names(segment: Segment) -> Segment:
+def _with_names(segment: Segment) -> Segment:
     """With a made-up name for each fixed word and number, which a model cannot but copy."""
     names = fresh_names(" ".join(word.text for word in segment.words))
     words: list[Word] = []

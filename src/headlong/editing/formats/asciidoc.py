@@ -15,7 +15,7 @@ _TABLE = re.compile(r"\|={3,}")
 _ATTRIBUTES = re.compile(r"\[(?![^\]]*\][^\]]*\w)[\w.#%,\"'{\[].*\]|\[\]")
 _VERBATIM_STYLE = re.compile(
     r"\[(?:source|listing|literal|pass|stem|latexmath|asciimath|comment|plantuml|ditaa|graphviz"
-    r"|mermaid|synopsis|,)(?![\w-])|\[.*format=\"?[cdt]sv"
+    r"|mermaid|synopsis|verse|,)(?![\w-])|\[.*format=\"?[cdt]sv"
 )
 _ENTRY = re.compile(r":!?\w[\w-]*!?:(?:\s.*)?")
 # Comments, block macros, rules, and the plus that continues an item.

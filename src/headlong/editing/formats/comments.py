@@ -53,7 +53,9 @@ _FIELD = re.compile(
     r"|[@\\]\w+(?: +\{.*?\})?)"
 )
 _SUFFIXES = {"python": "py", "perl": "pl", "ruby": "rb", "node": "js"}
-_IN_PROSE = re.compile(r"(?::[\w:]+:)?(`+)([^`]{1,400})\1_{0,2}|\\.|\b[a-z]+[A-Z]\w*|\*+\w+\**")
+_IN_PROSE = re.compile(
+    r"(?::[\w:]+:)?(`+)([^`]{1,400})\1_{0,2}|\\.|\b(?:[a-z]+[A-Z]|_)\w*|\*+\w+\**"
+)
 
 
 class _Remark(NamedTuple):

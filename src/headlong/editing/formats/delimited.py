@@ -59,7 +59,8 @@ class DelimitedTable(Format):
         for (start, end, quoted), own in by_cell.items():
             old, new = self.text[start:end], spliced(self.text, own, start, end)
             whole = _guarded(old, new)
-            needs_quotes = any(sign in new for sign in signs) or new.lstrip().startswith('"')
+            needs_quotes = any(sign in new and sign not in old for sign in signs)
+            needs_quotes |= new.lstrip().startswith('"') and not old.lstrip().startswith('"')
             if dialect.quoted and not quoted and needs_quotes:
                 whole = f'"{_doubled(whole)}"'
             cells.append(Splice(start, end, whole))

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from docutils import frontend, nodes, utils
 from docutils.parsers.rst import Parser, states
@@ -47,7 +47,7 @@ class _Recorder:
     def __init__(self) -> None:
         self.found: list[_Inline] = []
         # It looks up its patterns in its own class, so it cannot be subclassed.
-        self._inliner: Any = states.Inliner()
+        self._inliner = cast(Any, states.Inliner())
         self._inliner.interpreted = lambda source, text, *_: ([nodes.literal(source, text)], [])
 
     def __getattr__(self, name: str) -> Any:
