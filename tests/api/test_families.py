@@ -3,12 +3,14 @@
 import json
 import random
 import shutil
+import warnings
 
 import pytest
 import sentencepiece
 import tiny
 import torch
 import transformers
+from scripted import scripted
 from support import BART, answer_of, request_for
 
 import headlong
@@ -123,6 +125,29 @@ def test_marian_s_tokenizer(pieces, tmp_path):
         model.generate("The bridge.", target_language="de")
 
 
+def asked_to_translate(folder, language, text="The bridge is closed."):
+    model = scripted(headlong.load(folder), lambda _: "")
+    # These tokenizers lack most letters.
+    with warnings.catch_warnings(action="ignore"):
+        model.translate(text, language)
+    return model.requests[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*sacremoses")
+@pytest.mark.parametrize(("target", "prefix"), [("de", ""), ("gem", ">>deu<< ")])
+def test_marian_is_asked_only_for_its_languages(pieces, tmp_path, target, prefix):
+    tokenizer = transformers.MarianTokenizer(pieces[0], pieces[0], pieces[1], None, "en", target)
+    tokenizer.add_tokens([">>deu<<", ">>nld<<"] * bool(prefix))
+    tiny.save_checkpoint(
+        tmp_path, "marian", tokenizer=tokenizer, settings={"vocab_size": len(tokenizer)}
+    )
+    assert asked_to_translate(tmp_path, "German")[0] == f"{prefix}The bridge is closed."
+    with pytest.raises(HeadlongError, match="not translate into French"):
+        asked_to_translate(tmp_path, "fr")
+    with pytest.raises(HeadlongError, match="not translate from French"):
+        asked_to_translate(tmp_path, "de", "Le vieux pont est fermé depuis hier.")
+
+
 def test_byt5_s_tokenizer(tmp_path):
     tokenizer = transformers.ByT5Tokenizer()
     tiny.save_checkpoint(tmp_path, "t5-gated", tokenizer=tokenizer, settings={"vocab_size": 259})
@@ -167,3 +192,7 @@ def test_languages_of_compiled_tokenizers(pieces, tmp_path, name, kind, source, 
     }
     languages = {"source_language": source, "target_language": target}
     assert_agrees(tmp_path, tokenizer, "The bridge.", languages, **theirs)
+    _, options = asked_to_translate(tmp_path, "de", "Le vieux pont est fermé depuis hier.")
+    assert languages.items() <= options.items()
+    with pytest.raises(HeadlongError, match="not translate into Welsh"):
+        asked_to_translate(tmp_path, "cy")

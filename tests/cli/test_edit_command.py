@@ -68,7 +68,7 @@ def test_the_exit_status(edit):
         (TEXT, lambda text: None if "dog" in text else text),
         ("We saw it there. She have a dog. It is big.", replacing("She have a dog.", "")),
         ("```\nx = 1\n```\n", str),
-        ("<p>She have a dog.</p>", str),
+        ("<pre>She have a dog.</pre>", str),
     ],
 )
 def test_a_check_fails_if_anything_was_not_examined(edit, text, answer):
@@ -151,7 +151,9 @@ def test_standard_input_is_filtered(edit):
     assert outcome.stdout == mend(TEXT)
 
 
-@pytest.mark.parametrize("name", ["none.md", "b.py", "b.rst", "b.tex", "b.srt", "b.png", "deep.md"])
+@pytest.mark.parametrize(
+    "name", ["none.md", "b.py", "b.pdf", "b.docx", "b.srt", "b.png", "deep.md"]
+)
 def test_one_unfit_file_does_not_stop_the_others(edit, name):
     contents = {"b.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "deep.md": b"> " * 99 + b"It have."}
     if name != "none.md":

@@ -34,6 +34,7 @@ def sections(command):
     [
         ("generate", "template", True),
         ("edit", "instruction", True),
+        ("translate", "target-language", True),
         ("run", "output", True),
         ("serve", "host", True),
         ("bench", "template", False),
@@ -48,6 +49,8 @@ def test_own_flags_come_first_then_the_common_ones(command, first, searches):
         groups.remove("Tools and reasoning")
     if command == "serve":
         groups.insert(0, "Access")
+    if command in ("edit", "translate"):
+        groups.insert(0, "What to read")
     assert list(found) == ["Arguments", "Options", *groups]
     assert found["Options"][0] == first
     assert found["Common options"][:2] == ["max-new-tokens", "temperature"]

@@ -77,7 +77,7 @@ def test_a_bad_answer_leaves_its_piece_and_is_reported(chat, answer, reason):
             "First run make all, then go.",
             "First run `make all`, then go.",
         ),
-        ("See [the docks](u) for for it.", "See the docs for it.", "See [the docks](u) for it."),
+        ("See [the docks](u) for for it.", "See the docs for it.", "See [the docs](u) for it."),
         ("So here or [here](u) it is is.", "So here or here it is.", "So here or [here](u) it is."),
         ("It is *very big* dog.", "It is a very big red dog.", "It is a *very big* red dog."),
         ("It\u2019s \u201cfine\u201d , ok", 'It\'s "fine", ok', "It\u2019s \u201cfine\u201d, ok"),

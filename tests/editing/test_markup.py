@@ -61,7 +61,7 @@ Over the line
 ===
 
 A paragraph with the **bold the
-words**, `teh code`, [teh link](https://a.org/teh "teh"), ![teh image](teh.png), <https://a.org/teh>,
+words**, `teh code`, [the link](https://a.org/teh "teh"), ![the image](teh.png), <https://a.org/teh>,
 [teh][ref], <kbd>teh</kbd>, <b class="teh">the tag</b>, $teh + 1$, {teh}, teh@a.org and teh_name.\\
 After the break &amp; \\*the star.[^teh]
 
@@ -82,7 +82,7 @@ teh fence
     teh indented code
 
 <div>
-teh block
+the block
 </div>
 
 [ref]: https://a.org/teh
@@ -97,12 +97,14 @@ def either(request):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_only_the_prose_of_markdown_changes(either, line_end):
     # In the prose alone, since a model that respells all of a short link has lost it.
-    answer = replacing("teh ", "the ", "the code", "teh code", "the + 1", "teh + 1")
+    answer = replacing(
+        "teh ", "the ", "a teh,", "a the,", "the code", "teh code", "the + 1", "teh + 1"
+    )
     model = scripted(either, lambda text: "the" if text == "teh" else answer(text))
     done = model.edit(MARKDOWN.replace("\n", line_end).replace("[teh][ref]", "[a teh][ref]"))
     assert done.skipped == []
-    assert done.text == MENDED.replace("\n", line_end).replace("[teh][ref]", "[a teh][ref]")
-    assert not re.search(r"title|fence|indented|block|\*\*|png|\r|\n", " ".join(model.asked))
+    assert done.text == MENDED.replace("\n", line_end).replace("[teh][ref]", "[a the][ref]")
+    assert not re.search(r"title|fence|indented|\*\*|png|\r|\n", " ".join(model.asked))
 
 
 @pytest.mark.parametrize(
@@ -214,9 +216,7 @@ def test_nesting_past_the_limit_is_refused(chat):
         chat.edit("Fine.\n\n" + "> " * 65 + FAULTY)
 
 
-@pytest.mark.parametrize(
-    "frame", ["<p>{}</p>", "[{}](a.md)", "    {}", "```\n{}", "---\ntitle: {}\n---"]
-)
+@pytest.mark.parametrize("frame", ["<pre>{}</pre>", "    {}", "```\n{}", "---\ntitle: {}\n---"])
 def test_prose_that_is_out_of_reach_is_reported(chat, frame):
     done = scripted(chat, mend).edit(frame.format(FAULTY))
     assert (done.pieces, done.changed, done.skipped[0].text) == (1, False, FAULTY)
@@ -256,7 +256,7 @@ def test_no_answer_harms_the_markup(real, text, seed):
     def kept(source):
         blocks = MarkdownIt("commonmark").parse(source)
         code = [token.content for token in blocks if token.type in ("fence", "code_block")]
-        return code, [source.count(part) for part in ("[a b](u)", "{x}", "&amp;", "<b>")]
+        return code, [source.count(part) for part in ("](u)", "{x}", "<b>")]
 
     for kind in ("markdown", "text"):
         assert scripted(real(CHAT), str).edit(text, kind=kind).text == text

@@ -65,7 +65,8 @@ def test_only_line_ends_end_a_line(tmp_path):
         (b"a,b\n1,2\n", {"name": "table.csv"}, "no header .* Line 1 has: a, b"),
         (b"Input\nid,input\n1,a\n", {"name": "table.csv"}, "Line 1 or line 2"),
         (b"input,Input\na,b\n", {"name": "table.csv"}, "two columns named 'input'"),
-        (b"PK", {"name": "table.xlsx"}, "Save it as CSV"),
+        (b"PK", {"name": "table.xlsx"}, "damaged"),
+        (b"PK", {"name": "table.ods"}, "Save it as XLSX or CSV"),
         (b"PAR1 and no more", {"name": "table.parquet"}, "Cannot read .* as Parquet"),
     ],
 )

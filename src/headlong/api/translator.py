@@ -132,7 +132,10 @@ class Translator:
         for text, place in wanted.items():
             limit = _MAX_GROWTH * self._tokenizer.count(text) + SPARE_TOKENS
             options = with_terms_of([text], {"max_new_tokens": limit, **self._options})
-            if not options.get("glossary"):
+            if options.get("glossary") or options.get("required_words"):
+                # A term that is forced on the model is unlikely, and no sign of an invention.
+                options["logprobs"] = None
+            else:
                 # Only a sentence with a term pays for the search that enforces it.
                 options |= {"glossary": None, "search": self._options.get("search")}
             if self._earlier:

@@ -16,6 +16,8 @@ from headlong.editing.words import PUNCTUATION, WORD, Word, as_written, split_wo
 
 # How alike a few words must be to a stand-in, to be taken for the model's spelling of it.
 _RECOGNISABLE = 0.7
+# What each word more or less takes from that likeness.
+_SIZE_COST = 0.05
 # A line end moves at most this many words on, to find a space.
 _LINE_END_REACH = 3
 
@@ -189,14 +191,14 @@ def _find(
     wanted, size = _normalised(word.shown), len(WORD.findall(word.shown))
     if _is_whole(word, index, claims):
         return claims.index(index), claims.index(index) + size
-    best, run = (_RECOGNISABLE, -size, 0.0), None
+    best, run = (_RECOGNISABLE, -1.0), None
     for start in range(len(new)):
         for end in range(start + 1, min(start + size + 2, len(new)) + 1):
             if claims[end - 1] not in (None, index):
                 break
             found = _normalised("".join(part.text for part in new[start:end]))
             likeness = Indel.normalized_similarity(wanted, found)
-            score = likeness, -abs(end - start - size), -abs(start / len(new) - share)
+            score = likeness - _SIZE_COST * abs(end - start - size), -abs(start / len(new) - share)
             if score > best:
                 best, run = score, (start, end)
     return run

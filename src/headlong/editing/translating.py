@@ -10,6 +10,7 @@ from headlong.core.errors import HeadlongError
 from headlong.editing import chatter
 from headlong.editing.assembly import failed, revise
 from headlong.editing.briefs import Aspect, Brief
+from headlong.editing.function_words import is_function_word
 from headlong.editing.house_style import spelt_out
 from headlong.editing.inline import same_markup
 from headlong.editing.languages import Language, parse_language
@@ -96,9 +97,9 @@ class TranslationTask:
     def _rewrite(self, segment: Segment, answer: str) -> Revision:
         old, shown = with_fixed_times(segment.words), as_shown(segment.words)
         text = chatter.prose_of(answer, shown, self.brief) if self.is_chat_model else answer
-        if not (text := segment.with_own_ending(" ".join(text.split()))):
+        if not any(map(str.isalnum, text)):
             raise UnusableError(EMPTY)
-        new = words_of(text, old)
+        new = words_of(segment.with_own_ending(" ".join(text.split())), old)
         if fault := next(self._faults(old, new), None):
             raise UnusableError(f"The answer {fault}.")
         check_fixed_words(old, new)
@@ -123,21 +124,30 @@ class TranslationTask:
         """Names, and words that both languages have, rightly come back as they were."""
         there = {word.lower() for word in new}
         kept = [word for word in old if word.lower() in there]
-        if len(kept) >= _KEPT_SHARE * len(old):
+        if len(kept) == len(old):
             source, target = lexicon_for(self.source.code), lexicon_for(self.target.code)
-            # Within a sentence, a capital shows a name. In a title it shows nothing.
-            is_title = len(kept) == len(old)
-            common = [
-                word
-                for word in kept
-                if source.knows(word)
-                and not (word.isupper() and len(word) < _MIN_STEM_LETTERS)
-                and (is_title or word.islower() or source.capitalises_nouns)
-            ]
-            foreign = [word for word in common if not target.knows(word)]
-            if len(foreign) > (0 if is_title else max(1, len(new) // 4)):
-                return not (is_title and target.known_share(old) > source.known_share(old))
+            # A table may have some rows in the target language already.
+            if target.known_share(old) > source.known_share(old):
+                return False
+            return any(map(self._is_foreign, kept)) or sum(map(str.islower, kept)) > 1
+        # Within a sentence, a capital shows a name.
+        if len(kept) >= _KEPT_SHARE * len(old):
+            foreign = [word for word in kept if word.islower() and self._is_foreign(word)]
+            if len(foreign) > max(1, len(new) // 4):
+                return True
         return self.is_chat_model and self._is_in_another_language(new)
+
+    def _is_foreign(self, word: str) -> bool:
+        """A dictionary has many words of other languages, so function words go by our tables."""
+        source, target = self.source.code, self.target.code
+        if is_function_word(word, source):
+            return not is_function_word(word, target)
+        is_acronym = word.isupper() and len(word) < _MIN_STEM_LETTERS
+        return (
+            not is_acronym
+            and lexicon_for(source).knows(word)
+            and not lexicon_for(target).knows(word)
+        )
 
     def _is_in_another_language(self, words: Sequence[str]) -> bool:
         """A chat model may paraphrase the text, or answer it."""

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import accumulate
 
 from headlong.core.errors import HeadlongError
@@ -38,37 +38,45 @@ def harmless(opened: Format, suggestions: Sequence[Suggestion]) -> list[Suggesti
 
 def _misread(opened: Format, outline: object, suggestions: Sequence[Suggestion]) -> set[int] | None:
     """The ids of the blocks that no longer have their place and markup. None for other harm."""
-    splices = opened.completed([splice for one in suggestions for splice in one.splices])
+    own = [splice for one in suggestions for splice in one.splices]
+    splices = opened.completed(own)
     text = spliced(opened.text, splices)
     try:
         if opened.outline(text) != outline:
             return None
         if not opened.has_structure:
             return set()
-        blocks = sorted(opened.read(text), key=lambda block: block.start)
+        blocks = list(opened.read(text))
     except HeadlongError:
         return None
-    moved, starts = _Offsets(splices), [block.start for block in blocks]
-    misread = set()
-    for old in opened.blocks:
-        first, last = moved.of(old.start), moved.of(old.end)
-        found = blocks[bisect_left(starts, first.start) : bisect_left(starts, first.stop)]
-        if not any(new.end in last and _markup(new) == _markup(old) for new in found):
-            misread.add(id(old))
-    return misread
+    moved, found = (
+        _Offsets(splices, set(own)),
+        {(block.start, block.end): block for block in blocks},
+    )
+    return {
+        id(old)
+        for old in opened.blocks
+        if (new := found.get(moved.of(old))) is None or _markup(new) != _markup(old)
+    }
 
 
 class _Offsets:
-    def __init__(self, splices: Sequence[Splice]) -> None:
+    def __init__(self, splices: Sequence[Splice], own: Container[Splice]) -> None:
         self._places = [(splice.end, splice.start) for splice in splices]
         growths = (len(splice.text) - (splice.end - splice.start) for splice in splices)
         self._growth = list(accumulate(growths, initial=0))
+        self._companions = {
+            s.start: len(s.text) for s in splices if s.start == s.end and s not in own
+        }
 
-    def of(self, offset: int) -> range:
-        """Where it may be in the new text, which has a choice if text is inserted there."""
-        before = bisect_left(self._places, (offset, offset))
-        after = bisect_right(self._places, (offset, offset))
-        return range(offset + self._growth[before], offset + self._growth[after] + 1)
+    def of(self, block: ProseBlock) -> tuple[int, int]:
+        """Words that are inserted at its edges belong to it, and companions do not."""
+        start, end = block.start, block.end
+        before = self._growth[bisect_left(self._places, (start, start))]
+        within = self._growth[bisect_right(self._places, (end, end))]
+        return start + before + self._companions.get(start, 0), end + within - self._companions.get(
+            end, 0
+        )
 
 
 def _markup(block: ProseBlock) -> Counter[tuple[Role, str]]:

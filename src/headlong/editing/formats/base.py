@@ -73,8 +73,10 @@ class Format(ABC):
         return ()
 
     def completed(self, splices: Sequence[Splice]) -> list[Splice]:
-        """With their companions, in order."""
-        return in_order([*self.companions(splices), *splices])
+        """With their companions, in order. At one place, padding comes last."""
+        return in_order(
+            sorted([*self.companions(splices), *splices], key=lambda one: one.text.isspace())
+        )
 
     def save(self, splices: Sequence[Splice], unfinished: Sequence[int] = ()) -> Saved:
         """`unfinished` has the offset of each sentence that was not translated."""

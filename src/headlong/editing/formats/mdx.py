@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from headlong.editing.blocks import ProseBlock
 from headlong.editing.formats.base import Format
@@ -29,12 +28,7 @@ _IN_TAG = re.compile(r""""[^"]*"|'[^']*'|[{>]""")
 
 class Mdx(Format):
     def read(self, text: str) -> Iterator[ProseBlock]:
-        for block in markdown_blocks(_masked(text), _PARSER):
-            yield replace(block, syntax=replace(block.syntax, escape=_escaped))
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"[{}<]", r"\\\g<0>", text)
+        return markdown_blocks(_masked(text), _PARSER)
 
 
 def _masked(text: str) -> str:
