@@ -23,7 +23,21 @@ from docutils import frontend, nodes, utils
 from docutils.parsers.rst import Directive, Parser, directives, roles
 from markdown_it import MarkdownIt
 
-_CODE_TAGS = "script style pre code kbd samp var tt math svg textarea sup sub".split()
+_CODE_TAGS = [
+    "script",
+    "style",
+    "pre",
+    "code",
+    "kbd",
+    "samp",
+    "var",
+    "tt",
+    "math",
+    "svg",
+    "textarea",
+    "sup",
+    "sub",
+]
 _CODE_DIRECTIVES = re.compile(
     r".*code.*|.*include|test.*|doctest|parsed-literal|raw|math|toctree|index|image|plot|csv-table"
     r"|productionlist|autosummary|ipython|graphviz|.*author|highlight"
@@ -33,7 +47,8 @@ _MDX = """
 import {unified} from "unified"; import parse from "remark-parse"; import mdx from "remark-mdx";
 import front from "remark-frontmatter"; import gfm from "remark-gfm"; import fs from "fs";
 const tree = unified().use(parse).use(mdx).use(front).use(gfm).parse(fs.readFileSync(0, "utf8"));
-console.log(JSON.stringify(tree, (key, value) => ["position", "data"].includes(key) ? undefined : value));
+const kept = (key, value) => ["position", "data"].includes(key) ? undefined : value;
+console.log(JSON.stringify(tree, kept));
 """
 
 
@@ -73,7 +88,9 @@ def html(content: bytes | str, into: Reading | None = None) -> Reading:
 def markdown(content: bytes, into: Reading | None = None) -> Reading:
     reading, text = into or Reading(), content.decode("utf-8-sig")
     reading.rest += [found[0] for found in _FORMULA.finditer(text)]
-    body = _FORMULA.sub("", re.sub(r"\A---\n.*?\n---\n", "", text, flags=re.DOTALL))
+    # Headlong adds such an anchor where a heading that is linked to changes.
+    text = re.sub(r'<a id="[^"]*"></a>\n\n(?=#)', "", text)
+    body = _FORMULA.sub("x1", re.sub(r"\A---\n.*?\n---\n", "", text, flags=re.DOTALL))
     return html(MarkdownIt("commonmark").enable("table").render(body), reading)
 
 

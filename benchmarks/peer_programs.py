@@ -26,15 +26,27 @@ _CHECKPOINT_FILES = ["*.safetensors", "*.json", "*.jinja", "merges.txt"]
 
 
 def ctranslate2(
-    name: str, threads: int, compute_type: str, converted: Path, beams: int = 1
+    name: str,
+    threads: int,
+    compute_type: str,
+    converted: Path,
+    beams: int = 1,
+    workers: int = 1,
+    batch_size: int = DEFAULT_BATCH_SIZE,
 ) -> Contender:
+    """Given many batches, it is fastest with a worker for each core."""
     import transformers
 
     library = import_module("ctranslate2")
     folder = converted / f"{Path(name).name}-ctranslate2"
     if not folder.exists():
         library.converters.TransformersConverter(name).convert(str(folder))
-    translator = library.Translator(str(folder), compute_type=compute_type, intra_threads=threads)
+    translator = library.Translator(
+        str(folder),
+        compute_type=compute_type,
+        inter_threads=workers,
+        intra_threads=threads // workers,
+    )
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     defaults: Any = transformers.GenerationConfig.from_pretrained(name)
     forced = [] if defaults.forced_bos_token_id is None else [defaults.forced_bos_token_id]
@@ -43,7 +55,7 @@ def ctranslate2(
         results = translator.translate_batch(
             [tokenizer.convert_ids_to_tokens(prompt_ids(tokenizer, text)) for text in prompts],
             target_prefix=[tokenizer.convert_ids_to_tokens(forced)] * len(prompts),
-            max_batch_size=DEFAULT_BATCH_SIZE,
+            max_batch_size=batch_size,
             beam_size=beams,
             length_penalty=defaults.length_penalty or 1,
             max_decoding_length=limit,

@@ -60,7 +60,8 @@ def paths_in(outcome):
 
 def test_a_folder_has_the_documents_that_git_would_add(edit):
     git("init")
-    names = "a.md build/a.md docs/a.rst docs/x.log.md docs/keep.log.md docs/sub/b.md docs/top.md top.md own.md"
+    names = "a.md build/a.md docs/a.rst docs/x.log.md docs/keep.log.md docs/sub/b.md"
+    names += " docs/top.md top.md own.md"
     save(dict.fromkeys(names.split(), FAULTY))
     save(
         {
@@ -100,7 +101,8 @@ def test_a_folder_gives_code_and_tables_only_on_request(edit, tmp_path):
 def test_the_project_file_names_what_to_leave_alone(edit, name):
     table = "[tool.headlong]\n" * (name == "pyproject.toml")
     save({name: f'{table}ignore-words = ["FROB"]\nignore-lines = ["sic$"]\nexclude = ["old/"]'})
-    text = "She have a frob.\n\nHe have a cat. sic\n\nWe know that she\nhave it, sic\nand he have it.\n"
+    text = "She have a frob.\n\nHe have a cat. sic\n\n"
+    text += "We know that she\nhave it, sic\nand he have it.\n"
     save({"docs/a.md": text, "docs/old/a.md": FAULTY})
     outcome = edit("docs", "--write", answer=replacing("have", "has", "frob", "frog"))
     assert Path("docs/a.md").read_text() == text.replace("She have", "She has").replace(

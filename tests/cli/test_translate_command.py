@@ -88,7 +88,7 @@ def test_run_reads_and_writes_workbooks():
     ]
     assert (written["A2"].number_format, written["D2"].data_type) == ("00000", "s")
     assert sorted(map(str, Path().iterdir())) == ["a.xlsx", "de.xlsx"]
-    with pytest.raises(HeadlongError, match="Put one of these .* zip, Text, day"):
+    with pytest.raises(HeadlongError, match=r"Put one of these .* zip, Text, day"):
         invoke("run", T5, "a.xlsx", "--template", "{titel}")
 
 

@@ -77,7 +77,8 @@ and `§ site <https://a.org/teh>`_, or `teh target`_ [1]_. Here is § block::
 \begin{document}
 \section{On § heading}\label{teh}
 Use § \emph{word in § middle} of $teh + 1$, 50\% of § caf\'e~\cite{teh}, % see teh comment
-and § \texttt{teh code} or \verb|see teh|.\footnote{See § note.} Try \href{https://a.org/teh%20}{§ site}.
+and § \texttt{teh code} or \verb|see teh|.\footnote{See § note.}
+Try \href{https://a.org/teh%20}{§ site}.
 \begin{equation}
   \text{see teh formula}
 \end{equation}

@@ -79,7 +79,8 @@ def test_a_translation_keeps_all_that_the_format_s_own_parser_finds(t5, saved, n
         ("a.rst", "We *saw\nthe* ``big`` dog.", "We saw the `big` dog."),
         (
             "a.rst",
-            "=====  ===\nWe     x\n\n=====  ===\n\n+-----+---+\n| We  | 1 |\n| saw | 2 |\n+-----+---+\n",
+            "=====  ===\nWe     x\n\n=====  ===\n\n+-----+---+\n| We  | 1 |\n| saw | 2 |\n"
+            "+-----+---+\n",
             "We saw",
         ),
         ("a.tex", "We \\emph{saw % no\n the}\\index{a} caf\\'e.", "We saw the café."),
@@ -140,6 +141,60 @@ def test_an_answer_stays_text_or_is_refused(chat, saved, name, text, answer, exp
     assert (done.text, bool(done.skipped)) == (expected or text, expected is None)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.tex", "\\begin{tabular}{>{$}l<{$}l}\nIn § cell\n\\end{tabular}\n\nSee § dog."),
+        (
+            "a.tex",
+            "\\newcolumntype{C}{>{$}c<{$}}\n\\abstract{See § dog.}\\begin{document}See § cat.",
+        ),
+        ("a.tex", "Run \\mintinline{sh}{see teh $HOME} on § box.\n\nSee § dog."),
+        ("a.tex", "\\lstMakeShortInline|\n\nRun |see teh $x| on § box, for $5.\n\nSee § {dog."),
+        (
+            "a.tex",
+            "\\input teh\n\\vskip 2cm plus 1fil\nSee § dog, $a\\text{ if $b$}$$c$ and § cat.",
+        ),
+        (
+            "a.tex",
+            "\\def\\be{\\begin{equation}}\\def\\ee{\\end{equation}}\n"
+            "See § sum \\be see teh x \\ee of § terms.",
+        ),
+        (
+            "a.tex",
+            "\\begin{IEEEeqnarray}{c}see teh x\\end{IEEEeqnarray}\\begin{pythoncode}"
+            "see teh $\\end{pythoncode}On § way.",
+        ),
+        (
+            "a.tex",
+            "\\renewcommand{\\a}{b} See § dog.\\begin{theorem}[On § sum]Of § terms.\\end{theorem}",
+        ),
+        ("a.py", "x = 1  # See teh remark  # type: ignore[teh]\n\n# See § dog.\n"),
+        (
+            "a.go",
+            '// see teh preamble\nimport "C"\n\n// See § dog.\n// Output:\n// see teh output\n',
+        ),
+        ("a.js", "/* global teh, window */\n\n// See § dog.\n"),
+        ("a.rst", ".. glossary::\n   :sorted:\n\n   on teh term\n      Of § term.\n\nSee § dog.\n"),
+        ("a.mdx", ":::tip On § title\n\nSee § dog.\n\n:::\n"),
+        (
+            "a.html",
+            '<input type=submit value="Send § form"><input type=submit name=a value="see teh">',
+        ),
+    ],
+)
+def test_less_usual_markup_hides_no_prose_and_shows_no_code(chat, saved, name, text):
+    done = scripted(chat, mend).edit(saved(name, text.replace("§", "teh")))
+    assert done.text == text.replace("§", "the")
+
+
+def test_many_harmful_answers_do_not_cost_the_others(chat, saved):
+    code = "# It is big.\n" + "".join(f'def f{n}():\n    """It is name"""\n' for n in range(12))
+    model = scripted(chat, replacing("name", '"name"', "big", "red"))
+    done = model.edit(saved("a.py", code + "# It is big.\n"), "Translate it.", kind="comments")
+    assert (done.text, len(done.skipped)) == (f"{code}# It is big.\n".replace("big", "red"), 12)
+
+
 def test_one_harmful_answer_does_not_cost_the_others(chat):
     model = scripted(chat, replacing("One is", "- One is", "Two is", "Two was"))
     done = model.edit("One is big.\n\nTwo is big.\n", "Reword it.", kind="rst")
@@ -159,11 +214,22 @@ def test_one_harmful_answer_does_not_cost_the_others(chat):
             "Big dog\n-------\n\n`big dog`_\n",
             ".. _`big dog`:\n\nBig hound\n---------\n\n`big dog`_\n",
         ),
+        (
+            "asciidoc",
+            "<<Big dog>>\n\n== Big dog\n",
+            "<<Big dog>>\n\n[[_big_dog,Big dog]]\n== Big hound\n",
+        ),
+        (
+            "markdown",
+            "[Up](#big-dog)\n# Big dog\n",
+            '[Up](#big-dog)\n\n<a id="big-dog"></a>\n\n# Big hound\n',
+        ),
         ("asciidoc", "Big dog\n-------\n", "Big hound\n---------\n"),
         (
             "rst",
             "+---------+---+\n| Big dog | 1 |\n+---------+---+\n| Both cells  |\n+-------------+\n",
-            "+-----------+---+\n| Big hound | 1 |\n+-----------+---+\n| Both cells    |\n+---------------+\n",
+            "+-----------+---+\n| Big hound | 1 |\n+-----------+---+\n| Both cells    |\n"
+            "+---------------+\n",
         ),
         (
             "rst",
@@ -172,7 +238,7 @@ def test_one_harmful_answer_does_not_cost_the_others(chat):
         ),
     ],
 )
-def test_underlines_and_tables_follow_their_text(chat, kind, text, expected):
+def test_underlines_anchors_and_tables_follow_their_text(chat, kind, text, expected):
     done = scripted(chat, replacing("dog", "hound")).edit(text, "Translate it.", kind=kind)
     assert done.text == expected
 

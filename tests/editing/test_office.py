@@ -157,6 +157,23 @@ def test_a_translation_moves_the_formatting_with_its_words(t5, tmp_path):
     assert b'<w:lang w:val="de"/>' in parts(done.content)["word/document.xml"]
 
 
+def test_a_comment_keeps_its_words_in_a_translation(t5, tmp_path):
+    marked = f'<w:commentRangeStart w:id="0"/>{run("car")}<w:commentRangeEnd w:id="0"/>'
+    path = word_file(
+        tmp_path, run("I have bought a ") + marked + f"<w:ins {BY_ANN}>{run(' today.')}</w:ins>"
+    )
+    answers = {"I have bought a car today.": "Ich habe heute ein Auto gekauft.", "car": "Auto"}
+    content = scripted(t5, answers.get).translate(path, "de").content
+    (paragraph,) = docx.Document(io.BytesIO(content)).paragraphs
+    assert ["".join(one.itertext(qn("w:t"))) for one in paragraph._p] == [
+        "Ich habe heute ein ",
+        "",
+        "Auto",
+        "",
+        " gekauft.",
+    ]
+
+
 def repacked(path, name, content):
     old = parts(path.read_bytes())
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -211,7 +228,9 @@ def workbook(request, tmp_path):
     for row in [*rows, [3, '=CONCAT("on teh ", C4)', 0.5]]:
         sheet.append(row)
     sheet["B4"].font = Font(italic=True)
-    book.create_sheet("Other").append(["On teh side"])
+    other = book.create_sheet("Fields")
+    for row in (["Field", "Meaning"], ["text", "Words"], ["It have no header", "None"]):
+        other.append(row)
     book.save(path := tmp_path / "a.xlsx")
     return with_shared_strings(path) if request.param == "shared" else path
 
@@ -225,7 +244,8 @@ def with_shared_strings(path):
     relationship = f"{schemas}/officeDocument/2006/relationships/sharedStrings"
     additions = {
         "[Content_Types].xml": f'<Override PartName="/xl/sharedStrings.xml" ContentType="{kind}"/>',
-        "xl/_rels/workbook.xml.rels": f'<Relationship Id="s" Target="sharedStrings.xml" Type="{relationship}"/>',
+        "xl/_rels/workbook.xml.rels": f'<Relationship Id="s" Target="sharedStrings.xml" '
+        f'Type="{relationship}"/>',
     }
     for name, element in additions.items():
         start, _, end = old[name].rpartition(b"</")

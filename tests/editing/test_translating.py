@@ -92,8 +92,10 @@ def test_a_chat_model_s_paraphrase_is_no_translation(chat):
         ),
         (
             "subtitles",
-            "1\n00:00:01,000 --> 00:00:02,000\n<i>I have bought</i>\n\n2\n00:00:02,000 --> 00:00:03,000\n<i>the red car.</i>\n",
-            "1\n00:00:01,000 --> 00:00:02,000\n<i>Ich habe das rote</i>\n\n2\n00:00:02,000 --> 00:00:03,000\n<i>Auto gekauft.</i>\n",
+            "1\n00:00:01,000 --> 00:00:02,000\n<i>I have bought</i>\n\n2\n"
+            "00:00:02,000 --> 00:00:03,000\n<i>the red car.</i>\n",
+            "1\n00:00:01,000 --> 00:00:02,000\n<i>Ich habe das rote</i>\n\n2\n"
+            "00:00:02,000 --> 00:00:03,000\n<i>Auto gekauft.</i>\n",
         ),
     ],
 )
@@ -145,7 +147,9 @@ def test_an_earlier_translation_is_the_prediction(t5, tmp_path):
 
 
 def test_the_prediction_finds_its_place_after_new_paragraphs(t5):
-    old = [f"The {word} is here." for word in "cat dog cow pig hen fox owl bee".split()]
+    old = [
+        f"The {word} is here." for word in ["cat", "dog", "cow", "pig", "hen", "fox", "owl", "bee"]
+    ]
     model = scripted(t5, cipher)
     earlier = "\n\n".join(map(cipher, old))
     model.translate("\n\n".join([*GERMAN, *old]), "de", prediction=earlier)
@@ -230,6 +234,14 @@ def test_a_catalogue_s_empty_entries_are_filled(t5, tmp_path, language, forms):
     ]
     with pytest.raises(HeadlongError, match=f"for the language '{language}', not 'fr'"):
         t5.translate(output, "fr")
+
+
+def test_a_catalogue_keeps_its_escapes(t5):
+    header = 'msgid ""\nmsgstr "Content-Type: text/plain; charset=UTF-8"\n\n'
+    entry = 'msgid "\\033[1mIt is very old.\\033[0m\\f"\nmsgstr ""\n'
+    text = scripted(t5, GERMAN.get).translate(header + entry, "de", kind="po").text
+    assert text.endswith('msgstr "\\033[1mEs ist sehr alt.\\033[0m\\f"\n')
+    assert polib.pofile(text).metadata["Language"] == "de"
 
 
 @pytest.mark.filterwarnings("ignore:.*is not Unicode")

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeAlias, cast, get_args
 
-from headlong import __version__
 from headlong.api.assistants import supply_assistants
 from headlong.api.corpus import index_corpus, read_corpus
 from headlong.api.defaults import Defaults, read_defaults
@@ -158,9 +157,7 @@ def from_checkpoint(
     if placer is None and not adopted:
         placement = loaded.placement
         settings = placement.backend, placement.device, placement.precision, loaded.context_length
-        fingerprint = fingerprint_of(
-            checkpoint, __version__, os.environ.get("HEADLONG_KERNELS"), *settings
-        )
+        fingerprint = fingerprint_of(checkpoint, *settings)
         origin = replace(origin, fingerprint=fingerprint, remembers=options.remember)
     model = _assemble(loaded, tokenizer, defaults, options, origin)
     if placer is None:  # Any other only plans, and has no weights.

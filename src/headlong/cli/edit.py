@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from headlong.editing.selection import Selection
 
 _LINES = re.compile(r"([0-9]{1,9})(?:([-:,])([0-9]{1,9})?)?")
-_LEGAL_TEXT = re.compile(r"licen[cs]e|copying|notice", re.IGNORECASE)
+_LEGAL_TEXT = re.compile(r"(?i:licen[cs]e|copying|notice)(?:[-.][A-Z0-9][\w.-]*)?")
 _NO_PROGRAMS = ("", "json", "diff")
 
 
@@ -202,7 +202,7 @@ def _documents_in(folder: str, scope: "EditScope") -> list[str]:
             return (
                 scope.kind in ("comments", "source") and language_of(str(path)) not in _NO_PROGRAMS
             )
-        is_document = bool(path.suffix) and not _LEGAL_TEXT.match(path.name)
+        is_document = bool(path.suffix) and not _LEGAL_TEXT.fullmatch(path.stem)
         return (
             is_document
             and scope.kind in (None, kind)

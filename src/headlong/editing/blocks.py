@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from headlong.editing.words import Role, Word
+from headlong.editing.words import MarkupRole, Word
 
 
 class Span(NamedTuple):
@@ -14,7 +14,7 @@ class Span(NamedTuple):
 
     start: int
     end: int
-    role: Role
+    role: MarkupRole
     # How an escape or a fixed word reads.
     plain: str = ""
     # It keeps its order among the anchors and is never rewritten, since it holds another block or
@@ -130,8 +130,8 @@ def sliced(
     return ProseBlock(Excerpt.of(text, start, end), shifted(spans, -start), fragment, syntax)
 
 
-def raised_role(before: str) -> Role:
+def raised_role(before: str) -> MarkupRole:
     """A superscript after a word or a full stop cites something. That of m² is part of its word."""
     end = before[-3:]
     cites = (len(end) == 3 and end.isalpha()) or end.endswith(tuple('.,;:)"\u201d'))
-    return Role.POINT if cites else Role.FIXED
+    return MarkupRole.POINT if cites else MarkupRole.FIXED

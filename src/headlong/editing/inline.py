@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from headlong.editing.blocks import Span, Syntax, apart
-from headlong.editing.words import INVISIBLE_SIGN, Role, Word
+from headlong.editing.words import INVISIBLE_SIGN, MarkupRole, Word
 
 # Every repeat is bounded, so that the search stays linear whatever the text.
 _NO_PROSE = re.compile(
@@ -49,6 +49,8 @@ PLACEHOLDER = re.compile(
 )
 # Within a word, it is part of the word.
 _INVISIBLE_MARK = re.compile(
+    # The first is a terminal's colour.
+    r"\x1b\[[0-9;]{0,20}[A-Za-z]|"
     rf"(?<!\w)(?<!{INVISIBLE_SIGN}){INVISIBLE_SIGN}+|(?<!{INVISIBLE_SIGN}){INVISIBLE_SIGN}++(?!\w)"
 )
 _BLOB = re.compile(r"[!-~]{60,}")
@@ -63,16 +65,22 @@ def special_spans(content: str, own: Sequence[Span], ignored: re.Pattern[str] | 
     if not (_SUSPECT.search(content) or ignored):
         return list(own)
     invisible = (found.span() for found in _INVISIBLE_MARK.finditer(content))
-    spans = [*own, *(Span(*place, Role.POINT, tentative=True) for place in invisible)]
+    spans = [
+        *own,
+        *(
+            Span(*place, MarkupRole.POINT, tentative=content[place[0]] != "\x1b")
+            for place in invisible
+        ),
+    ]
     for pattern in (PLACEHOLDER, _NO_PROSE, _BLOB, *filter(None, [ignored])):
         rest = list(content)
         for start, end, role, _, _, tentative in spans:
             if not tentative:
-                rest[start:end] = ("\0" if role is Role.FIXED else "\1") * (end - start)
+                rest[start:end] = ("\0" if role is MarkupRole.FIXED else "\1") * (end - start)
         masked = "".join(rest)
         spaced = masked.replace("\1", " ")
         spans += [
-            Span(*found.span(), Role.FIXED, content[slice(*found.span())].strip("`"))
+            Span(*found.span(), MarkupRole.FIXED, content[slice(*found.span())].strip("`"))
             for stretch in _BETWEEN_MARKS.finditer(masked)
             for found in pattern.finditer(spaced, *stretch.span())
         ]

@@ -8,11 +8,11 @@ from itertools import accumulate
 
 from headlong.editing.blocks import Excerpt, ProseBlock, Span
 from headlong.editing.inline import special_spans
-from headlong.editing.words import WORD, GapKind, Mark, Role, Word, sentences
+from headlong.editing.words import WORD, GapKind, Mark, MarkupRole, Word, sentences
 
 _WORD_OR_SPACE = re.compile(rf"(\s+)|{WORD.pattern}")
 _SENTENCE_ENDS = (".", "!", "?", "\u3002")
-_MARKS = (Role.OPENING, Role.CLOSING, Role.POINT)
+_MARKS = (MarkupRole.OPENING, MarkupRole.CLOSING, MarkupRole.POINT)
 # As many as an abbreviation has, with its full stops.
 _WORDS_OF_CONTEXT = 6
 
@@ -26,9 +26,9 @@ def passages(
     # The marks and the spaces since the last word.
     between: list[Span] = []
     for token in reader.tokens():
-        if token.role in _MARKS or (token.role is Role.TEXT and token.plain):
+        if token.role in _MARKS or (token.role is MarkupRole.TEXT and token.plain):
             between.append(token)
-        elif token.role is Role.BREAK:
+        elif token.role is MarkupRole.BREAK:
             if words:
                 yield [*words[:-1], reader.closed(words[-1], between)]
             words, between = [], []
@@ -54,9 +54,9 @@ class _WordReader:
     def tokens(self) -> Iterator[Span]:
         """The spans, the words and the spaces, and then a break. Only a space has `plain` text."""
         content, end = self._excerpt.text, 0
-        for span in [*self._spans, Span(len(content), len(content), Role.BREAK)]:
+        for span in [*self._spans, Span(len(content), len(content), MarkupRole.BREAK)]:
             for found in _WORD_OR_SPACE.finditer(content, end, span.start):
-                yield Span(*found.span(), Role.TEXT, found[1] or "")
+                yield Span(*found.span(), MarkupRole.TEXT, found[1] or "")
             yield span
             end = span.end
 
@@ -67,7 +67,7 @@ class _WordReader:
         gap, kind, leading = "", GapKind.SPACE, between[opens:]
         if before and opens:
             closing = between[:opens]
-            if closing[-1].role is Role.TEXT:
+            if closing[-1].role is MarkupRole.TEXT:
                 space = closing.pop()
                 gap, kind = self._source(space.start, space.end), self._kind(space)
             before[-1] = self.closed(before[-1], closing)
@@ -78,7 +78,7 @@ class _WordReader:
             gap,
             self._source(start, token.start),
             start=places[start],
-            stand_in=token.plain if token.role is Role.FIXED else None,
+            stand_in=token.plain if token.role is MarkupRole.FIXED else None,
             source=None if source == text else source,
             marks=self._marks(leading, leads=True),
             gap_kind=kind,
@@ -98,7 +98,7 @@ class _WordReader:
         for at, (start, end, role, _, anchored, _) in enumerate(tokens):
             if role in _MARKS:
                 beside = tokens[at + 1 : at + 2] if leads else tokens[max(at - 1, 0) : at]
-                spaces = [one for one in beside if one.role is Role.TEXT]
+                spaces = [one for one in beside if one.role is MarkupRole.TEXT]
                 first = min([start, *(one.start for one in spaces)])
                 last = max([end, *(one.end for one in spaces)])
                 marks.append(Mark(self._source(first, last), role, anchored, leads))
@@ -115,7 +115,7 @@ class _WordReader:
 
 
 def _without_escapes(block: ProseBlock) -> tuple[Excerpt, Sequence[Span]]:
-    escapes = [span for span in block.spans if span.role is Role.TEXT]
+    escapes = [span for span in block.spans if span.role is MarkupRole.TEXT]
     if not escapes:
         return block.excerpt, block.spans
     ends = [span.end for span in escapes]
@@ -123,7 +123,7 @@ def _without_escapes(block: ProseBlock) -> tuple[Excerpt, Sequence[Span]]:
     spans = [
         span._replace(start=span.start - by, end=span.end - by)
         for span in block.spans
-        if span.role is not Role.TEXT
+        if span.role is not MarkupRole.TEXT
         for by in [saved[bisect_right(ends, span.start)]]
     ]
     return block.excerpt.decoded(escapes), spans
@@ -135,13 +135,15 @@ def _first_mark(between: Sequence[Span]) -> int:
 
 def _first_opening(between: Sequence[Span]) -> int:
     """Where the second word's marks start. The space before that place is the gap."""
-    if len(between) < 2 and all(one.role is not Role.OPENING for one in between):
+    if len(between) < 2 and all(one.role is not MarkupRole.OPENING for one in between):
         return len(between)
-    spaces = [at for at, one in enumerate(between) if one.role is Role.TEXT]
+    spaces = [at for at, one in enumerate(between) if one.role is MarkupRole.TEXT]
     if not spaces:
-        opening = (at for at, one in enumerate(between) if one.role is Role.OPENING)
+        opening = (at for at, one in enumerate(between) if one.role is MarkupRole.OPENING)
         return next(opening, len(between))
-    closed = max((at for at, one in enumerate(between) if one.role is Role.CLOSING), default=-1)
+    closed = max(
+        (at for at, one in enumerate(between) if one.role is MarkupRole.CLOSING), default=-1
+    )
     return next((at for at in spaces if at > closed), spaces[-1]) + 1
 
 

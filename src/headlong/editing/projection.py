@@ -14,7 +14,15 @@ from headlong.editing.blocks import Syntax
 from headlong.editing.merging import spelt_like
 from headlong.editing.piece import UnusableError
 from headlong.editing.segments import has_prose
-from headlong.editing.words import PUNCTUATION, GapKind, Mark, Role, Word, as_shown, as_written
+from headlong.editing.words import (
+    PUNCTUATION,
+    GapKind,
+    Mark,
+    MarkupRole,
+    Word,
+    as_shown,
+    as_written,
+)
 
 # A phrase may have so many words more or fewer in the sentence than by itself.
 _SLACK_WORDS = 3
@@ -26,14 +34,14 @@ _NO_ROOM = "The answer has too few words for its markup or its cues."
 
 
 @dataclass
-class _Phrase:
+class _MarkedPhrase:
     """The words between two marks. Without words it is a point, which has only `opener`."""
 
     old: range
     # One that lies in another sentence is None.
     opener: Mark | None
     closer: Mark | None = None
-    inner: list["_Phrase"] = field(default_factory=list)
+    inner: list["_MarkedPhrase"] = field(default_factory=list)
 
     @property
     def anchored(self) -> bool:
@@ -44,7 +52,7 @@ class _Phrase:
 def marked_phrases(words: Sequence[Word]) -> Iterator[str]:
     """The texts whose translations `projected` asks for."""
 
-    def within(part: Sequence[Word], parent: _Phrase) -> Iterator[str]:
+    def within(part: Sequence[Word], parent: _MarkedPhrase) -> Iterator[str]:
         for phrase in parent.inner:
             own = list(part[phrase.old.start : phrase.old.stop])
             if has_prose(own) and not _fills(part, phrase.old, parent.old):
@@ -91,33 +99,33 @@ def _is_same_fact(old: Word, new: Word) -> bool:
     return (old.fixed or old.text[0].isdigit()) and old.spelt == new.spelt
 
 
-def _tree(words: Sequence[Word]) -> _Phrase:
-    stack = [_Phrase(range(len(words)), None)]
+def _tree(words: Sequence[Word]) -> _MarkedPhrase:
+    stack = [_MarkedPhrase(range(len(words)), None)]
     for at, word in enumerate(words):
         for mark in word.marks:
             place = at + (not mark.leads)
-            if mark.role is Role.OPENING:
-                stack.append(_Phrase(range(place, len(words)), mark))
-            elif mark.role is Role.POINT:
-                stack[-1].inner.append(_Phrase(range(place, place), mark))
+            if mark.role is MarkupRole.OPENING:
+                stack.append(_MarkedPhrase(range(place, len(words)), mark))
+            elif mark.role is MarkupRole.POINT:
+                stack[-1].inner.append(_MarkedPhrase(range(place, place), mark))
             elif len(stack) > 1:
                 closed = stack.pop()
                 closed = replace(closed, old=range(closed.old.start, place), closer=mark)
                 stack[-1].inner += _or_points(closed)
             else:
-                stack[0].inner = _or_points(_Phrase(range(place), None, mark, stack[0].inner))
+                stack[0].inner = _or_points(_MarkedPhrase(range(place), None, mark, stack[0].inner))
     while len(stack) > 1:
         unclosed = stack.pop()
         stack[-1].inner += _or_points(unclosed)
     return stack[0]
 
 
-def _or_points(phrase: _Phrase) -> list[_Phrase]:
+def _or_points(phrase: _MarkedPhrase) -> list[_MarkedPhrase]:
     if phrase.old:
         return [phrase]
     place = range(phrase.old.start, phrase.old.start)
     first, last = (
-        [_Phrase(place, mark)] if mark else [] for mark in (phrase.opener, phrase.closer)
+        [_MarkedPhrase(place, mark)] if mark else [] for mark in (phrase.opener, phrase.closer)
     )
     return [*first, *phrase.inner, *last]
 
@@ -169,7 +177,7 @@ class _Projector:
                     new[at] = replace(new[at], gap=word.gap)
         return new
 
-    def _place(self, parent: _Phrase, room: range) -> None:
+    def _place(self, parent: _MarkedPhrase, room: range) -> None:
         windows = self._windows(parent, room)
         for phrase, window in sorted(
             zip(parent.inner, windows, strict=True), key=lambda p: p[1].start
@@ -185,7 +193,7 @@ class _Projector:
                 )
                 self._attach(at - (not leads), phrase.opener, bool(leads))
 
-    def _windows(self, parent: _Phrase, room: range) -> list[range]:
+    def _windows(self, parent: _MarkedPhrase, room: range) -> list[range]:
         """For each phrase of `parent`. They keep their order unless they plainly have another."""
         phrases = parent.inner
         if len(phrases) > 1 and all(p.old and p.opener and p.closer for p in phrases):
@@ -211,7 +219,7 @@ class _Projector:
             start = windows[-1].stop
         return windows
 
-    def _window(self, phrase: _Phrase, parent: _Phrase, room: range) -> range:
+    def _window(self, phrase: _MarkedPhrase, parent: _MarkedPhrase, room: range) -> range:
         old, new = self._old[phrase.old.start : phrase.old.stop], self._new
         if not room:
             raise UnusableError(_NO_ROOM)
@@ -245,7 +253,7 @@ class _Projector:
 
         return max(windows, key=score)
 
-    def _point(self, boundary: int, parent: _Phrase, room: range) -> int:
+    def _point(self, boundary: int, parent: _MarkedPhrase, room: range) -> int:
         if boundary in (parent.old.start, parent.old.stop):
             return room.start if boundary == parent.old.start else room.stop
         places = range(room.start, room.stop + 1)

@@ -9,15 +9,23 @@ from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import ProseBlock
 from headlong.editing.formats.base import Format, Splice, spliced
 from headlong.editing.splices import Suggestion
-from headlong.editing.words import Role
+from headlong.editing.words import MarkupRole
 
-# Each takes a reading of the document, or a few. If they do not suffice, nothing is changed.
+# Each takes a reading of the document, or a few.
 _MAX_ROUNDS = 8
 
 
 def harmless(opened: Format, suggestions: Sequence[Suggestion]) -> list[Suggestion]:
+    """If its rounds do not suffice, it keeps those before the next harmful one."""
     kept = list(suggestions)
     outline = opened.outline(opened.text) if kept else None
+
+    def first_harmful() -> int:
+        def harms(count: int) -> bool:
+            return _misread(opened, outline, kept[:count]) != set()
+
+        return bisect_left(range(1, len(kept) + 1), True, key=harms)
+
     for _ in range(_MAX_ROUNDS):
         misread = _misread(opened, outline, kept) if kept else set()
         if misread == set():
@@ -25,15 +33,9 @@ def harmless(opened: Format, suggestions: Sequence[Suggestion]) -> list[Suggesti
         rest = [one for one in kept if id(one.piece.block) not in (misread or ())]
         if len(rest) == len(kept):
             # The harm shows outside the changed blocks, so its cause is found by halving.
-            del rest[
-                bisect_left(
-                    range(1, len(kept)),
-                    True,
-                    key=lambda count: _misread(opened, outline, kept[:count]) != set(),
-                )
-            ]
+            del rest[min(first_harmful(), len(rest) - 1)]
         kept = rest
-    return []
+    return kept[: first_harmful()]
 
 
 def _misread(opened: Format, outline: object, suggestions: Sequence[Suggestion]) -> set[int] | None:
@@ -79,11 +81,11 @@ class _Offsets:
         )
 
 
-def _markup(block: ProseBlock) -> Counter[tuple[Role, str]]:
+def _markup(block: ProseBlock) -> Counter[tuple[MarkupRole, str]]:
     """An anchor's own prose may have changed."""
     text = block.excerpt.text
     return Counter(
         (span.role, "" if span.anchored else text[span.start : span.end])
         for span in block.spans
-        if span.role is not Role.TEXT or span.anchored
+        if span.role is not MarkupRole.TEXT or span.anchored
     )

@@ -39,7 +39,7 @@ _STARTERS = frozenset(':"\u201c\u201e\u00ab\u2018')
 _UNTIED = str.maketrans({ligature: normalize("NFKC", ligature) for ligature in LIGATURES})
 
 
-class Role(Enum):
+class MarkupRole(Enum):
     """What a piece of markup is to its sentence."""
 
     # An escape or an entity, which stands for ordinary text.
@@ -56,7 +56,7 @@ class Role(Enum):
 
 class Mark(NamedTuple):
     text: str
-    role: Role
+    role: MarkupRole
     anchored: bool
     # Whether it stands before its word.
     leads: bool

@@ -41,9 +41,15 @@ def read_workbook(file: BinaryIO, name: str, wanted: Collection[str]) -> Iterato
 
 
 def header_row(rows: Sequence[Sequence[str]], keys: Collection[str]) -> int | None:
-    """The first with a wanted column, unless that is a title above a wider one."""
-    found = [at for at, row in enumerate(rows) if any(column_key(cell) in keys for cell in row)]
-    return min(found, key=lambda at: sum(map(bool, rows[at])) < 2, default=None)
+    """The first with a wanted column, unless that is a title, or data under another header."""
+    widths = [sum(map(bool, row)) for row in rows]
+    found = [
+        at
+        for at, row in enumerate(rows)
+        if any(column_key(cell) in keys for cell in row)
+        and max(widths[:at], default=0) < max(2, widths[at])
+    ]
+    return min(found, key=lambda at: widths[at] < 2, default=None)
 
 
 def likely_header(rows: Iterable[Sequence[str]]) -> list[str]:

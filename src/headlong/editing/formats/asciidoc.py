@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from headlong.editing.blocks import Excerpt, ProseBlock, Span, Syntax, apart
 from headlong.editing.formats.base import Format, Splice, spliced
 from headlong.editing.formats.html import entities
-from headlong.editing.words import Role, line_starts, split_lines
+from headlong.editing.words import MarkupRole, line_starts, split_lines
 
 _SYNTAX = Syntax(needs_spaces=True)
 _VERBATIM = re.compile(r"-{4,}|\.{4,}|\+{4,}|/{4,}|[,:]={3,}|(?P<fence>```)[^`]*")
@@ -52,6 +52,7 @@ _INLINE = re.compile(
       | (?<![\w;:}])(?P<sign>[*_\#])(?P<signed>\S(?:.{0,2000}?\S)??)(?P=sign)(?!\w))""",
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
+_REFERENCE = re.compile(r"(?:<<|xref:)#?([^<>,\[\n]{1,200})[>,\[]")
 _QUOTES = {'"`': "\u201c", '`"': "\u201d", "'`": "\u2018", "`'": "\u2019"}
 
 
@@ -62,13 +63,21 @@ class AsciiDoc(Format):
 
     def companions(self, splices: Sequence[Splice]) -> Iterator[Splice]:
         lines, starts = [*split_lines(self.text), ""], self.line_starts
-        by_line: dict[int, list[Splice]] = {}
-        for splice in splices:
-            by_line.setdefault(self.position(splice.start).line, []).append(splice)
-        for below, own in by_line.items():
-            if _underlines(rule := lines[below].rstrip(), lines[below - 1].rstrip()):
-                new = spliced(self.text, own, starts[below - 1], starts[below]).rstrip()
-                yield Splice(starts[below], starts[below] + len(rule), rule[0] * len(new))
+        referenced = set(_REFERENCE.findall(self.text))
+        for line, own in self.by_line(splices).items():
+            title, rule = lines[line].rstrip(), lines[line + 1].rstrip()
+            if underlined := _underlines(rule, title):
+                new = spliced(self.text, own, starts[line], starts[line + 1]).rstrip()
+                yield Splice(starts[line + 1], starts[line + 1] + len(rule), rule[0] * len(new))
+            # A reference may name a section by its title, or by the id that is made of that.
+            if (underlined or title.startswith("==")) and not lines[line - 1].startswith("["):
+                title = title.strip("= ")
+                name = "_" + re.sub(r"[ .-]+", "_", re.sub(r"[^\w .-]", "", title.lower())).strip(
+                    "_"
+                )
+                if referenced & {title, name}:
+                    anchor = f"[[{name},{title}]]" if title in referenced else f"[[{name}]]"
+                    yield Splice(starts[line], starts[line], anchor + self.line_end)
 
 
 def _underlines(rule: str, title: str) -> bool:
@@ -201,15 +210,17 @@ def _spans(text: str, start: int, end: int) -> Iterator[Span]:
         first, start = found.span()
         inner = next((name for name in ("text", "label", "doubled", "signed") if found[name]), None)
         if inner:
-            yield Span(first, found.start(inner), Role.OPENING)
+            yield Span(first, found.start(inner), MarkupRole.OPENING)
             yield from _spans(text, *found.span(inner))
-            yield Span(found.end(inner), start, Role.CLOSING)
+            yield Span(found.end(inner), start, MarkupRole.CLOSING)
         elif found["quote"]:
-            yield Span(first, start, Role.FIXED, _QUOTES[found[0]])
+            yield Span(first, start, MarkupRole.FIXED, _QUOTES[found[0]])
         elif found["note"] or found["point"]:
-            yield Span(first, start, Role.POINT, anchored=bool(found["said"]))
+            yield Span(first, start, MarkupRole.POINT, anchored=bool(found["said"]))
         elif found["break"]:
-            yield Span(first, start, Role.BREAK)
+            yield Span(first, start, MarkupRole.BREAK)
         else:
-            yield Span(first, start, Role.FIXED, found[0].strip("`+") if found["fixed"] else "")
+            yield Span(
+                first, start, MarkupRole.FIXED, found[0].strip("`+") if found["fixed"] else ""
+            )
     yield from entities(text, start, end)

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import ProseBlock
-from headlong.editing.words import line_starts, split_lines
+from headlong.editing.words import LINE_END, line_starts, split_lines
 from headlong.files.document import Document
 
 # Of lists, quotations, groups and tags, where a parser recurses.
@@ -98,6 +98,17 @@ class Format(ABC):
     def position(self, offset: int) -> Position:
         line = bisect_right(self.line_starts, offset, hi=max(1, len(self.line_starts) - 1))
         return Position(line, offset - self.line_starts[line - 1] + 1)
+
+    def by_line(self, splices: Iterable[Splice]) -> dict[int, list[Splice]]:
+        """By the line in which each starts, from 0."""
+        lines: dict[int, list[Splice]] = {}
+        for splice in splices:
+            lines.setdefault(self.position(splice.start).line - 1, []).append(splice)
+        return lines
+
+    @cached_property
+    def line_end(self) -> str:
+        return found[0] if (found := LINE_END.search(self.text)) else "\n"
 
     @cached_property
     def blocks(self) -> list[ProseBlock]:

@@ -5,9 +5,9 @@ import io
 import re
 import tokenize
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -16,10 +16,10 @@ from pygments.token import Comment, String
 from pygments.util import ClassNotFound
 
 from headlong.core.errors import HeadlongError, first_line
-from headlong.editing.blocks import Excerpt, ProseBlock, Span, apart
+from headlong.editing.blocks import Excerpt, ProseBlock, Span, Syntax, apart
 from headlong.editing.formats.base import Format, with_line_feeds
 from headlong.editing.formats.plain import plain_blocks
-from headlong.editing.words import Role, line_starts, split_lines
+from headlong.editing.words import MarkupRole, Word, as_written, line_starts, split_lines
 
 _OPENER = re.compile(
     r"""[rRuU]?(?:\"{3}|'{3}|["'])|/[*/][*/!]*<?|<!--|\(\*+|\{-\|?"""
@@ -29,9 +29,10 @@ _CLOSER = re.compile(r"""(?:\*+/|-->|\*+\)|-\}|[=|]\#|\]\])$""")
 _MARGIN = re.compile(r"\s*(?:\*(?![*/\w])|///?!?)")
 _FOR_PROGRAMS = re.compile(
     r"\s*(?:-\*-|noqa|pragma|NOLINT|nolint|nosec|SPDX|(?:end)?region\b|@ts-|eslint|prettier|istanbul"
+    r"|jshint|jslint|(?:globals?|exported) \w+(?::\w+)?(?:,|$)|cgo "
     r"|clang-format|shellcheck|\+build|export \w+$|sourceMappingURL|<reference|%%|[a-z][\w.-]*:\S"
     r"|(?:type|pylint|mypy|pyright|ruff|flake8|fmt|isort|yapf|vim?|coding|rubocop|cython|distutils"
-    r"|frozen_string_literal|encoding|syntax|yaml-language-server|renovate)\s*[:=])"
+    r"|webpack\w+|frozen_string_literal|encoding|syntax|yaml-language-server|renovate)\s*[:=])"
 )
 _LEGAL = re.compile(
     r"copyright\b.{0,20}\d{4}|licensed (?:under|to)|\(c\) \d{4}|^/// script", re.I | re.M
@@ -52,6 +53,10 @@ _FIELD = re.compile(
     r"|[@\\](?:t?param(?:\[\w+\])?|arg|throws|exception|property)(?: +\{.*?\})? +\S+"
     r"|[@\\]\w+(?: +\{.*?\})?)"
 )
+_GO_OUTPUT = re.compile(r"(?<=//)\s*(?:Unordered output|Output):")
+_IMPORTS_C = re.compile(r'\s*(?:\*/\s*)?import "C"')
+# A quote does so at the end of a docstring.
+_MAY_END = re.compile(r"""\*/|-->|["']$|\"{3}|'{3}""")
 _SUFFIXES = {"python": "py", "perl": "pl", "ruby": "rb", "node": "js"}
 _IN_PROSE = re.compile(
     r"(?::[\w:]+:)?(`+)([^`]{1,400})\1_{0,2}|\\.|\b(?:[a-z]+[A-Z]|_)\w*|\*+\w+\**"
@@ -160,7 +165,11 @@ def _lines(text: str, remark: _Remark) -> Iterator[tuple[int, int]]:
 
 
 def _blocks(text: str, lines: list[tuple[int, int]]) -> Iterator[ProseBlock]:
+    # Go compiles the comment above an import of C, and tests what follows "Output:".
+    lines = list(takewhile(lambda line: not _GO_OUTPUT.match(text, *line), lines))
     if not lines or _LEGAL.search("\n".join(text[start:end].strip() for start, end in lines)):
+        return
+    if _IMPORTS_C.match(text, lines[-1][1]):
         return
     excerpt = Excerpt.of_lines(text, lines)
     own = split_lines(excerpt.text)
@@ -172,10 +181,19 @@ def _blocks(text: str, lines: list[tuple[int, int]]) -> Iterator[ProseBlock]:
         masked.append(_masked(line[cut:]))
     for block in plain_blocks(excerpt.text, masked, starts):
         found = [
-            Span(*code.span(), Role.FIXED, code[2] or code[0])
+            Span(*code.span(), MarkupRole.FIXED, code[2] or code[0])
             for code in _IN_PROSE.finditer(block.excerpt.text)
         ]
-        yield replace(block, spans=apart([*found, *block.spans]), fragment=True).within(excerpt)
+        spans = apart([*found, *block.spans])
+        yield ProseBlock(block.excerpt, spans, True, _SYNTAX).within(excerpt)
+
+
+def _ends_no_comment(old: Sequence[Word], new: Sequence[Word]) -> bool:
+    was, now = (len(_MAY_END.findall(as_written(words))) for words in (old, new))
+    return now <= was
+
+
+_SYNTAX = Syntax(same_structure=_ends_no_comment)
 
 
 def _masked(line: str) -> str:
@@ -183,7 +201,8 @@ def _masked(line: str) -> str:
     bare = line.rstrip()
     if bare.lstrip().startswith((">>>", "```")):
         return line
-    if _FOR_PROGRAMS.match(bare) or _CODE.match(bare):
+    # A directive may follow a remark on its line, behind a comment's sign of its own.
+    if any(map(_FOR_PROGRAMS.match, re.split(r"\s(?:#|//)", bare))) or _CODE.match(bare):
         return " " * len(line)
     found = _FIELD.match(line)
     return "- ".ljust(found.end()) + line[found.end() :] if found else line

@@ -12,7 +12,7 @@ from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import Excerpt, ProseBlock, Span
 from headlong.editing.formats.base import Format, Splice, spliced
 from headlong.editing.formats.strings import string_blocks
-from headlong.editing.words import Role, line_starts
+from headlong.editing.words import MarkupRole, line_starts
 from headlong.files.columns import chosen_columns, no_such_columns
 from headlong.files.delimited import DELIMITERS, NO_DELIMITER, read_rows
 from headlong.files.formulas import guard_answer, guard_cell
@@ -38,7 +38,7 @@ class DelimitedTable(Format):
             cell = Excerpt.of(text, start, end)
             if quoted:
                 doubled = re.finditer('""', cell.text)
-                cell = cell.decoded(Span(*found.span(), Role.TEXT, '"') for found in doubled)
+                cell = cell.decoded(Span(*found.span(), MarkupRole.TEXT, '"') for found in doubled)
             if not cell.text.lstrip().startswith("="):
                 yield from string_blocks(cell, _doubled if quoted else str)
 

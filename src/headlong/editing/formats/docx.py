@@ -21,37 +21,44 @@ from headlong.editing.formats.rich_text import (
     RichParagraph,
     stretches,
 )
-from headlong.editing.words import Role
+from headlong.editing.words import MarkupRole
 from headlong.files.package import Element, local_name
 
 # Comments are their authors' own words.
 _OTHER_PARTS = ("footnotes", "endnotes", "header", "footer")
-_CODE_STYLE = re.compile(r"code|verbatim|preformatted|Tok$", re.IGNORECASE)
+_CODE_STYLE = re.compile(
+    r"code(block|char|listing|sample|inline)?\d*$|verbatim|preformatted|Tok$", re.I
+)
 _BODY_STYLE = re.compile(r"|normal|standard|body.*|firstparagraph|textbody", re.IGNORECASE)
 # Properties of a run that a reader does not see.
 _UNSEEN = ("lang", "noProof", "rPrChange", "webHidden", "bCs", "iCs", "szCs")
 _CONTAINERS = ("hyperlink", "smartTag", "customXml", "sdt", "dir", "bdo")
+_RANGES = {
+    f"{name}{end}": role
+    for name in ("bookmark", "commentRange", "perm")
+    for end, role in (("Start", MarkupRole.OPENING), ("End", MarkupRole.CLOSING))
+}
 _IN_RUNS = {
-    "tab": Anchor(Role.BREAK, "\t"),
-    "ptab": Anchor(Role.BREAK, "\t"),
-    "br": Anchor(Role.BREAK, " "),
-    "cr": Anchor(Role.BREAK, " "),
-    "noBreakHyphen": Anchor(Role.FIXED, "-"),
-    "sym": Anchor(Role.FIXED),
-    "object": Anchor(Role.FIXED),
-    "ruby": Anchor(Role.FIXED),
+    "tab": Anchor(MarkupRole.BREAK, "\t"),
+    "ptab": Anchor(MarkupRole.BREAK, "\t"),
+    "br": Anchor(MarkupRole.BREAK, " "),
+    "cr": Anchor(MarkupRole.BREAK, " "),
+    "noBreakHyphen": Anchor(MarkupRole.FIXED, "-"),
+    "sym": Anchor(MarkupRole.FIXED),
+    "object": Anchor(MarkupRole.FIXED),
+    "ruby": Anchor(MarkupRole.FIXED),
 }
 
 
 @dataclass
 class _Field:
     instruction: str = ""
-    # Whether its result has begun, which Word computes anew unless it is a link's text.
+    # Whether its result has begun, which Word computes anew unless somebody has typed it.
     shows: bool = False
 
     @property
-    def is_link(self) -> bool:
-        return self.instruction.lstrip().upper().startswith("HYPERLINK")
+    def is_typed(self) -> bool:
+        return self.instruction.lstrip().upper().startswith(("HYPERLINK", "FORMTEXT"))
 
 
 class _Origin(NamedTuple):
@@ -68,7 +75,7 @@ class WordDocument(OfficeDocument):
             fields: list[_Field] = []
             label = "" if part == self._parts[0] else part.rpartition("/")[2].removesuffix(".xml")
             for index, element in enumerate(_paragraphs(self.package.xml(part))):
-                origin, reader = _Origin(part, index, deepcopy(fields)), _ParagraphReader(fields)
+                origin, reader = _Origin(part, index, deepcopy(fields)), self._reader(fields)
                 reader.walk(element)
                 style = _property(element, "pPr", "pStyle") or ""
                 listed = _property(element, "pPr", "numPr") is not None
@@ -84,11 +91,15 @@ class WordDocument(OfficeDocument):
         for at, text in texts.items():
             part, index, fields = self._origins[at]
             writer.split_runs(paragraph := elements[part][index])
-            reader = _ParagraphReader(deepcopy(fields))
+            reader = self._reader(deepcopy(fields))
             reader.walk(paragraph)
             for old, new in zip(reader.stretches, stretches(text), strict=True):
                 writer.rewrite(paragraph, old, new, self.paragraphs[at].styles)
         return {part: roots[part] for part in {self._origins[at].part for at in texts}}
+
+    def _reader(self, fields: list[_Field]) -> "_ParagraphReader":
+        # Corrections leave the ends of a range between the same words, and a translation does not.
+        return _ParagraphReader(fields, _RANGES if self.purpose.language else {})
 
     @cached_property
     def _parts(self) -> list[str]:
@@ -110,6 +121,7 @@ def _property(element: Element, group: str, name: str) -> str | None:
 @dataclass
 class _ParagraphReader:
     fields: list[_Field]
+    ranges: dict[str, MarkupRole]
     builder: ParagraphBuilder = field(default_factory=ParagraphBuilder)
     stretches: list[Stretch] = field(default_factory=lambda: [Stretch()])
     _result: str = ""
@@ -122,22 +134,26 @@ class _ParagraphReader:
                     self._read(element, child)
             elif name in ("ins", "moveTo") or (name in _CONTAINERS and self._in_field):
                 self.walk(element)
+            elif name in self.ranges and not self._in_field:
+                self._anchor(Anchor(self.ranges[name]), element)
             elif name == "sdtContent":
                 self.stretches[-1].inside = element if not self._in_field else None
                 self.walk(element)
             elif name == "sdt" and _is_filled_in(element):
-                self._anchor(Anchor(Role.FIXED, _text_of(element)), element)
+                self._anchor(Anchor(MarkupRole.FIXED, _text_of(element)), element)
             elif name in _CONTAINERS:
-                self._anchor(Anchor(Role.OPENING), None)
+                self._anchor(Anchor(MarkupRole.OPENING), None)
                 self.stretches[-1].inside = element
                 self.walk(element)
-                self._anchor(Anchor(Role.CLOSING), element)
+                self._anchor(Anchor(MarkupRole.CLOSING), element)
             elif name in ("fldSimple", "oMath", "oMathPara", "AlternateContent"):
-                self._anchor(Anchor(Role.FIXED, _text_of(element) * (name == "fldSimple")), element)
+                self._anchor(
+                    Anchor(MarkupRole.FIXED, _text_of(element) * (name == "fldSimple")), element
+                )
 
     @property
     def _in_field(self) -> bool:
-        return any(not (one.shows and one.is_link) for one in self.fields)
+        return any(not (one.shows and one.is_typed) for one in self.fields)
 
     def _read(self, run: Element, child: Element) -> None:
         name, text = local_name(child), child.text or ""
@@ -151,7 +167,9 @@ class _ParagraphReader:
             self._result += text * (name == "t")
         elif name != "t":
             inline = child.find("{*}inline") is not None
-            self._anchor(_IN_RUNS.get(name, Anchor(Role.FIXED if inline else Role.POINT)), run)
+            self._anchor(
+                _IN_RUNS.get(name, Anchor(MarkupRole.FIXED if inline else MarkupRole.POINT)), run
+            )
         elif role := self._role_of(run, text):
             self._anchor(Anchor(role, text), run)
         else:
@@ -161,14 +179,16 @@ class _ParagraphReader:
             self.builder.add_text(text.replace("\n", " "), key, properties)
             self.stretches[-1].runs.append(run)
 
-    def _role_of(self, run: Element, text: str) -> Role | None:
+    def _role_of(self, run: Element, text: str) -> MarkupRole | None:
         """None for prose."""
         if _property(run, "rPr", "vanish") not in (None, "0", "false"):
-            return Role.POINT
+            return MarkupRole.POINT
         if _property(run, "rPr", "vertAlign") in ("superscript", "subscript") and text.strip():
             return raised_role(self.builder.last_text)
         is_code = _CODE_STYLE.search(_property(run, "rPr", "rStyle") or "")
-        return Role.FIXED if (is_code and text.strip()) or NONCHARACTERS.search(text) else None
+        return (
+            MarkupRole.FIXED if (is_code and text.strip()) or NONCHARACTERS.search(text) else None
+        )
 
     def _field_character(self, run: Element, kind: str | None) -> None:
         hidden = self._in_field
@@ -177,12 +197,12 @@ class _ParagraphReader:
         elif kind == "separate" and self.fields:
             self.fields[-1].shows = True
             if not self._in_field:
-                self._anchor(Anchor(Role.OPENING), run)
+                self._anchor(Anchor(MarkupRole.OPENING), run)
         elif kind == "end" and self.fields:
             self.fields.pop()
             if not self._in_field:
-                shown = Role.FIXED if self._result.strip() else Role.POINT
-                self._anchor(Anchor(shown if hidden else Role.CLOSING, self._result), run)
+                shown = MarkupRole.FIXED if self._result.strip() else MarkupRole.POINT
+                self._anchor(Anchor(shown if hidden else MarkupRole.CLOSING, self._result), run)
                 self._result = ""
 
     def _anchor(self, anchor: Anchor, last: Element) -> None:

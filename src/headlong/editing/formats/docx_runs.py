@@ -118,7 +118,9 @@ class RunWriter:
 
     def _delete(self, run: Element) -> None:
         if self._language:
-            run.getparent().remove(run)
+            (parent := run.getparent()).remove(run)
+            if local_name(parent) in _INSERTED and not len(parent):
+                parent.getparent().remove(parent)
             return
         text = self._text(run)
         text.tag = self._name("delText")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import ProseBlock, Span, Syntax, raised_role, sliced
 from headlong.editing.formats.base import Format, Splice
-from headlong.editing.words import Role
+from headlong.editing.words import MarkupRole
 
 _VOID = [
     "area",
@@ -170,19 +170,19 @@ class Html(Format):
         return unicode and bool(declared or self.document.bom or not self.text.isascii())
 
 
-def inline_role(text: str, start: int, end: int) -> Role:
+def inline_role(text: str, start: int, end: int) -> MarkupRole:
     """Of a tag within a paragraph of Markdown, where any element may stand."""
     found = _TAG_NAME.match(text, start)
     assert found is not None
     closes, name = found.groups()
     # In MDX, a name with a capital is a component's.
     if name.lower() in _BLOCKS and not name.istitle():
-        return Role.BREAK
+        return MarkupRole.BREAK
     if name.startswith(("!", "?")):
-        return Role.POINT
+        return MarkupRole.POINT
     if name in _VOID or text[end - 2] == "/":
-        return Role.FIXED
-    return Role.CLOSING if closes else Role.OPENING
+        return MarkupRole.FIXED
+    return MarkupRole.CLOSING if closes else MarkupRole.OPENING
 
 
 class _Tag(NamedTuple):
@@ -257,7 +257,9 @@ def markup_blocks(text: str, syntax: Syntax = _TEXT) -> Iterator[ProseBlock]:
         yield from inner
         if role := _role(text, tag, last):
             plain = (
-                re.sub(r"<[^<>]*>", "", text[tag.end : last.start]) if role is Role.FIXED else ""
+                re.sub(r"<[^<>]*>", "", text[tag.end : last.start])
+                if role is MarkupRole.FIXED
+                else ""
             )
             spans.append(Span(tag.start, last.end, role, html.unescape(plain), bool(inner)))
         else:
@@ -287,18 +289,24 @@ def _is_kept(tag: _Tag) -> bool:
     return not tag.closes and (asked or tag.name in _NO_PROSE)
 
 
-def _role(text: str, tag: _Tag, last: _Tag) -> Role | None:
+def _role(text: str, tag: _Tag, last: _Tag) -> MarkupRole | None:
     """None for a tag that ends a block."""
     if tag.name in ("", "wbr"):
-        return Role.POINT
+        return MarkupRole.POINT
     if tag.name == "br":
-        return Role.BREAK
+        return MarkupRole.BREAK
     if tag.name == "sup" and last is not tag:
         return raised_role(text[max(0, tag.start - 3) : tag.start])
     if tag.name in _FIXED or (tag.name in _MARKING and last is not tag):
-        return Role.FIXED
+        return MarkupRole.FIXED
     if tag.name in _MARKING:
-        return Role.CLOSING if tag.closes else Role.POINT if tag.empty else Role.OPENING
+        return (
+            MarkupRole.CLOSING
+            if tag.closes
+            else MarkupRole.POINT
+            if tag.empty
+            else MarkupRole.OPENING
+        )
     return None
 
 
@@ -310,7 +318,7 @@ def _text_spans(text: str, start: int, end: int) -> Iterator[Span]:
         if code:
             # A statement, such as a loop's start, must stay around what it holds.
             is_value = code[0].startswith(("{{", "<%=", "<?=", "{% trans", "{% url"))
-            yield Span(*code.span(), Role.FIXED if is_value else Role.BREAK)
+            yield Span(*code.span(), MarkupRole.FIXED if is_value else MarkupRole.BREAK)
             done = code.end()
 
 
@@ -318,12 +326,17 @@ def entities(text: str, start: int, end: int) -> Iterator[Span]:
     for found in _ENTITIES.finditer(text, start, end):
         plain = html.unescape(found[0])
         known = len(plain) == 1
-        yield Span(*found.span(), Role.TEXT if known else Role.FIXED, plain * known)
+        yield Span(*found.span(), MarkupRole.TEXT if known else MarkupRole.FIXED, plain * known)
 
 
 def _attribute_blocks(text: str, tag: _Tag, syntax: Syntax) -> Iterator[ProseBlock]:
     named = tag.attributes.get("name") or tag.attributes.get("property")
-    shown = ("content",) if tag.name == "meta" and named in _SHOWN_META else _SHOWN_ATTRIBUTES
+    shown: tuple[str, ...] = (
+        ("content",) if tag.name == "meta" and named in _SHOWN_META else _SHOWN_ATTRIBUTES
+    )
+    if tag.name == "input" and tag.attributes.get("type") in ("submit", "button", "reset"):
+        # With a name, the value is also what the form sends.
+        shown += ("value",) * ("name" not in tag.attributes)
     if tag.name in ("link", "style") or tag.attributes.keys().isdisjoint(shown):
         return
     quoted = replace(
@@ -333,20 +346,26 @@ def _attribute_blocks(text: str, tag: _Tag, syntax: Syntax) -> Iterator[ProseBlo
         if found[1].lower() in shown and (found[2] or found[3]):
             start, end = found.span(2 if found[2] else 3)
             # One word, or a kind and a path as in "struct std::vec::Vec", names something.
-            if re.search(r"\w \w", text[start:end]) and "::" not in text[start:end]:
+            if (found[1] == "value" or re.search(r"\w \w", text[start:end])) and "::" not in text[
+                start:end
+            ]:
                 yield sliced(text, start, end, _text_spans(text, start, end), True, quoted)
 
 
 def _with_links_apart(text: str, start: int, end: int, spans: list[Span]) -> list[Span]:
     """Links with no word between them are a menu, and no sentence."""
     result, depth, done = [], 0, start
-    for span in [*spans, Span(end, end, Role.BREAK)]:
+    for span in [*spans, Span(end, end, MarkupRole.BREAK)]:
         if depth <= 0 and _LETTER.search(text, done, span.start):
             return spans
         found = _TAG_NAME.match(text, span.start, span.end)
-        if found and found[2].lower() == "a" and span.role in (Role.OPENING, Role.CLOSING):
+        if (
+            found
+            and found[2].lower() == "a"
+            and span.role in (MarkupRole.OPENING, MarkupRole.CLOSING)
+        ):
             depth += -1 if found[1] else 1
-            result.append(span._replace(role=Role.BREAK))
+            result.append(span._replace(role=MarkupRole.BREAK))
         else:
             result.append(span)
         done = span.end

@@ -13,19 +13,10 @@ from pylatexenc.latexencode import unicode_to_latex
 from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import ProseBlock, Span, Syntax, sliced
 from headlong.editing.formats import latex_macros as macros
-from headlong.editing.formats.base import MAX_NESTING, Format, too_deep, with_line_feeds
-from headlong.editing.words import Role
+from headlong.editing.formats import latex_masks
+from headlong.editing.formats.base import Format
+from headlong.editing.words import MarkupRole
 
-# In one search, since each may hold what would start another.
-_UNPARSED = re.compile(
-    rf"""(?P<comment>%[^\n]*)
-    | (?P<verbatim>\\begin\{{(?P<name>{macros.VERBATIM})\}}(?:.*?\\end\{{(?P=name)\}}|.*))
-    | (?P<inline>\\(?:verb\*?|lstinline(?:\[[^\]\n]*\])?)(?P<sign>[^\w\s{{\[])[^\n]*?(?P=sign)
-        | \\(?:url|path|nolinkurl|lstinline)\{{[^{{}}\n]*\}})
-    | \\href\{{(?P<address>[^{{}}\n]*)\}}
-    | \\(?P<bound>begin|end)(?![A-Za-z]) | \\.""",
-    re.VERBOSE | re.DOTALL,
-)
 _IN_CHARACTERS = re.compile(r"(?P<end>\n[ \t]*\n\s*|&)|---?|``|''|~|[#^]")
 _LIGATURES = {"--": "\u2013", "---": "\u2014", "``": "\u201c", "''": "\u201d", "~": " "}
 _ESCAPES = str.maketrans({sign: f"\\{sign}" for sign in "%&$#_{}"} | {"^": "\\^{}", "\u00a0": "~"})
@@ -34,13 +25,16 @@ _LETTER = re.compile(r"[^\W\d_]")
 _BODY = "\\BEGIN{document}"
 _COMMENT = re.compile(r"%[^\n]*(?:\n[ \t]*)?")
 _SPACE = re.compile(r"[ \t]*(?:\n[ \t]*)?")
-# Of a definition, unless a further argument follows.
-_LINE_END = re.compile(r"\n(?![ \t]*\{)")
+# A line's end, unless a further argument follows, or else prose after the last argument.
+_DEFINITION_END = re.compile(r"\n(?![ \t]*\{)|(?<=\})(?=[ \t]+[A-Za-z])")
 _BRACKETED = r"\[(?:[^][{}]|\{[^{}]{0,400}\}){0,400}\]"
 # The last is an overlay of beamer.
 _OPTION = re.compile(rf"\*|{_BRACKETED}|<[\d+-][\d,+-]{{0,20}}>")
 _SPACED_OPTION = re.compile(rf"[ \t]*(?:{_OPTION.pattern})")
-_LABEL = re.compile(r"\\(?:item|caption|chapter|(?:sub)*section)\s*\[([^][{}\\$%~&]{4,})\]")
+_LABEL = re.compile(
+    r"\\(?:item|caption|chapter|(?:sub)*section|BEGIN\{(?:theorem|thm|lemma|definition|proposition"
+    r"|corollary|example|remark|proof|exercise)\*?\})\s*\[([^][{}\\$%~&]{4,})\]"
+)
 _CHARACTER = re.compile(
     r"""\\(?:['`^"~=.](?:\{\\?[A-Za-z]\}|[A-Za-z]|\\i\b(?:\{\}| )?)|[cvuHkr](?:\{[A-Za-z]\})"""
     rf"|[%&$#_]|(?:{macros.LETTERS})(?![A-Za-z])(?:\{{\}}| )?|l?dots(?![A-Za-z])(?:\{{\}})?)"
@@ -50,8 +44,7 @@ _LEGACY_INPUT = re.compile(r"\\usepackage\[(?!utf8)\w+\]\{inputenc\}")
 
 class Latex(Format):
     def read(self, text: str) -> Iterator[ProseBlock]:
-        masked = _UNPARSED.sub(_mask, with_line_feeds(text))
-        _check_nesting(text, masked)
+        masked = latex_masks.masked(text)
         # With no macro known, arguments come as the groups that follow it.
         walker = latexwalker.LatexWalker(masked, macrospec.LatexContextDb(), tolerant_parsing=True)
         try:
@@ -80,26 +73,6 @@ class Latex(Format):
         return bool(_LEGACY_INPUT.search(self.text))
 
 
-def _mask(found: re.Match[str]) -> str:
-    """Of the same length. Environments become macros, since definitions hold halves of them."""
-    size = len(found[0])
-    if found["verbatim"]:
-        return "\\item" + " " * (size - 5)
-    if found["inline"]:
-        return "\\cs{" + " " * (size - 5) + "}"
-    if found["address"]:
-        return "\\href{" + " " * (size - 7) + "}"
-    return found[0].upper() if found["bound"] else found[0]
-
-
-def _check_nesting(text: str, masked: str) -> None:
-    depth = 0
-    for found in re.finditer(r"%.*|\\.|[{}]", masked):
-        depth = max(0, depth + (found[0] == "{") - (found[0] == "}"))
-        if depth > MAX_NESTING:
-            raise too_deep(text, found.start())
-
-
 def _is(node: Any, kind: str) -> bool:
     return type(node).__name__ == f"Latex{kind}Node"
 
@@ -123,7 +96,7 @@ class _BlockReader:
         bounds = [at for at, node in enumerate(nodes) if self._text.startswith(_BODY, node.pos)]
         body = bounds[0] if bounds else 0
         for at, node in enumerate(nodes[:body]):
-            if _is(node, "Macro") and node.macroname in ("title", "subtitle"):
+            if _is(node, "Macro") and node.macroname in ("title", "subtitle", "abstract"):
                 self._start = node.pos
                 self._macro(nodes, at)
         self._start = self._done = nodes[body].pos if nodes else 0
@@ -146,7 +119,7 @@ class _BlockReader:
             elif node.displaytype == "display":
                 self._end_block(start, end, fragment=True)
             else:
-                self._add(start, end, Role.FIXED)
+                self._add(start, end, MarkupRole.FIXED)
 
     def _characters(self, start: int, end: int) -> None:
         for found in _IN_CHARACTERS.finditer(self._text, start, end):
@@ -154,9 +127,9 @@ class _BlockReader:
                 self._end_block(*found.span(), fragment=found[0] == "&")
                 self._fragment = found[0] == "&"
             elif plain := _LIGATURES.get(found[0]):
-                self._add(*found.span(), Role.TEXT, plain)
+                self._add(*found.span(), MarkupRole.TEXT, plain)
             else:
-                self._add(*found.span(), Role.FIXED)
+                self._add(*found.span(), MarkupRole.FIXED)
 
     def _comment(self, start: int) -> None:
         found = _COMMENT.match(self._text, start)
@@ -164,32 +137,32 @@ class _BlockReader:
         if self._text.startswith("\n", found.end()):
             self._end_block(*found.span())
         else:
-            self._add(*found.span(), Role.POINT)
+            self._add(*found.span(), MarkupRole.POINT)
 
     def _group(self, node: Any, start: int) -> None:
         """`start` is that of the macro, if the group is its argument."""
         end, first = node.pos + node.len, next(iter(node.nodelist), None)
         if getattr(first, "macroname", None) in macros.CODE_SWITCHES:
-            self._add(start, end, Role.FIXED)
+            self._add(start, end, MarkupRole.FIXED)
         elif start == node.pos and (found := _CHARACTER.fullmatch(self._text, start + 1, end - 1)):
-            self._add(start, end, Role.TEXT, _character(found[0]))
+            self._add(start, end, MarkupRole.TEXT, _character(found[0]))
         elif not node.nodelist:
-            self._add(start, end, Role.POINT)
+            self._add(start, end, MarkupRole.POINT)
         else:
-            self._add(start, node.pos + 1, Role.OPENING)
+            self._add(start, node.pos + 1, MarkupRole.OPENING)
             self._walk(node.nodelist)
             if self._text[end - 1] == "}" and self._done < end:
-                self._add(end - 1, end, Role.CLOSING)
+                self._add(end - 1, end, MarkupRole.CLOSING)
 
     def _macro(self, nodes: Sequence[Any], at: int) -> None:
         node = nodes[at]
         name, start, after = node.macroname, node.pos, node.pos + node.len
         if found := _CHARACTER.match(self._text, start):
-            self._add(*found.span(), Role.TEXT, _character(found[0]))
+            self._add(*found.span(), MarkupRole.TEXT, _character(found[0]))
         elif name in macros.SPACES:
-            self._add(start, start + 1 + len(name), Role.TEXT, " ")
+            self._add(start, start + 1 + len(name), MarkupRole.TEXT, " ")
         elif name in macros.SWITCHES:
-            self._add(start, after, Role.POINT)
+            self._add(start, after, MarkupRole.POINT)
         elif name in ("BEGIN", "END"):
             self._environment(nodes, at)
         elif macros.DEFINING.fullmatch(name) and name not in macros.ENDING | macros.BREAKING:
@@ -205,19 +178,18 @@ class _BlockReader:
         elif name in macros.HEADING or name in macros.ENDING:
             self._end_block(start, end)
             self._fragment = name == "item"
-            if found := _LABEL.match(self._text, start, end):
-                self.blocks.append(sliced(self._text, *found.span(1), [], True, self._syntax))
+            self._label(start, end)
             self._nested(groups[-1:] if name in macros.HEADING else [], fragment=True)
         elif name in macros.BREAKING or name in macros.UNSEEN:
-            self._add(start, end, Role.BREAK if name in macros.BREAKING else Role.POINT)
+            self._add(start, end, MarkupRole.BREAK if name in macros.BREAKING else MarkupRole.POINT)
         elif name in macros.NOTES:
-            self._add(start, end, Role.POINT, anchored=self._nested(groups, fragment=False))
+            self._add(start, end, MarkupRole.POINT, anchored=self._nested(groups, fragment=False))
         else:
             # The document's own macros may hold anything. Only a run of words is taken for prose.
             known = macros.CODE.fullmatch(name)
             prose = [g for g in groups if not known and _SENTENCE.search(g.latex_verbatim())]
             plain = name if name.endswith("TeX") else ""
-            self._add(start, end, Role.FIXED, plain, self._nested(prose, fragment=True))
+            self._add(start, end, MarkupRole.FIXED, plain, self._nested(prose, fragment=True))
 
     def _arguments(
         self, nodes: Sequence[Any], at: int, count: int | None, bare: bool = False
@@ -253,14 +225,14 @@ class _BlockReader:
             end = len(self._text)
         self._end_block(start, end, fragment=opens)
         self._fragment = name in macros.TABLES and opens
+        self._label(start, end)
         self._nested(groups[1:] if name.endswith(("frame", "block")) else [], fragment=True)
 
     def _definition(self, nodes: Sequence[Any], at: int) -> None:
-        """It goes on to the end of the line in which its last group ends."""
         end = nodes[at].pos
         for node in (nodes[later] for later in range(at, len(nodes))):
             end = node.pos + node.len
-            if found := _is(node, "Chars") and _LINE_END.search(self._text, node.pos, end):
+            if found := _is(node, "Chars") and _DEFINITION_END.search(self._text, node.pos, end):
                 end = found.start()
                 break
             if (
@@ -270,6 +242,10 @@ class _BlockReader:
             ):
                 break
         self._end_block(nodes[at].pos, end)
+
+    def _label(self, start: int, end: int) -> None:
+        if found := _LABEL.match(self._text, start, end):
+            self.blocks.append(sliced(self._text, *found.span(1), [], True, self._syntax))
 
     def _nested(self, groups: Sequence[Any], fragment: bool) -> bool:
         """Reads each as a text of its own, and returns whether any has prose."""
@@ -283,7 +259,7 @@ class _BlockReader:
         return len(self.blocks) > before
 
     def _add(
-        self, start: int, end: int, role: Role, plain: str = "", anchored: bool = False
+        self, start: int, end: int, role: MarkupRole, plain: str = "", anchored: bool = False
     ) -> None:
         self._spans.append(Span(start, end, role, plain, anchored))
         self._done = end

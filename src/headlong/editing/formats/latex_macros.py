@@ -51,10 +51,10 @@ SPACES = frozenset(" \n\t,;") | {"quad", "qquad", "space", "thinspace"}
 
 # Their content is not read as LaTeX at all.
 VERBATIM = (
-    r"[A-Za-z]*[vV]erbatim\*?|lstlisting|minted|comment|filecontents\*?|alltt|macrocode|S?input"
+    r"[A-Za-z]*[vV]erbatim\*?|lstlisting|minted|comment|filecontents\*?|alltt|[a-z]*code\*?|S?input"
 )
 NO_PROSE = re.compile(
-    r"(?:equation|(?:fl)?align(?:at)?|gather|multline|eqnarray|displaymath|math|array|tikz\w*"
+    r"(?:\w*(?:equations?|eqnarray|math)|\w*align(?:at)?|gather|multline|empheq|d?array|tikz\w*"
     r"|picture|pspicture|algorithmic|thebibliography|tabbing|CCSXML|otherlanguage)\*?"
 )
 # The number of their arguments in braces, where those may be set off by a space.

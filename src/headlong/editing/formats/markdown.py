@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
+from urllib.parse import unquote
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline
 
 from headlong.editing.blocks import Excerpt, ProseBlock, Span, Syntax, apart
-from headlong.editing.formats.base import MAX_NESTING, too_deep
+from headlong.editing.formats.base import MAX_NESTING, Splice, too_deep
 from headlong.editing.formats.directives import are_directives, marker_length
 from headlong.editing.formats.html import inline_role, markup_blocks
 from headlong.editing.formats.plain import (
@@ -21,13 +22,15 @@ from headlong.editing.formats.plain import (
     fixed_spans,
     hard_breaks,
 )
-from headlong.editing.words import LINE_END, Role, Word
+from headlong.editing.words import LINE_END, MarkupRole, Word
 
 _MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 _LIKE_ITS_START = dict.fromkeys("`!<&\\${", "(x)") | {"[": "[x](y)"}
 _CODE_IN_TAGS = re.compile(r"<(code|kbd|samp|var|tt|script|style)\b.{0,2000}?</\1>", re.DOTALL)
 # One that has no markup of its own, and is no label of a definition.
 _IMAGE_TEXT = re.compile(r"!\[([^][*`<&\\]+ [^][*`<&\\]+)\]\(")
+_OWN_LINK = re.compile(r"""(?:\]\(|\]: |href=")#([^\s)"]+)""")
+_HEADING = re.compile(r"#{1,6}[ \t]([^\r\n]*)")
 
 
 def block_parser() -> MarkdownIt:
@@ -43,6 +46,20 @@ class Markdown(PlainText):
 
     def read(self, text: str) -> Iterator[ProseBlock]:
         return markdown_blocks(text)
+
+    def companions(self, splices: Sequence[Splice]) -> Iterator[Splice]:
+        """A heading that the document links to keeps its old name, as an anchor above it."""
+        linked = {unquote(name).lower() for name in _OWN_LINK.findall(self.text)}
+        for line in self.by_line(splices) if linked else ():
+            start = self.line_starts[line]
+            if heading := _HEADING.match(self.text, start):
+                name = re.sub(r"[^\w -]", "", heading[1].strip(" #").lower()).replace(" ", "-")
+                if name in linked:
+                    end = self.line_end
+                    lead = end * bool(
+                        line and self.text[self.line_starts[line - 1] : start].strip()
+                    )
+                    yield Splice(start, start, f'{lead}<a id="{name}"></a>{end}{end}')
 
 
 def markdown_blocks(text: str, parser: MarkdownIt = _BLOCK_PARSER) -> Iterator[ProseBlock]:
@@ -150,7 +167,7 @@ class _InlineReader:
             stop = start + 1 if state.pos > len(content) else min(state.pos, end)
             text = content[start:stop]
             if char == "\\" and text[1:2] == "\n":
-                yield Span(start, start + 1, Role.BREAK)
+                yield Span(start, start + 1, MarkupRole.BREAK)
             elif len(text) > 1 and char in "`[!<&\\" and text.strip("`"):
                 yield from self._markup(start, stop)
             start = stop
@@ -158,10 +175,10 @@ class _InlineReader:
     def _emphasis(self, start: int, length: int, opens: bool, closes: bool) -> Iterator[Span]:
         sign = self._content[start]
         if opens and not (closes and sign in self._open_signs):
-            role = Role.OPENING
+            role = MarkupRole.OPENING
             self._open_signs.add(sign)
         else:
-            role = Role.CLOSING
+            role = MarkupRole.CLOSING
             self._open_signs.discard(sign)
         return (Span(at, at + 1, role, tentative=True) for at in range(start, start + length))
 
@@ -172,9 +189,9 @@ class _InlineReader:
             label_end = _MARKDOWN.helpers.parseLinkLabel(self._state, start, False)
             # The text of [name] or [name][] is also the name of its definition.
             if start + 1 < label_end and content[label_end + 1 : end] not in ("", "[]"):
-                yield Span(start, start + 1, Role.OPENING)
+                yield Span(start, start + 1, MarkupRole.OPENING)
                 yield from self.spans(start + 1, label_end)
-                yield Span(label_end, end, Role.CLOSING)
+                yield Span(label_end, end, MarkupRole.CLOSING)
                 return
         tokens = _MARKDOWN.parseInline(content[start:end], self._environment)[0].children or []
         if [token.type for token in tokens] == ["html_inline"]:
@@ -185,7 +202,7 @@ class _InlineReader:
             for one in tokens
         )
         has_text = bool(_IMAGE_TEXT.match(content, start, end))
-        yield Span(start, end, Role.FIXED, html.unescape("".join(read)), anchored=has_text)
+        yield Span(start, end, MarkupRole.FIXED, html.unescape("".join(read)), anchored=has_text)
 
 
 def _same_structure(environment: dict[str, Any], old: Sequence[Word], new: Sequence[Word]) -> bool:

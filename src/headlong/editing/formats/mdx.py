@@ -23,12 +23,16 @@ _IN_SCRIPT = re.compile(
     | (?<!\w)'(?:[^'\\\r\n]|\\.)*' | [][{}()] | (?P<blank>(?:\r\n|\r(?!\n)|\n)[ \t]*(?=[\r\n]))""",
     re.VERBOSE | re.DOTALL,
 )
+# An admonition with a title, which then reads as a heading.
+_TITLED = re.compile(r"(?<![^\r\n]):::+\w+ +(?=[A-Z])")
 _IN_TAG = re.compile(r""""[^"]*"|'[^']*'|[{>]""")
 
 
 class Mdx(Format):
     def read(self, text: str) -> Iterator[ProseBlock]:
-        return markdown_blocks(_masked(text), _PARSER)
+        return markdown_blocks(
+            _TITLED.sub(lambda found: "#".ljust(len(found[0])), _masked(text)), _PARSER
+        )
 
 
 def _masked(text: str) -> str:

@@ -10,7 +10,7 @@ from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import Excerpt, ProseBlock, Span
 from headlong.editing.formats.base import Format
 from headlong.editing.formats.markdown import markdown_blocks
-from headlong.editing.words import Role
+from headlong.editing.words import MarkupRole
 
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _TOKEN = re.compile(rf"({_STRING})(\s*:)?|[][{{}}]")
@@ -33,7 +33,9 @@ class Notebook(Format):
             if cell.is_markdown and cell.strings:
                 raw = Excerpt.of(text, cell.strings[0][0] + 1, cell.strings[-1][1] - 1)
                 source = raw.decoded(
-                    Span(*one.span(), Role.TEXT, "" if one[0][0] == '"' else _unescaped(one[0]))
+                    Span(
+                        *one.span(), MarkupRole.TEXT, "" if one[0][0] == '"' else _unescaped(one[0])
+                    )
                     for one in _ESCAPE.finditer(raw.text)
                 )
                 for block in markdown_blocks(source.text):

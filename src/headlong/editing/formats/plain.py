@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from headlong.editing.blocks import Excerpt, ProseBlock, Span, apart
 from headlong.editing.formats.base import Format
 from headlong.editing.formats.directives import TIMESTAMP, are_directives
-from headlong.editing.words import LINE_END, Role, split_lines
+from headlong.editing.words import LINE_END, MarkupRole, split_lines
 
 _FRONT_MATTER = re.compile(
     r"(---|\+\+\+)[ \t]*(?:\r\n|\r|\n)(?=\s*(?:[\w\"'][\w\"' .-]{0,80}[:=]|[#\[{]|- |\1))"
@@ -71,7 +71,7 @@ def plain_block(text: str, lines: Sequence[tuple[int, int]], fragment: bool) -> 
 
 
 def fixed_spans(pattern: re.Pattern[str], text: str) -> list[Span]:
-    return [Span(*found.span(), Role.FIXED, found[0]) for found in pattern.finditer(text)]
+    return [Span(*found.span(), MarkupRole.FIXED, found[0]) for found in pattern.finditer(text)]
 
 
 def hard_breaks(text: str, lines: Sequence[tuple[int, int]]) -> Iterator[Span]:
@@ -80,7 +80,7 @@ def hard_breaks(text: str, lines: Sequence[tuple[int, int]]) -> Iterator[Span]:
     for (start, end), (following, _) in pairwise(lines):
         offset += end - start + 1
         if (line_end := LINE_END.search(text, end, following)) and line_end.start() >= end + 2:
-            yield Span(offset, offset + 1, Role.BREAK)
+            yield Span(offset, offset + 1, MarkupRole.BREAK)
 
 
 def _first_words(text: str, span: tuple[int, int]) -> tuple[int, int] | None:

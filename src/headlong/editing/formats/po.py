@@ -10,18 +10,22 @@ from functools import cached_property
 
 from babel import Locale, UnknownLocaleError
 from babel.messages.plurals import get_plural
-from babel.messages.pofile import PoFileError, normalize, read_po
+from babel.messages.pofile import PoFileError, read_po
 
 from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import Excerpt, ProseBlock, Span
 from headlong.editing.formats.base import Format, Saved, Splice, in_order, spliced
 from headlong.editing.formats.strings import string_blocks
-from headlong.editing.words import LINE_END, Role, line_starts, split_lines
+from headlong.editing.words import MarkupRole, line_starts, split_lines
 
 _LINE = re.compile(r'\s*(msgctxt|msgid_plural|msgid|msgstr(?:\[\d+\])?)?\s*"((?:[^"\\]|\\.)*)"\s*$')
 # The last is what stands between two lines of one string.
-_ESCAPE = re.compile(r'\\(.)|"\s*"')
-_CONTROLS = {"n": "\n", "t": "\t", "r": "\r", '"': '"', "\\": "\\"}
+_ESCAPE = re.compile(r'\\([0-7]{1,3}|x[0-9A-Fa-f]{1,2}|.)|"\s*"')
+_CONTROLS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
+# Up to a line feed, or to the last space within gettext's width.
+_WRAPPED = re.compile(
+    r"(?:[^\\]|\\[^n]){0,76}(?:\\n|$)|(?:[^\\]|\\[^n]){1,76} |(?:[^\\ ]|\\.)+ ?| "
+)
 
 
 @dataclass
@@ -80,7 +84,7 @@ class Catalogue(Format):
                 for start, end in entry.sources:
                     own = ordered[bisect_left(starts, start) : bisect_left(starts, end + 1)]
                     raw = spliced(self.text, own, start, end)
-                    forms.append(_string(raw, (0, len(raw))).text)
+                    forms.append(_joined(raw))
                 first, last = entry.sources[0][0], entry.sources[-1][1]
                 failed = bisect_left(marked, first) < bisect_left(marked, last + 1)
                 filled += self._filled(entry, forms, failed)
@@ -94,16 +98,17 @@ class Catalogue(Format):
             # English has no model for a third form, so a translator must see to it.
             failed |= count > len(forms)
             forms = [forms[1]] if count == 1 else [forms[0], *[forms[1]] * (count - 1)]
-        strings = [normalize(form).replace("\n", self._line_end) for form in forms]
-        later = (f"{self._line_end}msgstr[{n}] {one}" for n, one in enumerate(strings[1:], 1))
+        strings = [self._quoted(form) for form in forms]
+        later = (f"{self.line_end}msgstr[{n}] {one}" for n, one in enumerate(strings[1:], 1))
         yield Splice(start, end, strings[0] + "".join(later))
         if failed and "fuzzy" not in (entry.flags or ""):
-            flag = f"#, fuzzy{self._line_end}" if entry.flags is None else " fuzzy,"
+            flag = f"#, fuzzy{self.line_end}" if entry.flags is None else " fuzzy,"
             yield Splice(entry.flags_at, entry.flags_at, flag)
 
     def _with_language(self, header: _Entry) -> Splice:
         start, end = header.targets[0]
         fields = re.sub(r"charset=[\w-]+", "charset=UTF-8", self._header)
+        fields += "\n" * (fields[-1:] not in "\n")
         wanted = {"Language": self._locale, "Plural-Forms": get_plural(self._plurals).plural_forms}
         for name, value in wanted.items():
             found = re.search(rf"^{name}:(.*)\n", fields, re.MULTILINE)
@@ -113,7 +118,11 @@ class Catalogue(Format):
                 fields = fields.replace(found[0], f"{name}: {value}\n")
         if fields == self._header:
             return Splice(start, start, "")
-        return Splice(start - 1, end + 1, normalize(fields).replace("\n", self._line_end))
+        return Splice(start - 1, end + 1, self._quoted(_escaped(fields).replace("\n", "\\n")))
+
+    def _quoted(self, escaped: str) -> str:
+        lines = list(filter(None, _WRAPPED.findall(escaped)))
+        return self.line_end.join(f'"{line}"' for line in [""] * (len(lines) != 1) + lines)
 
     def _check_language(self) -> None:
         found = re.search(r"^Language: *([a-z]+)", self._header, re.MULTILINE)
@@ -148,11 +157,6 @@ class Catalogue(Format):
         headers = (entry for entry in self._entries if _is_header(self.text, entry))
         return next((_string(self.text, entry.targets[0]).text for entry in headers), "")
 
-    @cached_property
-    def _line_end(self) -> str:
-        found = LINE_END.search(self.text)
-        return found[0] if found else "\n"
-
 
 def _entries(text: str) -> list[_Entry]:
     """Babel keeps no places, and does not write a catalogue as it was."""
@@ -180,9 +184,21 @@ def _entries(text: str) -> list[_Entry]:
 def _string(text: str, place: tuple[int, int]) -> Excerpt:
     raw = Excerpt.of(text, *place)
     return raw.decoded(
-        Span(*found.span(), Role.TEXT, _CONTROLS.get(found[1], found[0]) if found[1] else "")
+        Span(*found.span(), MarkupRole.TEXT, _unescaped(found[1]) if found[1] else "")
         for found in _ESCAPE.finditer(raw.text)
     )
+
+
+def _unescaped(escape: str) -> str:
+    """A byte beyond ASCII is only part of a character, and reads as one that stays."""
+    if escape[0] in "01234567" or len(escape) > 1:
+        code = int(escape[1:], 16) if escape[0] == "x" else int(escape, 8)
+        return chr(code) if 0 < code < 0x80 else "\N{OBJECT REPLACEMENT CHARACTER}"
+    return _CONTROLS.get(escape, escape)
+
+
+def _joined(raw: str) -> str:
+    return _ESCAPE.sub(lambda found: found[0] if found[1] else "", raw)
 
 
 def _is_empty(text: str, places: Sequence[tuple[int, int]]) -> bool:

@@ -7,7 +7,7 @@ its order, so the anchors cut a paragraph into the same stretches before and aft
 import io
 import re
 from abc import abstractmethod
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from typing import NamedTuple
 from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import Excerpt, ProseBlock, Span
 from headlong.editing.formats.base import Format, Position, Purpose, Saved, Splice, spliced
-from headlong.editing.words import Role
+from headlong.editing.words import MarkupRole
 from headlong.files.document import Document
 from headlong.files.package import Element, Package
 
@@ -39,7 +39,7 @@ class Styled(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    role: Role
+    role: MarkupRole
     plain: str = ""
 
 
@@ -88,11 +88,11 @@ class ParagraphBuilder:
                     parts.append((f"{_ANCHOR}{_digits(anchors)}{plain}{_END}", anchor, True))
                     anchors += 1
                 continue
-            parts += [(f"{_STYLE}{_digits(number)}{_END}", Anchor(Role.OPENING), False)] * bool(
-                number
-            )
+            parts += [
+                (f"{_STYLE}{_digits(number)}{_END}", Anchor(MarkupRole.OPENING), False)
+            ] * bool(number)
             parts.append(("".join(str(text) for text, _ in run), None, False))
-            parts += [(_PLAIN, Anchor(Role.CLOSING), False)] * bool(number)
+            parts += [(_PLAIN, Anchor(MarkupRole.CLOSING), False)] * bool(number)
         starts = accumulate((len(text) for text, *_ in parts), initial=0)
         spans = [
             Span(start, start + len(text), *mark, anchored)
@@ -164,11 +164,16 @@ class OfficeDocument(Format):
 
     def position(self, offset: int) -> Position:
         at = bisect_right(self._starts, offset) - 1
-        column = len(self.visible(self.text[self._starts[at] : offset])) + 1
+        first, last = (bisect_left(self._hidden, one) for one in (self._starts[at], offset))
+        column = offset - self._starts[at] - (last - first) + 1
         return self.paragraphs[at].position._replace(column=column)
 
     def text_at(self, part: str, line: int) -> str:
         return self.visible(self._by_position[Position(line, 1, part)].text)
+
+    @cached_property
+    def _hidden(self) -> list[int]:
+        return [found.start() for found in NONCHARACTERS.finditer(self.text)]
 
     @cached_property
     def _by_position(self) -> dict[Position, RichParagraph]:

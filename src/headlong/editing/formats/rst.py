@@ -14,7 +14,7 @@ from headlong.editing.blocks import Excerpt, ProseBlock, Span, Syntax, apart
 from headlong.editing.formats import rst_tables
 from headlong.editing.formats.base import Format, Splice, spliced
 from headlong.editing.formats.rst_directives import as_notes
-from headlong.editing.words import LINE_END, Role, line_starts, split_lines
+from headlong.editing.words import MarkupRole, line_starts, split_lines
 
 _SYNTAX = Syntax(needs_spaces=True)
 _PROSE = (nodes.paragraph, nodes.title, nodes.term, nodes.line, nodes.attribution)
@@ -41,7 +41,7 @@ class _Inline(NamedTuple):
     node: nodes.inline
 
 
-class _Recorder:
+class _InlineRecorder:
     """The document's tree has no places, but each text comes by here with its line."""
 
     def __init__(self) -> None:
@@ -75,9 +75,7 @@ class ReStructuredText(Format):
                 yield ProseBlock(excerpt, marks, fragment or heading, _SYNTAX)
 
     def companions(self, splices: Sequence[Splice]) -> Iterator[Splice]:
-        by_line = defaultdict[int, list[Splice]](list)
-        for splice in splices:
-            by_line[self.position(splice.start).line - 1].append(splice)
+        by_line = self.by_line(splices)
         lines, starts = split_lines(self.text), self.line_starts
         yield from rst_tables.realigned(lines, starts, by_line)
         for line, own in by_line.items():
@@ -93,7 +91,7 @@ class ReStructuredText(Format):
             return
         # A heading is also a target, which references name by its old text.
         if (old := _name(lines[line])) in self._names:
-            end = LINE_END.findall(lines[line])[0]
+            end = self.line_end
             yield Splice(starts[first], starts[first], f".. _`{old}`:{end}{end}")
         new = spliced(self.text, own, starts[line], starts[line + 1]).rstrip()
         width, was = utils.column_width(new), utils.column_width(lines[line].rstrip())
@@ -112,7 +110,7 @@ def _inlines(lines: list[str]) -> list[_Inline]:
     settings.report_level = settings.halt_level = 5
     settings.file_insertion_enabled = settings.raw_enabled = False
     settings.line_length_limit = 2**31
-    recorder: Any = _Recorder()
+    recorder: Any = _InlineRecorder()
     try:
         Parser(inliner=recorder).parse("\n".join(lines), utils.new_document("", settings))
     except RecursionError:
@@ -186,22 +184,24 @@ def _spans(inline: _Inline, names: set[str], in_table: bool) -> Iterator[Span]:
         done = at + len(source)
         inner = _EMPHASIS.fullmatch(source) or _LINK_TEXT.fullmatch(source)
         if inner and not (isinstance(node, nodes.reference) and _name(inner[1]) in names):
-            yield Span(at, at + inner.start(1), Role.OPENING)
+            yield Span(at, at + inner.start(1), MarkupRole.OPENING)
             yield from _escapes(text, at + inner.start(1), at + inner.end(1))
-            yield Span(at + inner.end(1), done, Role.CLOSING)
+            yield Span(at + inner.end(1), done, MarkupRole.CLOSING)
         else:
             read = node.astext().partition(" <")[0].lstrip("~!")
             is_note = isinstance(node, nodes.footnote_reference | nodes.citation_reference)
-            yield Span(at, done, Role.FIXED, "" if is_note else read)
+            yield Span(at, done, MarkupRole.FIXED, "" if is_note else read)
     yield from _escapes(text, done, len(text))
     # Other cells stand between the lines of this one.
     for found in re.finditer("\n", text) if in_table else ():
-        yield Span(*found.span(), Role.TEXT, "\n", anchored=True)
+        yield Span(*found.span(), MarkupRole.TEXT, "\n", anchored=True)
 
 
 def _escapes(text: str, start: int, end: int) -> Iterator[Span]:
     for found in _ESCAPE.finditer(text, start, end):
-        yield Span(*found.span(), Role.POINT if found[1].isspace() else Role.FIXED, found[1])
+        yield Span(
+            *found.span(), MarkupRole.POINT if found[1].isspace() else MarkupRole.FIXED, found[1]
+        )
 
 
 def _referenced_names(text: str) -> set[str]:

@@ -4,6 +4,7 @@ docutils lacks those of Sphinx, and would run its own, which read files and defi
 """
 
 import re
+from collections.abc import Iterator
 
 _DIRECTIVE = re.compile(r"(\s*(?:(?:[-*+]|\d+\.|#\.) +)*)\.\. +([\w+.:-]+?) ?::(?: +(.*)|$)")
 _OPTION = re.compile(r"\s*:[\w -]+:(?:\s|$)")
@@ -24,8 +25,8 @@ _AFTER_VERSION = re.compile(r"version-?\w+|deprecated(-removed)?")
 
 def as_notes(lines: list[str]) -> list[str]:
     result, indent, arguments = [], None, False
-    for line in lines:
-        depth = len(line.expandtabs()) - len(line.expandtabs().lstrip())
+    for line in _without_terms(lines):
+        depth = _depth(line)
         if indent is not None and (not line.strip() or depth <= indent):
             indent = None
         if indent is not None and (arguments or _OPTION.match(line)):
@@ -45,3 +46,20 @@ def as_notes(lines: list[str]) -> list[str]:
         else:
             result.append(line)
     return result
+
+
+def _without_terms(lines: list[str]) -> Iterator[str]:
+    """A glossary's terms are also the names by which :term: finds them."""
+    glossary = terms = None
+    for line in lines:
+        if glossary is not None and line.strip():
+            terms = terms or _depth(line)
+            glossary = glossary if _depth(line) > glossary else None
+        is_term = glossary is not None and line.strip() and _depth(line) == terms
+        yield " " * _depth(line) + "``-``" if is_term and not _OPTION.match(line) else line
+        if (found := _DIRECTIVE.match(line)) and found[2] == "glossary":
+            glossary, terms = _depth(line), None
+
+
+def _depth(line: str) -> int:
+    return len(line.expandtabs()) - len(line.expandtabs().lstrip())

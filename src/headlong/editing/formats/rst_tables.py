@@ -15,7 +15,7 @@ _GRID_BORDER = re.compile(r"\s*\+(?:[-=]+\+)+\s*$")
 _SIMPLE_BORDER = re.compile(r"\s*=+(?: +=+)+\s*$")
 
 
-class _Cell(NamedTuple):
+class _CellLine(NamedTuple):
     """One line's part between two borders of columns."""
 
     # The borders, as columns on the screen.
@@ -78,7 +78,7 @@ def _borders(lines: Sequence[str], is_grid: bool) -> list[int]:
 
 def _cells(
     line: str, start: int, splices: list[Splice], borders: list[int], is_grid: bool
-) -> Iterator[_Cell]:
+) -> Iterator[_CellLine]:
     line = line.rstrip()
     columns = list(accumulate(map(column_width, line), initial=0))
     left, first = -1, 0
@@ -100,7 +100,7 @@ def _cells(
         filler = old[-1] if is_rule else "" if last else " "
         # The last column of a simple table has no limit.
         unlimited = not is_grid and border == borders[-1]
-        yield _Cell(left, border, start + end, padding, growth * (not unlimited), filler)
+        yield _CellLine(left, border, start + end, padding, growth * (not unlimited), filler)
         if last:
             return
         left, first = border, end + 1

@@ -11,7 +11,7 @@ from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import Excerpt, ProseBlock, Span, Syntax, apart
 from headlong.editing.formats.base import Format
 from headlong.editing.formats.html import entities
-from headlong.editing.words import Role, line_starts, split_lines
+from headlong.editing.words import MarkupRole, line_starts, split_lines
 
 _TIME = r"(?:(\d{1,4}):)?(\d\d?):(\d\d?)[.,:]\d{1,3}"
 _TIMING = re.compile(rf"\s*{_TIME}\s*-+>\s*{_TIME}")
@@ -86,14 +86,14 @@ def _block(text: str, cues: Sequence[_Cue], syntax: Syntax) -> ProseBlock:
     spans = list(entities(excerpt.text, 0, len(excerpt.text)))
     for found in _MARKUP.finditer(excerpt.text):
         if found["speaker"] or found["music"]:
-            role = Role.BREAK
+            role = MarkupRole.BREAK
         elif found["point"] or found["ruby"]:
-            role = Role.POINT if found["point"] else Role.FIXED
+            role = MarkupRole.POINT if found["point"] else MarkupRole.FIXED
         else:
-            role = Role.CLOSING if found["closes"] else Role.OPENING
+            role = MarkupRole.CLOSING if found["closes"] else MarkupRole.OPENING
         spans.append(Span(*found.span(), role))
     offset = 0
     for cue in cues[:-1]:
         offset += sum(end - start + 1 for start, end in cue.lines)
-        spans.append(Span(offset - 1, offset, Role.TEXT, "\n", anchored=True))
+        spans.append(Span(offset - 1, offset, MarkupRole.TEXT, "\n", anchored=True))
     return ProseBlock(excerpt, apart(spans), True, syntax)

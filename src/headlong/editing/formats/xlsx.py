@@ -21,7 +21,7 @@ from headlong.editing.formats.rich_text import (
     stretches,
 )
 from headlong.editing.formats.strings import string_blocks
-from headlong.editing.words import Role
+from headlong.editing.words import MarkupRole
 from headlong.files.columns import no_such_columns
 from headlong.files.headers import MAX_ROWS_ABOVE
 from headlong.files.package import XML_SPACE, Element, local_name
@@ -56,7 +56,8 @@ class Workbook(OfficeDocument):
             missing = {key: name for key, name in missing.items() if key not in keys}
             chosen = [column for column, key in enumerate(keys, 1) if key in wanted]
             for row, cells in rows[at + 1 :]:
-                for column in filter(cells.__contains__, chosen):
+                is_header = len(keys) > 1 and _texts(cells) == first[at]
+                for column in () if is_header else filter(cells.__contains__, chosen):
                     number, string = cells[column]
                     position = Position(row, 1, f"{title}!{get_column_letter(column)}{row}")
                     if not NONCHARACTERS.search(_text_of(string)):
@@ -68,7 +69,7 @@ class Workbook(OfficeDocument):
     def blocks_of(self, paragraph: RichParagraph, excerpt: Excerpt) -> Iterator[ProseBlock]:
         if not paragraph.spans and "_x" not in excerpt.text:
             return string_blocks(excerpt, str)
-        breaks = (Span(*one.span(), Role.BREAK) for one in _LINE_BREAK.finditer(excerpt.text))
+        breaks = (Span(*one.span(), MarkupRole.BREAK) for one in _LINE_BREAK.finditer(excerpt.text))
         return iter([ProseBlock(excerpt, apart([*paragraph.spans, *breaks]), True)])
 
     def rewritten(self, texts: dict[int, str]) -> dict[str, Element]:
