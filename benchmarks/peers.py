@@ -14,7 +14,6 @@ from benchmarks.peer_programs import OPENVINO_NGRAM, ctranslate2, gguf_file, lla
 from benchmarks.race import race
 from benchmarks.workloads import CHAT_3B, SMALL_CHAT, WORKLOADS, Workload, add_row_arguments
 from headlong.backends.machine import usable_cores
-from headlong.core.options import DEFAULT_BATCH_SIZE
 
 _NGRAMS = ["--spec-type", "ngram-simple"]
 _SHORT_NGRAMS = [*_NGRAMS, "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m"]
@@ -38,8 +37,6 @@ _ROWS_OF_3B = {"proofread": 12, "code-edit": 3}
 _OPENVINO_DRAFT_TOKENS = {"chat": 5, "proofread": 10, "code-edit": 32}
 _PREFILL = Workload(SMALL_CHAT, "news-articles", "{input}", 1, rows=3)
 _PREFILL_TOKENS = 1024
-# Given several batches at once, CTranslate2 sorts them by length and Headlong keeps its batch full.
-_BATCHED_TURN = 4 * DEFAULT_BATCH_SIZE
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,6 @@ class Match:
     peer_precision: str
     precision: str = "full"
     draft: str = "auto"
-    batched: bool = False
     backend: str = "native"
     # A model of which Headlong runs llama.cpp's very file, in place of the workload's checkpoint.
     gguf: str | None = None
@@ -62,7 +58,6 @@ class Match:
         notes = {
             f"{model} {self.peer_precision}": self.gguf,
             "drafting off": self.draft == "none" and self.workload != "prefill",
-            f"batches of {DEFAULT_BATCH_SIZE}": self.batched,
             "torch back end": self.backend == "torch",
         }
         return ", ".join([self.workload, *(note for note, holds in notes.items() if holds)])
@@ -78,8 +73,6 @@ MATCHES = [
     replace(_TRANSLATE_INT8, draft="auto"),
     _TRANSLATE,
     _TRANSLATE_INT8,
-    replace(_TRANSLATE, batched=True),
-    replace(_TRANSLATE_INT8, batched=True),
     Match("summarise", "CTranslate2", "float32"),
     Match("summarise", "CTranslate2", "int8", "int8"),
     *(
@@ -140,8 +133,7 @@ def peer_settings(
 
 def play(match: Match, arguments: argparse.Namespace) -> str:
     workload = WORKLOADS.get(match.workload, _PREFILL)
-    turn = _BATCHED_TURN if match.batched else 1
-    count = 3 * turn if match.batched else arguments.rows or match.rows or workload.rows
+    count = arguments.rows or match.rows or workload.rows
     if workload is _PREFILL:
         articles = workload.prompts(workload.read(arguments.data, arguments.first, 3 * count))
         prompts = long_prompts(articles, count)
@@ -157,7 +149,7 @@ def play(match: Match, arguments: argparse.Namespace) -> str:
             model = str(gguf_file(model, match.peer_precision, *places))
             options |= {"temperature": 0, "chat_template_kwargs": NO_THINKING}
         us = ours(model, arguments.threads, options, **loading)
-        laps = race({"": us} | peers, prompts, workload.max_new_tokens, turn)
+        laps = race({"": us} | peers, prompts, workload.max_new_tokens)
     lap = laps.pop("")
     setting = max(laps, key=lambda name: laps[name].rate)
     scale = _PREFILL_TOKENS if workload is _PREFILL else 1

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import py3langid
 
@@ -81,18 +82,24 @@ class TranslationTask:
 
         def completed(found: re.Match[str]) -> str:
             before, after = found.groups()
-            lacking = [letter for letter in _ACCENTED if not self.can_write(letter)]
             # The start of a compound is enough.
             for length in range(len(after), min(len(after), _MIN_STEM_LETTERS - 1) - 1, -1):
-                stems = ((one, before + one + after[:length]) for one in lacking)
-                fitting = [one for one, stem in stems if lexicon_for(self.target.code).lemma(stem)]
-                # The tokenizer has the small letters of the languages that it was made for.
-                fitting = [one for one in fitting if self.can_write(one.lower())] or fitting
-                if fitting and len(set(map(str.lower, fitting))) == 1:
-                    return before + (max if before else min)(fitting) + after
+                for letters in self._lacking_letters:
+                    stems = ((one, before + one + after[:length]) for one in letters)
+                    fitting = [
+                        one for one, stem in stems if lexicon_for(self.target.code).lemma(stem)
+                    ]
+                    if len(set(map(str.lower, fitting))) == 1:
+                        return before + (max if before else min)(fitting) + after
             return found[0]
 
         return _WITH_UNKNOWN.sub(completed, answer)
+
+    @cached_property
+    def _lacking_letters(self) -> tuple[list[str], list[str]]:
+        """First the capitals whose small letters the tokenizer has, since it was made for those."""
+        lacking = [letter for letter in _ACCENTED if not self.can_write(letter)]
+        return [letter for letter in lacking if self.can_write(letter.lower())], lacking
 
     def _rewrite(self, segment: Segment, answer: str) -> Revision:
         old, shown = with_fixed_times(segment.words), as_shown(segment.words)

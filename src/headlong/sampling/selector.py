@@ -160,7 +160,7 @@ class TokenSelector:
             text = self._request.vocabulary.decode([token], special=True)
             return Logprob(token_id=token, token=text, logprob=logit - total, top=top)
 
-        top = tuple(entry(*best) for best in scores.top(row, alternatives))
+        top = tuple(entry(*best) for best in scores.top(row, alternatives)) if alternatives else ()
         return entry(token, float(scores.logits(row)[token]), top)
 
     def processes(self, answer: Sequence[int]) -> bool:
