@@ -2,10 +2,13 @@
 
 import argparse
 import json
+import os
 from collections import Counter
 from difflib import SequenceMatcher
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import headlong
 from benchmarks.gleu import gleu
@@ -73,7 +76,9 @@ def speed(name: str, kind: str, text: str, batch_size: int, precision: Any) -> N
     for draft in ("none", "auto", "auto", "none"):
         model = headlong.load(name, precision=precision, device="cpu")
         model.generate("Hello.", max_new_tokens=2)
-        runs[draft].append(model.edit(text, draft=draft, batch_size=batch_size))
+        # With an empty cache, and not without `remember`, which `auto` drafts with.
+        with TemporaryDirectory() as cache, patch.dict(os.environ, HEADLONG_CACHE=cache):
+            runs[draft].append(model.edit(text, draft=draft, batch_size=batch_size))
     plain, drafted = (sum(done.stats.seconds for done in both) / 2 for both in runs.values())
     same = len({done.text for both in runs.values() for done in both}) == 1
     print(

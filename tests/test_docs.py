@@ -15,11 +15,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from servers import serving
 from support import CHAT, FLAN
 
 import headlong
 from headlong.core.options import FIELDS
+from headlong.files.project import settings_in
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -51,6 +53,7 @@ USERS_FILES = {
     **dict.fromkeys(["letter.txt", "docs/notes.md"], LINES[1]),
     "parser.py": "\n" * 39 + "def add(a, b):\n    return a + b\n" + "\n" * 40,
     "rows.csv": "text\nThe door is green.\n",
+    "guide.md": "# The door\n\nThe door is **green**.\n",
     "terms.csv": "door,Pforte\n",
 }
 
@@ -81,6 +84,11 @@ def run_page(page, folder):
                 exec(code.replace(":8000/", f":{port}/"), scope)
             elif language == "json":
                 (folder / "examples.jsonl").write_text(code, encoding="utf-8")
+            elif language == "toml":
+                (folder / "headlong.toml").write_text(code, encoding="utf-8")
+                assert settings_in(folder).words
+            elif language == "yaml":
+                assert yaml.safe_load(code)["repos"][0]["hooks"][0]["id"] == "headlong"
             elif code.startswith("headlong serve"):
                 port = servers.enter_context(serving(*shlex.split(code, comments=True)[2:])).port
             else:
