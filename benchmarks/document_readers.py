@@ -74,7 +74,8 @@ def html(content: bytes | str, into: Reading | None = None) -> Reading:
                 element.text_content() if isinstance(element.tag, str) else element.text
             )
             return
-        shown = ("alt", "title", "placeholder", "aria-label", "content", "lang")
+        shown: tuple[str, ...] = ("alt", "title", "placeholder", "aria-label", "content", "lang")
+        shown += ("value",) * (element.get("type") == "submit" and not element.get("name"))
         reading.rest.append((element.tag, [one for one in element.items() if one[0] not in shown]))
         reading.prose.append(element.text or "")
         for child in element:
@@ -134,6 +135,8 @@ def rst(content: bytes) -> Reading:
         return found or _AnyDirective, []
 
     def role(name: str, source: str, text: str, *_: Any) -> Any:
+        if name in ("dfn", "emphasis", "strong"):
+            return [nodes.emphasis(source, text)], []
         target = text.rpartition("<")[2]
         return [nodes.literal(target, target)], []
 
@@ -219,9 +222,10 @@ def mdx(content: bytes) -> Reading:
 
 
 def subtitles(content: bytes) -> Reading:
+    """pysubs2 adds a note or an identifier to the cue before it, behind a blank line."""
     events = pysubs2.SSAFile.from_string("\n".join(content.decode("utf-8-sig").splitlines()))
     rest = [(one.start, one.end, sorted(re.findall(r"\{.*?\}", one.text))) for one in events]
-    return Reading([one.plaintext for one in events], [*rest])
+    return Reading([one.plaintext.partition("\n\n")[0] for one in events], [*rest])
 
 
 def po(content: bytes) -> Reading:

@@ -42,11 +42,11 @@ def _text_in(prompt, options):
     return last[found.end() :] if found else options.get("prediction", last)
 
 
-def scripted(model, answer, remembers=False):
+def scripted(model, answer, remembers=False, **facts):
     """`answer` gives the reply to a piece's text, or None for one that is cut off."""
     fake = Model.__new__(Model)
     fake.asked, fake.requests = [], []
-    origin = replace(model._runner.origin, remembers=remembers)
+    origin = replace(model._runner.origin, remembers=remembers, **facts)
     fake._runner = _Runner(model._runner.builder, answer, fake.asked, fake.requests, origin)
     return fake
 

@@ -176,6 +176,7 @@ def test_an_answer_stays_text_or_is_refused(chat, saved, name, text, answer, exp
         ),
         ("a.js", "/* global teh, window */\n\n// See § dog.\n"),
         ("a.rst", ".. glossary::\n   :sorted:\n\n   on teh term\n      Of § term.\n\nSee § dog.\n"),
+        ("a.adoc", '"Size" of § dog\n-----------------\n\nSee § dog.\n'),
         ("a.mdx", ":::tip On § title\n\nSee § dog.\n\n:::\n"),
         (
             "a.html",
@@ -186,6 +187,19 @@ def test_an_answer_stays_text_or_is_refused(chat, saved, name, text, answer, exp
 def test_less_usual_markup_hides_no_prose_and_shows_no_code(chat, saved, name, text):
     done = scripted(chat, mend).edit(saved(name, text.replace("§", "teh")))
     assert done.text == text.replace("§", "the")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("If f has a `name`, that is the name.", "IF F HAS A `name`, THAT IS THE NAME."),
+        ("Take `x` such that `f (x)` holds.", "TAKE `x` SUCH THAT `f (x)` HOLDS."),
+        ("It is `git`'s own.", "IT IS `git`'S OWN."),
+        ("See the plot<sup>2</sup> here.", "SEE THE PLOT<sup>2</sup> HERE."),
+    ],
+)
+def test_code_is_not_taken_for_a_word_that_reads_alike(flan, text, expected):
+    assert scripted(flan, str.upper).edit(text, "Convert to upper case.").text == expected
 
 
 def test_many_harmful_answers_do_not_cost_the_others(chat, saved):

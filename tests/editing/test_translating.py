@@ -1,5 +1,8 @@
 """`model.translate`: what is asked, what is kept, and what is not passed off as done."""
 
+import shutil
+from pathlib import Path
+
 import polib
 import pytest
 from scripted import scripted
@@ -173,6 +176,13 @@ def test_a_stopped_job_resumes(t5, tmp_path):
     model.translate(source, "de", output=output)
     assert (model.asked, output.read_text()) == (["It is very old."], " ".join(GERMAN.values()))
     assert sorted(tmp_path.iterdir()) == [source, output]
+
+
+def test_a_job_that_version_1_left_resumes(t5, tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "stored/translate-1/de.txt.resume", tmp_path)
+    model = scripted(t5, GERMAN.get, fingerprint="sample")
+    done = model.translate(" ".join(GERMAN), "de", output=tmp_path / "de.txt")
+    assert (model.asked, done.text) == (["It is very old."], " ".join(GERMAN.values()))
 
 
 def test_an_output_that_appears_meanwhile_is_left_alone(t5, tmp_path):

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from statistics import fmean
 from typing import NamedTuple
 
@@ -81,7 +82,9 @@ def answer_cache(runner: RequestRunner) -> Iterator[AnswerStore | None]:
     if runner.origin.remembers and runner.origin.fingerprint and not runner.watch:
         with suppress(OSError, HeadlongError):  # Without a cache, editing is only slower.
             (folder := cache_folder().parent).mkdir(parents=True, exist_ok=True)
-            store = AnswerStore(folder / f"edits-{FORMAT_VERSION}.sqlite", MAX_CACHED_ANSWERS)
+            # Another release may round otherwise.
+            path, release = folder / f"edits-{FORMAT_VERSION}.sqlite", version("headlong")
+            store = AnswerStore(path, MAX_CACHED_ANSWERS, salt=release)
     try:
         yield store
     finally:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
 from headlong.checkpoint.config import Config
@@ -62,8 +61,8 @@ def fingerprint_of(checkpoint: ModelCheckpoint, *settings: object) -> str | None
         files = [(os.path.realpath(one), one.stat()) for one in paths if one.is_file()]
         versions = [(name, status.st_size, status.st_mtime_ns) for name, status in files]
         adapter = checkpoint.adapter_files and adapter_digest(checkpoint.adapter_files)
-        program = version("headlong"), os.environ.get("HEADLONG_KERNELS")
+        kernels = os.environ.get("HEADLONG_KERNELS")
         return hashlib.sha256(
-            repr((versions, own, adapter, program, settings)).encode()
+            repr((versions, own, adapter, kernels, settings)).encode()
         ).hexdigest()
     return None

@@ -134,10 +134,10 @@ def words_of(answer: str, old: Sequence[Word]) -> list[Word]:
     for index, word in enumerate(old):
         for part in WORD.findall(word.shown) if word.fixed else [word.shown]:
             owners.append(index)
-            parts.append(straightened(part))
+            parts.append(straightened(part).casefold())
     # For each new word, the old one of which it is an unchanged part.
     claims: list[int | None] = [None] * len(new)
-    for equal, was, now in _steps(parts, _keys(new)):
+    for equal, was, now in _steps(parts, [key.casefold() for key in _keys(new)]):
         if equal:
             claims[now.start : now.stop] = owners[was.start : was.stop]
     # Half a match, such as the braces of another placeholder, is none.
@@ -145,8 +145,11 @@ def words_of(answer: str, old: Sequence[Word]) -> list[Word]:
         if word.fixed and not _is_whole(word, index, claims):
             claims = [None if claim == index else claim for claim in claims]
     runs: dict[int, tuple[int, Word]] = {}
-    for index, word in enumerate(old):
-        if word.fixed and (run := _find(word, index, new, claims, index / len(old))):
+    # A short one may also be a part of a longer one.
+    for index, word in sorted(enumerate(old), key=lambda pair: -len(pair[1].stand_in or "")):
+        if word.fixed and (
+            run := _find(word, index, new, claims, owners.index(index) / len(owners))
+        ):
             start, end = run
             claims = [-1 if start <= at < end else claim for at, claim in enumerate(claims)]
             runs[start] = end, replace(word, gap=new[start].gap, opening="", closing="")

@@ -28,6 +28,8 @@ from headlong.editing.words import (
 _SLACK_WORDS = 3
 # What a distance of the whole sentence costs, against a similarity from 0 to 1.
 _DISTANCE_COST = 0.5
+# And what it costs to reach across a comma that the phrase did not have.
+_SIGN_COST = 0.2
 # A boundary after the same sign or name as before may be this share of the sentence further off.
 _SAME_NEIGHBOUR = 0.25
 _NO_ROOM = "The answer has too few words for its markup or its cues."
@@ -243,13 +245,14 @@ class _Projector:
             for length in (lengths if phrase.closer else lengths[:1])
         ]
         middle = self._old_shares[phrase.old.start] + self._old_shares[phrase.old.stop]
+        own_signs = sum(word.text in PUNCTUATION for word in old)
 
         def score(window: range) -> float:
             text = as_shown(new[window.start : window.stop]).lower()
             distance = abs(self._new_shares[window.start] + self._new_shares[window.stop] - middle)
-            return (
-                max(fuzz.ratio(text, one) for one in wanted) / 100 - _DISTANCE_COST * distance / 2
-            )
+            signs = sum(word.text in PUNCTUATION for word in new[window.start : window.stop])
+            likeness = max(fuzz.ratio(text, one) for one in wanted) / 100
+            return likeness - _DISTANCE_COST * distance / 2 - _SIGN_COST * (signs > own_signs)
 
         return max(windows, key=score)
 

@@ -28,9 +28,10 @@ _SCHEMA = f"""
 
 
 class AnswerStore:
-    def __init__(self, path: Path, limit: int | None = None) -> None:
-        """Past `limit`, the answers that were used longest ago are removed."""
-        self._path, self._limit = path, limit
+    def __init__(self, path: Path, limit: int | None = None, salt: str = "") -> None:
+        """Past `limit`, the answers that were used longest ago are removed. Those that were stored
+        with another `salt` are not found."""
+        self._path, self._limit, self._salt = path, limit, salt.encode()
         self._unsaved: dict[bytes, bytes] = {}
         self._synced_at = time.monotonic()
         try:
@@ -41,7 +42,7 @@ class AnswerStore:
             raise self._failure(error) from None
 
     def get(self, request: bytes, text: str) -> str | None:
-        key = _key(request)
+        key = _key(request := self._salt + request)
         # A damaged entry is only a request to ask again.
         with suppress(sqlite3.Error, zlib.error, ValueError, TypeError):
             query = "SELECT value FROM answers WHERE key = ?"
@@ -55,6 +56,7 @@ class AnswerStore:
         return None
 
     def put(self, request: bytes, text: str, answer: str) -> None:
+        request = self._salt + request
         packer = zlib.compressobj(zdict=text.encode())
         value = packer.compress(answer.encode()) + packer.flush()
         self._unsaved[_key(request)] = _masked(value + bytes(-len(value) % _BLOCK_BYTES), request)

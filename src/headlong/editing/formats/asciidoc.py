@@ -82,7 +82,7 @@ class AsciiDoc(Format):
 
 def _underlines(rule: str, title: str) -> bool:
     fits = abs(len(rule) - len(title)) <= 1 and bool(_UNDERLINE.fullmatch(rule))
-    return fits and title[:1].isalnum()
+    return fits and not title.startswith(".") and any(map(str.isalnum, title))
 
 
 class _LineReader:

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline
 
-from headlong.editing.blocks import Excerpt, ProseBlock, Span, Syntax, apart
+from headlong.editing.blocks import Excerpt, ProseBlock, Span, Syntax, apart, raised_role
 from headlong.editing.formats.base import MAX_NESTING, Splice, too_deep
 from headlong.editing.formats.directives import are_directives, marker_length
 from headlong.editing.formats.html import inline_role, markup_blocks
@@ -29,6 +29,8 @@ _LIKE_ITS_START = dict.fromkeys("`!<&\\${", "(x)") | {"[": "[x](y)"}
 _CODE_IN_TAGS = re.compile(r"<(code|kbd|samp|var|tt|script|style)\b.{0,2000}?</\1>", re.DOTALL)
 # One that has no markup of its own, and is no label of a definition.
 _IMAGE_TEXT = re.compile(r"!\[([^][*`<&\\]+ [^][*`<&\\]+)\]\(")
+# A long one is small print.
+_RAISED = re.compile(r"<(su[pb])>([^<> ]{1,40})</\1>")
 _OWN_LINK = re.compile(r"""(?:\]\(|\]: |href=")#([^\s)"]+)""")
 _HEADING = re.compile(r"#{1,6}[ \t]([^\r\n]*)")
 
@@ -82,6 +84,9 @@ def markdown_blocks(text: str, parser: MarkdownIt = _BLOCK_PARSER) -> Iterator[P
         found = list(_InlineReader(excerpt.text, environment).spans(0, len(excerpt.text)))
         for pattern in (BACKSLASHED, _CODE_IN_TAGS):
             found += fixed_spans(pattern, excerpt.text)
+        for one in _RAISED.finditer(excerpt.text):
+            role = raised_role(excerpt.text[max(0, one.start() - 3) : one.start()])
+            found.append(Span(*one.span(), role, one[2]))
         block = ProseBlock(excerpt, apart([*found, *hard_breaks(text, spans)]), fragment, syntax)
         yield block
         yield from _image_texts(block)
