@@ -122,6 +122,15 @@ def test_a_lost_placeholder_is_asked_for_again_under_a_name(t5):
     assert done.text == "Ouvrez l'`settings` maintenant."
 
 
+def test_joined_emoji_stay_joined(chat):
+    emoji = "\U0001f469\u200d\U0001f527"
+    model = scripted(chat, lambda text: f"Die Tür {text.split()[-1][:-1]} ist sehr grün.")
+    assert (
+        model.translate(f"The door is green {emoji}.", "de").text
+        == f"Die Tür {emoji} ist sehr grün."
+    )
+
+
 def test_only_sentences_with_a_term_are_searched(t5):
     model = scripted(t5, GERMAN.get)
     model.translate("The door is green. It is very old.", "de", glossary={"door": "Pforte"})

@@ -52,14 +52,23 @@ _INLINE = re.compile(
       | (?<![\w;:}])(?P<sign>[*_\#])(?P<signed>\S(?:.{0,2000}?\S)??)(?P=sign)(?!\w))""",
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
+# In the older syntax, which an underlined title turns on, a backtick inside quotes starts code.
+_OLDER_INLINE = re.compile(
+    _INLINE.pattern.replace("""(?<![\\w"'])`""", r"(?<!\w)`").replace(
+        "(?P<quote>", "(?!)(?P<quote>"
+    ),
+    _INLINE.flags,
+)
+_OLDER_SYNTAX = re.compile(r"\A\s*\S.*\r?\n={3,}\s|^:compat-mode:", re.MULTILINE)
 _REFERENCE = re.compile(r"(?:<<|xref:)#?([^<>,\[\n]{1,200})[>,\[]")
 _QUOTES = {'"`': "\u201c", '`"': "\u201d", "'`": "\u2018", "`'": "\u2019"}
 
 
 class AsciiDoc(Format):
     def read(self, text: str) -> Iterator[ProseBlock]:
+        inline = _OLDER_INLINE if _OLDER_SYNTAX.search(text) else _INLINE
         for lines, fragment in _LineReader(text).paragraphs():
-            yield from _blocks(Excerpt.of_lines(text, lines), fragment)
+            yield from _blocks(Excerpt.of_lines(text, lines), fragment, inline)
 
     def companions(self, splices: Sequence[Splice]) -> Iterator[Splice]:
         lines, starts = [*split_lines(self.text), ""], self.line_starts
@@ -194,24 +203,24 @@ class _LineReader:
         return self._lines.index("---", 1) + 1 if has_some else 0
 
 
-def _blocks(excerpt: Excerpt, fragment: bool) -> Iterator[ProseBlock]:
-    spans = apart(_spans(excerpt.text, 0, len(excerpt.text)))
+def _blocks(excerpt: Excerpt, fragment: bool, inline: re.Pattern[str]) -> Iterator[ProseBlock]:
+    spans = apart(_spans(excerpt.text, 0, len(excerpt.text), inline))
     yield ProseBlock(excerpt, spans, fragment, _SYNTAX)
     for span in spans:
         if span.anchored:
             start = excerpt.text.index("[", span.start) + 1
             note = Excerpt.of(excerpt.text, start, span.end - 1)
-            yield from (block.within(excerpt) for block in _blocks(note, False))
+            yield from (block.within(excerpt) for block in _blocks(note, False, inline))
 
 
-def _spans(text: str, start: int, end: int) -> Iterator[Span]:
-    for found in _INLINE.finditer(text, start, end):
+def _spans(text: str, start: int, end: int, inline: re.Pattern[str]) -> Iterator[Span]:
+    for found in inline.finditer(text, start, end):
         yield from entities(text, start, found.start())
         first, start = found.span()
         inner = next((name for name in ("text", "label", "doubled", "signed") if found[name]), None)
         if inner:
             yield Span(first, found.start(inner), MarkupRole.OPENING)
-            yield from _spans(text, *found.span(inner))
+            yield from _spans(text, *found.span(inner), inline)
             yield Span(found.end(inner), start, MarkupRole.CLOSING)
         elif found["quote"]:
             yield Span(first, start, MarkupRole.FIXED, _QUOTES[found[0]])

@@ -19,11 +19,13 @@ _BLANK = re.compile(r"\s*$")
 _PYTHON_PROMPT = re.compile(r"\s*>>> (.*)")
 # Mail and Markdown quote with the same sign. Python seldom starts with two bare words.
 _BARE_WORDS = re.compile(r"[^\W\d]\w*[,.!?]? [^\W\d]\w*")
+_OPENS_FORMULA = re.compile(r"[^$]*[^$\s>][\s>]*\$\$\s*$")
+_FORMULA_END = re.compile(r".*\$\$")
 # What starts a run of such lines, and the line that ends it.
 _RUNS = [
     (re.compile(start), re.compile(end))
     for start, end in [
-        (r"[\s>]*\$\$(?!.*\$\$)(?! \w{2,} \w{2,})", r".*\$\$"),
+        (r"[\s>]*\$\$(?!.*\$\$)(?! \w{2,} \w{2,})", _FORMULA_END.pattern),
         (r"[\s>]*\\\[\s*$", r".*\\\]"),
         (r"\s*\\begin\{(?!document\})(?!.*\\end\{)", r".*\\end\{"),
         (r"\s*\{%-? *(?:highlight|raw|code\w*)\b(?!.*\{%-? *end)", r".*\{%-? *end"),
@@ -63,6 +65,7 @@ def are_directives(lines: Sequence[str]) -> Iterator[bool]:
         for _, end in _RUNS
     }
     end: re.Pattern[str] | None = None
+    in_formula = False
     for number, line in enumerate(lines):
         if end is not None:
             end = None if end.match(line) else end
@@ -70,9 +73,17 @@ def are_directives(lines: Sequence[str]) -> Iterator[bool]:
         elif _is_python(line):
             end = _BLANK
             yield True
+        elif not in_formula and _OPENS_FORMULA.match(line) and last_ends[_FORMULA_END] > number:
+            end = _FORMULA_END
+            yield not _BARE_WORDS.search(line)
+        elif in_formula and line.strip():
+            in_formula = "$$" not in line
+            yield False
         else:
             wanted = next((end for start, end in _RUNS if start.match(line)), None)
             end = wanted if wanted and last_ends[wanted] > number else None
+            # One that starts within a line is a word of its paragraph.
+            in_formula = not wanted and line.count("$$") % 2 == 1
             yield wanted is not None or bool(_ALONE.match(line))
 
 

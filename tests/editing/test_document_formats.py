@@ -177,6 +177,8 @@ def test_an_answer_stays_text_or_is_refused(chat, saved, name, text, answer, exp
         ("a.js", "/* global teh, window */\n\n// See § dog.\n"),
         ("a.rst", ".. glossary::\n   :sorted:\n\n   on teh term\n      Of § term.\n\nSee § dog.\n"),
         ("a.adoc", '"Size" of § dog\n-----------------\n\nSee § dog.\n'),
+        ("a.adoc", 'Title\n=====\n\nRun "`see teh code`" on § box.\n'),
+        ("a.md", "Take § sum $$\nsee teh x\n$$\n\nSee § dog $$a\nb$$\n\nSee § cat.\n\n$$\nc\n$$\n"),
         ("a.mdx", ":::tip On § title\n\nSee § dog.\n\n:::\n"),
         (
             "a.html",
@@ -194,6 +196,7 @@ def test_less_usual_markup_hides_no_prose_and_shows_no_code(chat, saved, name, t
     [
         ("If f has a `name`, that is the name.", "IF F HAS A `name`, THAT IS THE NAME."),
         ("Take `x` such that `f (x)` holds.", "TAKE `x` SUCH THAT `f (x)` HOLDS."),
+        ("Add 1%(name)s and %(time)sago.", "ADD 1%(name)s AND %(time)sago."),
         ("It is `git`'s own.", "IT IS `git`'S OWN."),
         ("See the plot<sup>2</sup> here.", "SEE THE PLOT<sup>2</sup> HERE."),
     ],
