@@ -23,21 +23,7 @@ from docutils import frontend, nodes, utils
 from docutils.parsers.rst import Directive, Parser, directives, roles
 from markdown_it import MarkdownIt
 
-_CODE_TAGS = [
-    "script",
-    "style",
-    "pre",
-    "code",
-    "kbd",
-    "samp",
-    "var",
-    "tt",
-    "math",
-    "svg",
-    "textarea",
-    "sup",
-    "sub",
-]
+_CODE_TAGS = re.compile("script|style|pre|code|kbd|samp|var|tt|math|svg|textarea|su[pb]")
 _CODE_DIRECTIVES = re.compile(
     r".*code.*|.*include|test.*|doctest|parsed-literal|raw|math|toctree|index|image|plot|csv-table"
     r"|productionlist|autosummary|ipython|graphviz|.*author|highlight"
@@ -69,7 +55,11 @@ def html(content: bytes | str, into: Reading | None = None) -> Reading:
 
     def walk(element: Any) -> None:
         classes = set(element.get("class", "").split()) if isinstance(element.tag, str) else set()
-        if not isinstance(element.tag, str) or element.tag in _CODE_TAGS or "math" in classes:
+        if (
+            not isinstance(element.tag, str)
+            or _CODE_TAGS.fullmatch(element.tag)
+            or "math" in classes
+        ):
             reading.rest.append(
                 element.text_content() if isinstance(element.tag, str) else element.text
             )

@@ -104,3 +104,14 @@ def test_a_workbook_that_could_not_be_written_loses_no_row(monkeypatch):
             invoke(*command)
     assert "Resuming after 1 rows" in invoke(*command).stderr
     assert openpyxl.load_workbook("de.xlsx").active["B2"].value == "Die Tür ist grün."
+
+
+def test_a_workbook_that_appears_during_the_run_is_left_alone(monkeypatch):
+    Path("a.csv").write_text("text\nThe door is green.\n")
+    load = headlong.load
+    monkeypatch.setattr(
+        headlong, "load", lambda name: Path("de.xlsx").write_text("Mine") and load(name)
+    )
+    with pytest.raises(HeadlongError, match="Another program"):
+        invoke("run", T5, "a.csv", "--template", TEMPLATE, "-o", "de.xlsx")
+    assert Path("de.xlsx").read_text() == "Mine"

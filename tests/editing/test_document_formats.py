@@ -167,7 +167,8 @@ def test_an_answer_stays_text_or_is_refused(chat, saved, name, text, answer, exp
         ),
         (
             "a.tex",
-            "\\renewcommand{\\a}{b} See § dog.\\begin{theorem}[Size of § whole sum]Of § terms.\\end{theorem}",
+            "\\renewcommand{\\a}{b} See § dog."
+            "\\begin{theorem}[Size of § whole sum]Of § terms.\\end{theorem}",
         ),
         ("a.py", "x = 1  # See teh remark  # type: ignore[teh]\n\n# See § dog.\n"),
         (

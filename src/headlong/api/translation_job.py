@@ -21,7 +21,7 @@ from headlong.editing.languages import Language, language_of_option
 from headlong.editing.result import Edit
 from headlong.files.answer_store import AnswerStore
 from headlong.files.document import Document, document_of, read_document
-from headlong.files.outputs import check_output
+from headlong.files.outputs import check_output, check_unchanged
 from headlong.files.resuming import bookmark_of
 from headlong.files.sources import version_of
 
@@ -90,9 +90,7 @@ class TranslationJob:
         return done
 
     def _write(self, output: Path, content: bytes, is_file: bool) -> None:
-        again = "repeat the command, which translates nothing twice."
-        if version_of(str(output)) != self.version:
-            raise HeadlongError(f"Another program has written {output}. Move it away, and {again}")
+        check_unchanged(output, self.version)
         try:
             if is_file:
                 rewrite_file(output, content)
@@ -100,7 +98,7 @@ class TranslationJob:
                 output.write_bytes(content)
         except OSError as error:
             raise HeadlongError(
-                f"Cannot write {output}: {error.strerror}. Mend that, and {again}"
+                f"Cannot write {output}: {error.strerror}. Mend that, and repeat the command."
             ) from None
 
 

@@ -20,7 +20,7 @@ from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE, SPEED_ONLY, tagged
 from headlong.core.result import Result
 from headlong.files.encoding import display_name
-from headlong.files.outputs import check_output, trace_path
+from headlong.files.outputs import check_output, check_unchanged, trace_path
 from headlong.files.records import Record
 from headlong.files.results import Ending, ResultLayout
 from headlong.files.resuming import (
@@ -69,7 +69,7 @@ def run(
     if workbook:
         # A workbook cannot grow row by row, so the rows wait in JSON Lines.
         check_output(workbook, source, overwrite)
-        output = Path(f"{workbook}.unfinished.jsonl")
+        output, replaced = Path(f"{workbook}.unfinished.jsonl"), version_of(str(workbook))
     check_output(output, source, overwrite or (output is not None and bookmark_of(output).exists()))
     with open_inputs(source, file_format, encoding, template, prediction) as inputs:
         layout, version = ResultLayout.of(output, inputs.columns), version_of(source)
@@ -94,6 +94,7 @@ def run(
             # Inside the block, so that a failure here leaves the run resumable.
             if workbook and output and isinstance(sink, ResumableOutput):
                 sink.finish()
+                check_unchanged(workbook, replaced)
                 write_workbook(workbook, output, layout, inputs.records)
     if workbook and output:
         output.unlink()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from headlong.core import checks
 from headlong.core.errors import HeadlongError
-from headlong.files.sources import status_of
+from headlong.files.sources import status_of, version_of
 
 _TRACE_TITLE = b"<title>Headlong trace</title>"
 
@@ -27,6 +27,14 @@ def check_output(output: Path | None, source: str, overwrite: bool) -> None:
         raise HeadlongError(f"{output} is the input. Name another file for the output.")
     if not overwrite:
         raise HeadlongError(f"{output} exists. Name another file, or pass --overwrite.")
+
+
+def check_unchanged(output: Path, version: tuple[int, ...] | None) -> None:
+    """For an output that is written at the end, of a job that resumes."""
+    if version_of(str(output)) != version:
+        raise HeadlongError(
+            f"Another program has written {output}. Move it away, and repeat the command to resume."
+        )
 
 
 def trace_path(given: object) -> Path | None:

@@ -142,6 +142,10 @@ def spliced(text: str, splices: Iterable[Splice], start: int = 0, end: int | Non
     return "".join(parts) + text[start:end]
 
 
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 def too_deep(text: str, offset: int) -> HeadlongError:
     line = len(split_lines(text[: offset + 1]))
     return HeadlongError(f"Line {line} is nested more than {MAX_NESTING} deep.")

@@ -10,121 +10,23 @@ from typing import NamedTuple
 
 from headlong.core.errors import HeadlongError
 from headlong.editing.blocks import ProseBlock, Span, Syntax, raised_role, sliced
-from headlong.editing.formats.base import Format, Splice
+from headlong.editing.formats.base import Format, Splice, names
 from headlong.editing.words import MarkupRole
 
-_VOID = [
-    "area",
-    "base",
-    "br",
-    "col",
-    "embed",
-    "hr",
-    "img",
-    "input",
-    "link",
-    "meta",
-    "param",
-    "source",
-    "track",
-    "wbr",
-]
-_MARKING = frozenset(
-    [
-        "a",
-        "abbr",
-        "acronym",
-        "b",
-        "bdi",
-        "bdo",
-        "big",
-        "cite",
-        "data",
-        "del",
-        "dfn",
-        "em",
-        "font",
-        "i",
-        "ins",
-        "mark",
-        "nobr",
-        "q",
-        "s",
-        "small",
-        "span",
-        "strike",
-        "strong",
-        "time",
-        "u",
-    ]
+_VOID = names("area base br col embed hr img input link meta param source track wbr")
+_MARKING = names(
+    "a abbr acronym b bdi bdo big cite data del dfn em font i ins mark nobr q s small span "
+    "strike strong time u"
 )
 # These are words of their sentence, and their content is no prose.
-_FIXED = frozenset(
-    [
-        "code",
-        "kbd",
-        "samp",
-        "var",
-        "tt",
-        "math",
-        "svg",
-        "ruby",
-        "sub",
-        "sup",
-        "img",
-        "input",
-        "audio",
-        "video",
-        "object",
-        "iframe",
-        "canvas",
-    ]
+_FIXED = names(
+    "code kbd samp var tt math svg ruby sub sup img input audio video object iframe canvas"
 )
-_NO_PROSE = frozenset(["script", "style", "pre", "textarea", "xmp", "listing"])
-_BLOCKS = frozenset(
-    [
-        "address",
-        "article",
-        "aside",
-        "blockquote",
-        "br",
-        "button",
-        "caption",
-        "center",
-        "dd",
-        "details",
-        "div",
-        "dl",
-        "dt",
-        "figcaption",
-        "figure",
-        "footer",
-        "h1",
-        "h2",
-        "h3",
-        "h4",
-        "h5",
-        "h6",
-        "header",
-        "hr",
-        "label",
-        "li",
-        "nav",
-        "ol",
-        "option",
-        "p",
-        "pre",
-        "section",
-        "summary",
-        "table",
-        "tbody",
-        "td",
-        "tfoot",
-        "th",
-        "thead",
-        "tr",
-        "ul",
-    ]
+_NO_PROSE = names("script style pre textarea xmp listing")
+_BLOCKS = names(
+    "address article aside blockquote br button caption center dd details div dl dt figcaption "
+    "figure footer h1 h2 h3 h4 h5 h6 header hr label li nav ol option p pre section summary "
+    "table tbody td tfoot th thead tr ul"
 )
 _TAG_NAME = re.compile(r"<(/?)([^\s/>]*)")
 _ATTRIBUTE = re.compile(r"""([^\s=/>]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|[^\s>]*))?""")

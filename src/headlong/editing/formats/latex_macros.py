@@ -2,30 +2,27 @@
 
 import re
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from headlong.editing.formats.base import names
 
 # Their last argument is part of the sentence. The number is how many they take in braces.
 MARKING = dict.fromkeys(
-    _names(
+    names(
         "emph textbf textit textsc textsl textrm textsf textup textmd textnormal underline uline "
         "mbox text hl alert enquote hyperref MakeUppercase"
     ),
     1,
-) | dict.fromkeys(_names("href textcolor colorbox hyperlink"), 2)
+) | dict.fromkeys(names("href textcolor colorbox hyperlink"), 2)
 # Their last argument is a block of its own, and so is an optional one.
 HEADING = dict.fromkeys(
-    _names(
+    names(
         "part chapter section subsection subsubsection paragraph subparagraph caption title "
         "subtitle frametitle framesubtitle abstract keywords"
     ),
     1,
 ) | {"captionof": 2, "parbox": 2, "multicolumn": 3, "multirow": 3}
-NOTES = _names("footnote footnotetext thanks marginpar todo")
+NOTES = names("footnote footnotetext thanks marginpar todo")
 # These end a block, and their arguments are no prose.
-ENDING = _names(
+ENDING = names(
     "par item bibitem newpage clearpage cleardoublepage maketitle tableofcontents vspace hline "
     "cline toprule midrule bottomrule cmidrule includegraphics input include bibliography author "
     "bibliographystyle appendix bigskip medskip smallskip vfill date affiliation address email "
@@ -33,15 +30,15 @@ ENDING = _names(
     "addcontentsline lstinputlisting pause lstset hypersetup"
 )
 DEFINING = re.compile(r"[gex]?def|let|(?:re)?new[a-z]+|providecommand|(?:Declare|New|Renew)\w+")
-BREAKING = _names("\\ newline linebreak")
+BREAKING = names("\\ newline linebreak")
 # A reader does not see these, nor their arguments.
-UNSEEN = _names("label index hspace nocite glossary color phantom footnotemark")
-SWITCHES = _names(
+UNSEEN = names("label index hspace nocite glossary color phantom footnotemark")
+SWITCHES = names(
     "bf it em rm sf sc sl bfseries itshape slshape scshape rmfamily sffamily normalfont tiny "
     "scriptsize footnotesize small normalsize large Large LARGE huge Huge centering raggedright "
     "noindent indent protect relax nobreak hfill - / @ !"
 )
-CODE_SWITCHES = _names("tt ttfamily")
+CODE_SWITCHES = names("tt ttfamily")
 # They give a word of the sentence, whatever their arguments hold.
 CODE = re.compile(
     r"texttt|url|path|code|cs|(?:[a-zA-Z]*ref|[a-zA-Z]*[cC]ite[a-z]*)|foreignlanguage"
