@@ -268,7 +268,9 @@ def test_a_multimodal_checkpoints_head_drafts_unless_told_not_to(with_head, cont
     assert not context_rows
     for draft in "auto", "trained":
         context_rows.clear()
-        assert answer_of(model.generate(PROMPT, draft=draft, **ENDLESS)) == answer_of(plain)
+        # A model that remembers the answer may rightly copy it, if its timings favour that.
+        drafted = load(with_head).generate(PROMPT, draft=draft, **ENDLESS)
+        assert answer_of(drafted) == answer_of(plain)
         assert context_rows
     assert "MTP head" in drafters_of(with_head)
 
