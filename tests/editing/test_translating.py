@@ -122,6 +122,22 @@ def test_a_lost_placeholder_is_asked_for_again_under_a_name(t5):
     assert done.text == "Ouvrez l'`settings` maintenant."
 
 
+@pytest.mark.parametrize("kind", ["markdown", "mdx"])
+def test_a_page_s_title_and_linked_headings_are_translated(t5, kind):
+    page = '---\ntitle: {}\nslug: the door\ndescription: "{}"\n---\n'
+    page += "\n{}# {}\n\n[{}](#it-is-very-old)\n"
+    door, house, old = GERMAN
+    done = scripted(t5, GERMAN.get).translate(
+        page.format(door, house, "", old, door), "de", kind=kind
+    )
+    door, house, old = GERMAN.values()
+    assert done.text == page.format(door, house, '<a id="it-is-very-old"></a>\n\n', old, door)
+    harmful = scripted(t5, lambda _: "Die Tür: grün").translate(
+        "---\ntitle: Green door\n---\n", "de", kind=kind
+    )
+    assert harmful.text == "---\ntitle: (??) Green door\n---\n"
+
+
 def test_joined_emoji_stay_joined(chat):
     emoji = "\U0001f469\u200d\U0001f527"
     model = scripted(chat, lambda text: f"Die Tür {text.split()[-1][:-1]} ist sehr grün.")

@@ -14,6 +14,7 @@ from markdown_it.rules_inline import StateInline
 from headlong.editing.blocks import Excerpt, ProseBlock, Span, Syntax, apart, raised_role
 from headlong.editing.formats.base import MAX_NESTING, Splice, too_deep
 from headlong.editing.formats.directives import are_directives, marker_length
+from headlong.editing.formats.front_matter import front_matter_blocks
 from headlong.editing.formats.html import inline_role, markup_blocks
 from headlong.editing.formats.plain import (
     BACKSLASHED,
@@ -47,6 +48,10 @@ class Markdown(PlainText):
     has_structure = True
 
     def read(self, text: str) -> Iterator[ProseBlock]:
+        yield from front_matter_blocks(text) if self.purpose.language else ()
+        yield from self.body(text)
+
+    def body(self, text: str) -> Iterator[ProseBlock]:
         return markdown_blocks(text)
 
     def companions(self, splices: Sequence[Splice]) -> Iterator[Splice]:

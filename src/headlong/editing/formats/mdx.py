@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 
 from headlong.editing.blocks import ProseBlock
-from headlong.editing.formats.base import Format
-from headlong.editing.formats.markdown import block_parser, markdown_blocks
+from headlong.editing.formats.markdown import Markdown, block_parser, markdown_blocks
 from headlong.editing.formats.plain import body_lines
 
 # MDX has neither, so that a component's content may be indented.
@@ -28,8 +27,8 @@ _TITLED = re.compile(r"(?<![^\r\n]):::+\w+ +(?=[A-Z])")
 _IN_TAG = re.compile(r""""[^"]*"|'[^']*'|[{>]""")
 
 
-class Mdx(Format):
-    def read(self, text: str) -> Iterator[ProseBlock]:
+class Mdx(Markdown):
+    def body(self, text: str) -> Iterator[ProseBlock]:
         return markdown_blocks(
             _TITLED.sub(lambda found: "#".ljust(len(found[0])), _masked(text)), _PARSER
         )
