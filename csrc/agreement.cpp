@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "checks.h"
+#include "head_layout.h"
 #include "processor.h"
 
 namespace headlong {
@@ -75,16 +77,22 @@ void add_products(const Kernels& kernels, Storage storage, Floats& results) {
 }
 
 // A chain of rows, then rows that see one further entry each.
-void add_attention(const Kernels& kernels, bool bfloat16, Floats& results) {
+void add_attention(const Kernels& kernels, bool rounded, Floats& results) {
   constexpr int kRows = 18;
   constexpr int kHeads = 2;
   constexpr int kSize = 48;
   constexpr int kKeys = 75;
   constexpr int kChainEnd = kKeys - 4;
   constexpr std::ptrdiff_t kWidth = std::ptrdiff_t{kHeads} * kSize;
-  const Floats cache = varied(std::size_t{2} * kKeys * kSize, 3);
-  std::vector<const float*> keys(kKeys);
-  for (std::size_t key = 0; key < kKeys; ++key) keys[key] = &cache[key * kSize];
+  const HeadLayout layout({RowFormat::kFloat32, kSize}, {RowFormat::kFloat32, kSize}, false);
+  Floats cache = varied(2 * layout.block_bytes() / sizeof(float), 3);
+  auto* first = reinterpret_cast<std::byte*>(cache.data());
+  std::byte* const blocks[] = {first, first + layout.block_bytes()};
+  Indices table(kKeys);
+  std::iota(table.begin(), table.end(), 0);
+  KeySource source = layout.at(blocks, 0);
+  source.table = table.data();
+  source.count = kKeys;
   std::int32_t own[kRows];
   std::vector<AttentionMask> masks;
   for (int row = 0; row < kRows; ++row) {
@@ -100,17 +108,12 @@ void add_attention(const Kernels& kernels, bool bfloat16, Floats& results) {
                   .masks = masks.data(),
                   .rows = kRows,
                   .heads = kHeads,
-                  .head_size = kSize,
-                  .keys = keys.data(),
-                  .key_count = kKeys,
-                  .value_offset = std::ptrdiff_t{kKeys} * kSize,
+                  .source = source,
+                  .spread = kKeys - kChainEnd,
                   .scale = 0.3F,
                   .window = kKeys - 10,
-                  .ahead = 0,
-                  .distance_bias = nullptr,
-                  .bias_reach = 0,
-                  .scratch = scratch.data(),
-                  .bfloat16 = bfloat16});
+                  .rounded = rounded,
+                  .scratch = scratch.data()});
   results.insert(results.end(), out.begin(), out.end());
 }
 
@@ -121,7 +124,7 @@ Floats results_of(const Kernels& kernels) {
     add_products(kernels, storage, results);
   }
   if (kernels.multiplies_pairs) add_products(kernels, Storage::kBFloat16Pairs, results);
-  for (const bool bfloat16 : {false, true}) add_attention(kernels, bfloat16, results);
+  for (const bool rounded : {false, true}) add_attention(kernels, rounded, results);
   return results;
 }
 

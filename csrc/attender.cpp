@@ -2,70 +2,133 @@
 
 #include <algorithm>
 
+#include "distant_keys.h"
+
 namespace headlong {
 namespace {
 
-// Enough queries to repay the transposing of their keys, with scores that still fit the L2 cache.
-constexpr int kBandQueries = 84;
+// One layer's work in one pass. It is small, since each job copies it.
+struct Attending {
+  const Attender* layer;
+  Engine* engine;
+  const KVCache* cache;
+  const Band* bands;
+  const AttentionMask* masks;
+  Strided queries;
+  Strided out;
+  int group;
+  int rows;
+  // [key head][row][query head][2], or null.
+  float* statistics;
 
-std::vector<AttentionMask> source_masks(const Pass& pass) {
-  std::vector<AttentionMask> masks;
-  for (const Span& span : pass.spans()) {
-    require(span.segment->source.size() > 0, "cross-attention needs a source");
-    masks.insert(masks.end(), span.count, {0, span.segment->source.size(), nullptr, 0});
+  [[nodiscard]] Strided corner(Strided all, int row, std::ptrdiff_t key_head, int size) const {
+    return {all.data + row * all.stride + key_head * group * size, all.stride};
   }
-  return masks;
-}
 
-std::vector<AttentionMask> masks_up_to(const Pass& pass, int ahead) {
-  std::vector<AttentionMask> masks = pass.masks();
-  for (AttentionMask& mask : masks) {
-    if (mask.extra_count == 0) mask.prefix = std::min(mask.prefix, mask.position + ahead + 1);
+  [[nodiscard]] AttentionTask task(const Band& band, int key_head, int thread) const {
+    KeySource source = cache->head(layer->layer, key_head);
+    source.table = band.table->slots().data();
+    source.count = band.reach;
+    const std::ptrdiff_t first_head = std::ptrdiff_t{key_head} * group;
+    const int bias_width = size_of(layer->distance_bias) / layer->heads;
+    return {
+        .queries = corner(queries, band.first, key_head, source.values.size),
+        .out = corner(out, band.first, key_head, source.values.size),
+        .masks = &masks[band.first],
+        .rows = band.rows,
+        .heads = group,
+        .source = source,
+        .spread = band.spread,
+        .scale = layer->scale,
+        .window = layer->window,
+        .ahead = layer->ahead,
+        .first_key = band.distant != nullptr ? band.distant->replaced() : 0,
+        .distance_bias = bias_width > 0 ? &layer->distance_bias[first_head * bias_width] : nullptr,
+        .bias_reach = bias_width / 2,
+        .softcap = layer->softcap,
+        .sinks = layer->sinks.empty() ? nullptr : &layer->sinks[first_head],
+        .rounded = cache->rounded(),
+        .scratch = engine->workspaces[thread].floats.data(),
+        .statistics =
+            statistics == nullptr
+                ? nullptr
+                : statistics + 2 * (first_head * rows + std::ptrdiff_t{band.first} * group)};
   }
-  return masks;
-}
 
-int reach_of(const AttentionMask& mask) {
-  return mask.extra_count > 0 ? mask.extras[mask.extra_count - 1] + 1 : mask.prefix;
-}
+  [[nodiscard]] AttentionTask distant_task(const Band& band, int key_head, int thread) const {
+    AttentionTask distant = task(band, key_head, thread);
+    distant.source = band.distant->source(layer->layer, key_head);
+    distant.masks = nullptr;
+    distant.spread = distant.first_key = 0;
+    return distant;
+  }
+};
 
-std::vector<Band> cut_bands(const Pass& pass, const std::vector<AttentionMask>& masks, bool cross,
-                            int tallest) {
-  std::vector<Band> bands;
+void choose_keys(const Attending& work, const Pass& pass, int key_heads) {
+  std::vector<Span> choosing;
   for (const Span& span : pass.spans()) {
-    const int end = span.first + span.count;
-    for (int first = span.first; first < end; first += tallest) {
-      Band band{&(cross ? span.segment->source : span.segment->table).slots(), first,
-                std::min(tallest, end - first), 0};
-      for (int row = first; row < first + band.rows; ++row) {
-        band.reach = std::max(band.reach, reach_of(masks[row]));
-      }
-      bands.push_back(band);
+    const auto& distant = span.segment->table.distant();
+    if (!distant || span.count == 0) continue;
+    if (distant->choosing_floats() == 0) continue;
+    const auto same = [&](const Span& other) { return other.segment->table.distant() == distant; };
+    if (std::ranges::none_of(choosing, same)) choosing.push_back(span);
+    work.engine->reserve_floats(distant->choosing_floats());
+  }
+  if (choosing.empty()) return;
+  work.engine->pool.run(size_of(choosing) * key_heads, [work, key_heads, spans = choosing.data()](
+                                                           int chunk, int thread) {
+    const auto [segment, first, count] = spans[chunk / key_heads];
+    const int layer = work.layer->layer;
+    const Strided queries =
+        work.corner(work.queries, first, chunk % key_heads, work.cache->head_size(layer));
+    segment->table.distant()->choose(layer, chunk % key_heads, {queries, count, work.group},
+                                     work.engine->workspaces[thread].floats.data());
+  });
+}
+
+bool weighs_distant(const Band& band) {
+  return band.ends_sequence && band.distant != nullptr && band.distant->wants_weights();
+}
+
+void weigh_distant(const Attending& work, const Band& band, int key_heads) {
+  work.engine->pool.run(key_heads, [&](int key_head, int thread) {
+    Band last = band;
+    last.first += band.rows - 1, last.rows = 1;
+    float* weights = band.distant->weights(work.layer->layer, key_head);
+    std::fill_n(weights, band.distant->count(), 0.0F);
+    work.engine->kernels.add_attention_weights(work.distant_task(last, key_head, thread),
+                                               {weights, 0});
+  });
+}
+
+Output mean_weights(const Attending& work, const Pass& pass, int band_count, int key_heads) {
+  std::ptrdiff_t entries = 1;
+  for (const Span& span : pass.spans()) {
+    const Segment& segment = *span.segment;
+    entries = std::max<std::ptrdiff_t>(entries,
+                                       (work.layer->cross ? segment.source : segment.table).size());
+  }
+  // Each key head has sums of its own, so that they are added in one order on any thread count.
+  std::vector<float> sums(entries * pass.rows() * key_heads);
+  const auto sums_of = [&](std::ptrdiff_t key_head, int row) {
+    return &sums[(key_head * pass.rows() + row) * entries];
+  };
+  work.engine->pool.run(band_count * key_heads, [&](int chunk, int thread) {
+    const Band& band = work.bands[chunk % band_count];
+    work.engine->kernels.add_attention_weights(work.task(band, chunk / band_count, thread),
+                                               {sums_of(chunk / band_count, band.first), entries});
+  });
+  const Indices rows = pass.output_rows();
+  Output means{static_cast<std::size_t>(entries), std::vector<float>(entries * rows.size())};
+  const auto heads = static_cast<float>(work.layer->heads);
+  work.engine->pool.run(size_of(rows), [&](int row, int /*thread*/) {
+    float* mean = &means.values[row * entries];
+    for (int key_head = 0; key_head < key_heads; ++key_head) {
+      const float* sum = sums_of(key_head, rows[row]);
+      for (std::ptrdiff_t at = 0; at < entries; ++at) mean[at] += sum[at] / heads;
     }
-  }
-  return bands;
-}
-
-// Every layer of a pass has the same bands. Workers then find them in their own caches.
-const Banding& banding_of(Pass& pass, bool cross, int ahead, int tallest) {
-  const auto [found, is_new] = pass.bandings().try_emplace({cross, ahead, tallest});
-  Banding& banding = found->second;
-  if (is_new) {
-    banding.masks = cross       ? source_masks(pass)
-                    : ahead > 0 ? masks_up_to(pass, ahead)
-                                : pass.masks();
-    banding.bands = cut_bands(pass, banding.masks, cross, tallest);
-  }
-  return banding;
-}
-
-std::size_t longest_table(const Pass& pass, bool cross) {
-  std::size_t longest = 1;
-  for (const Span& span : pass.spans()) {
-    longest =
-        std::max(longest, (cross ? span.segment->source : span.segment->table).slots().size());
-  }
-  return longest;
+  });
+  return means;
 }
 
 }  // namespace
@@ -84,81 +147,53 @@ void Attender::check(const KVCache& cache) const {
 void Attender::apply(Engine& engine, const KVCache& cache, Pass& pass, Strided queries, Strided out,
                      Output* weights) const {
   const int key_heads = cache.heads(layer);
-  const int head_size = cache.head_size(layer);
-  const int group = heads / key_heads;
-  // With many threads, shorter bands give each of them one.
-  const int bands_wanted = divide_up(engine.pool.threads(), key_heads);
-  const int tallest =
-      std::clamp(divide_up(pass.rows(), bands_wanted), 1, divide_up(kBandQueries, group));
-  const Banding& banding = banding_of(pass, cross, ahead, tallest);
-  const std::vector<Band>& bands = banding.bands;
-  for (const Band& band : bands) {
-    const std::size_t floats =
-        engine.kernels.attention_scratch(band.rows * group, band.reach, head_size);
-    for (Workspace& workspace : engine.workspaces) {
-      workspace.floats.reserve(floats);
-      workspace.pointers.reserve<const float*>(band.reach);
-    }
-  }
-
-  const int band_count = size_of(bands);
-  const int chunks = within(std::int64_t{band_count} * key_heads, 0, 1 << 30, "chunk count");
-  const int bias_width = size_of(distance_bias) / heads;
-  // Each key head has sums of its own, so that they are added in one order on any thread count.
-  const std::size_t entries = weights == nullptr ? 0 : longest_table(pass, cross);
-  std::vector<float> sums(entries * pass.rows() * key_heads);
-  const auto sums_of = [data = sums.data(), rows = pass.rows(), entries](std::size_t key_head,
-                                                                         int row) {
-    return data + (key_head * rows + row) * entries;
+  const int size = cache.head_size(layer);
+  const auto fits = [&](const Span& span) {
+    const auto& distant = span.segment->table.distant();
+    return !distant || distant->cache().shares(cache, layer);
   };
-  engine.pool.run(chunks, [=, this, &engine, &cache, listed = bands.data(),
-                           masks = banding.masks.data()](int chunk, int thread) {
-    const Band& band = listed[chunk % band_count];
-    const int key_head = chunk / band_count;
-    const Workspace& workspace = engine.workspaces[thread];
-    const auto** keys = workspace.pointers.data<const float*>();
-    for (int entry = 0; entry < band.reach; ++entry) {
-      keys[entry] = cache.key(layer, key_head, (*band.table)[entry]);
-    }
-    const std::ptrdiff_t first_head = std::ptrdiff_t{key_head} * group;
-    const auto corner = [&](Strided rows) {
-      return Strided{rows.data + band.first * rows.stride + first_head * head_size, rows.stride};
-    };
-    const AttentionTask task{
-        .queries = corner(queries),
-        .out = corner(out),
-        .masks = &masks[band.first],
-        .rows = band.rows,
-        .heads = group,
-        .head_size = head_size,
-        .keys = keys,
-        .key_count = band.reach,
-        .value_offset = cache.value_offset(layer),
-        .scale = scale,
-        .window = window,
-        .ahead = ahead,
-        .distance_bias = bias_width > 0 ? &distance_bias[first_head * bias_width] : nullptr,
-        .bias_reach = bias_width / 2,
-        .scratch = workspace.floats.data(),
-        .bfloat16 = bfloat16,
-        .softcap = softcap,
-        .sinks = sinks.empty() ? nullptr : &sinks[first_head]};
-    engine.kernels.attend(task);
-    if (weights == nullptr) return;
-    engine.kernels.add_attention_weights(
-        task, {sums_of(key_head, band.first), static_cast<std::ptrdiff_t>(entries)});
-  });
-  if (weights == nullptr) return;
+  const bool plain = !cross && window == kMaxSize && ahead == 0 && distance_bias.empty() &&
+                     std::ranges::all_of(pass.spans(), fits);
+  const AttentionKind kind{key_heads, heads / key_heads, window, ahead, cross, plain};
+  const AttentionPlan& plan =
+      pass.plans().try_emplace(kind, pass, kind, engine.pool.threads()).first->second;
+  const bool weighs = weights != nullptr || std::ranges::any_of(plan.bands, weighs_distant);
+  std::vector<float> statistics(weighs ? std::size_t{2} * pass.rows() * heads : 0);
+  const Attending work{
+      this,    &engine, &cache,     plan.bands.data(), plan.masks.data(),
+      queries, out,     kind.group, pass.rows(),       weighs ? statistics.data() : nullptr};
+  if (plain) choose_keys(work, pass, key_heads);
 
-  const Indices rows = pass.output_rows();
-  *weights = {entries, std::vector<float>(entries * rows.size())};
-  engine.pool.run(size_of(rows), [&](int row, int /*thread*/) {
-    float* means = &weights->values[row * entries];
-    for (int key_head = 0; key_head < key_heads; ++key_head) {
-      const float* sum = sums_of(key_head, rows[row]);
-      for (std::size_t at = 0; at < entries; ++at) means[at] += sum[at] / static_cast<float>(heads);
-    }
+  engine.reserve_floats(engine.kernels.attention_scratch(plan.queries, plan.entries, size));
+  const std::ptrdiff_t partial = pad_to(size, kGroup) + kPartialExtra;
+  const Strided partials{engine.attention_partials.reserve(key_heads * plan.partials * partial),
+                         plan.partials * partial};
+  const int count = size_of(plan.items);
+  engine.pool.run(count * key_heads, [=, items = plan.items.data()](int chunk, int thread) {
+    const AttentionItem& item = items[chunk % count];
+    const Band& band = work.bands[item.band];
+    const int key_head = chunk / count;
+    const AttentionTask task = item.distant ? work.distant_task(band, key_head, thread)
+                                            : work.task(band, key_head, thread);
+    if (band.splits == 0) return work.engine->kernels.attend(task);
+    work.engine->kernels.attend_splits(
+        task, item.first_split, item.last_split,
+        partials.data + key_head * partials.stride + item.first_partial * partial);
   });
+  if (const int bands = size_of(plan.divided); bands > 0) {
+    engine.pool.run(bands * key_heads, [=, divided = plan.divided.data()](int chunk, int thread) {
+      const Band& band = work.bands[divided[chunk % bands]];
+      const int key_head = chunk / bands;
+      work.engine->kernels.merge_splits(
+          work.task(band, key_head, thread),
+          partials.data + key_head * partials.stride + band.first_partial * partial, band.splits);
+    });
+  }
+  if (!weighs) return;
+  for (const Band& band : plan.bands) {
+    if (weighs_distant(band)) weigh_distant(work, band, key_heads);
+  }
+  if (weights != nullptr) *weights = mean_weights(work, pass, size_of(plan.bands), key_heads);
 }
 
 }  // namespace headlong

@@ -1,4 +1,4 @@
-// An attention layer, and how its work is cut into chunks for the threads.
+// An attention layer.
 #pragma once
 
 #include <vector>
@@ -17,8 +17,6 @@ struct Attender {
   std::vector<float> distance_bias;  // [heads][2 * reach + 1], or empty.
   // If not 0, the window ends so many keys after the row's own position.
   int ahead = 0;
-  // Lets kernels that gain by it round queries, keys, weights and values to bfloat16.
-  bool bfloat16 = false;
   float softcap = 0;
   std::vector<float> sinks = {};  // One for each head, or none.
 

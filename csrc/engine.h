@@ -18,7 +18,6 @@ constexpr int kMaxThreads = 1024;
 // One thread's own working space.
 struct alignas(128) Workspace {
   Scratch floats;
-  Scratch pointers;
   Scratch gathered;
   // The job and the block whose rows `floats` holds. The caller reads the line above all the time.
   alignas(128) std::pair<std::uint64_t, int> staged;
@@ -41,6 +40,7 @@ struct Engine {
   // programs share them, and one that is kept idle costs no memory.
   std::vector<Scratch> buffers;
   Scratch expert_results;
+  Scratch attention_partials;
   // What follows is written often, and no worker reads it.
   alignas(128) std::uint64_t jobs = 0;
   Arena arena;

@@ -75,7 +75,7 @@ Indices Pass::keep_outputs() {
   narrow(tokens_);
   narrow(slots_);
   narrow(masks_);
-  bandings_.clear();
+  plans_.clear();
   walks_ = nullptr;
   return kept;
 }

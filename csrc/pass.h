@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <map>
 #include <string>
-#include <tuple>
 #include <vector>
 
+#include "attention_plan.h"
 #include "kernels/api.h"
 #include "slot_table.h"
 #include "walks.h"
@@ -49,21 +49,7 @@ struct Span {
   int count;
 };
 
-// Neighbouring rows of one sequence, and the table entries that any of them sees.
-struct Band {
-  const Indices* table;
-  int first;
-  int rows;
-  int reach;
-};
-
-// How one kind of attention divides the rows, and what each of them sees in it.
-struct Banding {
-  std::vector<AttentionMask> masks;
-  std::vector<Band> bands;
-};
-// By whether it is cross-attention, the keys ahead, and the height of a band.
-using Bandings = std::map<std::tuple<bool, int, int>, Banding>;
+using AttentionPlans = std::map<AttentionKind, AttentionPlan>;
 
 class Pass {
  public:
@@ -76,7 +62,7 @@ class Pass {
   [[nodiscard]] const Indices& slots() const { return slots_; }
   [[nodiscard]] const std::vector<AttentionMask>& masks() const { return masks_; }
   [[nodiscard]] Outputs& outputs() { return outputs_; }
-  [[nodiscard]] Bandings& bandings() { return bandings_; }
+  [[nodiscard]] AttentionPlans& plans() { return plans_; }
   // Throws unless the pass has such a vector, of this width.
   [[nodiscard]] const float* vector(int index, int width) const;
   // Throws unless the pass has them, and still has all its rows.
@@ -100,7 +86,7 @@ class Pass {
   Indices slots_;
   std::vector<AttentionMask> masks_;
   Outputs outputs_;
-  Bandings bandings_;
+  AttentionPlans plans_;
   int slots_written_ = 0;
   int slots_read_ = 0;
 };

@@ -155,6 +155,18 @@ void Program::add_multiply(Columns in, Columns out, const std::optional<Columns>
   });
 }
 
+void Program::add_prune(int in, int out, float centre, float threshold) {
+  require(width(in) == width(out), "pruning needs buffers of one width");
+  rectified_ = out;
+  operations_.emplace_back([=, this, floats = width(in)](const Pass& pass) {
+    for_each_row(pass, [&](int row) {
+      std::transform(row_of(in, row), row_of(in, row) + floats, row_of(out, row), [=](float value) {
+        return std::abs(value - centre) <= threshold ? 0.0F : value - centre;
+      });
+    });
+  });
+}
+
 void Program::add_scale_by_position(Columns columns, float slope, int period) {
   check(columns, columns.width);
   within(period, 1, kMaxSize, "the period");
@@ -284,9 +296,9 @@ void Program::add_store(int buffer, int offset, int layer) {
     for_each_row(pass, [&](int row) {
       const float* from = row_of(buffer, row) + offset;
       for (int head = 0; head < heads; ++head, from += size) {
-        float* key = cache_->key(layer, head, pass.slots()[row]);
-        std::copy_n(from, size, key);
-        std::copy_n(from + keys_width, size, key + cache_->value_offset(layer));
+        const KeySource to = cache_->head(layer, head);
+        engine_->kernels.write_row(from, to.keys, pass.slots()[row]);
+        engine_->kernels.write_row(from + keys_width, to.values, pass.slots()[row]);
       }
     });
   });
@@ -339,6 +351,7 @@ Outputs Program::run(const std::vector<Segment>& segments, Vectors vectors, cons
   if (walks != nullptr) cache_->reserve(*walks);
   cache_->reserve(pass.slots_written());
   require(pass.slots_read() <= cache_->slots(), "a row sees a slot that was never written");
+  cache_->place(pass.slots());
   for (int buffer = 0; buffer < size_of(widths_); ++buffer) {
     engine_->buffers[buffer].reserve(pass.rows() * padded_stride(widths_[buffer]));
   }

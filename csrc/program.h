@@ -44,6 +44,7 @@ class Program {
   // For these, see headlong.models.operations.
   void add_multiply(Columns in, Columns out, const std::optional<Columns>& gate,
                     Activation activation, float scale, bool accumulate);
+  void add_prune(int in, int out, float centre, float threshold);
   void add_scale_by_position(Columns columns, float slope, int period);
   void add_route(int logits, int out, bool renormalise, const std::vector<float>& scales);
   void add_experts(const Experts& experts, int in, int routes, int out, bool accumulate);
@@ -83,7 +84,7 @@ class Program {
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<KVCache> cache_;
   std::vector<int> widths_;
-  // The buffer that the last linear layer wrote, if that had a ReLU.
+  // The buffer that the last linear layer wrote, if that had a ReLU, or the last that was pruned.
   std::optional<int> rectified_;
   // Of the linear layers, in their order.
   std::vector<Matrix> matrices_;

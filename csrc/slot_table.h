@@ -9,6 +9,8 @@
 
 namespace headlong {
 
+class DistantKeys;
+
 // It never changes, so branches and passes share it without a copy, and each slot is checked once.
 class SlotTable {
  public:
@@ -21,7 +23,16 @@ class SlotTable {
   [[nodiscard]] int limit() const { return limit_; }
 
   [[nodiscard]] SlotTable first(int count) const {
-    return Indices(slots_->begin(), slots_->begin() + within(count, 0, size(), "the length"));
+    const auto end = slots_->begin() + within(count, 0, size(), "the length");
+    return SlotTable(Indices(slots_->begin(), end)).with_distant(distant_);
+  }
+
+  // Keys that rows see beside these, or null. The tables that are made from this one have them too.
+  [[nodiscard]] const std::shared_ptr<DistantKeys>& distant() const { return distant_; }
+  [[nodiscard]] SlotTable with_distant(std::shared_ptr<DistantKeys> keys) const {
+    SlotTable table = *this;
+    table.distant_ = std::move(keys);
+    return table;
   }
 
   [[nodiscard]] SlotTable extended(const Indices& more) const {
@@ -44,6 +55,7 @@ class SlotTable {
  private:
   int limit_;
   std::shared_ptr<const Indices> slots_;
+  std::shared_ptr<DistantKeys> distant_;
 };
 
 // Where the rows of a tree stand, and what each sees: see headlong.core.batch.SequenceRows.

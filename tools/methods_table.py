@@ -13,6 +13,7 @@ HEADINGS: dict[str, str] = {
     Role.DRAFTER: "Drafters, for `draft`",
     "baseline": "Baselines, for `draft`",
     Role.VERIFIER: "Verifiers, for `verifier`",
+    Role.APPROXIMATION: "Approximations, for `approximation`",
     Role.SEARCH: "Searches, for `search`",
     Role.GUIDE: "Guides, for `guides`",
     Role.COMMIT: "Commit rules, for `unmask`",

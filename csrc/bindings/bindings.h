@@ -21,6 +21,7 @@ using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 using SegmentFields =
     std::tuple<Indices, Indices, Indices, SlotTable, Indices, std::vector<Indices>, SlotTable, int>;
 
+void bind_cache(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_head(nb::module_& module);

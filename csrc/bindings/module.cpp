@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "bindings/bindings.h"
+#include "distant_keys.h"
 #include "narrow.h"
 #include "projection.h"
 
@@ -133,6 +134,13 @@ void bind_slot_table(nb::module_& module) {
       .def("to_array", [](const SlotTable& table) { return to_array(table.slots()); })
       .def_prop_ro("limit", &SlotTable::limit)
       .def("first", &SlotTable::first)
+      .def_prop_ro("distant", &SlotTable::distant)
+      .def("with_distant", &SlotTable::with_distant, nb::arg().none())
+      .def_prop_ro("attended",
+                   [](const SlotTable& table) {
+                     const auto& distant = table.distant();
+                     return table.size() + (distant ? distant->count() - distant->replaced() : 0);
+                   })
       .def("extended", &SlotTable::extended)
       .def("lay_out", [](const SlotTable& table, int uncached, const Indices& parents) {
         TreeLayout layout(table.size());
@@ -161,6 +169,7 @@ void bind(nb::module_& module) {
       .def("pack", pack, nb::arg(), nb::arg(), nb::arg("precision") = Precision::kFull,
            nb::arg("smoothing") = nb::none(), nb::arg("formats") = std::vector<std::string>())
       .def("quantize", quantize);
+  bind_cache(module);
   bind_slot_table(module);
   bind_program(module);
   bind_sampling(module);

@@ -1,4 +1,4 @@
-// The KV cache, and programs with the layers that they are made of.
+// Programs, and the layers that they are made of.
 #include "program.h"
 
 #include "bindings/bindings.h"
@@ -60,30 +60,16 @@ void bind_recurrent_layers(nb::module_& module) {
 }  // namespace
 
 void bind_program(nb::module_& module) {
-  nb::class_<KVCache>(module, "KVCache")
-      .def(nb::init<std::shared_ptr<Engine>, const std::vector<std::pair<int, int>>&,
-                    const Indices&, const Indices&>(),
-           nb::arg(), nb::arg(), nb::arg("state_floats") = Indices(),
-           nb::arg("record_floats") = Indices())
-      .def(nb::init<std::shared_ptr<KVCache>, const std::vector<std::pair<int, int>>&>())
-      .def_prop_ro("slot_bytes", &KVCache::slot_bytes)
-      .def("read", [](const KVCache& cache, int layer, const std::vector<int>& slots) {
-        return to_array(exclusively(*cache.engine(), [&] { return cache.read(layer, slots); }),
-                        {slots.size(), 2, static_cast<std::size_t>(cache.heads(layer)),
-                         static_cast<std::size_t>(cache.head_size(layer))});
-      });
   nb::class_<Attender>(module, "Attender")
       .def(
           "__init__",
           [](Attender* self, int layer, int heads, float scale, int window, bool cross,
-             const Floats& bias, int ahead, bool bfloat16, float softcap,
-             const std::vector<float>& sinks) {
-            new (self) Attender{layer,           heads, scale,    window,  cross,
-                                to_vector(bias), ahead, bfloat16, softcap, sinks};
+             const Floats& bias, int ahead, float softcap, const std::vector<float>& sinks) {
+            new (self) Attender{layer,           heads, scale,   window, cross,
+                                to_vector(bias), ahead, softcap, sinks};
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-          nb::arg("bfloat16") = false, nb::arg("softcap") = 0.0F,
-          nb::arg("sinks") = std::vector<float>());
+          nb::arg("softcap") = 0.0F, nb::arg("sinks") = std::vector<float>());
   nb::class_<Columns>(module, "NativeColumns").def(nb::init<int, int, int>());
   nb::class_<Experts>(module, "NativeExperts").def(nb::init<Projection, int, int, bool>());
   bind_recurrent_layers(module);
@@ -99,6 +85,7 @@ void bind_program(nb::module_& module) {
       .def("add_multiply", exclusive(&Program::add_multiply), nb::arg(), nb::arg(),
            nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("add_scale_by_position", exclusive(&Program::add_scale_by_position))
+      .def("add_prune", exclusive(&Program::add_prune))
       .def("add_route", exclusive(&Program::add_route))
       .def("add_experts", exclusive(&Program::add_experts))
       .def("add_convolve_block", exclusive(&Program::add_convolve_block))

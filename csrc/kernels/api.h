@@ -127,26 +127,80 @@ struct AttentionMask {
   int extra_count;
 };
 
+// The KV cache grows in blocks of so many slots. One head's keys in a block are several pages in a
+// row, which hardware prefetchers follow.
+constexpr int kBlockSlots = 256;
+// The keys that a row sees are cut into splits of this size, counted from its first.
+constexpr int kSplitKeys = 256;
+// In a format of few bits, so many numbers of a row share a scale and a zero point.
+constexpr int kAffineGroup = 64;
+// Sparse attention chooses keys in blocks of this size, by their channel-wise minima and maxima.
+constexpr int kSummaryKeys = 16;
+
+enum class RowFormat : std::uint8_t { kFloat32, kBFloat16, kInt16, kInt8, kAffine };
+
+// Where the keys, or the values, of one head lie. A line beyond a block may be read too.
+struct HeadRows {
+  std::byte* const* blocks;
+  std::ptrdiff_t offset;  // Of the first row in a block.
+  std::ptrdiff_t row_bytes;
+  int size;
+  RowFormat format = RowFormat::kFloat32;
+  // Of the rows' scales in a block, or -1. Integers need them. For bfloat16 they are the power of
+  // two by which integer attention rounds the row.
+  std::ptrdiff_t scales = -1;
+  int bits = 0;  // Of kAffine: 2, 4 or 8.
+  // Each slot's place in the blocks, or null if that is the slot's own number.
+  const std::int32_t* places = nullptr;
+};
+
+// Keys and values in their logical order.
+struct KeySource {
+  HeadRows keys;
+  HeadRows values;
+  const std::int32_t* table;
+  int count;
+  // The channels of a head that the keys hold, or null for all.
+  const std::int32_t* channels = nullptr;
+};
+
 // Neighbouring rows of one sequence, against one key head and the query heads that share it.
 struct AttentionTask {
   Strided queries;
   Strided out;
-  const AttentionMask* masks;
+  const AttentionMask* masks;  // If null, every row sees every key.
   int rows;
   int heads;
-  int head_size;
-  const float* const* keys;  // One pointer for each table entry in reach.
-  int key_count;
-  std::ptrdiff_t value_offset;  // From a key to its value.
-  float scale;
-  int window;  // A row attends to no more than the last `window` keys that it sees.
-  int ahead;   // If not 0, those are counted back from so many after its position instead.
-  const float* distance_bias;  // [heads][2 * bias_reach + 1], or null.
-  int bias_reach;
-  float* scratch;
-  bool bfloat16;      // Whether the operands of the two products may be rounded to bfloat16.
-  float softcap = 0;  // If not 0, a score becomes softcap * tanh(score / softcap).
+  KeySource source;
+  // No key's entry in the table is further than this beyond its number among those its row sees.
+  int spread = 0;
+  float scale = 1;
+  int window = 1 << 24;  // A row attends to no more than the last `window` keys that it sees.
+  int ahead = 0;      // If not 0, those are counted back from so many after its position instead.
+  int first_key = 0;  // No row attends to an earlier one.
+  const float* distance_bias = nullptr;  // [heads][2 * bias_reach + 1], or null.
+  int bias_reach = 0;
+  float softcap = 0;             // If not 0, a score becomes softcap * tanh(score / softcap).
   const float* sinks = nullptr;  // For each head, a logit that joins the softmax.
+  bool rounded = false;          // Whether the operands of the products may be rounded to 16 bits.
+  float* scratch = nullptr;
+  // Unless null, gets each query's highest score and its total weight relative to that.
+  float* statistics = nullptr;
+};
+
+// A query's result over some keys is its weighted values, in whole groups, and then a line for
+// those statistics.
+constexpr int kPartialExtra = kLineFloats;
+
+// The scores of `blocks` blocks for one query, from summaries as `summarise` leaves them.
+struct BlockScoring {
+  const std::uint32_t* summaries;
+  int blocks;
+  const float* query;
+  int size;
+  // Either Quest's upper bound on a key's score, or the larger of the two products.
+  bool upper_bound;
+  float* out;
 };
 
 // `count` columns of one row. The state is their last inputs: [taps - 1][count].
@@ -183,6 +237,8 @@ struct Kernels {
   const char* name;
   int lanes;
   bool multiplies_pairs;  // Whether Storage::kBFloat16Pairs may be used.
+  // What rounded attention makes of keys and values, so that a cache need hold no more.
+  RowFormat rounded_rows;
 
   Panels (*empty_panels)(Storage storage, int inputs);
   Blocking (*blocking)(const Panels& weights);
@@ -203,10 +259,21 @@ struct Kernels {
   // Only the end of `multiply`, from the bias on, for sums in the order of so many panels.
   void (*finish)(const Product& product, Strided sums, int panels);
 
-  std::size_t (*attention_scratch)(int queries, int keys, int head_size);
+  void (*write_row)(const float* from, const HeadRows& rows, int slot);
+  void (*read_row)(const HeadRows& rows, int slot, float* to);
+  // `entries` is the lesser of the source's count and kSplitKeys + spread.
+  std::size_t (*attention_scratch)(int queries, int entries, int head_size);
   void (*attend)(const AttentionTask& task);
-  // Right after `attend`: adds each head's weights to its row of `out`, by table entry.
+  // The same bits in two steps, so that threads can share the splits: [split][query][partial].
+  void (*attend_splits)(const AttentionTask& task, int first, int last, float* partials);
+  void (*merge_splits)(const AttentionTask& task, const float* partials, int splits);
+  // From the task's `statistics`: adds each head's weights to its row of `out`, by table entry.
   void (*add_attention_weights)(const AttentionTask& task, Strided out);
+  // Writes a block's summary, of the keys in these slots. A line of blocks lies side by side.
+  void (*summarise)(const HeadRows& keys, const std::int32_t* slots, int block,
+                    std::uint32_t* summaries);
+  // `out` needs room for whole lines.
+  void (*score_blocks)(const BlockScoring& scoring);
   void (*normalise)(const float* in, int count, NormView norm, float* out, bool accumulate);
   void (*rotate)(float* row, int heads, int head_size, int rotated,
                  const float* cosines_then_sines);

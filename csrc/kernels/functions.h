@@ -27,6 +27,29 @@ inline Vec exponential(Vec x) {
   return x < -87.0F ? Vec{} : series * power;
 }
 
+// e^x for x <= 0, within 4 parts in a million. Each step takes all vectors, since one's chain of
+// steps is longer than a processor looks ahead.
+template <int Count>
+[[gnu::always_inline]] inline void rough_exponentials(Vec (&x)[Count]) {
+  constexpr float kRounder = 0x1.8p23F + 127;  // It leaves the biased exponent in the low bits.
+  // A least-squares fit to 2^x on [-1/2, 1/2].
+  constexpr float kTerms[] = {0.05591698F, 0.24023719F, 0.69312198F, 1.0F};
+  Vec shifted[Count];
+  Vec series[Count];
+  const auto each = [](const auto& step) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int at = 0; at < Count; ++at) step(at);
+  };
+  each([&](int at) { x[at] = most(x[at] * 0x1.715476p0F, splat(-127.0F)); });
+  each([&](int at) { shifted[at] = x[at] + kRounder, series[at] = splat(0.00960041F); });
+  each([&](int at) { x[at] -= shifted[at] - kRounder; });
+#pragma GCC unroll 4
+  for (const float term : kTerms) {
+    each([&](int at) { series[at] = multiply_add(series[at], x[at], splat(term)); });
+  }
+  each([&](int at) { x[at] = series[at] * bit_cast<Vec>(bit_cast<Bits>(shifted[at]) << 23); });
+}
+
 // x times the normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
 inline Vec gelu(Vec x) {
   const Vec z = most(x, -x) * 0x1.6a09e6p-1F;

@@ -8,6 +8,7 @@
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #include "kernels/sparse.h"
+#include "kernels/summaries.h"
 
 namespace headlong::HEADLONG_TARGET {
 
@@ -67,23 +68,41 @@ void finish(const Product& product, Strided sums, int panels) {
   }
 }
 
-std::size_t attention_scratch(int queries, int keys, int head_size) {
-  std::size_t floats = Attention::scratch(queries, keys, head_size);
+std::size_t attention_scratch(int queries, int entries, int head_size) {
+  std::size_t floats = Attention<FloatOperands>::scratch(queries, entries, head_size);
 #ifdef HEADLONG_TILES
-  floats = most(floats, AmxAttention::scratch(queries, keys, head_size));
+  floats = most(floats, AmxAttention::scratch(queries, entries, head_size));
 #endif
   return floats;
 }
 
-void attend(const AttentionTask& task) {
+// No row count has a say in the choice, since each kind rounds in its own way.
+template <class Use>
+void with_attention(const AttentionTask& task, const Use& use) {
 #ifdef HEADLONG_TILES
-  if (task.bfloat16) return AmxAttention(task).run();
+  if (task.rounded && task.source.channels == nullptr) return use(AmxAttention(task));
+#elif !defined(HEADLONG_NEON)
+  if (task.rounded && task.source.keys.scales >= 0 && task.source.values.scales >= 0) {
+    return use(Attention<IntegerOperands>(task));
+  }
 #endif
-  Attention(task).run();
+  use(Attention<FloatOperands>(task));
+}
+
+void attend(const AttentionTask& task) {
+  with_attention(task, [](auto attention) { attend_whole(attention); });
+}
+
+void attend_splits(const AttentionTask& task, int first, int last, float* partials) {
+  with_attention(task, [&](auto attention) { attend_apart(attention, first, last, partials); });
+}
+
+void merge_splits(const AttentionTask& task, const float* partials, int splits) {
+  Splits(task).merge_all(partials, splits);
 }
 
 void add_attention_weights(const AttentionTask& task, Strided out) {
-  Softmax(task).add_weights(out);
+  with_attention(task, [&](auto attention) { add_weights(attention, out); });
 }
 
 }  // namespace
@@ -92,6 +111,7 @@ constinit const Kernels kKernels = {
     .name = HEADLONG_TARGET_NAME,
     .lanes = kLanes,
     .multiplies_pairs = kMultipliesPairs,
+    .rounded_rows = kRoundedRows,
     .empty_panels = empty_panels,
     .blocking = blocking,
     .pack = pack,
@@ -102,9 +122,15 @@ constinit const Kernels kKernels = {
     .stage = stage,
     .multiply = multiply,
     .finish = finish,
+    .write_row = write_row,
+    .read_row = read_row,
     .attention_scratch = attention_scratch,
     .attend = attend,
+    .attend_splits = attend_splits,
+    .merge_splits = merge_splits,
     .add_attention_weights = add_attention_weights,
+    .summarise = summarise,
+    .score_blocks = score_blocks,
     .normalise = normalise,
     .rotate = rotate,
     .multiply_row = multiply_row,

@@ -197,6 +197,9 @@ constexpr T most(T a, T b) {
 // The same results. GCC would compare and blend.
 inline Vec least(Vec a, Vec b) { return _mm256_min_ps(b, a); }
 inline Vec most(Vec a, Vec b) { return _mm256_max_ps(b, a); }
+#elif defined(HEADLONG_AVX512)
+inline Vec least(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, b, a); }
+inline Vec most(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, b, a); }
 #endif
 
 constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
@@ -217,19 +220,26 @@ inline void store_up_to(float* to, int count, Vec value) {
   }
 }
 
-inline float sum_lanes(Vec value) {
-  float lanes[kLanes];
-  store(lanes, value);
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+// Joins the two halves of the lanes, again and again.
+template <int Lanes = kLanes, class V, class Join>
+[[gnu::always_inline]] inline float fold_lanes(V value, const Join& join) {
+  if constexpr (Lanes == 4) {
+    return join(join(value[0], value[2]), join(value[1], value[3]));
+  } else {
+    // GCC ignores a dependent size on an alias.
+    typedef float Half __attribute__((vector_size(Lanes * 2)));  // NOLINT(modernize-use-using)
+    Half halves[2];
+    std::memcpy(halves, &value, sizeof halves);
+    return fold_lanes<Lanes / 2>(join(halves[0], halves[1]), join);
   }
-  return lanes[0];
+}
+
+inline float sum_lanes(Vec value) {
+  return fold_lanes(value, [](auto a, auto b) { return a + b; });
 }
 
 inline float max_lanes(Vec value) {
-  float best = value[0];
-  for (int lane = 1; lane < kLanes; ++lane) best = most(best, value[lane]);
-  return best;
+  return fold_lanes(value, [](auto a, auto b) { return b > a ? b : a; });
 }
 
 [[gnu::always_inline]] inline void transpose(Vec (&square)[kLanes]) {

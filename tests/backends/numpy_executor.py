@@ -57,7 +57,9 @@ class Matrix:
 
 
 class Cache:
-    def __init__(self, layers, precision, states=()):
+    forget = None
+
+    def __init__(self, layers, precision, states=(), options=None):
         self.shapes, self.entries = [(2, *layer) for layer in layers], {}
         self.slot_bytes = 4 * sum(map(math.prod, self.shapes))
         self.snapshots, self.records = {}, {}
@@ -102,7 +104,7 @@ class NumpyExecutor:
     def draft_loop(self, *_):
         return None
 
-    trained_loop = draft_loop
+    trained_loop = distant_keys = draft_loop
 
     def extend_cache(self, cache, layers):
         extended = copy.copy(cache)

@@ -33,7 +33,7 @@ _FAITHFUL = {
     "chat_template_kwargs": {"enable_thinking": False},
 }
 # These name a file or a model, which may be another one next time, or make answers depend on luck.
-_UNREPEATABLE = ("guides", "reward", "verifier")
+_UNREPEATABLE = ("guides", "reward", "verifier", "approximation")
 
 
 class Question(NamedTuple):

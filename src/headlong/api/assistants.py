@@ -109,13 +109,14 @@ class _Loader:
         return place_checkpoint(checkpoint, replace(options, device="cpu"))
 
     def _options_for(self, config: Config) -> LoadOptions:
-        precision = self.options.precision
+        precision, is_ours = self.options.precision, config.text("model_type") in ARCHITECTURES
         if self.options.quantized:
             # A small model loses too much in int4, and the torch back end cannot quantize.
-            precision = "int8" if config.text("model_type") in ARCHITECTURES else "full"
+            precision = "int8" if is_ours else "full"
         return replace(
             self.options,
             precision=precision,
+            cache_precision=self.options.cache_precision if is_ours else "full",
             # The threads of PyTorch and of the native engine would spin in each other's way.
             backend="torch" if self.placement.backend == "torch" else "auto",
             device=self.placement.device.replace("mps:0", "mps"),

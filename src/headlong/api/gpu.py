@@ -17,12 +17,12 @@ from headlong.backends.base import Backend
 from headlong.backends.executor import Executor
 from headlong.backends.native.executor import KERNELS_VARIABLE, NativeExecutor
 from headlong.core.errors import HeadlongError, first_line, missing_extra
-from headlong.core.precision import Precision
+from headlong.core.precision import CachePrecision, Precision
 from headlong.models.operations import Architecture
 
 # As the extra `gpu` has them.
 _LOWEST = {"torch": (2, 11), "triton": (3, 6)}
-_Plan: TypeAlias = Callable[[Executor, Architecture, Precision], Backend] | None
+_Plan: TypeAlias = Callable[[Executor, Architecture, Precision, CachePrecision], Backend] | None
 
 
 class UnusableGpuError(HeadlongError):
@@ -86,18 +86,20 @@ def _on_gpu(architecture: Architecture, options: LoadOptions, plan: _Plan) -> On
     from headlong.backends.triton.executor import TritonExecutor
     from headlong.backends.triton.requirements import find_gpu, require_fit
 
-    device, precision = find_gpu(options.device), options.precision
+    device, precisions = find_gpu(options.device), (options.precision, options.cache_precision)
     executor = TritonExecutor(device)
-    require_fit(architecture, precision, executor.available_memory())
+    require_fit(
+        architecture, options.precision, executor.available_memory(), options.cache_precision
+    )
     if plan:
-        return OnGpu(plan(executor, architecture, precision), str(device))
+        return OnGpu(plan(executor, architecture, *precisions), str(device))
     tried = _needs_trial(device.type)
     # This comes first, because a GPU that holds the model may have no room for more layers.
     if tried and not trial.computes_alike(
-        [executor, NativeExecutor(options.threads)], architecture, precision
+        [executor, NativeExecutor(options.threads)], architecture, *precisions
     ):
         raise HeadlongError("Its layers do not give the native engine's result.")
-    backend = assemble(executor, architecture, precision)
+    backend = assemble(executor, architecture, *precisions)
     if tried:
         if not trial.is_batch_invariant(backend, architecture.context_length):
             raise HeadlongError("One row and many do not give the same bits on this GPU.")

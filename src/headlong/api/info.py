@@ -17,7 +17,7 @@ from headlong.checkpoint.files import GgufFiles
 from headlong.checkpoint.opening import ModelCheckpoint, open_checkpoint
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongWarning
-from headlong.core.precision import Precision
+from headlong.core.precision import CachePrecision, Precision
 from headlong.models.drafters.mtp import MTP_WEIGHT, declares_mtp
 from headlong.models.operations import Architecture
 from headlong.speculative.draft_models.selection import auto_model, find_copy
@@ -81,7 +81,7 @@ def inspect_model(model: str, **keywords: Any) -> ModelInfo:
     if memory.weights + kv_cache > memory.free:
         notices.append(
             "The weights and the KV cache need more memory than is free. Choose a lower "
-            "precision, a smaller quantization or a smaller model."
+            "precision or cache_precision, a smaller quantization or a smaller model."
         )
     return ModelInfo(
         model=checkpoint.files.name,
@@ -139,7 +139,8 @@ class _PlanningPlacer(Placer):
         return weights
 
     def on_native(self, architecture: Architecture) -> LoadedModel:
-        backend = self._plan(self.native_executor(), architecture, self.options.precision)
+        precisions = self.options.precision, self.options.cache_precision
+        backend = self._plan(self.native_executor(), architecture, *precisions)
         return loaded_on("native", "cpu", backend, architecture, self.options)
 
     def on_triton(self, architecture: Architecture) -> LoadedModel:
@@ -178,9 +179,13 @@ class _PlanningPlacer(Placer):
         )
 
     def _plan(
-        self, executor: Executor, architecture: Architecture, precision: Precision
+        self,
+        executor: Executor,
+        architecture: Architecture,
+        precision: Precision,
+        cache_precision: CachePrecision,
     ) -> Backend:
-        planned = plan(executor, architecture, precision)
+        planned = plan(executor, architecture, precision, cache_precision)
         backend = planned.backend
         assert backend.variants is not None
         self.memory = MemoryPlan(

@@ -12,11 +12,12 @@ from headlong.checkpoint.config import MAX_SIZE
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, unknown_name
 from headlong.core.options import COMMON, DRAFTING, LOADING, NO_TRAIN, SPEED_ONLY, option
-from headlong.core.precision import PRECISIONS, Precision
+from headlong.core.precision import CACHE_PRECISIONS, PRECISIONS, CachePrecision, Precision
 
 CorpusSource: TypeAlias = Sequence[str] | str | os.PathLike[str]
 
 _precision = partial(checks.choice, choices=PRECISIONS)
+_cache_precision = partial(checks.choice, choices=CACHE_PRECISIONS)
 _backend = partial(checks.choice, choices=("auto", "native", "triton", "torch"))
 _threads = partial(checks.integer, low=1, high=1024)
 _length = partial(checks.integer, low=2, high=MAX_SIZE)
@@ -53,6 +54,9 @@ class LoadOptions:
     backend: Annotated[str, LOADING, NO_TRAIN] = option(
         "auto", _backend, "triton (GPU), native (CPU), torch, or auto: the first that can run it."
     )
+    cache_precision: Annotated[CachePrecision, LOADING, NO_TRAIN] = option(
+        "full", _cache_precision, "Of the KV cache: full, bfloat16 (half the memory) or int8."
+    )
     lora: Annotated[str | os.PathLike[str] | None, LOADING] = option(
         None, _adapter, "A LoRA adapter to merge: the folder that PEFT saved, or a hub name."
     )
@@ -83,6 +87,13 @@ class LoadOptions:
         return self.precision in ("int8", "int4")
 
     @property
+    def beyond_torch(self) -> str | None:
+        """An option whose value only our own back ends have."""
+        if self.quantized:
+            return "precision"
+        return None if self.cache_precision == "full" else "cache_precision"
+
+    @property
     def prefix_bytes(self) -> int | None:
         megabytes = self.prefix_cache_mb if self.reuse_prefixes else 0
         return megabytes and megabytes * 2**20
@@ -104,10 +115,11 @@ class LoadOptions:
             )
         if self.backend == "triton" and self.device == "mps":
             raise HeadlongError("The Triton back end needs CUDA. For mps, set backend to 'torch'.")
-        if self.quantized and (self.backend == "torch" or self.device == "mps"):
+        if (name := self.beyond_torch) and (self.backend == "torch" or self.device == "mps"):
+            others = "'full' or 'bfloat16'" if self.quantized else "'full'"
             raise HeadlongError(
-                f"The precision {self.precision} exists only on the native and Triton back ends. "
-                "On the torch back end, choose 'full' or 'bfloat16'."
+                f"The {name} {getattr(self, name)} exists only on the native and Triton back ends. "
+                f"On the torch back end, choose {others}."
             )
         # A cached prefix is an earlier request's text too.
         values["reuse_prefixes"] = self.reuse_prefixes and self.remember

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeAlias, cast, get_args
 
 from headlong.api.assistants import supply_assistants
+from headlong.api.calibration import supply_calibration
 from headlong.api.corpus import index_corpus, read_corpus
 from headlong.api.defaults import Defaults, read_defaults
 from headlong.api.examples import supply_examples
@@ -157,7 +158,7 @@ def from_checkpoint(
     if placer is None and not adopted:
         placement = loaded.placement
         settings = placement.backend, placement.device, placement.precision, loaded.context_length
-        fingerprint = fingerprint_of(checkpoint, *settings)
+        fingerprint = fingerprint_of(checkpoint, *settings, options.cache_precision)
         origin = replace(origin, fingerprint=fingerprint, remembers=options.remember)
     model = _assemble(loaded, tokenizer, defaults, options, origin)
     if placer is None:  # Any other only plans, and has no weights.
@@ -205,4 +206,5 @@ def _assemble(
     scheduler = Scheduler(backend, options.prefix_bytes)
     supply_assistants(scheduler.target, options, loaded.placement, tokenizer)
     supply_examples(scheduler.target, builder)
+    supply_calibration(scheduler.target, prompts)
     return Model(RequestRunner(builder, scheduler, origin=origin), loaded.placement)

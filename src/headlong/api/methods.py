@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from headlong.approximations.base import Approximation
 from headlong.backends.base import Backend
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError
@@ -21,6 +22,7 @@ class RequestMethods:
     verifier: Verifier
     search: Search | None
     guides: list[GuideMethod]
+    approximation: Approximation | None
 
     @staticmethod
     def of(options: Options, given: Mapping[str, object], backend: Backend) -> "RequestMethods":
@@ -28,7 +30,7 @@ class RequestMethods:
             raise HeadlongError("unmask and block_length are for diffusion models. Leave them out.")
         verifier = registry.parse_verifier(options.verifier)
         search, guides = registry.parse_search(options), registry.parse_guides(options)
-        methods = RequestMethods(verifier, search, guides)
+        methods = RequestMethods(verifier, search, guides, registry.parse_approximation(options))
         methods._check_use(options, given)
         for guide in guides:
             if guide.comes_last and verifier.guarantee is Guarantee.CHANGES_OUTPUT:
@@ -66,6 +68,8 @@ class RequestMethods:
             raise HeadlongError(f"{name} does not sample. Set temperature to 0.{hint}")
         if self.verifier.name != "exact":
             raise HeadlongError(f"{name} verifies its own drafts. Leave out verifier.{hint}")
+        if self.approximation:
+            raise HeadlongError(f"{name} has many paths. Leave out approximation.{hint}")
         if backend.drafts is not DraftShape.TREE:
             raise HeadlongError(f"{name} needs a model that can score a tree of tokens.{hint}")
         if not search.steerable and (self.guides or options.constraints):

@@ -100,7 +100,7 @@ class Placer:
         try:
             return self.on_triton(architecture)
         except UnusableGpuError as error:
-            if options.backend == "triton" or (options.names_a_gpu and options.quantized):
+            if options.backend == "triton" or (options.names_a_gpu and options.beyond_torch):
                 raise
             if options.names_a_gpu:
                 raise NotNativeError(str(error)) from None
@@ -129,7 +129,9 @@ class Placer:
 
     def on_native(self, architecture: Architecture) -> LoadedModel:
         executor = self.native_executor()
-        backend = assemble(executor, architecture, self.options.precision)
+        backend = assemble(
+            executor, architecture, self.options.precision, self.options.cache_precision
+        )
         return loaded_on("native", "cpu", backend, architecture, self.options, executor)
 
     def on_triton(self, architecture: Architecture) -> LoadedModel:
@@ -202,10 +204,10 @@ def require_torch(purpose: str) -> None:
 
 
 def _may_fall_back(error: NotNativeError, options: LoadOptions) -> str:
-    if options.quantized:
+    if name := options.beyond_torch:
         raise HeadlongError(
             f"{error} The torch back end may run this model, but not in "
-            f"{options.precision}: leave precision out."
+            f"{getattr(options, name)}: leave {name} out."
         ) from None
     if options.backend != "auto":
         raise HeadlongError(f"{error} Set backend to 'auto' or 'torch'.") from None
@@ -250,10 +252,12 @@ def _standing_in(model: Any, options: LoadOptions) -> LoadedModel:
     except HeadlongError as error:
         raise NotNativeError("The model's weights are not laid out as its config says.") from error
     # Quantized weights give other logits by design, so the check is of the full ones.
-    full = Placer(replace(options, precision="full")).on_native(architecture)
+    full = Placer(replace(options, precision="full", cache_precision="full")).on_native(
+        architecture
+    )
     if not probe.stands_in(full.backend, TorchModel(model, options.threads)):
         raise NotNativeError("The model's logits are not those of its plain architecture.")
-    if options.precision == "full" and not asks_for_triton(options):
+    if options.precision == options.cache_precision == "full" and not asks_for_triton(options):
         return full
     del full
     return Placer(options).on_own_kernels(architecture)

@@ -127,6 +127,8 @@ class RequestRunner:
         )
         methods.verifier.check(request, drafter)
         drafter.prepare(request, tenant.target)
+        approximation = methods.approximation
+        passes = approximation.prepare(request, tenant.target) if approximation else None
         guidance = Guidance(methods.guides, context)
         answer = Answer(request, services.answer_stream(), guidance)
         if options.json_schema is not None:
@@ -142,7 +144,14 @@ class RequestRunner:
             loop = search(scheduler, searching, guidance, sources, answer, services.answer_stream)
         else:
             loop = speculate(
-                scheduler, request, drafter, methods.verifier, answer, tenant, guidance
+                scheduler,
+                request,
+                drafter,
+                methods.verifier,
+                answer,
+                tenant,
+                guidance,
+                approximation,
             )
         if self.watch:
             self.watch(request, drafter, answer)

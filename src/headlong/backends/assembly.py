@@ -1,5 +1,7 @@
 """Assembles a `Backend` from an architecture, on any executor."""
 
+import functools
+import math
 from dataclasses import dataclass
 
 from headlong.backends.base import Backend
@@ -7,11 +9,13 @@ from headlong.backends.cache_programs import cache_programs
 from headlong.backends.executor import Executor
 from headlong.backends.mixtures import priced_runner
 from headlong.backends.packing import BITS_PER_WEIGHT, PackedLayer, PackedProgram, Packer
-from headlong.backends.runner import LMHead, PackedDecoder
+from headlong.backends.pieces import encoder_pieces
+from headlong.backends.runner import LMHead, PackedDecoder, ProgramRunner
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking
-from headlong.core.precision import Precision
-from headlong.models.operations import Architecture, KVShape, StateShape
+from headlong.core.costs import KeyCosts
+from headlong.core.precision import CachePrecision, Precision
+from headlong.models.operations import Architecture, Attend, KVShape, StateShape
 
 # The LM head's screen takes up to a byte for each weight, and no more than this of spare memory.
 _MAX_SCREEN_SHARE = 0.25
@@ -23,16 +27,18 @@ def assemble(
     executor: Executor,
     architecture: Architecture,
     precision: Precision,
+    cache_precision: CachePrecision = "full",
     packing: type[Packer] = Packer,
 ) -> Backend:
     shapes = architecture.kv_shapes, architecture.state_shapes
+    precisions = precision, cache_precision
     packer = packing(executor, precision, {})
     head = packer.head(architecture.head)
     decoder = packer.program(architecture.decoder)
     encoder = packer.program(architecture.encoder) if architecture.encoder else None
     spare_bytes = max(0, executor.usable_memory() - packer.packed_bytes())
     return _PackedModel(
-        executor, *shapes, encoder, decoder, head, precision, spare_bytes, architecture.masking
+        executor, *shapes, encoder, decoder, head, *precisions, spare_bytes, architecture.masking
     ).backend()
 
 
@@ -47,12 +53,16 @@ class _PackedModel:
     decoder: PackedProgram
     head: PackedLayer
     precision: Precision
+    cache_precision: CachePrecision
     spare_bytes: int
     masking: Masking | None
 
     def backend(self) -> Backend:
         shapes = self.kv_shapes, self.state_shapes
-        programs = cache_programs(self.executor, self.decoder.steps, *shapes, self.precision)
+        slides = self.encoder is None and self.masking is None
+        programs = cache_programs(
+            self.executor, self.decoder.steps, *shapes, self.precision, self.cache_precision, slides
+        )
         cache = programs.storage
         decoder = PackedDecoder(self.executor, programs, self.decoder, self.head, self.kv_shapes)
         head = LMHead(self.executor, self.head, screened=self._has_room_for_screen())
@@ -74,7 +84,23 @@ class _PackedModel:
             masking=self.masking,
             reserve=getattr(cache, "reserve", None),
             traits=self.executor.traits,
+            key_costs=self._key_costs(cache.slot_bytes, runner),
+            window=max(programs.windows.values(), default=None),
+            forget=cache.forget,
+            encoder_pieces=functools.cache(functools.partial(encoder_pieces, decoder, self.encoder))
+            if self.encoder and self.executor.traits.cuts_passes
+            else None,
         )
+
+    def _key_costs(self, slot_bytes: int, runner: ProgramRunner) -> KeyCosts:
+        """Of the layers in which a row reads the whole sequence."""
+        steps, shapes = self.decoder.steps, self.kv_shapes
+        attends = [step.operation for step in steps if isinstance(step.operation, Attend)]
+        whole = [one for one in attends if not (one.window or one.cross)]
+        floats = sum(math.prod(shapes[one.kv_layer]) for one in whole)
+        products = sum(2 * one.heads * shapes[one.kv_layer].size for one in whole)
+        read = slot_bytes * floats / sum(map(math.prod, shapes))
+        return KeyCosts(read / runner.pass_bytes, products / runner.row_products)
 
     def _has_room_for_screen(self) -> bool:
         head = self.head.matrix

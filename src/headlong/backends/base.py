@@ -1,13 +1,14 @@
 """A loaded model as the engine sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from headlong.backends.executor import DeviceTraits
+from headlong.backends.pieces import Piece
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking, ModelRunner
-from headlong.core.costs import ExpertCosts
+from headlong.core.costs import NO_KEY_COSTS, ExpertCosts, KeyCosts
 from headlong.core.draft import DraftShape
 
 
@@ -54,3 +55,9 @@ class Backend:
     # Grows the KV cache to so many slots. Without it, the pass that writes them does.
     reserve: Callable[[int], None] | None = None
     traits: DeviceTraits = field(default_factory=DeviceTraits)
+    key_costs: KeyCosts = NO_KEY_COSTS
+    # The widest window of the layers that free older keys, and what tells them of those.
+    window: int | None = None
+    forget: Callable[[Sequence[int]], None] | None = None
+    # The encoder, for inputs so long that other requests must not wait for all of it.
+    encoder_pieces: Callable[[], Sequence[Piece]] | None = None

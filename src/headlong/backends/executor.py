@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from headlong.core import _native
 from headlong.core.batch import Floats, RowSampling, SequenceRows
-from headlong.core.precision import Precision
+from headlong.core.precision import CachePrecision, Precision
 from headlong.models import operations as op
 
 # A float32 matrix of the executor's own type. Others only index its rows and call `reshape`.
@@ -90,8 +90,18 @@ class Output:
     every_row: bool = False
 
 
+@dataclass(frozen=True)
+class Prune:
+    """Subtracts the centre, and zeroes what is then within the threshold, if a device `prunes`."""
+
+    source: op.Buffer
+    out: op.Buffer
+    centre: float = 0.0
+    threshold: float = 0.0
+
+
 class Step(NamedTuple):
-    operation: op.Operation | Output
+    operation: op.Operation | Output | Prune
     # The weights of a Linear, Embed or AddPositions, whose own tensors are left empty.
     matrix: Any = None
     # Of an Attend, names an output: for each output row, the heads' mean attention weight on each
@@ -108,8 +118,39 @@ class KVStorage(Protocol):
     @property
     def slot_bytes(self) -> int: ...
 
+    @property
+    def bytes(self) -> int:
+        """What it has allocated for keys and values."""
+
     def read(self, layer: int, slots: Sequence[int], /) -> Floats:
         """[slots, keys and values, heads, head size]"""
+
+    def forget(self, slots: Sequence[int], /) -> None:
+        """Its sliding layers may free these slots, and read zeros until they are written."""
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    precision: CachePrecision = "full"
+    # The layers in which no row attends beyond a window.
+    sliding: Sequence[int] = ()
+    # Whether attention may round its operands to 16 bits.
+    rounded: bool = False
+
+
+USUAL_CACHE = CacheOptions()
+
+
+class DistantKeyMaker(Protocol):
+    """Makes what a slot table of one cache can have as its `distant` keys."""
+
+    def selection(self, blocks: int, sinks: int, upper_bound: bool, /) -> _native.BlockSelection:
+        """See csrc/block_selection.h."""
+
+    def compressed(
+        self, key_bits: int, value_bits: int, channels: Sequence[Sequence[Sequence[int]]], /
+    ) -> _native.CompressedKV:
+        """See csrc/compressed_kv.h."""
 
 
 class LogitsKernel(Protocol):
@@ -156,6 +197,9 @@ class DeviceTraits:
     samples: bool = False
     # Counts the first runs of kernels and graphs. A pass that includes one is not worth timing.
     warm_ups: Callable[[], int] = int
+    # Whether an encoder's pass over a long input takes long enough to be cut into pieces.
+    cuts_passes: bool = True
+    prunes: bool = True
 
 
 class Executor(Protocol):
@@ -188,7 +232,13 @@ class Executor(Protocol):
         layers: Sequence[op.KVShape],
         precision: Precision,
         states: Sequence[op.StateShape] = (),
-    ) -> KVStorage: ...
+        options: CacheOptions = USUAL_CACHE,
+    ) -> KVStorage:
+        """`precision` is the model's."""
+
+    def distant_keys(self, cache: Any) -> DistantKeyMaker | None:
+        """None if its attention reads only the slots of a table."""
+
     def extend_cache(self, cache: Any, layers: Sequence[op.KVShape]) -> KVStorage:
         """One that shares the attention layers and the slots of `cache`, and has these after."""
 

@@ -7,7 +7,7 @@ from headlong.backends.assembly import assemble
 from headlong.backends.base import Backend
 from headlong.backends.executor import Executor, PackedMatrix
 from headlong.backends.packing import BITS_PER_WEIGHT, PlanningPacker
-from headlong.core.precision import Precision
+from headlong.core.precision import CachePrecision, Precision
 from headlong.models import operations as op
 
 
@@ -42,10 +42,17 @@ class _IdleExecutor:
             self.screen_bytes = int(matrix.rows * matrix.inputs * BITS_PER_WEIGHT["int4"] / 8)
 
 
-def plan(executor: Executor, architecture: op.Architecture, precision: Precision) -> PlannedModel:
+def plan(
+    executor: Executor,
+    architecture: op.Architecture,
+    precision: Precision,
+    cache_precision: CachePrecision,
+) -> PlannedModel:
     weight_bytes = PlanningPacker.planned_bytes(architecture, precision)
     idle = _IdleExecutor(executor, weight_bytes)
-    backend = assemble(cast("Executor", idle), architecture, precision, PlanningPacker)
+    backend = assemble(
+        cast("Executor", idle), architecture, precision, cache_precision, PlanningPacker
+    )
     return PlannedModel(
         backend,
         weight_bytes,

@@ -14,7 +14,7 @@ from headlong.backends.executor import Executor
 from headlong.core import _native
 from headlong.core.batch import Floats, Scores, SequenceRows
 from headlong.core.draft import ROOT, Draft, Origin
-from headlong.core.precision import Precision
+from headlong.core.precision import CachePrecision, Precision
 from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.sequence import CachedSequence
 from headlong.kvcache.slots import SlotAllocator
@@ -80,19 +80,27 @@ def selects_as_the_host(backend: Backend) -> bool:
 
 
 def computes_alike(
-    executors: Sequence[Executor], architecture: op.Architecture, precision: Precision
+    executors: Sequence[Executor],
+    architecture: op.Architecture,
+    precision: Precision,
+    cache_precision: CachePrecision = "full",
 ) -> bool:
     """Whether two executors agree on one block of each kind that the decoder has."""
-    error = relative_error(executors, architecture, precision)
-    return error < (_FULL_TOLERANCE if precision == "full" else _ROUNDED_TOLERANCE)
+    error = relative_error(executors, architecture, precision, cache_precision)
+    return error < (
+        _FULL_TOLERANCE if precision == cache_precision == "full" else _ROUNDED_TOLERANCE
+    )
 
 
 def relative_error(
-    executors: Sequence[Executor], architecture: op.Architecture, precision: Precision
+    executors: Sequence[Executor],
+    architecture: op.Architecture,
+    precision: Precision,
+    cache_precision: CachePrecision = "full",
 ) -> float:
     cut, results = abridged(architecture), list[Floats]()
     for executor in executors:
-        backend = assemble(executor, cut, precision)
+        backend = assemble(executor, cut, precision, cache_precision)
         count = min(_SOURCE, architecture.positions or _SOURCE)
         tokens = random.Random(0).choices(range(backend.vocabulary_size), k=count)
         with _open(backend, SlotAllocator()) as sequence:

@@ -9,7 +9,7 @@ import typer
 
 from headlong.cli import flags
 from headlong.cli.chat_input import QUOTES, messages
-from headlong.cli.terminal import printed, report, speed
+from headlong.cli.terminal import printed, report, speed, with_prefill_progress
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, TooLongError, unknown_name
 from headlong.core.options import FIELDS, NO_CHAT, tagged
@@ -139,7 +139,10 @@ class _Conversation:
             return chunk
 
         try:
-            with closing(runner.stream(task)) as chunks:
+            with (
+                closing(runner.stream(task)) as stream,
+                closing(with_prefill_progress(runner.scheduler, stream)) as chunks,
+            ):
                 for chunk in printed(map(note, chunks), self._show_drafts):
                     result = chunk.result
         finally:

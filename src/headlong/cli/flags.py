@@ -131,6 +131,7 @@ def split(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     options = Options().updated(given)
     registry.parse_drafter(options.draft)
     registry.parse_verifier(options.verifier)
+    registry.parse_approximation(options)
     registry.parse_search(options)
     registry.parse_guides(options)
     registry.parse_unmasking(options)

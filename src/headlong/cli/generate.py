@@ -9,7 +9,7 @@ import typer
 import headlong
 from headlong.api.terms import with_terms_of
 from headlong.cli import flags
-from headlong.cli.terminal import printed, report, speed
+from headlong.cli.terminal import printed, report, speed, with_prefill_progress
 from headlong.core.errors import HeadlongError
 from headlong.files.encoding import STANDARD_INPUT
 from headlong.files.outputs import trace_path
@@ -59,7 +59,11 @@ def generate(
     filled = Template(template, ["input"], "--template").fill({"input": prompt})
     options = with_terms_of([prompt], options)
 
-    chunks = headlong.load(model, **loading).stream(filled, trace=trace, **options)
+    from headlong.api.model import runner_of
+
+    loaded = headlong.load(model, **loading)
+    stream = loaded.stream(filled, trace=trace, **options)
+    chunks = with_prefill_progress(runner_of(loaded).scheduler, stream)
     for chunk in chunks if as_json else printed(chunks, show_drafts):
         if (result := chunk.result) is not None:
             calls = "".join(json_line(asdict(call)) for call in result.tool_calls)

@@ -3,13 +3,16 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import typer
 
 from headlong.core.result import Chunk
+
+if TYPE_CHECKING:
+    from headlong.engine.scheduler import Scheduler
 
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
@@ -41,6 +44,29 @@ def printed(chunks: Iterable[Chunk], show_drafts: bool) -> Iterator[Chunk]:
         coloured = show_drafts and chunk.from_draft and text
         print(typer.style(text, fg="green") if coloured else text, end="", flush=True)
         yield chunk
+
+
+def with_prefill_progress(
+    scheduler: "Scheduler", chunks: Iterable[Chunk]
+) -> Generator[Chunk, None, None]:
+    """On a terminal, a prompt that takes several passes has a line, until the answer starts."""
+    shown = ""
+
+    def show(text: str) -> None:
+        nonlocal shown
+        if text or shown:
+            report("\r" + " " * len(shown) + "\r" + text, dim=True, end="")
+        shown = text
+
+    if sys.stderr.isatty():
+        scheduler.on_prefill = lambda done, total: show(f"Prefill: {done:,} of {total:,} tokens")
+    try:
+        for chunk in chunks:
+            show("")
+            yield chunk
+    finally:
+        scheduler.on_prefill = lambda done, total: None
+        show("")
 
 
 def speed(tokens: int, seconds: float, passes: int) -> str:

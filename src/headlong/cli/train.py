@@ -37,7 +37,8 @@ def train(
         typer.Option(
             help="The drafter: eagle3, dflash, small, sorted, adapter, block, hybrid, heads, mlp, "
             "prompt or lengths, with any options, as in eagle3:span=4. By default small, or eagle3 "
-            "for a model that small refuses. Or diffusion (a model), or filter (for one)."
+            "for a model that small refuses. Or diffusion (a model), filter (for one), or leank "
+            "(a mask of key channels)."
         ),
     ] = None,
     template: flags.PromptTemplate = "{input}",
@@ -79,6 +80,15 @@ def train(
     budget = Budget(60 * minutes, steps, started)
     if (answer is None) == (name := (kind or "").partition(":")[0].strip()).startswith("diffusion"):
         raise HeadlongError("--answer goes with --kind diffusion, which needs it.")
+    if kind and name == "leank":
+        from headlong.cli.train_leank import train_mask
+
+        if source is not None or template != "{input}" or file_format or encoding or keep_state:
+            raise HeadlongError(
+                "--kind leank makes up its own texts, and keeps no state. Give no INPUT."
+            )
+        train_mask(kind, model, output, budget, device, overwrite, loading | options)
+        return
     for_diffusion = name in ("diffusion", "filter")
     if source is None and (for_diffusion or template != "{input}" or file_format or encoding):
         raise HeadlongError(

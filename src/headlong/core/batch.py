@@ -186,6 +186,9 @@ class SequenceRows:
     growth: TreeGrowth | None = None
     # For a device that `samples`, by output row. It changes no result.
     sampling: Mapping[int, RowSampling] | None = None
+    # Of another runner than the decoder: its passes alternate with the decoder's, and do not come
+    # before them, since many more will follow.
+    takes_turns: bool = False
 
     @property
     def parts(self) -> Sequence["SequenceRows"]:

@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 # Rows that a pass carries for free, for each byte of a weight. It is the ratio of a core's
 # multiply-adds to its memory bandwidth, which is much the same on laptops and servers.
@@ -46,13 +48,32 @@ class ExpertCosts:
             self._diversity += (diversity - self._diversity) * _DIVERSITY_RATE
 
 
+class KeyCosts(NamedTuple):
+    """What one more key costs: as shares of the weights' bytes, and of a row's multiply-adds."""
+
+    reading: float = 0.0
+    computing: float = 0.0
+
+
+NO_KEY_COSTS = KeyCosts()
+
+
+@dataclass
+class _Lengths:
+    """Of the sequences in a pass."""
+
+    count: int = 1
+    mean: float = 0.0
+
+
 class CostCurve:
     """A pass takes the longer of streaming the weights and computing its rows.
 
     The curve is a smooth maximum of those two. A Kalman filter tracks their logarithms, and takes
     most changes for a change in the machine's speed, which moves both alike. Kernels work in
     tiles of rows, so the real cost has steps: small passes also learn a factor for each row count.
-    In a mixture, more rows also stream more experts.
+    In a mixture, more rows also stream more experts. Both terms grow with the keys that the pass
+    attends to.
     """
 
     def __init__(
@@ -61,8 +82,10 @@ class CostCurve:
         head_share: float,
         free_rows: float | None = None,
         experts: ExpertCosts | None = None,
+        keys: KeyCosts = NO_KEY_COSTS,
     ) -> None:
         self.experts = experts
+        self._keys, self._lengths, self._max_keys = keys, _Lengths(), math.inf
         self._context_row = 1.0 - head_share
         self._streaming = 1.0
         self._per_row = 1.0 / (free_rows or _FREE_ROWS_PER_BYTE * bytes_per_weight)
@@ -72,12 +95,27 @@ class CostCurve:
         self._excluded = 0.0
 
     def scaled(
-        self, streaming: float, per_row: float, experts: ExpertCosts | None = None
+        self,
+        streaming: float,
+        per_row: float,
+        experts: ExpertCosts | None = None,
+        max_keys: float | None = None,
     ) -> "CostCurve":
-        """A prior for the curve of a cheaper model, whose costs are these shares of ours."""
-        curve = CostCurve(1.0, 1.0 - self._context_row, experts=experts)
+        """A prior for the curve of a cheaper model, whose costs are these shares of ours.
+
+        With `max_keys` it attends as dearly as we do, to no more keys than that.
+        """
+        curve = CostCurve(1.0, 1.0 - self._context_row, experts=experts, keys=self._keys)
         curve._streaming, curve._per_row = self._streaming * streaming, self._per_row * per_row
+        curve._lengths = self._lengths
+        if max_keys is not None:
+            curve._keys = KeyCosts(self._keys.reading / streaming, self._keys.computing / per_row)
+            curve._max_keys = max_keys
         return curve
+
+    def attend(self, sequences: int, mean_length: float) -> None:
+        """From now on it prices passes over such sequences, and so do the curves made from it."""
+        self._lengths.count, self._lengths.mean = sequences, mean_length
 
     @property
     def timed(self) -> bool:
@@ -94,11 +132,17 @@ class CostCurve:
         return self.smooth_seconds(scored_rows, context_rows) * step
 
     def smooth_seconds(self, scored_rows: int, context_rows: int = 0) -> float:
-        computing = self._per_row * (scored_rows + context_rows * self._context_row)
-        return math.hypot(self._reading(scored_rows + context_rows), computing)
+        rows = scored_rows + context_rows
+        weighed = scored_rows + context_rows * self._context_row + rows * self._attending()
+        return math.hypot(self._reading(rows), self._per_row * weighed)
+
+    def _attending(self) -> float:
+        return self._keys.computing * min(self._lengths.mean, self._max_keys)
 
     def _reading(self, rows: int) -> float:
-        return self._streaming * self.experts.reading(rows) if self.experts else self._streaming
+        keys = min(self._lengths.mean, self._max_keys) * min(self._lengths.count, rows)
+        weights = self.experts.reading(rows) if self.experts else 1.0
+        return self._streaming * (weights + self._keys.reading * keys)
 
     def terms(
         self, requests: int, most_rows: int, scale: float = 1.0
@@ -108,9 +152,8 @@ class CostCurve:
         The last entry of `first` also serves any further rows.
         """
         counts = range(1, most_rows + 1 if self.experts else 2)
-        return [
-            scale * self._reading(n * requests) for n in counts
-        ], scale * self._per_row * requests
+        per_row = self._per_row * (1 + self._attending())
+        return [scale * self._reading(n * requests) for n in counts], scale * per_row * requests
 
     def start_timing(self) -> float:
         self._excluded = 0.0

@@ -20,6 +20,7 @@ _SETTING = re.compile(r',((?:[^,=]*=\s*"(?:[^"\\]|\\.)*+")?[^,]*)')
 class Role(StrEnum):
     DRAFTER = "drafter"
     VERIFIER = "verifier"
+    APPROXIMATION = "approximation"
     SEARCH = "search"
     GUIDE = "guide"
     COMMIT = "commit rule"

@@ -152,6 +152,9 @@ class Options:
         check.method_spec,
         "How to verify draft tokens. Any but exact may change the answer.",
     )
+    approximation: Annotated[str | None, DRAFTING, CAUSAL, NO_TRAIN] = option(
+        None, check.method_spec, "A smaller cache or a cheaper pass, which changes the answer."
+    )
 
     json_schema: Annotated[str | None, CONSTRAINT, CAUSAL] = option(
         None, check.schema_text, "Answer in JSON that fits this JSON schema."

@@ -3,7 +3,8 @@
 from dataclasses import fields
 from typing import Any, TypeVar, cast
 
-from headlong import diffusion
+from headlong import approximations, diffusion
+from headlong.approximations.base import Approximation
 from headlong.core.method import Method, parse_choice
 from headlong.core.options import Options
 from headlong.search import guides
@@ -21,6 +22,7 @@ METHODS: list[type[Method]] = [
     *DRAFTERS,
     Bandit,  # It imports DRAFTERS for its arms, so it cannot be in that list.
     *verifiers.METHODS,
+    *approximations.METHODS,
     *searches.METHODS,
     *guides.METHODS,
     *diffusion.METHODS,
@@ -44,6 +46,11 @@ def parse_drafter(spec: str) -> DraftMethod:
 
 def parse_verifier(spec: str) -> Verifier:
     return parse(spec, Verifier)  # type: ignore[type-abstract]
+
+
+def parse_approximation(options: Options) -> Approximation | None:
+    spec = options.approximation
+    return parse(spec, Approximation) if spec else None  # type: ignore[type-abstract]
 
 
 def parse_search(options: Options) -> Search | None:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeAlias, cast
@@ -21,6 +21,7 @@ from headlong.core.errors import HeadlongError, OutOfMemoryError
 from headlong.kvcache.prefix_cache import USUAL_SEQUENCES, PrefixCache
 from headlong.kvcache.sequence import PREFILL_ROWS, CachedSequence
 from headlong.kvcache.slots import SlotAllocator
+from headlong.kvcache.windows import SlidingWindows
 from headlong.speculative.draft_models.assistants import Assistants
 from headlong.speculative.target import Target, TenantState
 from headlong.speculative.trained.loaded import OwnDrafter
@@ -47,6 +48,7 @@ class Job:
     # May be set from any thread, and by a finaliser. It takes effect before the next pass.
     cancelled: bool = False
     overtaken: int = 0
+    last_turn: int = 0
     thread: int = field(default_factory=threading.get_ident)
 
 
@@ -81,11 +83,12 @@ class Scheduler:
             backend.head_share,
             backend.free_rows,
             backend.experts,
+            backend.key_costs,
         )
         self.target = Target(
             backend, supplies or TenantState(), curves={backend.decoder: self.costs}
         )
-        self.slots = slots or SlotAllocator(backend.reserve)
+        self.slots = slots or SlotAllocator(backend.reserve, _windows_of(backend))
         self._prefix_bytes = prefix_bytes
         self._fixed_budget: int | None = None
         self.max_requests = sys.maxsize
@@ -94,6 +97,9 @@ class Scheduler:
         # Whether the requests for which a pass had no room come first in the next. Otherwise the
         # oldest do, so that later ones find their prefixes.
         self.takes_turns = False
+        self._turn = 0
+        # Is told, between the passes of a prefill, how many of how many tokens are done.
+        self.on_prefill: Callable[[int, int], None] = lambda done, total: None
         self.tenant = Tenant(self.target, self._new_prefixes(1, USUAL_SEQUENCES))
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -207,9 +213,10 @@ class Scheduler:
         """A draft model's passes are short, so a request that is alone takes them in a row."""
         while len(self.running) == 1 and not self.waiting:
             job = self.running[0]
-            if job.cancelled or job.rows is None or job.rows.runner is self.backend.decoder:
+            rows = None if job.cancelled else job.rows
+            if rows is None or rows.runner is self.backend.decoder or rows.takes_turns:
                 return
-            self._run([(job, job.rows)])
+            self._run([(job, rows)])
 
     def _admit(self) -> None:
         self.running = [job for job in self.running if not job.done]
@@ -244,7 +251,7 @@ class Scheduler:
 
     def _next_batch(self) -> _Batch:
         """Encoders and draft models go first, so that all requests meet in the decoder."""
-        batches: dict[object, _Batch] = {}
+        batches: dict[tuple[object, bool], _Batch] = {}
         jobs, rows = self.running, dict.fromkeys((job.owner for job in self.running), 0)
         share, total, taken, left_out = _PASS_ROWS, 0, list[Job](), list[Job]()
         if len(rows) > 1:
@@ -258,17 +265,42 @@ class Scheduler:
             if job.rows is None and not job.cancelled:
                 self._resume(job, None)
             if job.rows is not None:
-                batches.setdefault(job.rows.runner, []).append((job, job.rows))
-                count = sum(len(part.tokens) for part in job.rows.parts)
+                kind = job.rows.runner, job.rows.takes_turns
+                batches.setdefault(kind, []).append((job, job.rows))
+                # Rows that take turns have a pass of their own, and must keep none out of another.
+                count = (
+                    0 if job.rows.takes_turns else sum(len(one.tokens) for one in job.rows.parts)
+                )
                 rows[job.owner] += count
                 total += count
-        decoding = batches.pop(self.backend.decoder, [])
-        if left_out and self.takes_turns and not batches:
+        decoding = batches.pop((self.backend.decoder, False), [])
+        if first := next((batch for (_, slow), batch in batches.items() if not slow), None):
+            return first
+        if left_out and self.takes_turns:
             self.running = left_out + taken
-        return next(iter(batches.values()), decoding)
+        return self._in_turn(decoding, batches.values()) if batches else decoding
+
+    def _in_turn(self, decoding: _Batch, others: Iterable[_Batch]) -> _Batch:
+        """Every second pass is the decoder's. Of the others, whoever has waited longest goes."""
+        self._turn += 1
+        if decoding and self._turn % 2:
+            return decoding
+        oldest, chosen = min(
+            ((job, batch) for batch in others for job, _ in batch), key=lambda one: one[0].last_turn
+        )
+        # The rows of one pass must fit in memory.
+        batch, room = list[tuple[Job, SequenceRows]](), _PASS_ROWS
+        for job, rows in sorted(chosen, key=lambda one: one[0].last_turn):
+            if job is oldest or len(rows.tokens) <= room:
+                batch.append((job, rows))
+                job.last_turn, room = self._turn, room - len(rows.tokens)
+        return batch
 
     def _run(self, batch: _Batch) -> None:
         curve = self.target.curves.get(batch[0][1].runner)
+        if curve is self.costs:
+            lengths = [_attended(rows) for _, rows in batch]
+            curve.attend(len(lengths), sum(lengths) / len(lengths))
         started = curve.start_timing() if curve else 0.0
         warm_ups = self.backend.traits.warm_ups()
         try:
@@ -340,6 +372,17 @@ class Scheduler:
         if not job.done:
             job.loop.close()
             job.rows, job.error, job.done = None, error, True
+
+
+def _windows_of(backend: Backend) -> SlidingWindows | None:
+    window, forget = backend.window, backend.forget
+    return SlidingWindows(window, forget) if window and forget else None
+
+
+def _attended(rows: SequenceRows) -> float:
+    """The keys that its middle row reads."""
+    keys: int = getattr(rows.table, "attended", len(rows.table))
+    return max(0, keys - len(rows.tokens) / 2)
 
 
 def _by_turns(jobs: Sequence[Job], ahead: Counter[int | None]) -> list[Job]:

@@ -33,6 +33,7 @@ def score(
             wanted = wanted[: len(chain) + 1]
             found += (selector.logprob(scores, row, token, top) for row, token in enumerate(wanted))
             sequence.accept(range(len(chain)))
+            sequence.slide(len(request.prompt))
             stats.passes += 1
         sequence.offer_for_reuse()
     return found

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 
-from headlong.core.batch import Steps
+from headlong.approximations.base import ExactPasses, StartPasses
+from headlong.backends.pieces import Carried
+from headlong.core.batch import SequenceRows, Steps
 from headlong.core.draft import NO_DRAFT, Draft, DraftSampling, DraftShape
 from headlong.core.errors import NotFiniteError
 from headlong.core.request import Request
@@ -27,6 +29,7 @@ def speculate(
     answer: Answer,
     tenant: Tenant | None = None,
     guidance: Guidance | None = None,
+    approximation: StartPasses | None = None,
 ) -> Steps[None]:
     tenant = tenant or scheduler.tenant
     answer.start_clock()
@@ -36,13 +39,14 @@ def speculate(
         closing(drafter.start(request, tenant.target)) as drafter_state,
         closing(guidance.context) if guidance else nullcontext(),
     ):
+        passes = approximation(sequence) if approximation else ExactPasses()
         uncached = yield from prefill(
             scheduler, request, sequence, answer.stats, answer.trace, drafter_state=drafter_state
         )
         lap(Phase.PREFILL)
         while not answer.finished:
             length = len(answer.tokens)
-            depth = request.max_new_tokens - length - 1
+            depth = min(request.max_new_tokens - length - 1, (yield from passes.begin(length)))
             draft = yield from next_draft(
                 scheduler, drafter_state, depth, sequence, uncached, verifier.sampling, guidance
             )
@@ -50,7 +54,7 @@ def speculate(
 
             if guidance:
                 yield from guidance.follow(tuple(answer.tokens), draft)
-            rows = sequence.rows(uncached, draft)
+            rows = passes.altered(sequence.rows(uncached, draft))
             if scheduler.backend.traits.samples and draft.distributions is None:
                 rows.sampling = answer.sampling(draft)
             scores = yield rows
@@ -60,6 +64,8 @@ def speculate(
             lap(Phase.VERIFICATION)
 
             sequence.accept(accepted)
+            passes.end()
+            sequence.slide(len(request.prompt))
             with suppress(NotFiniteError):
                 drafter_state.observe(draft, scores)
             with suppress(NotFiniteError):
@@ -84,6 +90,8 @@ def next_draft(
     backend = scheduler.backend
     if backend.drafts is DraftShape.NONE:
         return NO_DRAFT
+    if scheduler.requests == 1:
+        scheduler.costs.attend(1, sequence.held[0].attended + len(uncached) / 2)
     context = DraftContext(
         depth,
         scheduler.costs,
@@ -117,17 +125,19 @@ def prefill(
         offered = 0
         while True:
             yield scheduler.prefill_rows[scheduler.requests > 1]
+            sequence.slide(len(request.prompt))
             # A client that gives up on a long prompt, and asks again, goes on from here.
             # An offer takes time for the whole length, so they grow rarer.
             if len(sequence.tokens) > offered * _OFFER_GROWTH:
                 offered = len(sequence.tokens)
                 sequence.offer_for_reuse()
+            scheduler.on_prefill(len(sequence.tokens), len(request.prompt))
             stats.passes += 1
             trace.lap(Phase.PREFILL)
             trace.end_pass(NO_DRAFT, (), 0)
 
     if encoder := scheduler.backend.encoder:
-        yield sequence.encoder_rows(encoder, request.input)
+        yield from _encode(scheduler, sequence.encoder_rows(encoder, request.input))
     else:
         reused = sequence.reuse(request.prompt[:-1])
         # What a request finds of its own scoring of the prompt does not count.
@@ -136,3 +146,15 @@ def prefill(
         drafter_state.attach(sequence)
     rest = request.prompt[len(sequence.tokens) : -1 if all_but_one else None]
     return (yield from sequence.prefill(rest, chunk_sizes(), leave_last=not all_but_one))
+
+
+def _encode(scheduler: Scheduler, rows: SequenceRows) -> Steps[None]:
+    """Each token sees all others, so a long input is cut by layers, and not into chunks."""
+    make_pieces, count = scheduler.backend.encoder_pieces, len(rows.tokens)
+    if make_pieces is None or count <= scheduler.prefill_rows[scheduler.requests > 1]:
+        yield rows
+        return
+    pieces, carried = make_pieces(), Carried()
+    for done, piece in enumerate(pieces, 1):
+        yield from piece.apply(rows, carried)
+        scheduler.on_prefill(count * done // len(pieces), count)

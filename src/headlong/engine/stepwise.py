@@ -43,6 +43,7 @@ class StepwiseDecoder(Generic[Logits]):
         self._update_drafter()
         if uncached:
             sequence.accept(self._path)
+            sequence.slide(len(self._request.prompt))
         else:
             uncached = yield from prefill(
                 scheduler, self._request, sequence, Stats(), drafter_state=self._drafter_state

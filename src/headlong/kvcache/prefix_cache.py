@@ -144,6 +144,10 @@ class PrefixCache:
         self._trees = _RadixTrees()
         self._salt: object = None
 
+    @property
+    def keeps_any(self) -> bool:
+        return self._longest > 0
+
     def salted(self, salt: object) -> Self:
         """A view that shares the budget, and finds only what was kept with this very salt."""
         view = copy.copy(self)

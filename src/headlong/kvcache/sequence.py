@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from typing import Self
+from typing import Self, cast
 
 from headlong.core import _native
 from headlong.core.batch import GIVEN, ModelRunner, SequenceRows, SequenceStates, Steps
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.kvcache.prefix_cache import PrefixCache
 from headlong.kvcache.slots import SlotAllocator
+from headlong.kvcache.windows import WindowState
 
 # A longer prompt is prefilled in chunks. That bounds the working memory, and the time for
 # which other requests and Ctrl-C must wait.
@@ -25,7 +26,7 @@ class CachedSequence:
         self._slots = slots
         self._prefixes = prefixes
         self._table = self._source = _NO_SLOTS
-        self.states = SequenceStates()
+        self.states = self._with_windows(SequenceStates())
         # The last rows that were handed out. They join the sequence once they have been run.
         self._new_tokens: list[int] = []
         self._new_slots: list[int] = []
@@ -34,6 +35,13 @@ class CachedSequence:
         self._spare: list[int] = []
         # In a branch: how many of the first entries of the table belong to the trunk.
         self._borrowed: int | None = None
+        # False once its keys are, or will be, other than plain decoding's.
+        self.reusable = True
+
+    def _with_windows(self, states: SequenceStates) -> SequenceStates:
+        if self._slots.windows and WindowState not in states:
+            states[WindowState] = WindowState(self._slots.windows)
+        return states
 
     @property
     def held(self) -> tuple[_native.SlotTable, _native.SlotTable]:
@@ -49,22 +57,48 @@ class CachedSequence:
         branch.__dict__ = self.__dict__.copy()
         branch.tokens = self.tokens[:length]
         if length is not None:
-            branch._table = self._table.first(len(branch.tokens))
+            branch._table = self._table.first(len(branch.tokens)).with_distant(None)
         branch._decoder, branch._new_slots = decoder or self._decoder, []
         branch._borrowed, branch.states = len(branch._table), self.states.branch(len(branch._table))
         return branch
 
+    def sibling(self) -> "CachedSequence":
+        """An empty sequence in the same cache, which neither reuses a prefix nor offers one."""
+        return CachedSequence(self._decoder, self._slots, PrefixCache(self._slots, 0))
+
     def reuse(self, tokens: Sequence[int]) -> int:
         """Starts from the longest cached prefix of `tokens`, and returns its length."""
-        slots, self.states = self._prefixes.borrow(tokens)
-        self._table = _native.SlotTable(slots)
+        slots, states = self._prefixes.borrow(tokens)
+        self._table, self.states = _native.SlotTable(slots), self._with_windows(states)
         self.tokens = list(tokens[: len(self._table)])
         return len(self.tokens)
 
     def offer_for_reuse(self) -> None:
         # Behind an encoder, a token's keys depend on the source too.
-        if not self._source:
+        if self.reusable and not self._source:
             self._prefixes.keep(self.tokens, self._table[:], self.states)
+
+    def slide(self, prompt_length: int) -> None:
+        """Lets sliding layers free their older keys. No rollback may go before this point."""
+        if state := cast("WindowState | None", self.states.get(WindowState)):
+            state.slide(prompt_length if self._prefixes.keeps_any else None)
+
+    def attend_to(self, distant: _native.DistantKeys) -> None:
+        self._table = self._table.with_distant(distant)
+
+    def move_out(self, store: _native.CompressedKV, spared: int, count: int) -> None:
+        """Frees the slots of `count` tokens, which follow the first `spared` that still have one.
+
+        The table keeps its length, and so its positions: the entries that the store stands for come
+        first, and repeat one slot. This is not for a branch.
+        """
+        table, first = self._table[:], store.replaced + spared
+        moved, fillers = table[first : first + count], table[:1] * count
+        store.append(moved)
+        self._slots.share(fillers)
+        del table[first : first + count]
+        self._table = _native.SlotTable(fillers + table).with_distant(store)
+        self._slots.release(moved)
 
     def encoder_rows(self, encoder: ModelRunner, tokens: Sequence[int]) -> SequenceRows:
         count = len(tokens)

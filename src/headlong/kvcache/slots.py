@@ -3,13 +3,17 @@
 import heapq
 from collections.abc import Callable, Iterable
 
+from headlong.kvcache.windows import SlidingWindows
+
 
 class SlotAllocator:
     """The lowest free slots go first, which keeps the cache compact."""
 
-    def __init__(self, reserve: Callable[[int], None] | None = None) -> None:
+    def __init__(
+        self, reserve: Callable[[int], None] | None = None, windows: SlidingWindows | None = None
+    ) -> None:
         """`reserve` makes room for so many slots, so that a lack of memory fails their taker."""
-        self._reserve = reserve
+        self._reserve, self.windows = reserve, windows
         self._references: list[int] = []
         self._free: list[int] = []
 

@@ -19,6 +19,8 @@ from headlong.speculative.baselines.other_vocabulary import (
     StringRejection,
     TokenIntersection,
 )
+from headlong.speculative.baselines.pruned import ScapDraft
+from headlong.speculative.baselines.retrieved_context import RapidDraft
 from headlong.speculative.baselines.staged import Staged
 from headlong.speculative.baselines.token_recycling import TokenRecycling
 from headlong.speculative.baselines.tree_search import TrigramSearch
@@ -56,6 +58,8 @@ DRAFTERS: list[type[DraftMethod]] = [
     DynamicExit,
     KnnSsd,
     HotExperts,
+    RapidDraft,
+    ScapDraft,
     jacobi.Jacobi,
     jacobi.BlockJacobi,
     jacobi.HybridJacobi,

@@ -215,27 +215,25 @@ struct Head {
                 const Entries& table) {
     const FloatMode mode;
     const int rows = size_of(masks);
-    std::vector<const float*> keys;
-    for (const int slot : table) keys.push_back(key(slot));
+    const int count = size_of(table);
+    std::vector<std::byte*> blocks;
+    for (int slot = 0; slot <= table.back(); slot += kBlockSlots)
+      blocks.push_back(reinterpret_cast<std::byte*>(key(slot)));
+    const HeadRows keys{blocks.data(), 0, 8 * padded(), size};
+    const HeadRows values{blocks.data(), 4 * padded(), 8 * padded(), size};
     Floats out(rows * heads * size);
-    Floats scratch(kernels.attention_scratch(rows * heads, size_of(keys), size),
-                   std::bit_cast<float>(~0U));
-    kernels.attend({{queries, heads * size},
-                    {out.data(), heads * size},
-                    masks.data(),
-                    rows,
-                    heads,
-                    size,
-                    keys.data(),
-                    size_of(keys),
-                    padded(),
-                    0.25F,
-                    window,
-                    0,
-                    nullptr,
-                    0,
-                    scratch.data(),
-                    true});
+    Floats scratch(kernels.attention_scratch(rows * heads, count, size), std::bit_cast<float>(~0U));
+    kernels.attend({.queries = {queries, heads * size},
+                    .out = {out.data(), heads * size},
+                    .masks = masks.data(),
+                    .rows = rows,
+                    .heads = heads,
+                    .source = {keys, values, table.data(), count},
+                    .spread = count,
+                    .scale = 0.25F,
+                    .window = window,
+                    .rounded = true,
+                    .scratch = scratch.data()});
     return out;
   }
 
@@ -364,7 +362,7 @@ void check_faults_are_noticed() {
   Kernels attention = model;
   attention.attend = [](const AttentionTask& task) {
     model.attend(task);
-    if (task.bfloat16 == faulty_kind) flip_last_bit(task.out.data[5]);
+    if (task.rounded == faulty_kind) flip_last_bit(task.out.data[5]);
   };
   for (const bool kind : {false, true}) {
     faulty_kind = kind;

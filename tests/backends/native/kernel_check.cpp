@@ -233,15 +233,16 @@ class Layer {
   static constexpr int kWidth = (kHeads + 2 * kKeyHeads) * kSize;
   static constexpr int kMixed = kHeads * kSize;
 
-  Layer(const std::string& kernels, int threads, const Floats& table, int window, bool bfloat16)
+  Layer(const std::string& kernels, int threads, const Floats& table, int window, bool rounded)
       : program_(std::make_shared<KVCache>(std::make_shared<Engine>(kernels, threads),
-                                           std::vector{std::pair(kKeyHeads, kSize)})) {
+                                           std::vector{std::pair(kKeyHeads, kSize)}, Indices(),
+                                           Indices(), CacheOptions{.rounded = rounded})) {
     const int projected = program_.add_buffer(kWidth);
     const int out = program_.add_buffer(kMixed);
     program_.add_embed(pack(program_.engine(), table, kWidth, Storage::kBFloat16), 1, projected,
                        true);
     program_.add_store(projected, kMixed, 0);
-    program_.add_attend({0, kHeads, 0.5F, window, false, {}, 0, bfloat16}, projected, out, {});
+    program_.add_attend({0, kHeads, 0.5F, window, false, {}, 0}, projected, out, {});
     program_.add_output("out", out);
   }
 
@@ -270,9 +271,9 @@ Doubles attended(const Floats& table, const Indices& seen, int window) {
 }
 
 // Row i has token i and slot i. After a chain, the rows form three interleaved branches.
-void check_attention(const std::string& kernels, int window, bool bfloat16) {
-  constexpr int kChain = 50;
-  constexpr int kRows = 80;
+void check_attention(const std::string& kernels, int window, bool rounded) {
+  constexpr int kChain = kSplitKeys - 6;
+  constexpr int kRows = kChain + 30;
   const Floats table = random_floats(kRows * Layer::kWidth);
   Segment tree{};
   tree.outputs = kRows;
@@ -285,15 +286,15 @@ void check_attention(const std::string& kernels, int window, bool bfloat16) {
     tree.extras.push_back(extras);
   }
   tree.table = tree.slots = tree.tokens;
-  const Floats together = Layer(kernels, 3, table, window, bfloat16).run(tree);
+  const Floats together = Layer(kernels, 3, table, window, rounded).run(tree);
 
-  Layer alone(kernels, 1, table, window, bfloat16);
+  Layer alone(kernels, 1, table, window, rounded);
   for (int row = 0; row < kRows; ++row) {
     Indices seen(tree.slots.begin(), tree.slots.begin() + tree.prefixes[row]);
     seen.insert(seen.end(), tree.extras[row].begin(), tree.extras[row].end());
     const Floats ours =
         alone.run({{row}, {tree.positions[row]}, {row}, seen, {size_of(seen)}, {{}}, {}, 1});
-    expect(close(ours.data(), attended(table, seen, window), bfloat16 ? 3e-3 : 2e-5),
+    expect(close(ours.data(), attended(table, seen, window), rounded ? 3e-3 : 2e-5),
            kernels + ": attention's values");
     expect(same_bits(ours.data(), &together[row * Layer::kMixed], Layer::kMixed),
            kernels + ": attention's bits in a tree");

@@ -196,7 +196,7 @@ def test_a_model_object(on_triton, tokenizer):
 def test_a_full_gpu_ends_only_the_request_that_does_not_fit(checkpoint, on_triton, monkeypatch):
     model, options = on_triton(checkpoint(), reuse_prefixes=False), SHORT | {"draft": "none"}
     expected, runner = answer_of(model.generate(PROMPT, **options)), model._runner
-    cache = scheduler_of(model).backend.variants.decoder.cache.storage.entries
+    cache = scheduler_of(model).backend.variants.decoder.cache.storage._whole._entries
     before, allocate = cache.places, LayerPool._layer
 
     def until_the_last_layer(cache, at, slots):

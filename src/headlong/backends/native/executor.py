@@ -12,6 +12,8 @@ import numpy.typing as npt
 
 from headlong.backends import machine
 from headlong.backends.executor import (
+    USUAL_CACHE,
+    CacheOptions,
     CompiledProgram,
     DeviceTraits,
     Step,
@@ -68,9 +70,14 @@ class NativeExecutor:
         layers: Sequence[op.KVShape],
         precision: Precision,
         states: Sequence[op.StateShape] = (),
+        options: CacheOptions = USUAL_CACHE,
     ) -> _native.KVCache:
         floats = [one.state for one in states], [one.record for one in states]
-        return _native.KVCache(self._engine, layers, *floats)
+        kind, rounded = _native.CacheFormat[options.precision], options.rounded
+        return _native.KVCache(self._engine, layers, *floats, kind, rounded, options.sliding)
+
+    def distant_keys(self, cache: _native.KVCache) -> "_DistantKeys":
+        return _DistantKeys(cache)
 
     def extend_cache(self, cache: _native.KVCache, layers: Sequence[op.KVShape]) -> _native.KVCache:
         return _native.KVCache(cache, layers)
@@ -121,6 +128,12 @@ def _grow(loop: _native.DraftLoop, batch: Sequence[SequenceRows]) -> None:
     grown = loop.grow(fields, given_vectors([rows for rows, _ in asked]))
     for (_, growth), rows in zip(asked, grown, strict=True):
         growth.rows = rows
+
+
+class _DistantKeys:
+    def __init__(self, cache: _native.KVCache) -> None:
+        self.selection = partial(_native.BlockSelection, cache)
+        self.compressed = partial(_native.CompressedKV, cache)
 
 
 @dataclass(frozen=True)

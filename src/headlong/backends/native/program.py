@@ -6,7 +6,7 @@ from typing import assert_never
 
 import numpy as np
 
-from headlong.backends.executor import Output, Step
+from headlong.backends.executor import Output, Prune, Step
 from headlong.core import _native
 from headlong.core.batch import Floats
 from headlong.models import operations as op
@@ -22,8 +22,6 @@ def build_program(steps: Sequence[Step], kv_cache: _native.KVCache) -> _native.N
     def columns(part: op.Columns) -> _native.NativeColumns:
         return _native.NativeColumns(number(part.buffer), part.offset, part.width)
 
-    # Attention may round its operands only where the linear layers round theirs.
-    rounds = any(isinstance(s.operation, op.Linear) and not s.matrix.exact for s in steps)
     for operation, matrix, attention_output in steps:
         match operation:
             case op.Embed(_, scale, out, takes_vectors):
@@ -77,10 +75,12 @@ def build_program(steps: Sequence[Step], kv_cache: _native.KVCache) -> _native.N
             case op.StoreKV(buffer, offset, kv_layer):
                 program.add_store(number(buffer), offset, kv_layer)
             case op.Attend(queries, out):
-                attender = _attender(operation, rounds)
+                attender = _attender(operation)
                 program.add_attend(attender, number(queries), number(out), attention_output)
             case op.KeepOutputs(kept):
                 program.add_keep_outputs([number(buffer) for buffer in kept])
+            case Prune(source, out, centre, threshold):
+                program.add_prune(number(source), number(out), centre, threshold)
             case Output(name, buffer, every_row):
                 program.add_output(name, number(buffer), every_row)
             case _:
@@ -101,7 +101,7 @@ def native_norm(norm: op.Norm) -> _native.NativeNorm:
     return _native.NativeNorm(norm.weight, _or_empty(norm.bias), norm.epsilon)
 
 
-def _attender(attend: op.Attend, rounds: bool) -> _native.Attender:
+def _attender(attend: op.Attend) -> _native.Attender:
     radius = attend.radius
     return _native.Attender(
         attend.kv_layer,
@@ -111,7 +111,6 @@ def _attender(attend: op.Attend, rounds: bool) -> _native.Attender:
         attend.cross,
         _or_empty(attend.distance_bias),
         radius or 0,
-        rounds,
         attend.softcap or 0,
         _or_empty(attend.sinks).tolist(),
     )

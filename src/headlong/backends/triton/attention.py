@@ -57,7 +57,7 @@ def attention_launches(
     scoring = common | {
         "tables": cache.tables,
         "queries": queries,
-        "cache": cache.layers[attend.kv_layer],
+        **cache.layer(attend.kv_layer)._asdict(),
         "bias": bias,
         "scale": float(attend.scale),
         "stride": queries.stride(0),
@@ -70,7 +70,7 @@ def attention_launches(
     # Programs share out the work items, so the grid need not know the lengths.
     programs = workspace.device.multiprocessors * min(2 * rows // 16, 16)
     tile_heads = max(1, _MERGED_FLOATS // (block * kernels.MERGED_SPLITS.value))
-    rounded = cache.dtype is torch.bfloat16
+    rounded = cache.dtype is not torch.float32
     launches = [
         launch(
             kernels.attend,
@@ -113,5 +113,5 @@ def _tile_queries(attend: op.Attend, cache: DeviceCache) -> int:
     """Up to 16 rows. More would be wasted on a tree's own items, and on float32's six products."""
     key_heads, size = cache.shapes[attend.kv_layer]
     group = attend.heads // key_heads
-    most = 64 if cache.dtype is torch.bfloat16 and size <= 128 else 16
+    most = 64 if cache.dtype is not torch.float32 and size <= 128 else 16
     return power_of_two(max(group, min(most, 16 * group)))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy.typing as npt
 import torch
 
-from headlong.backends.executor import DeviceTraits
-from headlong.backends.triton.cache import DeviceCache
+from headlong.backends.executor import USUAL_CACHE, CacheOptions, DeviceTraits
+from headlong.backends.triton.cache import DeviceCache, cache_dtype
 from headlong.backends.triton.device import open_device
 from headlong.backends.triton.draft_loop import DeviceDraftLoop
 from headlong.backends.triton.head import DeviceHead
@@ -28,7 +28,9 @@ class TritonExecutor:
 
     def __init__(self, where: torch.device) -> None:
         self.device = device = open_device(where)
-        self.traits = DeviceTraits(_LOGIT_ROWS, True, lambda: device.warm_ups)
+        self.traits = DeviceTraits(
+            _LOGIT_ROWS, True, lambda: device.warm_ups, cuts_passes=False, prunes=False
+        )
         self._usable = device.free_memory()
 
     def pack(
@@ -51,10 +53,14 @@ class TritonExecutor:
         layers: Sequence[op.KVShape],
         precision: Precision,
         states: Sequence[op.StateShape] = (),
+        options: CacheOptions = USUAL_CACHE,
     ) -> DeviceCache:
-        dtype = torch.float32 if precision == "full" else torch.bfloat16
+        dtype = cache_dtype(precision, options.precision)
         with self.device.running():
-            return DeviceCache(Workspace(self.device), layers, dtype, states)
+            return DeviceCache(Workspace(self.device), layers, dtype, states, None, options.sliding)
+
+    def distant_keys(self, cache: DeviceCache) -> None:
+        return None
 
     def extend_cache(self, cache: DeviceCache, layers: Sequence[op.KVShape]) -> DeviceCache:
         with self.device.running():

@@ -5,7 +5,7 @@ from typing import assert_never, get_args
 
 import numpy as np
 
-from headlong.backends.executor import Output, Step
+from headlong.backends.executor import Output, Prune, Step
 from headlong.backends.triton.cache import DeviceCache
 from headlong.backends.triton.matrix import DeviceMatrix
 from headlong.core import _native
@@ -50,7 +50,9 @@ def projection_fits(projection: op.Projection, matrix: DeviceMatrix) -> bool:
     )
 
 
-def _fits(operation: op.Operation | Output, matrix: DeviceMatrix, cache: DeviceCache) -> bool:
+def _fits(
+    operation: op.Operation | Output | Prune, matrix: DeviceMatrix, cache: DeviceCache
+) -> bool:
     match operation:
         case op.Embed(_, _, out):
             is_table = matrix.exact and not matrix.gated and len(matrix.parts) == 1
@@ -110,6 +112,8 @@ def _fits(operation: op.Operation | Output, matrix: DeviceMatrix, cache: DeviceC
             return bool(shape and _attention_fits(operation, shape))
         case op.Load() | op.KeepOutputs() | Output():
             return True
+        case Prune():
+            return False
         case _:
             assert_never(operation)
 

@@ -28,6 +28,7 @@ class PassLayout:
         self.rows = sum(len(rows.tokens) for rows in batch)
         self.outputs = self.vectors = self.slots_read = self.slots_written = 0
         self.highest_token = self.highest_position = 0
+        self.written = [slot for rows in batch for slot in rows.slots]
         # Each slot table, with the entry at which it starts.
         self.tables: list[tuple[int, Integers]] = []
         # The next three are for attention, and then for cross-attention.

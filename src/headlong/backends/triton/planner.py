@@ -8,7 +8,7 @@ import torch
 
 from headlong.backends.executor import Output
 from headlong.backends.triton.attention import attention_launches
-from headlong.backends.triton.cache import DeviceCache
+from headlong.backends.triton.cache import DeviceCache, KVLayer
 from headlong.backends.triton.fusion import FusedStep, PrepareHeads
 from headlong.backends.triton.kernels import experts, rowwise
 from headlong.backends.triton.kernels import indices as fields
@@ -297,7 +297,9 @@ class Planner:
     def _prepare_heads(self, heads: PrepareHeads, norm: DeviceNorm) -> Launch:
         buffer, block = self._buffer(heads.buffer), power_of_two(divide_up(heads.size, 2))
         angles = self._buffer(heads.angles) if heads.angles else None
-        tile_heads, layers = TILE_FLOATS // 2 // block, self._cache.layers
+        tile_heads, layer = TILE_FLOATS // 2 // block, dict.fromkeys(KVLayer._fields)
+        if heads.kv_layer is not None:
+            layer = self._cache.layer(heads.kv_layer)._asdict()
         return launch(
             rowwise.prepare_heads,
             divide_up(self._rows * (heads.query_heads + heads.key_heads), tile_heads),
@@ -305,7 +307,7 @@ class Planner:
             buffer=buffer[:, heads.offset :],
             norm_weights=norm.weight,
             angles=angles,
-            cache=None if heads.kv_layer is None else layers[heads.kv_layer],
+            **layer,
             epsilon=norm.epsilon,
             stride=buffer.stride(0),
             angle_stride=0 if angles is None else angles.stride(0),

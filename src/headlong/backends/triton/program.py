@@ -103,8 +103,9 @@ class DeviceProgram:
         cache, workspace, device = self._cache, self._workspace, self._device
         rows, width = padded_rows(layout.rows), vectors.shape[1]
         cache.reserve(layout.slots_written)
-        if layout.slots_read > cache.entries.places:
+        if layout.slots_read > cache.slots:
             raise ValueError("a row sees a slot that was never written")
+        cache.place(layout.written)
         # Buffers whose size depends on the lengths grow here, since a plan knows none.
         for heads, size in self._heads:
             partial_buffers(cache, max(layout.partials) * heads, size)

@@ -9,8 +9,9 @@ from triton import knobs
 from headlong.backends.packing import Packer
 from headlong.backends.recurrent.programs import sequence_bytes
 from headlong.backends.triton import fit
+from headlong.backends.triton.cache import cache_dtype
 from headlong.core.errors import HeadlongError
-from headlong.core.precision import Precision
+from headlong.core.precision import CachePrecision, Precision
 from headlong.models import operations as op
 
 # Ampere, the first with tensor cores for bfloat16.
@@ -41,18 +42,25 @@ def find_gpu(name: str) -> torch.device:
     return device
 
 
-def require_fit(architecture: op.Architecture, precision: Precision, free_bytes: int) -> None:
+def require_fit(
+    architecture: op.Architecture,
+    precision: Precision,
+    free_bytes: int,
+    cache_precision: CachePrecision = "full",
+) -> None:
     for what, count, most in _extents(architecture):
         if count > most:
             raise HeadlongError(f"The model has {count} {what}, and the kernels take {most}.")
-    if (needed := needed_bytes(architecture, precision)) > free_bytes:
+    if (needed := needed_bytes(architecture, precision, cache_precision)) > free_bytes:
         raise HeadlongError(
             f"The model needs {needed / 2**30:.1f} GiB in the precision {precision}, and the GPU "
             f"has {free_bytes / 2**30:.1f} free."
         )
 
 
-def needed_bytes(architecture: op.Architecture, precision: Precision) -> int:
+def needed_bytes(
+    architecture: op.Architecture, precision: Precision, cache_precision: CachePrecision = "full"
+) -> int:
     operations, (head,) = _operations(architecture), architecture.head.weights
     weights = Packer.planned_bytes(architecture, precision)
     is_tied = any(isinstance(one, op.Embed) and one.table is head for one in operations)
@@ -63,8 +71,8 @@ def needed_bytes(architecture: op.Architecture, precision: Precision) -> int:
     tables = (one for one in operations if isinstance(one, op.RopeTable))
     if any(one.long_frequencies is not None and one.long_from < context for one in tables):
         floats *= 2
-    cache = floats * (4 if precision == "full" else 2) + sequence_bytes(architecture.state_shapes)
-    return weights + cache + _WORKING_BYTES
+    cache = floats * cache_dtype(precision, cache_precision).itemsize
+    return weights + cache + sequence_bytes(architecture.state_shapes) + _WORKING_BYTES
 
 
 def _extents(architecture: op.Architecture) -> Iterator[tuple[str, int, int]]:

@@ -35,9 +35,10 @@ class DraftModel(ABC):
         bytes_share: float,
         row_share: float,
         experts: ExpertCosts | None = None,
+        max_keys: float | None = None,
     ) -> None:
-        """Until `model` has been timed, a pass and a row cost these shares of the target's."""
-        self._target, self._shares = target, (bytes_share, row_share, experts)
+        """Until `model` has been timed, its costs are the target's, as CostCurve.scaled has it."""
+        self._target, self._shares = target, (bytes_share, row_share, experts, max_keys)
         self._target_costs = target.curves[target.backend.decoder]
         self._measured = target.tenant_state.about(model).of(_Measured)
         self._timed: set[ModelRunner] = set()

@@ -11,6 +11,7 @@ from headlong.core.draft import Draft, DraftSampling
 from headlong.core.request import Request
 from headlong.speculative.draft_models.base import RoundStart, SelfDraftModel
 from headlong.speculative.draft_models.shortlist import Shortlist, within_vocabulary
+from headlong.speculative.draft_models.sparse import SparseAttention
 from headlong.speculative.drafter import DraftContext
 from headlong.speculative.target import Target
 
@@ -48,7 +49,8 @@ class QuantizedModel(SelfDraftModel):
         # The passes of one row that would read all of the weights.
         self._whole = backend.experts.reading(math.inf) if backend.experts else 1.0
         share = copy.bytes / (self._whole * backend.pass_bytes)
-        super().__init__(target, copy, share, _ROW_SHARE, backend.experts)
+        self._sparse = SparseAttention(backend)
+        super().__init__(target, copy, share, _ROW_SHARE, backend.experts, self._sparse.max_keys)
         self._copy = copy
         by_copy = target.tenant_state.of(dict[QuantizedDecoder, _CopyStats])
         if copy not in by_copy:
@@ -90,7 +92,11 @@ class QuantizedModel(SelfDraftModel):
 
     def resume(self, context: DraftContext, answer: Sequence[int]) -> Steps[RoundStart | None]:
         self._sampled = context.sampling is not DraftSampling.ANY
-        return super().resume(context, answer)
+        if start := (yield from super().resume(context, answer)):
+            started = time.perf_counter()
+            self._sparse.restrict(start.sequence)
+            self._target_costs.excuse(time.perf_counter() - started)
+        return start
 
     @property
     def runner(self) -> ModelRunner:

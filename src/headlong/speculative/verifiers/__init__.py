@@ -3,6 +3,7 @@
 from headlong.core.method import Method
 from headlong.speculative.verifiers.block import BlockVerifier, MultiPathBlockVerifier
 from headlong.speculative.verifiers.exact import ExactMatch
+from headlong.speculative.verifiers.rapid import Rapid
 from headlong.speculative.verifiers.rejection import RecursiveRejection, Rejection
 from headlong.speculative.verifiers.relaxed import EntropyAware, Fuzzy, Grouped, NearBest
 
@@ -16,4 +17,5 @@ METHODS: list[type[Method]] = [
     Fuzzy,
     EntropyAware,
     Grouped,
+    Rapid,
 ]

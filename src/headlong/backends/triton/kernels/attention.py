@@ -19,6 +19,7 @@ from headlong.backends.triton.kernels.arithmetic import (
     product,
     stage,
     tanh,
+    upper_half,
 )
 from headlong.backends.triton.kernels.indices import (
     EXTRAS,
@@ -67,10 +68,18 @@ def _attended(
 
 @triton.jit
 def _slots(
-    table: tl.tensor, extras: tl.tensor, key: tl.tensor, prefix: tl.tensor, end: tl.tensor
+    table: tl.tensor,
+    extras: tl.tensor,
+    places: tl.tensor,
+    key: tl.tensor,
+    prefix: tl.tensor,
+    end: tl.tensor,
 ) -> tl.tensor:
     at = tl.where(key < prefix, table + key, extras + (key - prefix))
-    return tl.load(at, key < end, other=0).to(tl.int64)
+    slots = tl.load(at, key < end, other=0)
+    if places is not None:
+        slots = tl.load(places + slots)
+    return slots.to(tl.int64)
 
 
 @triton.jit
@@ -87,8 +96,11 @@ def _capped(scores: tl.tensor, softcap: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _multiply(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """In the precision of `right`, which comes from the cache."""
-    if right.dtype == tl.bfloat16:
+    """In the precision of `right`, which comes from the cache. Bytes are exact in bfloat16."""
+    if right.dtype == tl.int8:
+        whole = upper_half(right.to(tl.float32).to(tl.int32, bitcast=True))
+        sums = product(narrow(left), whole, sums)
+    elif right.dtype == tl.bfloat16:
         sums = product(narrow(left), right, sums)
     else:
         high, middle, low = pieces_of(right)
@@ -102,6 +114,8 @@ def attend(
     tables: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
+    places: tl.tensor,
     bias: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
@@ -156,19 +170,21 @@ def attend(
         mixed = tl.zeros((tile_queries, block), tl.float32)
         for start in range(first_key // tile_keys * tile_keys, last, tile_keys):
             key = start + tl.arange(0, tile_keys)
-            slot = _slots(table, extras, key, shared, last)
-            entry = cache + (slot * key_heads + tl.program_id(1))[:, None] * (2 * cache_stride)
+            place = _slots(table, extras, places, key, shared, last) * key_heads + tl.program_id(1)
+            entry = cache + place[:, None] * (2 * cache_stride)
             stored = (key < last)[:, None] & (lane < cache_stride)
             scores = tl.zeros((tile_queries, tile_keys), tl.float32)
             if chunk == block:
-                scores = _multiply(q, tl.trans(tl.load(entry + lane, stored, other=0.0)), scores)
+                scores = _multiply(q, tl.trans(tl.load(entry + lane, stored, other=0)), scores)
             else:
                 for first_lane in range(0, cache_stride, chunk):
                     some = first_lane + tl.arange(0, chunk)[None, :]
                     part = tl.load(at + some, live[:, None] & (some < size), other=0.0)
-                    keys = tl.load(entry + some, (key < last)[:, None] & (some < cache_stride), 0.0)
+                    keys = tl.load(entry + some, (key < last)[:, None] & (some < cache_stride), 0)
                     scores = _multiply(part, tl.trans(keys), scores)
-            values = tl.load(entry + cache_stride + lane, stored, other=0.0)
+            values = tl.load(entry + cache_stride + lane, stored, other=0)
+            if cache_scales is not None:
+                scores *= tl.load(cache_scales + 2 * place, key < last, other=0.0)[None, :]
             scores = _capped(scores * scale, softcap)
             seen = (begin[:, None] <= key[None, :]) & (key[None, :] < end[:, None])
             if bias is not None:
@@ -179,6 +195,8 @@ def attend(
             shift = tl.where(higher == -INFINITY, 0.0, higher)
             kept, weights = tl.exp(peak - shift), tl.exp(scores - shift[:, None])
             peak, total = higher, total * kept + tl.sum(weights, 1)
+            if cache_scales is not None:
+                weights *= tl.load(cache_scales + 2 * place + 1, key < last, other=0.0)[None, :]
             mixed = _multiply(weights, values, mixed * kept[:, None])
         partial = (field_of(indices, row, mask + PARTIALS, live) + split).to(tl.int64)
         partial = partial * heads + head
@@ -255,6 +273,8 @@ def mean_weights(
     tables: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
+    places: tl.tensor,
     bias: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
@@ -286,15 +306,19 @@ def mean_weights(
     prefix = field_of(indices, row, mask + PREFIX, live)
     for start in range(tl.program_id(1) * tile_keys, width, tl.num_programs(1) * tile_keys):
         key = start + tl.arange(0, tile_keys)
-        seen, slot = (begin <= key) & (key < end), _slots(table, extras, key, prefix, end)
+        seen, slot = (begin <= key) & (key < end), _slots(table, extras, places, key, prefix, end)
         sums = tl.zeros((tile_keys,), tl.float32)
         for head in range(heads):
             q = tl.load(queries + row.to(tl.int64) * stride + head * size + lane, lane < size, 0.0)
-            if cache.dtype.element_ty == tl.bfloat16:
+            if cache.dtype.element_ty != tl.float32:
                 q = narrow(q).to(tl.float32)
-            entry = (slot * key_heads + head // (heads // key_heads)) * (2 * cache_stride)
-            keys = tl.load(cache + entry[:, None] + lane, seen[:, None] & (lane < size), other=0.0)
-            scores = _capped(tl.sum(q * keys.to(tl.float32), 1) * scale, softcap)
+            place = slot * key_heads + head // (heads // key_heads)
+            entry = cache + place[:, None] * (2 * cache_stride)
+            keys = tl.load(entry + lane, seen[:, None] & (lane < size), other=0)
+            scores = tl.sum(q * keys.to(tl.float32), 1)
+            if cache_scales is not None:
+                scores *= tl.load(cache_scales + 2 * place, seen, other=0.0)
+            scores = _capped(scores * scale, softcap)
             if bias is not None:
                 distance = key - field_of(indices, row, POSITION, live)
                 scores += tl.load(_bias(bias, head, distance, reach))

@@ -283,7 +283,21 @@ def finish_rows(
 def _store_cached(to: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if to.dtype.element_ty == tl.bfloat16:
         values = narrow(values)
+    elif to.dtype.element_ty == tl.int8:
+        values = values.to(tl.int8)
     tl.store(to, values, mask)
+
+
+@triton.jit
+def _quantized(x: tl.tensor, y: tl.tensor, scales: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The two halves of each head as whole numbers. A head that is not finite has such a scale."""
+    sound = (tl.abs(x) < _LARGEST) & (tl.abs(y) < _LARGEST)
+    x, y = tl.where(sound, x, 0.0), tl.where(sound, y, 0.0)
+    scale = tl.maximum(tl.max(tl.maximum(tl.abs(x), tl.abs(y)), 1)[:, None], 1e-30) / 127
+    is_sound = tl.min(sound.to(tl.int32), 1)[:, None] != 0
+    bits = tl.where(is_sound, scale.to(tl.int32, bitcast=True), _NAN_BITS)
+    tl.store(scales, bits.to(tl.float32, bitcast=True), mask)
+    return tl.floor(x / scale + 0.5), tl.floor(y / scale + 0.5)
 
 
 @triton.jit
@@ -293,6 +307,8 @@ def prepare_heads(
     norm_weights: tl.tensor,
     angles: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
+    places: tl.tensor,
     epsilon: tl.tensor,
     stride: tl.constexpr,
     angle_stride: tl.constexpr,
@@ -341,9 +357,17 @@ def prepare_heads(
         # fault instead, which reaches only the rows that see it.
         sound = (tl.abs(value_x) < _LARGEST) & (tl.abs(value_y) < _LARGEST)
         x = tl.where(sound, x.to(tl.int32, bitcast=True), _NAN_BITS).to(tl.float32, bitcast=True)
-        slot = field_of(indices, row, SLOT, row < rows).to(tl.int64)
-        cache += (slot * key_heads + head - query_heads) * (2 * cache_stride) + lane
+        value_x, value_y = tl.where(sound, value_x, 0.0), tl.where(sound, value_y, 0.0)
+        slot = field_of(indices, row, SLOT, row < rows)
+        if places is not None:
+            slot = tl.load(places + slot, row < rows, other=0)
+        entry = slot.to(tl.int64) * key_heads + head - query_heads
+        if cache_scales is not None:
+            stored = (row < rows) & is_key
+            x, y = _quantized(x, y, cache_scales + 2 * entry, stored)
+            value_x, value_y = _quantized(value_x, value_y, cache_scales + 2 * entry + 1, stored)
+        cache += entry * (2 * cache_stride) + lane
         _store_cached(cache, x, in_x)
         _store_cached(cache + half, y, in_y)
-        _store_cached(cache + cache_stride, tl.where(sound, value_x, 0.0), in_x)
-        _store_cached(cache + cache_stride + half, tl.where(sound, value_y, 0.0), in_y)
+        _store_cached(cache + cache_stride, value_x, in_x)
+        _store_cached(cache + cache_stride + half, value_y, in_y)
