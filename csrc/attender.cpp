@@ -25,10 +25,15 @@ struct Attending {
     return {all.data + row * all.stride + key_head * group * size, all.stride};
   }
 
-  [[nodiscard]] AttentionTask task(const Band& band, int key_head, int thread) const {
+  [[nodiscard]] KeySource source_of(const Band& band, int key_head) const {
     KeySource source = cache->head(layer->layer, key_head);
     source.table = band.table->slots().data();
     source.count = band.reach;
+    return source;
+  }
+
+  [[nodiscard]] AttentionTask task(const Band& band, int key_head, int thread) const {
+    const KeySource source = source_of(band, key_head);
     const std::ptrdiff_t first_head = std::ptrdiff_t{key_head} * group;
     const int bias_width = size_of(layer->distance_bias) / layer->heads;
     return {
@@ -173,9 +178,15 @@ void Attender::apply(Engine& engine, const KVCache& cache, Pass& pass, Strided q
     const AttentionItem& item = items[chunk % count];
     const Band& band = work.bands[item.band];
     const int key_head = chunk / count;
-    const AttentionTask task = item.distant ? work.distant_task(band, key_head, thread)
-                                            : work.task(band, key_head, thread);
-    if (band.splits == 0) return work.engine->kernels.attend(task);
+    AttentionTask task = item.distant ? work.distant_task(band, key_head, thread)
+                                      : work.task(band, key_head, thread);
+    if (band.splits == 0) {
+      const int next = std::min(chunk + 1, count * key_heads - 1);
+      const KeySource following =
+          work.source_of(work.bands[items[next % count].band], next / count);
+      task.following = &following;
+      return work.engine->kernels.attend(task);
+    }
     work.engine->kernels.attend_splits(
         task, item.first_split, item.last_split,
         partials.data + key_head * partials.stride + item.first_partial * partial);

@@ -138,7 +138,7 @@ class Shapes:
         return np.ones(shape, np.float32)
 
 
-def backend_of(name, precision, dtype):
+def backend_of(name, precision, dtype, cache_precision="full"):
     config = Config(CONFIGS[name], name)
     architecture = find_architecture(config)(config, Shapes(dtype))
     with (
@@ -146,7 +146,9 @@ def backend_of(name, precision, dtype):
         mock.patch.object(packing, "narrowest", list),
         mock.patch.object(matrix, "_chunks", return_value=()),
     ):
-        return assembly.assemble(TritonExecutor(torch.device("meta")), architecture, precision)
+        return assembly.assemble(
+            TritonExecutor(torch.device("meta")), architecture, precision, cache_precision
+        )
 
 
 def compiled(backend, rows):

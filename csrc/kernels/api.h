@@ -186,6 +186,8 @@ struct AttentionTask {
   float* scratch = nullptr;
   // Unless null, gets each query's highest score and its total weight relative to that.
   float* statistics = nullptr;
+  // What the thread will probably read next, or null. Only to prefetch.
+  const KeySource* following = nullptr;
 };
 
 // A query's result over some keys is its weighted values, in whole groups, and then a line for

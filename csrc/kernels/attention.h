@@ -65,6 +65,12 @@ class Attention : public Splits {
   }
 
   void score() {
+    // Nothing has asked for the first panel, and a short sequence has no other.
+    if (!started_ && !entries_.empty()) {
+      started_ = true;
+      look_past(entries_.begin, false);
+      if (entries_.end <= kPanelKeys) packing_credit_ = Lookahead::kWhole / kPanelKeys;
+    }
     for (int tile = 0; tile < tiling_.count(); ++tile) {
       const KeyRange hull = entries_of(tiling_.first(tile), tiling_.first(tile + 1));
       store(hulls_ + std::ptrdiff_t{2} * tile, hull.widened(kKeyStep));
@@ -112,8 +118,8 @@ class Attention : public Splits {
   // Keys are taken so many words at a time.
   static constexpr int kSteps = 4;
   static constexpr int kKeyStep = kSteps * kPerWord;
-  // Packing a panel takes about as long as multiplying it with so many queries.
-  static constexpr int kPackingQueries = 3;
+  // Packing a panel, which waits for memory, takes as long as multiplying it with so many queries.
+  static constexpr int kPackingQueries = 8;
   static constexpr float kShortTop = 32767;
 
   struct Factors {
@@ -222,7 +228,7 @@ class Attention : public Splits {
       std::memcpy(value_scales_ + first, row_of(source.values, first).scale_at,
                   kRunKeys * sizeof(float));
     } else {
-      for (int key = first; key < first + kRunKeys; ++key)
+      for (int key = first; key < least(first + kRunKeys, entries_.end); ++key)
         value_scales_[key] = row_of(source.values, key).scale();
     }
   }
@@ -445,6 +451,7 @@ class Attention : public Splits {
 
   std::ptrdiff_t columns_;  // Of a panel of values.
   Tiling tiling_;
+  bool started_ = false;
   int packing_credit_;
   int product_credit_;
   alignas(kLineBytes) float key_scales_[kPanelKeys];

@@ -32,7 +32,8 @@ inline Row run_at(const HeadRows& rows, const std::int32_t* slots, int left, flo
   const Row copy{reinterpret_cast<std::byte*>(spare + kRunKeys),
                  reinterpret_cast<std::byte*>(spare)};
   const std::ptrdiff_t bytes = rows.row_bytes;
-  for (std::ptrdiff_t key = 0; key < kRunKeys; ++key) {
+  // Values are mixed up to 8 at a time. The scores of keys that do not exist are never read.
+  for (std::ptrdiff_t key = 0; key < least(kRunKeys, round_up(left, 8)); ++key) {
     const Row row = row_at(rows, slots[least<std::ptrdiff_t>(key, left - 1)]);
     // Whole vectors may go beyond a row. A block has room for that.
     for (std::ptrdiff_t at = 0; at < bytes; at += sizeof(Vec))

@@ -168,6 +168,10 @@ class Splits {
       values = !values;
     }
     const int first = least(base_ + end / kRunKeys * kRunKeys, source.count);
+    if (first == source.count && task_.following != nullptr) {
+      const KeySource& next = *task_.following;
+      return lookahead_.aim(next.keys, next.table, least(kPanelKeys, next.count));
+    }
     lookahead_.aim(values ? source.values : source.keys, source.table + first,
                    least(kPanelKeys, source.count - first));
   }

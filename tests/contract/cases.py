@@ -7,9 +7,11 @@ import numpy as np
 from hypothesis import strategies as st
 from masked import BLOCK, save_masked
 from naive import letters
+from support import scheduler_of
 from tiny import VOCABULARY
 
 import headlong
+from headlong.approximations.leank import mask_config
 from headlong.core.method import Role
 from headlong.files.filters import filter_files
 
@@ -20,6 +22,7 @@ DIFFUSION = ("llada", "block", "dream")
 ROLES = {
     Role.DRAFTER: ("draft", LEFT_TO_RIGHT),
     Role.VERIFIER: ("verifier", LEFT_TO_RIGHT),
+    Role.APPROXIMATION: ("approximation", ("llama", "gpt2")),
     Role.SEARCH: ("search", LEFT_TO_RIGHT),
     Role.GUIDE: ("guides", LEFT_TO_RIGHT),
     Role.COMMIT: ("unmask", DIFFUSION),
@@ -31,7 +34,9 @@ ROLES = {
 
 @dataclass(frozen=True)
 class Needs:
-    """In a value, {self}, {second}, {trained}, {diffusion}, {judge} and {filter} are folders."""
+    """In a value, {self}, {second}, {trained}, {diffusion}, {judge}, {filter} and {mask} are
+    folders.
+    """
 
     # The method's own options, and the request's.
     settings: dict = field(default_factory=dict)
@@ -50,6 +55,12 @@ SETTINGS = {
     "slrs": Needs({"model": "{self}"}),
     # Its answer depends on the drafts. Those of a second model depend only on the request.
     "gad++": Needs({"beta": 50, "tau": 9}, {"draft": "model:model={second},width=2"}),
+    "rapid-draft": Needs({"chunk": 2, "chunks": 1, "ends": 2}, families=DECODER_ONLY),
+    "scap-draft": Needs(families=DECODER_ONLY),
+    "kv-adaquant": Needs({"buffer": 5}),
+    "scope": Needs({"policy": "discontinuous", "budget": 6, "recent": 2, "delta": 3}),
+    "leank": Needs({"mask": "{mask}", "sink": 1, "recent": 3, "step": 4}),
+    "specpv": Needs({"blocks": 1, "sink": 0, "recent": 0, "refresh": 5}, {"max_new_tokens": 48}),
     "lattice": Needs({"budget": 20, "suffix": 1}),
     "first-finish": Needs({"n": 4}),
     "best-of-n": Needs({"n": 3}),
@@ -122,6 +133,7 @@ class Models:
         self._checkpoint, self._drafter_for, self._judge = checkpoint, drafter_for, judge
         self.new_folder = tmp_path_factory.mktemp
         self.folder, self.load, self._filter = map(cache, (self.folder, self.load, self._filter))
+        self._mask = cache(self._mask)
 
     def folder(self, family):
         if family in DIFFUSION:
@@ -142,6 +154,7 @@ class Models:
             "{diffusion}": lambda: self.folder("block"),
             "{judge}": lambda: self._judge,
             "{filter}": self._filter,
+            "{mask}": lambda: self._mask(folder),
         }
 
         def resolved(value):
@@ -151,6 +164,13 @@ class Models:
             return value
 
         return {name: resolved(value) for name, value in values.items()}
+
+    def _mask(self, target):
+        shapes = scheduler_of(headlong.load(target)).backend.variants.decoder.kv_shapes
+        folder = self.new_folder("mask")
+        channels = [[list(range(head, size, 2)) for head in range(heads)] for heads, size in shapes]
+        (folder / "config.json").write_text(mask_config(channels, ""))
+        return folder
 
     def _filter(self):
         folder, rng = self.new_folder("filter"), np.random.default_rng(0)

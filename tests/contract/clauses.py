@@ -303,6 +303,7 @@ def _unless_refused(case, reason, **options):
 
 @clause(families=2)
 def keeps_to_limits_end_tokens_and_stop_strings(case):
+    case.options["max_new_tokens"] = LIMIT
     free = case.run()
     _assert_within(free)
     assert case.family not in DIFFUSION or MASK not in free.token_ids

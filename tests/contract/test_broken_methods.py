@@ -10,6 +10,7 @@ import pytest
 
 from contract import clauses
 from headlong import HeadlongError, diffusion
+from headlong.approximations.kv_adaquant import KVAdaQuant
 from headlong.core.draft import NO_DRAFT
 from headlong.core.method import Guarantee, Role, count_option
 from headlong.diffusion.caches import DualCachePolicy
@@ -163,6 +164,17 @@ class GuideThatDoesNothing(GuideMethod):
 @breaks(clauses.keeps_to_limits_end_tokens_and_stop_strings, HeadlongError)
 class GuideWhoseSettingsAreMissing(Contrastive):
     pass
+
+
+@breaks(clauses.gives_the_same_answer_with_drafts)
+class ApproximationThatLetsDraftsPass(KVAdaQuant):
+    def prepare(self, request, target):
+        def start(sequence, quantizing=KVAdaQuant(buffer=3).prepare(request, target)):  # noqa: B008
+            passes = quantizing(sequence)
+            passes.advance = lambda answered, own=passes.advance: own(answered) + 9
+            return passes
+
+        return start
 
 
 @breaks(clauses.keeps_its_guarantee)

@@ -151,7 +151,7 @@ class RequestRunner:
                 answer,
                 tenant,
                 guidance,
-                approximation,
+                passes,
             )
         if self.watch:
             self.watch(request, drafter, answer)

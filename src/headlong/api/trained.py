@@ -28,6 +28,7 @@ from headlong.models.drafters import check_drafter, describe_drafter
 from headlong.models.drafters.config import drafter_kind
 from headlong.models.drafters.design import FeatureDesign
 from headlong.models.drafters.mtp import MTP_WEIGHT, declares_mtp, describe_mtp
+from headlong.models.operations import Attend
 from headlong.speculative.trained.kinds import WITH_MASKS, networks_of
 from headlong.speculative.trained.loaded import (
     LoadedCacheDrafter,
@@ -118,6 +119,11 @@ def build_features(
         slot_bytes=floats * np.float32().nbytes,
         aux_layers=design.aux_layers,
         window=design.window,
+        reads_all_keys=any(
+            isinstance(one, Attend) and one.cross
+            for network in design.networks.values()
+            for one in network.operations
+        ),
         block_size=design.block_size,
         mask_token=design.mask_token,
         rescoring=design.rescoring,

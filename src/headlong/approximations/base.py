@@ -62,7 +62,7 @@ class ApproximatePasses(ExactPasses, ABC):
 class CompressingPasses(ApproximatePasses, ABC):
     def __init__(self, sequence: CachedSequence, store: _native.CompressedKV) -> None:
         super().__init__(sequence)
-        self.store = store
+        self.store, sequence.serves_feature_drafters = store, False
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Scap(PruningOptions, Approximation):
 class _Pruned(ApproximatePasses):
     def __init__(self, sequence: CachedSequence, calibration: Calibration) -> None:
         super().__init__(sequence)
-        self._calibration = calibration
+        self._calibration, sequence.serves_feature_drafters = calibration, False
         self._runner: ModelRunner | None = None
 
     def begin(self, answered: int) -> Steps[int]:

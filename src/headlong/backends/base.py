@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from headlong.backends.executor import DeviceTraits
-from headlong.backends.pieces import Piece
+from headlong.backends.pieces import ProgramPiece
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking, ModelRunner
 from headlong.core.costs import NO_KEY_COSTS, ExpertCosts, KeyCosts
@@ -60,4 +60,4 @@ class Backend:
     window: int | None = None
     forget: Callable[[Sequence[int]], None] | None = None
     # The encoder, for inputs so long that other requests must not wait for all of it.
-    encoder_pieces: Callable[[], Sequence[Piece]] | None = None
+    encoder_pieces: Callable[[], Sequence[ProgramPiece]] | None = None

@@ -16,7 +16,7 @@ from headlong.models import operations as op
 Carried: TypeAlias = dict[op.Buffer, Floats]
 
 
-class Piece:
+class ProgramPiece:
     """Steps `first` to `last` of a program, none of which may be KeepOutputs."""
 
     def __init__(
@@ -46,12 +46,12 @@ class Piece:
         return cast("list[Scores]", carried)
 
 
-def encoder_pieces(decoder: PackedDecoder, encoder: PackedProgram) -> list[Piece]:
+def encoder_pieces(decoder: PackedDecoder, encoder: PackedProgram) -> list[ProgramPiece]:
     """One for each block, and for each layer of cross-attention. They change no bit."""
     steps, starts = encoder.steps, [block.operations.start for block in encoder.blocks]
     stores = [at + 1 for at, step in enumerate(steps) if isinstance(step.operation, op.StoreKV)]
     cuts = {0, *starts[1:], *(at for at in stores if at > encoder.blocks[-1].operations.stop)}
-    return [Piece(decoder, steps, *ends) for ends in pairwise(sorted(cuts | {len(steps)}))]
+    return [ProgramPiece(decoder, steps, *ends) for ends in pairwise(sorted(cuts | {len(steps)}))]
 
 
 def _loading(buffers: Sequence[op.Buffer]) -> Iterator[Step]:

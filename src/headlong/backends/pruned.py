@@ -8,7 +8,7 @@ import numpy as np
 
 from headlong.backends.executor import Prune, Step
 from headlong.backends.packing import PackedProgram
-from headlong.backends.pieces import Carried, Piece
+from headlong.backends.pieces import Carried, ProgramPiece
 from headlong.backends.runner import PackedDecoder
 from headlong.core.batch import SequenceRows, Steps
 from headlong.models import operations as op
@@ -43,7 +43,7 @@ def calibrate(
         steps[at] = _idle(decoder.program.hidden)
     carried, first = [Carried() for _ in texts], 0
     for at, (share, centred) in shares.items():
-        piece, prune, first = Piece(decoder, steps, first, at), steps[at].operation, at
+        piece, prune, first = ProgramPiece(decoder, steps, first, at), steps[at].operation, at
         assert isinstance(prune, Prune)
         for rows, buffers in zip(texts, carried, strict=True):
             yield from piece.apply(rows, buffers)

@@ -276,9 +276,11 @@ class Scheduler:
         decoding = batches.pop((self.backend.decoder, False), [])
         if first := next((batch for (_, slow), batch in batches.items() if not slow), None):
             return first
+        chosen = self._in_turn(decoding, batches.values()) if batches else decoding
         if left_out and self.takes_turns:
-            self.running = left_out + taken
-        return self._in_turn(decoding, batches.values()) if batches else decoding
+            served = {job for job, _ in chosen}
+            self.running = sorted(left_out + taken, key=served.__contains__)
+        return chosen
 
     def _in_turn(self, decoding: _Batch, others: Iterable[_Batch]) -> _Batch:
         """Every second pass is the decoder's. Of the others, whoever has waited longest goes."""

@@ -37,6 +37,10 @@ class CachedSequence:
         self._borrowed: int | None = None
         # False once its keys are, or will be, other than plain decoding's.
         self.reusable = True
+        # False for whoever reads sliding layers beyond their windows.
+        self.slides = True
+        # False if its tokens will lose their slots, or its passes give no hidden states.
+        self.serves_feature_drafters = True
 
     def _with_windows(self, states: SequenceStates) -> SequenceStates:
         if self._slots.windows and WindowState not in states:
@@ -80,7 +84,7 @@ class CachedSequence:
 
     def slide(self, prompt_length: int) -> None:
         """Lets sliding layers free their older keys. No rollback may go before this point."""
-        if state := cast("WindowState | None", self.states.get(WindowState)):
+        if self.slides and (state := cast("WindowState | None", self.states.get(WindowState))):
             state.slide(prompt_length if self._prefixes.keeps_any else None)
 
     def attend_to(self, distant: _native.DistantKeys) -> None:

@@ -15,10 +15,10 @@ from headlong.core.batch import SequenceState
 _Slots = npt.NDArray[np.intp]
 
 _DROPPED = -1
-# For the prefix cache: a later prompt may part from a sequence so far before its end, or before
-# its prompt's end, and still find its window.
+# So many of the last rows can be run again, as some methods do. A later prompt may also part from
+# a sequence so far before its end, or before its prompt's end, and still find its window.
 _MARGIN = 512
-# Or anywhere in so many first tokens, as after a system prompt.
+# It may part anywhere in so many first tokens too, as after a system prompt.
 _HEAD = 2048
 _MAX_FORKS = 2
 # Keys are freed in runs of this many, so that most passes need not look.
@@ -55,15 +55,15 @@ class WindowState(SequenceState):
         self._slid = 0
 
     def slide(self, prompt_length: int | None) -> None:
-        """Drops what the next row cannot see. With a `prompt_length`, not what prompts may."""
+        """Drops what no recent row can see. With a `prompt_length`, not what later prompts may."""
         length = len(self._slots)
         if length < self._slid + _STEP:
             return
-        self._slid, reach = length, self._windows.window
+        self._slid, reach = length, self._windows.window + _MARGIN
         unneeded, ends = self._slots != _DROPPED, [length]
         if prompt_length is not None:
             unneeded[:_HEAD] = False
-            reach, ends = reach + _MARGIN, [length, prompt_length, *self._forks]
+            ends += prompt_length, *self._forks
         for end in ends:
             unneeded[max(0, end - reach) : end] = False
         dropped, self._slots = self._slots[unneeded], np.where(unneeded, _DROPPED, self._slots)

@@ -93,6 +93,7 @@ class _Recording(DrafterState):
         self._aux = AuxStates()
 
     def attach(self, sequence: CachedSequence) -> None:
+        sequence.slides = not self._recorder.wanted.kv_layers
         if layers := self._recorder.wanted.aux_layers:
             self._aux = sequence.states.of(AuxStates)
             self._aux.collect(layers, None)

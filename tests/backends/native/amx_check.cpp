@@ -390,6 +390,7 @@ void check(const Kernels& kernels) {
     check_attention(kernels, 22, 1, kMaxSize, 4, poison);
     check_attention(kernels, 80, 2, 37, 125, poison);
     check_attention(kernels, 7, 1, 5, 64, poison);
+    check_attention(kernels, 64, 3, 300, 2 * kSplitKeys - 5, poison);
   }
 }
 

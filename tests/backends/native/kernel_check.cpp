@@ -279,7 +279,8 @@ void check_attention(const std::string& kernels, int window, bool rounded) {
   tree.outputs = kRows;
   for (int row = 0; row < kRows; ++row) {
     Indices extras;
-    for (int entry = kChain + (row + 1) % 3; entry <= row; entry += 3) extras.push_back(entry);
+    for (int entry = kChain + std::max(0, row - kChain) % 3; entry <= row; entry += 3)
+      extras.push_back(entry);
     tree.tokens.push_back(row);
     tree.prefixes.push_back(std::min(row + 1, kChain));
     tree.positions.push_back(tree.prefixes.back() + size_of(extras) - 1);

@@ -19,6 +19,7 @@ MODELS = {
     80: ["qwen3-4b:int4:uint16", "gpt2:full:float32", "qwen3.5-35b-a3b:bfloat16:Q4_K"],
     90: ["qwen3-4b:bfloat16:uint16", "flan-t5-xl:int4:uint16", "gemma-4-26b-a4b:full:float16"],
 }
+MODELS[90] += ["gemma-3-1b:full:float16:int8"]
 if os.environ.get("HEADLONG_EFFORT"):
     MORE = ["gpt-oss-120b:full:MXFP4", "gpt-oss-120b:int4:uint16", "gemma-4-26b-a4b:int8:uint16"]
     MORE += ["gemma-3-1b:full:float16", *(f"qwen3-4b:full:{name}" for name in BLOCK_FORMATS)]

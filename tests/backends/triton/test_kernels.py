@@ -15,7 +15,7 @@ from backends.triton.small_programs import assert_close, chain, runner, stored
 from environment import ON_GPU
 from support import path_to, random_tree
 
-from headlong.backends.executor import Output, Step
+from headlong.backends.executor import CacheOptions, Output, Step
 from headlong.backends.native.executor import NativeExecutor
 from headlong.backends.triton.kernels.dequantize import SPREAD_NIBBLES
 from headlong.backends.triton.plans import launch
@@ -187,13 +187,18 @@ def test_positions_and_a_second_table(executor, normal):
 class Attention:
     """Six query heads on two key heads, behind a cached prefix."""
 
-    def __init__(self, executor, normal, precision, length, size=20, **settings):
+    def __init__(self, executor, normal, precision, length, size=20, cache="full", **settings):
         projected, mixed = op.Buffer(10 * size), op.Buffer(6 * size)
         store = [Step(op.Load(projected)), Step(op.StoreKV(projected, 6 * size, 0))]
         attend = op.Attend(projected, mixed, 0, 6, size**-0.5, **settings)
         self.steps = [*store, Step(attend), Step(Output("out", mixed))]
         cache, self.reference = (
-            executor.kv_cache([op.KVShape(2, size)], precision),
+            executor.kv_cache(
+                [op.KVShape(2, size)],
+                precision,
+                (),
+                CacheOptions(cache, [0] * ("window" in settings)),
+            ),
             naive.Cache([op.KVShape(2, size)], 0),
         )
         self.run = runner(executor, self.steps, cache)
@@ -226,6 +231,9 @@ ATTENTIONS = {
     "cross-attention": ("bfloat16", 300, {"cross": True}),
     "no prefix, wide heads": ("bfloat16", 0, {"size": 200}),
     "the widest heads, a chunk at a time": ("full", 2, {"size": 300}),
+    "a bfloat16 cache": ("full", 253, {"cache": "bfloat16"}),
+    "an int8 cache": ("full", 253, {"cache": "int8", "size": 21}),
+    "an int8 cache with a window": ("int8", 300, {"cache": "int8", "window": 70}),
     "a soft cap and sinks": ("full", 9, {"softcap": 1.5, "sinks": np.float32(np.mgrid[-2:4])}),
 }
 
@@ -238,7 +246,9 @@ def test_attention_gives_a_trees_rows_the_bits_of_plain_decoding(executor, norma
     batch = [layer.rows([-1], 40), layer.rows(tree.parents)]
     found = layer.run(batch, x)["out"]
     expected = naive.run(layer.steps, layer.reference, batch, x)["out"].values
-    assert_close(found, expected, 1e-5 if precision == "full" else 0.03)
+    assert_close(
+        found, expected, 1e-5 if precision == settings.get("cache", "full") == "full" else 0.03
+    )
 
     path = max((path_to(tree, node) for node in range(9) if batch[1].extras[node]), key=len)
     assert len(path) > 3
@@ -247,6 +257,23 @@ def test_attention_gives_a_trees_rows_the_bits_of_plain_decoding(executor, norma
     last = {field: getattr(rows, field)[-1:] for field in ("tokens", "positions", "slots")}
     alone = replace(rows, **last, prefixes=rows.prefixes[-1:], extras=[()], outputs=1)
     assert layer.run([alone], x[1:][path[-1:]])["out"].tobytes() == found[1 + path[-1]].tobytes()
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("full", 0), ("int8", 1 / 250)])
+def test_a_sliding_layer_reuses_the_places_of_forgotten_slots(
+    executor, normal, precision, tolerance
+):
+    rows, shapes = op.Buffer(12), [op.KVShape(2, 3)] * 2
+    cache = executor.kv_cache(shapes, "full", (), CacheOptions(precision, [1]))
+    run = runner(executor, [op.Load(rows), op.StoreKV(rows, 0, 0), op.StoreKV(rows, 0, 1)], cache)
+    x = normal(3000, 12)
+    for first in range(0, 3000, 500):
+        run([replace(chain(500, first), outputs=0)], x[first:][:500])
+        cache.forget(range(first + 490))
+    assert cache.bytes == (4096 + 1024) * cache.slot_bytes // 2
+    assert_close(cache.read(0, [0, 2995]).reshape(2, 12), x[[0, 2995]], tolerance)
+    assert_close(cache.read(1, range(2990, 3000)).reshape(10, 12), x[2990:], tolerance)
+    assert not cache.read(1, [0, 2989]).any()
 
 
 def test_a_window_gives_the_same_bits_beside_a_short_sequence(executor, normal):

@@ -220,3 +220,17 @@ def test_a_first_run_is_not_timed(checkpoint, on_triton):
         model.generate([7] * 70, draft="none", max_new_tokens=3, eos_token_id=[])
     assert [call.args[1:3] for call in observe.call_args_list][-1:] == [(1, 0)]
     assert all(call.args[2] == 0 for call in observe.call_args_list)
+
+
+@pytest.mark.parametrize("cache", ["bfloat16", "int8"])
+def test_a_smaller_cache_is_close_to_the_native_engines_and_drafts_change_no_bit(
+    checkpoint, on_triton, cache
+):
+    models = [load(checkpoint("gemma3"), cache_precision=cache) for load in (on_triton, on_native)]
+    found, expected = (chain_logits(model, [], PROMPT[:4]) for model in models)
+    np.testing.assert_allclose(found, expected, atol=0.03 * np.abs(expected).max())
+    assert stepwise_logits(models[0], [], PROMPT[:4]).tobytes() == found.tobytes()
+    sizes = [
+        scheduler_of(one).backend.slot_bytes for one in (models[0], on_triton(checkpoint("gemma3")))
+    ]
+    assert sizes[0] / sizes[1] == (1 / 2 if cache == "bfloat16" else (32 + 4) / 128)

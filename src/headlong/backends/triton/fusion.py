@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from headlong.backends.executor import Output, Step
+from headlong.backends.executor import Output, Prune, Step
 from headlong.backends.triton.cache import DeviceCache
 from headlong.backends.triton.linear import DeviceLinear, DeviceNorm
 from headlong.backends.triton.matrix import DeviceMatrix
@@ -32,7 +32,7 @@ class PrepareHeads:
 
 @dataclass(frozen=True)
 class FusedStep:
-    operation: op.Operation | Output | PrepareHeads
+    operation: op.Operation | Output | Prune | PrepareHeads
     # The operation's arrays of floats, by the name of their field.
     arrays: Mapping[str, torch.Tensor] = field(default_factory=dict)
     table: DeviceMatrix | None = None

@@ -10,7 +10,7 @@ from headlong.core import _native
 from headlong.kvcache.sequence import CachedSequence
 
 _BLOCKS = 32
-_RECENT_KEYS = 128
+_RECENT_KEYS = 256
 # Most heads put much of their weight on the first tokens, which the bound does not show.
 _SINK_BLOCKS = 1
 # Below this, choosing would save less than its wrong guesses cost.

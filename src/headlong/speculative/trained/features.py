@@ -47,7 +47,12 @@ class _FeatureProposer(NetworkProposer):
         trained, slots = self._trained, sequence.held[0]
         if (aux := sequence.states.of(AuxStates)).layers is not None:
             raise HeadlongError("A request can have only one drafter that reads hidden states.")
-        self._aux = aux
+        if not sequence.serves_feature_drafters:
+            raise HeadlongError(
+                "This approximation cannot go with a drafter that reads hidden states. Choose "
+                "another draft."
+            )
+        self._aux, sequence.slides = aux, not trained.reads_all_keys
         most = min(trained.window or _MAX_UNREAD, _MAX_UNREAD) if trained.aux_layers else 1
         self._aux.collect(trained.aux_layers, most)
         runs = self._aux.cached.get(trained.key, DrafterKV()).runs

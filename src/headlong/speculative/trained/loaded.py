@@ -45,6 +45,8 @@ class LoadedFeatureDrafter(LoadedDrafter):
 
     aux_layers: tuple[int, ...]
     window: int | None
+    # Whether it attends to the target's own keys, and without a window.
+    reads_all_keys: bool = False
     block_size: int
     mask_token: int
     rescoring: Rescoring | None
