@@ -77,7 +77,8 @@ class Lookahead {
 #pragma GCC unroll 4
       for (int line = 0; line < kStepBytes; line += kLineBytes)
         prefetch(starts_[run_] + at_ + line);
-      if ((at_ += kStepBytes) >= run_bytes_) at_ = 0, ++run_;
+      at_ += kStepBytes;
+      if (at_ >= run_bytes_) at_ = 0, ++run_;
     }
   }
 

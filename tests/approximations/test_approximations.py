@@ -1,4 +1,4 @@
-"""Each approximation against its paper's rule, written out in PyTorch on a model of transformers."""
+"""Each approximation against its paper's rule, written out on a model of transformers."""
 
 import json
 import random

@@ -279,7 +279,7 @@ class Scheduler:
         chosen = self._in_turn(decoding, batches.values()) if batches else decoding
         if left_out and self.takes_turns:
             served = {job for job, _ in chosen}
-            self.running = sorted(left_out + taken, key=served.__contains__)
+            self.running = sorted(taken + left_out, key=served.__contains__)
         return chosen
 
     def _in_turn(self, decoding: _Batch, others: Iterable[_Batch]) -> _Batch:

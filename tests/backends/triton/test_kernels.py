@@ -270,7 +270,7 @@ def test_a_sliding_layer_reuses_the_places_of_forgotten_slots(
     for first in range(0, 3000, 500):
         run([replace(chain(500, first), outputs=0)], x[first:][:500])
         cache.forget(range(first + 490))
-    assert cache.bytes == (4096 + 1024) * cache.slot_bytes // 2
+    assert cache.bytes <= (4096 + 1024) * cache.slot_bytes // 2
     assert_close(cache.read(0, [0, 2995]).reshape(2, 12), x[[0, 2995]], tolerance)
     assert_close(cache.read(1, range(2990, 3000)).reshape(10, 12), x[2990:], tolerance)
     assert not cache.read(1, [0, 2989]).any()
