@@ -18,6 +18,8 @@ from headlong.backends.machine import usable_cores
 
 _ANSWER_TOKENS, _USUAL_ROWS = 256, 3
 _PLAIN = {"draft": "none"}
+# The best found for its prefill, and for its decoding. Its default, in float16, is slower at both.
+_LLAMA_SETTINGS = {"flash attention, f32 cache": ("on", "f32"), "bf16 cache": ("off", "bf16")}
 
 
 def _contenders(given: argparse.Namespace, stack: ExitStack) -> dict[str, Contender]:
@@ -34,10 +36,11 @@ def _contenders(given: argparse.Namespace, stack: ExitStack) -> dict[str, Conten
         found["baseline, plain"] = stack.enter_context(
             ours_in(given.baseline, name, threads, _PLAIN, **loading)
         )
-    for flash in given.flash_attention if given.llama_cpp else ():
+    for setting, (flash, cache) in _LLAMA_SETTINGS.items() if given.llama_cpp else ():
         flags = ["--ctx-size", str(max(given.tokens) + 2 * _ANSWER_TOKENS), "--flash-attn", flash]
+        flags += ["--cache-type-k", cache, "--cache-type-v", cache]
         peer = llama_cpp(name, threads, "q8_0", flags, given.llama_cpp, given.converted)
-        found[f"llama.cpp Q8_0, flash attention {flash}"] = stack.enter_context(peer)
+        found[f"llama.cpp Q8_0, {setting}"] = stack.enter_context(peer)
     return found
 
 
@@ -78,7 +81,6 @@ def main() -> None:
     parser.add_argument("--caches", nargs="*", default=["bfloat16", "int8"])
     parser.add_argument("--baseline", help="the Python of another installation of Headlong")
     parser.add_argument("--llama-cpp", type=Path, help="llama.cpp's folder, with a native build")
-    parser.add_argument("--flash-attention", nargs="+", default=["on", "off"])
     parser.add_argument("--converted", type=Path, default=Path("build/peers"))
     parser.add_argument("--memory", action="store_true", help="one run each, with its peak memory")
     given = parser.parse_args()
