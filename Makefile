@@ -3,7 +3,7 @@ BIN := .venv/bin
 CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*)
 SANITIZE ?= address,undefined
 SANITIZED := build/$(if $(filter thread,$(SANITIZE)),tsan,asan)
-SANITIZED_TESTS ?= tests/backends/native/test_engine_calls.py tests/backends/native/test_engine.py tests/engine/test_any_setting.py
+SANITIZED_TESTS ?= tests/backends/native/test_attention.py tests/backends/native/test_engine_calls.py tests/backends/native/test_engine.py tests/engine/test_any_setting.py
 # Python is built without the sanitizer, whose library must then be loaded first.
 RUNTIME = $(shell $(CXX) -print-file-name=lib$(notdir $(SANITIZED)).so)
 
