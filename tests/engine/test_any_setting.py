@@ -144,12 +144,18 @@ def refusals(options, drafting, precision, backend):
         f"has a copy in {second}": second in PRECISIONS[: PRECISIONS.index(precision) + 1],
         "Choose an encoder-decoder model": drafter.name == "specdiff" and backend.encoder,
         "needs a mixture of experts": drafter.name == "hot-experts" and not backend.experts,
+        "needs a decoder-only model": drafter.name in ("rapid-draft", "scap-draft")
+        and backend.encoder,
+        "with dense feed-forward blocks": drafter.name == "scap-draft"
+        and (backend.experts or not backend.variants.decoder.cache.direct),
         "follows a single answer": searches and not follows_many,
         "needs scores that never rise": search == "best-first" and rises and not steered,
         "does not choose every token": search == "lattice" and steered,
         "picks each token itself": options.get("guides") in ("fsd", "momentum")
         and "temperature" in options,
         "needs an end token": constrained and options.get("eos_token_id") == [],
+        "shape=cape needs": getattr(drafter, "shape", None) == "cape"
+        and (stop != "cost" or trained not in ("adapter", "small")),
         "needs a drafter of the kind": stop != "cost"
         and not (stop in ("fixed", "kangaroo") and trained in ("adapter", "small")),
     }
@@ -208,9 +214,11 @@ def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for
     dtype, precision = rng.choice(["float32", "bfloat16", "float16"]), rng.choice(PRECISIONS)
     folder = folder_of(family, dtype)
     monkeypatch.setenv("HEADLONG_KERNELS", rng.choice(_native.kernel_sets()))
-    alone = headlong.load(folder, precision=precision, threads=1, remember=False)
+    cache = random.Random(f"{family} {seed} cache").choice(["full", "full", "bfloat16", "int8"])
+    load = functools.partial(headlong.load, folder, precision=precision, cache_precision=cache)
+    alone = load(threads=1, remember=False)
     # It serves all cases of the seed, so it has prefixes to reuse and texts to recall.
-    model = headlong.load(folder, precision=precision, threads=rng.randint(1, 4))
+    model = load(threads=rng.randint(1, 4))
     backend = model._runner.scheduler.backend
 
     def models(drafter):
@@ -221,7 +229,8 @@ def test_any_setting_gives_the_plain_answer(family, seed, folder_of, drafter_for
         if drafter == "specdiff":
             return folder_of(rng.choice(MASKED))
         second = folder_of(rng.choice(["t5", "bart"] if backend.encoder else ["gpt2", "qwen3"]))
-        forms = [] if drafter in ("tli", "slem", "slrs") else ["int4", "int8", "exit-1", "skip-1"]
+        takes_forms = drafter not in ("tli", "slem", "slrs", "rapid-draft")
+        forms = ["int4", "int8", "exit-1", "skip-1"] if takes_forms else []
         return rng.choice([folder, second, *forms])
 
     compared = 0
