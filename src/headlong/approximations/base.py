@@ -60,9 +60,13 @@ class ApproximatePasses(ExactPasses, ABC):
 
 
 class CompressingPasses(ApproximatePasses, ABC):
+    # If not, the prefix cache must not get the prompt: it would keep the very slots to be freed.
+    keeps_prompt = False
+
     def __init__(self, sequence: CachedSequence, store: _native.CompressedKV) -> None:
         super().__init__(sequence)
-        self.store, sequence.serves_feature_drafters = store, False
+        self.store = store
+        sequence.reusable, sequence.serves_feature_drafters = self.keeps_prompt, False
 
 
 @dataclass(frozen=True)

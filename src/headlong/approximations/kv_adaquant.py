@@ -33,8 +33,6 @@ class _Quantizing(CompressingPasses):
     def __init__(self, sequence: CachedSequence, store: _native.CompressedKV, buffer: int) -> None:
         super().__init__(sequence, store)
         self._buffer = buffer
-        # The prefix cache would keep the very slots that this is to free.
-        sequence.reusable = False
 
     def advance(self, answered: int) -> int:
         exact = (answered - 1) % self._buffer

@@ -49,8 +49,6 @@ class _Pruning(CompressingPasses):
     def __init__(self, sequence: CachedSequence, store: _native.CompressedKV, leank: LeanK) -> None:
         super().__init__(sequence, store)
         self._leank = leank
-        # The prefix cache would keep the very slots that this is to free.
-        sequence.reusable = False
 
     def advance(self, answered: int) -> int:
         leank = self._leank

@@ -51,6 +51,8 @@ class Scope(Approximation):
 
 
 class _Evicting(CompressingPasses):
+    keeps_prompt = True
+
     def __init__(self, sequence: CachedSequence, store: _native.CompressedKV, scope: Scope) -> None:
         super().__init__(sequence, store)
         self._scope = scope
