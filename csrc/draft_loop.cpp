@@ -150,8 +150,8 @@ Top DraftLoop::choices(int row, const float* hidden, int width, const Drafting& 
   const int candidates =
       by_probability ? DraftTree::kOptions : DraftTree::kRanks + kExtraCandidates;
   const LogitEdits edits = drafting.processors->edits(answer);
-  LogitRow logits(engine().kernels.logits, head_->all_logits(row), head_->vocabulary());
-  logits.edit(in_shortlist(edits));
+  LogitRow logits(engine().kernels.logits, edited(head_->all_logits(row), edits),
+                  head_->vocabulary());
   Top rough = logits.top(drafting.sampler->drafted_from(candidates));
   for (auto& [token, logit] : rough) token = shortlist_.empty() ? token : shortlist_[token];
   // The noise is added first, since it leaves fewer tokens to rescore.
@@ -182,16 +182,24 @@ void DraftLoop::rescore(Top& top, const Top& rough, const LogitEdits& edits, con
   }
 }
 
-LogitEdits DraftLoop::in_shortlist(LogitEdits edits) {
-  if (shortlist_.empty() || edits.list.empty()) return edits;
+const float* DraftLoop::edited(const float* logits, const LogitEdits& edits) {
+  if (edits.empty()) return logits;
+  edited_.assign(logits, logits + head_->vocabulary());
+  if (shortlist_.empty()) {
+    edits.apply_with_timestamps(edited_.data(), size_of(edited_));
+    return edited_.data();
+  }
   if (places_.empty()) {
     places_.assign(std::ranges::max(shortlist_) + 1, -1);
     for (int place = 0; place < size_of(shortlist_); ++place) places_[shortlist_[place]] = place;
   }
-  for (LogitEdit& edit : edits.list) {
+  LogitEdits listed{edits.bans_all, edits.list, {}};
+  for (LogitEdit& edit : listed.list) {
     edit.token = edit.token >= 0 && edit.token < size_of(places_) ? places_[edit.token] : -1;
   }
-  return edits;
+  listed.apply(edited_.data(), size_of(edited_));
+  edits.apply_timestamps(edited_.data(), shortlist_);
+  return edited_.data();
 }
 
 }  // namespace headlong

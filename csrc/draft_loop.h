@@ -43,7 +43,8 @@ class DraftLoop {
   Top choices(int row, const float* hidden, int width, const Drafting& drafting,
               const Indices& answer);
   void rescore(Top& top, const Top& rough, const LogitEdits& edits, const float* hidden, int width);
-  [[nodiscard]] LogitEdits in_shortlist(LogitEdits edits);
+  // Of a row of `head_`. They last until the next call.
+  const float* edited(const float* logits, const LogitEdits& edits);
 
   std::shared_ptr<Program> program_;
   std::shared_ptr<Program> first_;
@@ -51,6 +52,7 @@ class DraftLoop {
   Indices shortlist_;
   // Each token's place in the shortlist, or -1. It is made when first needed.
   Indices places_;
+  std::vector<float> edited_;
   std::shared_ptr<LMHeadKernel> original_;
 };
 

@@ -26,6 +26,28 @@ void LogitRow::edit(LogitEdits edits) {
   edits_ = std::move(edits);
   if (edits_.bans_all) exact_ = nullptr;
   apply_edits();
+  if (const int first = edits_.first_timestamp; first > 0 && first < size_ && needs_timestamp()) {
+    edits_.banned_ranges.emplace_back(0, first);
+    std::fill_n(edited_.begin(), first, -INFINITY);
+  }
+}
+
+bool LogitRow::needs_timestamp() {
+  // Covers the roundings, and the terms, by which a sum of upper bounds could fall short.
+  constexpr double kSlack = 1e-3;
+  const int first = edits_.first_timestamp;
+  const double most = log_sum_exp({bounds_ + first, bounds_ + size_});
+  if (most == -HUGE_VAL) return false;
+  const Top text = top_below(first, 1);
+  if (text.empty() || text[0].second == -INFINITY) return false;
+  const float best = text[0].second;
+  if (exact_ == nullptr) return most > best;
+  if (most + kSlack < best) return false;
+  Indices allowed;
+  for (int token = first; token < size_; ++token) {
+    if (bounds_[token] > -INFINITY) allowed.push_back(token);
+  }
+  return log_sum_exp(logits_of(allowed)) > best;
 }
 
 void LogitRow::apply_edits() {
@@ -52,17 +74,17 @@ std::vector<float> LogitRow::logits_of(const Indices& tokens) {
   return logits;
 }
 
-Top LogitRow::top(int count) {
-  if (exact_ == nullptr || count == 0) return top_of(kernels_, bounds_, size_, count);
+Top LogitRow::top_below(int end, int count) {
+  if (exact_ == nullptr || count == 0) return top_of(kernels_, bounds_, end, count);
   const auto logit_itself = [](int /*token*/, float logit) { return logit; };
   // The highest bounds set a bar, which leaves few others to look at.
-  const Top highest = top_of(kernels_, bounds_, size_, std::min(count, size_) + 3);
+  const Top highest = top_of(kernels_, bounds_, end, std::min(count, end) + 3);
   Top best;
   challenge(best, count, highest, logit_itself);
   if (size_of(highest) <= count || !kRanksHigher(highest.back(), best.back())) return best;
   const float bar = std::nextafter(best.back().second, -INFINITY);
   Top others;
-  for (int token = next_above(0, bar); token < size_; token = next_above(token + 1, bar)) {
+  for (int token = next_above(0, bar); token < end; token = next_above(token + 1, bar)) {
     const std::pair other{token, bounds_[token]};
     if (kRanksHigher(highest.back(), other)) others.push_back(other);
   }

@@ -51,7 +51,7 @@ class LogitRow {
   // Once only. All later answers are about the edited logits.
   void edit(LogitEdits edits);
   const float* all();
-  Top top(int count);
+  Top top(int count) { return top_below(size_, count); }
 
   // Adds to `best` those of `candidates` that belong among its first `count`. A candidate comes
   // with an upper bound on score(token, logit), and is computed only if that leaves it a chance.
@@ -79,7 +79,9 @@ class LogitRow {
 
  private:
   std::vector<float> logits_of(const Indices& tokens);
+  Top top_below(int end, int count);
   void apply_edits();
+  bool needs_timestamp();
 
   const LogitKernels& kernels_;
   const float* bounds_;

@@ -66,6 +66,9 @@ float LogitEdits::apply(int token, float logit) const {
   for (const LogitEdit& edit : list) {
     if (edit.token == token) logit = edit.apply(logit);
   }
+  for (const auto& [first, end] : banned_ranges) {
+    if (first <= token && token < end) return kBanned;
+  }
   return logit;
 }
 
@@ -73,6 +76,43 @@ void LogitEdits::apply(float* logits, int count) const {
   if (bans_all) std::fill_n(logits, count, kBanned);
   for (const LogitEdit& edit : list) {
     if (edit.token >= 0 && edit.token < count) logits[edit.token] = edit.apply(logits[edit.token]);
+  }
+  for (const auto& [first, end] : banned_ranges) {
+    std::fill(logits + std::min(first, count), logits + std::min(end, count), kBanned);
+  }
+}
+
+void LogitEdits::apply_with_timestamps(float* logits, int count) const {
+  apply(logits, count);
+  if (first_timestamp == 0 || first_timestamp >= count) return;
+  const double weight = log_sum_exp({logits + first_timestamp, logits + count});
+  // Most rows have a likelier token, which ends the search.
+  const auto reaches = [weight](float logit) { return logit >= weight; };
+  if (std::none_of(logits, logits + first_timestamp, reaches)) {
+    std::fill_n(logits, first_timestamp, kBanned);
+  }
+}
+
+void LogitEdits::apply_timestamps(float* logits, const Indices& tokens) const {
+  if (first_timestamp == 0) return;
+  const int count = size_of(tokens);
+  for (const auto& [first, end] : banned_ranges) {
+    for (int at = 0; at < count; ++at) {
+      logits[at] = first <= tokens[at] && tokens[at] < end ? kBanned : logits[at];
+    }
+  }
+  std::vector<float> timestamps;
+  float best = kBanned;
+  for (int at = 0; at < count; ++at) {
+    if (tokens[at] >= first_timestamp) {
+      timestamps.push_back(logits[at]);
+    } else {
+      best = std::max(best, logits[at]);
+    }
+  }
+  if (log_sum_exp(timestamps) <= best) return;
+  for (int at = 0; at < count; ++at) {
+    if (tokens[at] < first_timestamp) logits[at] = kBanned;
   }
 }
 
@@ -90,7 +130,8 @@ bool Processors::act(int length) const {
   if (length < min_new_tokens && !eos_token_id.empty()) return true;
   return length < max_new_tokens &&
          (penalise() || no_repeat_ngram_size > 0 || encoder_no_repeat_ngram_size > 0 ||
-          !bad_words_ids.empty() || !suppress_tokens.empty() || forced(length) != nullptr);
+          !bad_words_ids.empty() || !suppress_tokens.empty() || forced(length) != nullptr ||
+          timestamps || (length == 0 && !begin_suppress_tokens.empty()));
 }
 
 LogitEdits Processors::edits(const Indices& answer) const {
@@ -126,13 +167,20 @@ LogitEdits Processors::edits(const Indices& answer) const {
     }
   }
   for (const int token : suppress_tokens) ban(token, list);
+  if (length == 0) {
+    for (const int token : begin_suppress_tokens) ban(token, list);
+  }
+  if (timestamps) {
+    edits.banned_ranges = timestamps->banned_after(answer);
+    edits.first_timestamp = timestamps->first;
+  }
   return edits;
 }
 
 std::optional<Indices> Processors::only_bans(const Indices& answer) const {
   Indices banned;
   if (!act(size_of(answer))) return banned;
-  if (penalise() || forced(size_of(answer)) != nullptr) return std::nullopt;
+  if (penalise() || forced(size_of(answer)) != nullptr || timestamps) return std::nullopt;
   for (const LogitEdit& edit : edits(answer).list) banned.push_back(edit.token);
   std::ranges::sort(banned);
   banned.erase(std::unique(banned.begin(), banned.end()), banned.end());

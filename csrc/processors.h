@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "checks.h"
+#include "timestamps.h"
 
 namespace headlong {
 
@@ -28,10 +28,18 @@ struct LogitEdits {
   // Whether every logit first becomes minus infinity.
   bool bans_all = false;
   std::vector<LogitEdit> list;
+  // Then the tokens from each first id up to its second are banned.
+  std::vector<std::pair<int, int>> banned_ranges;
+  // Last, if the tokens from this one on together outweigh the likeliest other, all others are
+  // banned. Only `apply_with_timestamps` does that, since it needs a row's exact logits.
+  int first_timestamp = 0;
 
-  [[nodiscard]] bool empty() const { return !bans_all && list.empty(); }
+  [[nodiscard]] bool empty() const { return !bans_all && list.empty() && banned_ranges.empty(); }
   [[nodiscard]] float apply(int token, float logit) const;
   void apply(float* logits, int count) const;
+  void apply_with_timestamps(float* logits, int count) const;
+  // For a row that has only these tokens, and to which `list` has been applied.
+  void apply_timestamps(float* logits, const Indices& tokens) const;
 };
 
 // The fields are the options of the same names.
@@ -52,6 +60,8 @@ struct Processors {
   Indices forced_bos_token_id;
   Indices forced_eos_token_id;
   Indices suppress_tokens;
+  Indices begin_suppress_tokens;
+  std::optional<TimestampRules> timestamps;
 
   // Whether any may act on the row after so many tokens of the answer.
   [[nodiscard]] bool act(int length) const;

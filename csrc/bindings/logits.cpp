@@ -33,6 +33,7 @@ auto row_as_array(LMHeadKernel& head, int row) {
 
 // For a kernel: three words for each edit. Those of one token lie together, in their order.
 auto edits_by_token(const Processors& processors, const Indices& answer) {
+  require(!processors.timestamps, "the rules for timestamps are no list of edits");
   const LogitEdits edits = processors.edits(answer);
   Indices order(edits.list.size());
   std::iota(order.begin(), order.end(), 0);
@@ -78,17 +79,27 @@ std::vector<Indices> grow(DraftLoop& loop, std::vector<DraftingFields> fields,
 
 void bind_sampling(nb::module_& module) {
   using Editable = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  nb::class_<TimestampRules>(module, "TimestampRules")
+      .def("__init__",
+           [](TimestampRules* self, int end_token, int first, int initial_count) {
+             within(first, 2, kMaxSize, "the first timestamp");
+             new (self) TimestampRules{within(end_token, 0, first - 2, "the end token"), first,
+                                       within(initial_count, 1, kMaxSize, "the count")};
+           })
+      .def_ro("first", &TimestampRules::first);
   nb::class_<Processors>(module, "LogitsProcessors")
       .def(nb::init<Indices, Indices, std::vector<std::pair<int, double>>, double, double, double,
                     double, int, int, std::vector<Indices>, Indices, int, int, Indices, Indices,
-                    Indices>(),
+                    Indices, Indices, std::optional<TimestampRules>>(),
            nb::kw_only(), nb::arg("prompt"), nb::arg("input"), nb::arg("logit_bias"),
            nb::arg("encoder_repetition_penalty"), nb::arg("repetition_penalty"),
            nb::arg("presence_penalty"), nb::arg("frequency_penalty"),
            nb::arg("no_repeat_ngram_size"), nb::arg("encoder_no_repeat_ngram_size"),
            nb::arg("bad_words_ids"), nb::arg("eos_token_id"), nb::arg("min_new_tokens"),
            nb::arg("max_new_tokens"), nb::arg("forced_bos_token_id"),
-           nb::arg("forced_eos_token_id"), nb::arg("suppress_tokens"))
+           nb::arg("forced_eos_token_id"), nb::arg("suppress_tokens"),
+           nb::arg("begin_suppress_tokens") = Indices{}, nb::arg("timestamps").none() = nb::none())
+      .def_ro("timestamps", &Processors::timestamps)
       .def("act", &Processors::act)
       .def("only_bans", &Processors::only_bans)
       .def("edits", edits_by_token)
@@ -96,10 +107,11 @@ void bind_sampling(nb::module_& module) {
       .def(
           "apply",
           [](const Processors& processors, const Editable& logits, const Indices& answer) {
-            processors.edits(answer).apply(logits.data(), extent(logits, 0));
+            processors.edits(answer).apply_with_timestamps(logits.data(), extent(logits, 0));
           },
           nb::arg().noconvert(), nb::arg());
   module.def("beam_step", beam_step);
+  module.def("top_of", [](const Logits& logits, int count) { return row_of(logits).top(count); });
   nb::class_<Sampler>(module, "NativeSampler")
       .def("__init__",
            [](Sampler* self, double temperature, int top_k, double top_p, double min_p,

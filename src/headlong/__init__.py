@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from headlong.core.custom import Context, Drafter, Guide
 from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.result import Chunk, Hypothesis, Logprob, Result, Stats, ToolCall, ToolCallDelta
+from headlong.core.transcript import TimedSegment, TimedWord, Transcript, TranscriptStats
 from headlong.editing.result import Change, Edit, Skipped
 
 if TYPE_CHECKING:
@@ -30,8 +31,12 @@ __all__ = [
     "Result",
     "Skipped",
     "Stats",
+    "TimedSegment",
+    "TimedWord",
     "ToolCall",
     "ToolCallDelta",
+    "Transcript",
+    "TranscriptStats",
     "custom_generate",
     "load",
 ]

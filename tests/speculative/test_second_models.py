@@ -248,11 +248,11 @@ def test_every_way_to_name_a_second_model(
 
 
 def test_a_second_model_is_loaded_once_as_the_target_was(checkpoint, monkeypatch):
-    calls, place = [], assistants.place_checkpoint
-    monkeypatch.setattr(assistants, "place_checkpoint", lambda *a: calls.append(a) or place(*a))
+    calls, placer = [], assistants._DraftPlacer
+    monkeypatch.setattr(assistants, "_DraftPlacer", lambda *a: calls.append(a) or placer(*a))
     model = load(checkpoint(), precision="int4", context_length=50)
     model.generate_batch([PROMPT] * 3, draft=checkpoint(), max_new_tokens=2)
-    ((_, load_options, engine),) = calls
+    ((load_options, engine, _),) = calls
     assert engine is model._placement.executor
     assert (
         load_options.precision,

@@ -8,16 +8,19 @@ from weakref import WeakValueDictionary
 from headlong.api.defaults import read_defaults
 from headlong.api.gpu import UnusableGpuError
 from headlong.api.load_options import LoadOptions
-from headlong.api.placement import LoadedModel, Placement, place_checkpoint
+from headlong.api.placement import LoadedModel, Placement, Placer
 from headlong.api.requests import MAX_ANSWER_LENGTH, RequestBuilder
 from headlong.api.trained import is_trained, load_trained
+from headlong.backends.audio import AudioEncoder
 from headlong.backends.base import Backend
+from headlong.backends.executor import Executor
 from headlong.checkpoint.config import Config
 from headlong.checkpoint.files import GgufFiles, find_config, locate
 from headlong.checkpoint.opening import ModelCheckpoint, checkpoint_of
 from headlong.core.draft import DraftShape
 from headlong.core.errors import HeadlongError, HeadlongWarning, OutOfMemoryError
-from headlong.models import ARCHITECTURES
+from headlong.models import ARCHITECTURES, whisper
+from headlong.models.operations import Architecture
 from headlong.speculative.draft_models.assistants import Assistant, Assistants
 from headlong.speculative.draft_models.token_map import ABSENT, MappedRunner, TokenMap
 from headlong.speculative.target import Target
@@ -53,6 +56,29 @@ def supply_assistants(
     """Draft models will be loaded with the target's options, on the target's device."""
     loader = _Loader(target.backend, placement, tokenizer, options)
     target.supplies.put(Assistants(loader.load))
+
+
+class _DraftPlacer(Placer):
+    """It leaves out an encoder of audio that the target has already."""
+
+    def __init__(self, options: LoadOptions, executor: Executor | None, target: Backend) -> None:
+        super().__init__(options, executor)
+        self._audio = target.audio and target.audio.input
+
+    def on_own_kernels(self, architecture: Architecture) -> LoadedModel:
+        if architecture.audio and architecture.audio == self._audio:
+            architecture = whisper.after_encoder(architecture)
+        return super().on_own_kernels(architecture)
+
+
+def _check_audio(own: AudioEncoder | None, target: AudioEncoder | None) -> None:
+    if (own is None) != (target is None):
+        kind = "a Whisper" if target else "a model of text"
+        raise HeadlongError(f"Choose {kind}, as the target is one.")
+    if own and target and own.input.mel_bins != target.input.mel_bins:
+        raise HeadlongError(f"Choose a Whisper with the target's {target.input.mel_bins} mel bins.")
+    if own and target and own.input.positions != target.input.positions:
+        raise HeadlongError("Choose a Whisper whose window is as long as the target's.")
 
 
 @dataclass(frozen=True)
@@ -96,17 +122,21 @@ class _Loader:
 
     def _place(self, checkpoint: ModelCheckpoint) -> LoadedModel:
         options, name = self._options_for(checkpoint.config), checkpoint.files.name
+
+        def place(options: LoadOptions) -> LoadedModel:
+            return _DraftPlacer(options, self.placement.executor, self.target).place(checkpoint)
+
         if self.placement.backend != "triton":
-            return place_checkpoint(checkpoint, options, self.placement.executor)
+            return place(options)
         try:
-            return place_checkpoint(checkpoint, replace(options, backend="triton"))
+            return place(replace(options, backend="triton"))
         except UnusableGpuError as error:
             warnings.warn(f"{error} {name} runs on the CPU.", HeadlongWarning, stacklevel=2)
         except HeadlongError:
             # The torch back end may have its architecture. If not, that says what is wrong.
             if self.options.names_a_gpu:
-                return place_checkpoint(checkpoint, options)
-        return place_checkpoint(checkpoint, replace(options, device="cpu"))
+                return place(options)
+        return place(replace(options, device="cpu"))
 
     def _options_for(self, config: Config) -> LoadOptions:
         precision, is_ours = self.options.precision, config.text("model_type") in ARCHITECTURES
@@ -127,6 +157,7 @@ class _Loader:
     def _fit(self, loaded: LoadedModel, tokenizer: Tokenizer, start_token: int | None) -> Assistant:
         backend, placement, context_length = loaded.backend, loaded.placement, loaded.context_length
         longest_answer = loaded.positions or MAX_ANSWER_LENGTH
+        _check_audio(backend.audio, self.target.audio)
         if (backend.encoder is None) != (self.target.encoder is None):
             kind = "an encoder-decoder" if self.target.encoder else "a decoder-only"
             raise HeadlongError(f"Choose {kind} model, as the target is one.")
@@ -137,6 +168,8 @@ class _Loader:
         )
         if (tokens.to_own == ABSENT).all():
             raise HeadlongError("It has no token in common with the target. Choose another.")
+        if backend.audio and not tokens.same_ids:
+            raise HeadlongError("Choose a Whisper that has the target's tokenizer.")
         return Assistant(
             backend=backend,
             mapped=MappedRunner(backend, tokens),

@@ -10,6 +10,7 @@ from headlong.checkpoint.config import Config
 from headlong.core import checks
 from headlong.core.errors import HeadlongError, HeadlongWarning, brief
 from headlong.core.options import FIELDS, FOR_BEAMS, FOR_SAMPLING, IN_CONFIG, Options, tagged
+from headlong.speech.tokens import SPEECH_KEYS, SpeechSettings
 
 _SAME_AS_OUR_OPTIONS = set(tagged(FIELDS, IN_CONFIG))
 _TRANSLATED = {
@@ -111,6 +112,8 @@ class Defaults:
     names_start_token: bool
     unapplied: tuple[_Unapplied, ...]
     where: str
+    # Of a Whisper, once its tokenizer is known.
+    speech: SpeechSettings | None = None
 
     def check_loadable(self) -> None:
         """Refuses the settings that would change every answer. Those without effect warn."""
@@ -145,6 +148,9 @@ class Defaults:
 def read_defaults(config: Config, generation: Config | None, model: Backend) -> Defaults:
     """As in transformers, a generation_config.json is all that counts where there is one."""
     generation = generation or _settings_in(config)
+    if model.audio:
+        others = {k: v for k, v in generation.values.items() if k not in SPEECH_KEYS}
+        generation = Config(others, generation.where)
     given = {key: value for key, value in generation.values.items() if key in _SAME_AS_OUR_OPTIONS}
     given["stop"] = generation.values.get("stop_strings")
     if model.masking and not generation.has("eos_token_id"):

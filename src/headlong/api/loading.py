@@ -33,6 +33,7 @@ from headlong.core.errors import HeadlongError, HeadlongWarning, brief
 from headlong.engine.scheduler import Scheduler
 from headlong.models.design_files import is_drafter, read_target
 from headlong.speculative.retrieval.stores import RetrievalSettings
+from headlong.speech.tokens import read_settings
 from headlong.tokenizer.base import Tokenizer
 from headlong.tokenizer.loading import adopt_tokenizer, tokenizer_of
 
@@ -153,6 +154,9 @@ def from_checkpoint(
             tokenizer = tokenizer_of(checkpoint, trusted)
             if tokenizer.chat_template is None:
                 require_checked(checkpoint.tokenizer_files, ["chat_template.jinja"])
+        if loaded.backend.audio:
+            speech = read_settings(config, generation or config, tokenizer)
+            defaults = replace(defaults, speech=speech)
     origin = ModelOrigin.of_config(config, tokenizer_settings(checkpoint))
     # A tokenizer object has no files to tell it by.
     if placer is None and not adopted:

@@ -12,8 +12,10 @@ from collections.abc import (
 )
 from contextlib import ExitStack, aclosing, closing
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 from weakref import WeakKeyDictionary
+
+from numpy.typing import ArrayLike
 
 from headlong.api.assistants import AssistantHandle, register
 from headlong.api.engine_thread import chunks_of
@@ -26,6 +28,7 @@ from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
 from headlong.core.result import Chunk, Logprob, Result
+from headlong.core.transcript import Transcript
 from headlong.editing.briefs import choose_brief
 from headlong.editing.result import DEFAULT_MARK, Edit
 from headlong.files.document import document_of
@@ -210,6 +213,29 @@ class Model:
         )
         with tracing(self._runner, trace) as runner:
             return job.run(runner, with_named_draft(options), batch_size)
+
+    def transcribe(
+        self,
+        audio: str | os.PathLike[str] | bytes | BinaryIO | ArrayLike,
+        language: str | None = None,
+        task: str = "transcribe",
+        prediction: str | Transcript | None = None,
+        *,
+        sample_rate: int | None = None,
+        progress: Callable[[float, float], object] | None = None,
+        **options: Any,
+    ) -> Transcript:
+        """A Whisper's text for an audio or video file, or samples. See docs/reference/speech.md."""
+        from headlong.api.transcriber import Transcriber, warn
+        from headlong.speech.audio import blocks_of
+
+        if not (progress is None or callable(progress)):
+            raise checks.refuse("progress", "a function of the seconds done and in all", progress)
+        text = prediction.text if isinstance(prediction, Transcript) else prediction
+        given = options | {"language": language, "task": task, "prediction": text}
+        transcriber = Transcriber(self._runner, with_named_draft(given))
+        with closing(blocks_of(audio, sample_rate, warn)) as blocks:
+            return transcriber.transcribe(blocks, progress)
 
 
 def _tasks(

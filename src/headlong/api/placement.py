@@ -22,7 +22,7 @@ from headlong.checkpoint.opening import ModelCheckpoint
 from headlong.checkpoint.shapes import UnknownShapesError
 from headlong.checkpoint.weights import Weights
 from headlong.core.errors import HeadlongError, NotNativeError, missing_extra
-from headlong.models import NATIVE_ONLY, find_architecture
+from headlong.models import NATIVE_ONLY, WHISPER, find_architecture
 from headlong.models.operations import Architecture
 
 
@@ -62,6 +62,7 @@ class Placer:
         files, config, options = checkpoint.files, checkpoint.config, self.options
         is_decoder = config.values.get("is_decoder")
         fills_masks = config.text("model_type") in NATIVE_ONLY and not is_decoder
+        is_only_ours = fills_masks or config.text("model_type") == WHISPER
         reason = None
         with _memory_for(files.name):
             if options.backend != "torch":
@@ -74,14 +75,14 @@ class Placer:
                     architecture, notices = describe_checkpoint(config, self.weights(checkpoint))
                     return self.on_own_kernels(architecture).noting(*notices)
                 except NotNativeError as error:
-                    if fills_masks:
+                    if is_only_ours:
                         raise
                     if isinstance(files, GgufFiles):
                         raise HeadlongError(f"{error} {NO_FALLBACK}") from None
                     reason = _may_fall_back(error, options)
             if isinstance(files, GgufFiles):
                 raise HeadlongError(f"{files.name} is in GGUF. {NO_FALLBACK} Leave backend out.")
-            if fills_masks:
+            if is_only_ours:
                 raise HeadlongError(f"{files.name} runs only on the native and Triton back ends.")
             require_torch(f"{reason} The torch back end" if reason else "The torch back end")
             try:
@@ -161,15 +162,11 @@ def describe_checkpoint(config: Config, weights: Weights) -> tuple[Architecture,
     return architecture, weights.finish()
 
 
-def place_checkpoint(
-    checkpoint: ModelCheckpoint, options: LoadOptions, executor: Executor | None = None
-) -> LoadedModel:
-    return Placer(options, executor).place(checkpoint)
-
-
 def place_object(model: Any, options: LoadOptions) -> LoadedModel:
     """The object keeps its own device and type."""
     device = model.device
+    if getattr(model.config, "model_type", None) == WHISPER:
+        raise HeadlongError("A Whisper is loaded by its name or its folder, and not as an object.")
     if options.device not in ("auto", device.type, str(device)):
         raise HeadlongError(
             f"The model object is on {device}, not {options.device}. Move it with .to() first."

@@ -1,24 +1,33 @@
 """From a user's prompt and options to a request."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from headlong.api.defaults import Defaults
 from headlong.api.prompts import USUAL_ANSWER_TOKENS, PromptEncoder
-from headlong.core import checks
+from headlong.core import _native, checks
 from headlong.core.errors import HeadlongError, missing_extra
 from headlong.core.options import Options
-from headlong.core.request import Constraint, Request
+from headlong.core.request import Constraint, EncodedAudio, Request
 
 if TYPE_CHECKING:
     from headlong.sampling.grammar import Grammars
 
 # An encoder-decoder without learned position embeddings has no other bound on its answer.
 MAX_ANSWER_LENGTH = 2**20
+
+
+class SpeechPrompt(NamedTuple):
+    """What Whisper's decoder starts from."""
+
+    audio: EncodedAudio
+    tokens: Sequence[int]
+    begin_suppress_tokens: Sequence[int]
+    timestamps: _native.TimestampRules | None
 
 
 @dataclass
@@ -46,6 +55,9 @@ class RequestBuilder:
         return options
 
     def build(self, prompt: object, options: Options) -> Request:
+        if isinstance(prompt, SpeechPrompt):
+            return self._for_speech(prompt, options)
+        self.check_reads_text()
         tokens, focus, continued, dropped, turn, excerpts, ends = self.prompts.encode(
             prompt, options
         )
@@ -94,8 +106,27 @@ class RequestBuilder:
             continues_prompt=continued,
             min_new_tokens=least,
             max_new_tokens=self._answer_limit(options, len(decoder_prompt), usual),
-            seed=secrets.randbits(64) if options.seed is None else options.seed,
+            seed=_seed_of(options),
             constraint=constraint,
+        )
+
+    def check_reads_text(self) -> None:
+        if self.defaults.speech:
+            raise HeadlongError("This model takes audio, and no text. Use transcribe.")
+
+    def _for_speech(self, prompt: SpeechPrompt, options: Options) -> Request:
+        free = self.longest_answer - len(prompt.tokens)
+        return Request(
+            options=options,
+            vocabulary=self.prompts.tokenizer,
+            input=prompt.tokens,
+            audio=prompt.audio,
+            predictions=self.prompts.predictions(options.prediction),
+            prompt=prompt.tokens,
+            max_new_tokens=min(options.max_new_tokens or free, free),
+            seed=_seed_of(options),
+            begin_suppress_tokens=prompt.begin_suppress_tokens,
+            timestamps=prompt.timestamps,
         )
 
     @cached_property
@@ -119,3 +150,7 @@ class RequestBuilder:
                 )
         free = self.prompts.context_length - prompt_tokens
         return min(limit or usual, self.longest_answer if self.prompts.has_encoder else free)
+
+
+def _seed_of(options: Options) -> int:
+    return secrets.randbits(64) if options.seed is None else options.seed

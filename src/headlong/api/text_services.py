@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from headlong.api.infill import Gap
 from headlong.api.placement import require_torch
-from headlong.api.requests import RequestBuilder
+from headlong.api.requests import RequestBuilder, SpeechPrompt
 from headlong.chat.parser import MessageParser
 from headlong.core.batch import Floats
 from headlong.core.memo import Memo
@@ -50,7 +50,7 @@ class RequestServices:
         tenant: Tenant,
     ) -> Self:
         services = cls(builder, builder.build(prompt, options), prompt, scheduler, tenant)
-        if methods:
+        if methods and not isinstance(prompt, SpeechPrompt):
             text = services.prompt
             for method in methods:
                 text = method.reword(text, options)

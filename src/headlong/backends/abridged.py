@@ -37,7 +37,7 @@ def abridged(architecture: op.Architecture) -> op.Architecture:
     bias = None if head.bias is None else head.bias[sample].copy()
     head = replace(head, weights=(sampled(weights),), bias=bias)
     decoder = op.Program(operations, decoder.hidden)
-    return replace(architecture, encoder=None, decoder=decoder, head=head)
+    return replace(architecture, encoder=None, audio=None, decoder=decoder, head=head)
 
 
 def _one_of_each_kind(program: op.Program) -> list[op.Operation]:

@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from headlong.backends.audio import AudioEncoder
 from headlong.backends.base import Backend
 from headlong.backends.cache_programs import cache_programs
 from headlong.backends.executor import Executor
@@ -15,7 +16,7 @@ from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking
 from headlong.core.costs import KeyCosts
 from headlong.core.precision import CachePrecision, Precision
-from headlong.models.operations import Architecture, Attend, KVShape, StateShape
+from headlong.models.operations import Architecture, Attend, AudioInput, KVShape, StateShape
 
 # The LM head's screen takes up to a byte for each weight, and no more than this of spare memory.
 _MAX_SCREEN_SHARE = 0.25
@@ -37,8 +38,9 @@ def assemble(
     decoder = packer.program(architecture.decoder)
     encoder = packer.program(architecture.encoder) if architecture.encoder else None
     spare_bytes = max(0, executor.usable_memory() - packer.packed_bytes())
+    inputs = architecture.masking, architecture.audio
     return _PackedModel(
-        executor, *shapes, encoder, decoder, head, *precisions, spare_bytes, architecture.masking
+        executor, *shapes, encoder, decoder, head, *precisions, spare_bytes, *inputs
     ).backend()
 
 
@@ -56,6 +58,7 @@ class _PackedModel:
     cache_precision: CachePrecision
     spare_bytes: int
     masking: Masking | None
+    audio: AudioInput | None
 
     def backend(self) -> Backend:
         shapes = self.kv_shapes, self.state_shapes
@@ -90,6 +93,7 @@ class _PackedModel:
             encoder_pieces=functools.cache(functools.partial(encoder_pieces, decoder, self.encoder))
             if self.encoder and self.executor.traits.cuts_passes
             else None,
+            audio=self.encoder and self.audio and AudioEncoder(decoder, self.encoder, self.audio),
         )
 
     def _key_costs(self, slot_bytes: int, runner: ProgramRunner) -> KeyCosts:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from headlong.backends.audio import AudioEncoder
 from headlong.backends.executor import DeviceTraits
 from headlong.backends.pieces import ProgramPiece
 from headlong.backends.variants import DecoderVariants
@@ -61,3 +62,5 @@ class Backend:
     forget: Callable[[Sequence[int]], None] | None = None
     # The encoder, for inputs so long that other requests must not wait for all of it.
     encoder_pieces: Callable[[], Sequence[ProgramPiece]] | None = None
+    # The encoder of a model that listens.
+    audio: AudioEncoder | None = None

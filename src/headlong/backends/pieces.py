@@ -32,7 +32,9 @@ class ProgramPiece:
         self._to_host = decoder.executor.to_host
 
     def apply(self, rows: SequenceRows, carried: Carried) -> Steps[None]:
-        vectors = np.concatenate([carried[one] for one in self._reads], 1) if self._reads else None
+        """The first piece takes the vectors that the rows bring."""
+        read = [carried[one] for one in self._reads] or [rows.vectors]
+        vectors = read[0] if len(read) == 1 else np.concatenate(cast("list[Floats]", read), 1)
         found = yield replace(rows, runner=self, vectors=vectors, outputs=0, takes_turns=True)
         carried |= cast("Carried", found)
 

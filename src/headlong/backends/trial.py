@@ -12,7 +12,7 @@ from headlong.backends.assembly import assemble
 from headlong.backends.base import Backend
 from headlong.backends.executor import Executor
 from headlong.core import _native
-from headlong.core.batch import Floats, Scores, SequenceRows
+from headlong.core.batch import GIVEN, Floats, Scores, SequenceRows
 from headlong.core.draft import ROOT, Draft, Origin
 from headlong.core.precision import CachePrecision, Precision
 from headlong.kvcache.prefix_cache import PrefixCache
@@ -37,9 +37,9 @@ def is_batch_invariant(backend: Backend, longest: int) -> bool:
     with ExitStack() as stack:
         plain, beside, drafting = (stack.enter_context(_open(backend, slots)) for _ in range(3))
         if encoder := backend.encoder:
-            encoder.run([plain.encoder_rows(encoder, source)])
+            encoder.run([_encoder_rows(backend, plain, source)])
             pairs = (beside, neighbour), (drafting, source)
-            encoder.run([sequence.encoder_rows(encoder, tokens) for sequence, tokens in pairs])
+            encoder.run([_encoder_rows(backend, *pair) for pair in pairs])
         expected = []
         for tokens in (prompt[:-1], *([token] for token in prompt[-1:] + drafted)):
             if tokens:
@@ -113,6 +113,16 @@ def relative_error(
 
 def _open(backend: Backend, slots: SlotAllocator) -> closing[CachedSequence]:
     return closing(CachedSequence(backend.decoder, slots, PrefixCache(slots, 0)))
+
+
+def _encoder_rows(backend: Backend, sequence: CachedSequence, tokens: list[int]) -> SequenceRows:
+    """An encoder of audio gets noise, which the tokens seed."""
+    assert backend.encoder is not None
+    if backend.audio is None:
+        return sequence.encoder_rows(backend.encoder, tokens)
+    shape = min(len(tokens), backend.audio.input.positions), backend.audio.width
+    rows = sequence.encoder_rows(backend.encoder, [GIVEN] * shape[0])
+    return replace(rows, vectors=np.random.default_rng(tokens).random(shape, np.float32))
 
 
 def _own_source(rows: SequenceRows) -> SequenceRows:

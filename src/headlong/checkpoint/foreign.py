@@ -21,7 +21,7 @@ class Foreign(NamedTuple):
 
 _ORIGINAL = "Load the checkpoint that it was made from, or a GGUF file of it."
 _CONVERT = "Load the model's release in transformers' format, or a GGUF file of it."
-_TEXT_ONLY = "Headlong runs only models that write text from text."
+_TEXT_ONLY = "Headlong runs only models that write text from text, and Whisper."
 _FOLDER = "Name the folder that holds it, with the model's config.json and its tokenizer."
 
 _EMBEDDING = Foreign("an embedding model", f"{_TEXT_ONLY} Use sentence-transformers.")
@@ -106,8 +106,9 @@ _KEYS = {
 _TASKS = {
     r"(?i:.*(eagle3|foreagle|causallmeagle|eagle\w*(speculator|draft)|mlp_speculator)).*": _DRAFTER,
     r"gemma4_assistant .*|.*(DSpark|DFlash).*": _DRAFTER,
+    r"whisper (WhisperForConditionalGeneration|WhisperModel)?": None,
     r".*For(CausalLM|MaskedLM)|.*(LMHeadModel|Decoder)": None,
-    r"(whisper|wav2vec2.*|hubert|wavlm|moonshine|speecht5|speech_to_text|vits|bark|encodec|"
+    r"(wav2vec2.*|hubert|wavlm|moonshine|speecht5|speech_to_text|vits|bark|encodec|"
     r"musicgen|parakeet.*) .*|.*For(CTC|Audio.*|Speech.*|TextTo(Speech|Waveform)|XVector)": _SPEECH,
     r"(clip|siglip2?|vit|dinov[23].*|sam2?|vision-encoder-decoder) .*|"
     r".*For(.*(Image|Video)Classification|.*ObjectDetection|.*Segmentation|Depth.*)": _VISION,

@@ -200,6 +200,8 @@ ForwardBatch: TypeAlias = Sequence[SequenceRows]
 
 def given_vectors(batch: ForwardBatch) -> Floats | None:
     given = [rows.vectors for rows in batch if rows.vectors is not None]
+    if len(given) == 1:
+        return np.ascontiguousarray(given[0])
     return np.concatenate(given) if given else None
 
 

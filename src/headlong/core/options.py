@@ -43,6 +43,7 @@ FOR_METHOD = "is an error unless a search or a guide of the request lists it in 
 FOR_BEAMS = "acts only in beam search; as in transformers, it is ignored where there is no search"
 FOR_SAMPLING = "acts only at a temperature above 0"
 SPEED_ONLY = "changes no token under exact verification, so `run` may resume with another value"
+FOR_SPEECH = "is also for `transcribe`, where it applies to each window"
 NO_FLAG = "needs a list of messages, which no command takes"
 NO_CHAT = "is not for `chat`"
 NO_EDIT = "is not for `edit`"
@@ -75,16 +76,16 @@ def _ints(value: object) -> Iterator[int]:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
-    max_new_tokens: Annotated[int | None, COMMON, IN_CONFIG] = option(
+    max_new_tokens: Annotated[int | None, COMMON, IN_CONFIG, FOR_SPEECH] = option(
         None, check.positive, "The most tokens to generate."
     )
-    temperature: Annotated[float, COMMON, IN_CONFIG] = option(
+    temperature: Annotated[float, COMMON, IN_CONFIG, FOR_SPEECH] = option(
         0.0, checks.number, "0 is greedy decoding; above 0 samples."
     )
-    draft: Annotated[str, COMMON, SPEED_ONLY, NO_TRAIN] = option(
+    draft: Annotated[str, COMMON, SPEED_ONLY, NO_TRAIN, FOR_SPEECH] = option(
         "auto", check.draft_text, "auto, none, a method (see `headlong methods`) or a draft model."
     )
-    prediction: Annotated[str, COMMON, SPEED_ONLY, NO_EDIT, NO_SERVE, NO_TRAIN] = option(
+    prediction: Annotated[str, COMMON, SPEED_ONLY, NO_EDIT, NO_SERVE, NO_TRAIN, FOR_SPEECH] = option(
         "", check.prediction_text, "A text that the answer will probably resemble, to draft from."
     )
 
@@ -136,14 +137,14 @@ class Options:
         None, checks.integer, "End the model's reasoning after this many tokens."
     )
 
-    seed: Annotated[int | None, SAMPLING] = option(None, check.seed, "Makes sampling repeatable.")
-    top_k: Annotated[int, SAMPLING, IN_CONFIG, FOR_SAMPLING] = option(
+    seed: Annotated[int | None, SAMPLING, FOR_SPEECH] = option(None, check.seed, "Makes sampling repeatable.")
+    top_k: Annotated[int, SAMPLING, IN_CONFIG, FOR_SAMPLING, FOR_SPEECH] = option(
         0, checks.integer, "Sample among the k likeliest tokens; 0 is all."
     )
-    top_p: Annotated[float, SAMPLING, IN_CONFIG, FOR_SAMPLING] = option(
+    top_p: Annotated[float, SAMPLING, IN_CONFIG, FOR_SAMPLING, FOR_SPEECH] = option(
         1.0, check.fraction, "Sample among the likeliest tokens whose probabilities sum to this."
     )
-    min_p: Annotated[float, SAMPLING, IN_CONFIG, FOR_SAMPLING] = option(
+    min_p: Annotated[float, SAMPLING, IN_CONFIG, FOR_SAMPLING, FOR_SPEECH] = option(
         0.0, check.fraction, "Sample among tokens with at least this share of the top probability."
     )
 
@@ -166,7 +167,7 @@ class Options:
         None, check.constraint_text, "Answer by this grammar, in Lark's notation or in GBNF."
     )
 
-    repetition_penalty: Annotated[float, LOGITS, CAUSAL, IN_CONFIG] = option(
+    repetition_penalty: Annotated[float, LOGITS, CAUSAL, IN_CONFIG, FOR_SPEECH] = option(
         1.0, check.factor, "Above 1 discourages tokens that are in the prompt or the answer."
     )
     presence_penalty: Annotated[float, LOGITS, CAUSAL] = option(
@@ -175,7 +176,7 @@ class Options:
     frequency_penalty: Annotated[float, LOGITS, CAUSAL] = option(
         0.0, check.penalty, "Subtracted from a token's logit for each time it is in the answer."
     )
-    no_repeat_ngram_size: Annotated[int, LOGITS, CAUSAL, IN_CONFIG] = option(
+    no_repeat_ngram_size: Annotated[int, LOGITS, CAUSAL, IN_CONFIG, FOR_SPEECH] = option(
         0, checks.integer, "Never repeat an n-gram of this many tokens."
     )
     encoder_repetition_penalty: Annotated[float, LOGITS, CAUSAL, IN_CONFIG] = option(
@@ -184,13 +185,13 @@ class Options:
     encoder_no_repeat_ngram_size: Annotated[int, LOGITS, CAUSAL, IN_CONFIG] = option(
         0, checks.integer, "Never copy an n-gram of this many tokens from the input."
     )
-    logit_bias: Annotated[tuple[tuple[int, float], ...], LOGITS, TOKEN_IDS] = option(
+    logit_bias: Annotated[tuple[tuple[int, float], ...], LOGITS, TOKEN_IDS, FOR_SPEECH] = option(
         (), check.biases, "Added to the logits of these token ids.", example='{"198": -5}'
     )
-    suppress_tokens: Annotated[_Ids, LOGITS, IN_CONFIG, TOKEN_IDS] = option(
+    suppress_tokens: Annotated[_Ids, LOGITS, IN_CONFIG, TOKEN_IDS, FOR_SPEECH] = option(
         (), checks.token_ids, "Never generate this token id."
     )
-    bad_words_ids: Annotated[tuple[_Ids, ...], LOGITS, CAUSAL, IN_CONFIG, TOKEN_IDS] = option(
+    bad_words_ids: Annotated[tuple[_Ids, ...], LOGITS, CAUSAL, IN_CONFIG, TOKEN_IDS, FOR_SPEECH] = option(
         (),
         check.token_sequences,
         "Never generate these token sequences.",
@@ -203,7 +204,7 @@ class Options:
         (), checks.token_ids, "The token id that must come last at max_new_tokens."
     )
 
-    num_beams: Annotated[int | None, SEARCH, IN_CONFIG, FOR_METHOD] = option(
+    num_beams: Annotated[int | None, SEARCH, IN_CONFIG, FOR_METHOD, FOR_SPEECH] = option(
         None,
         partial(check.positive, high=MAX_BEAMS),
         "Above 1 is beam search with this many beams.",
@@ -211,10 +212,10 @@ class Options:
     search: Annotated[str | None, SEARCH, CAUSAL] = option(
         None, check.method_spec, "A search method, such as best-of-n: see `headlong methods`."
     )
-    length_penalty: Annotated[float, SEARCH, IN_CONFIG, FOR_BEAMS] = option(
+    length_penalty: Annotated[float, SEARCH, IN_CONFIG, FOR_BEAMS, FOR_SPEECH] = option(
         1.0, check.exponent, "A finished beam's score is divided by its length to this power."
     )
-    early_stopping: Annotated[bool | str, SEARCH, IN_CONFIG, FOR_BEAMS] = option(
+    early_stopping: Annotated[bool | str, SEARCH, IN_CONFIG, FOR_BEAMS, FOR_SPEECH] = option(
         False,
         check.early_stopping,
         "true ends beam search at num_beams answers; or false, or never.",

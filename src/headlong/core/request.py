@@ -9,6 +9,8 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from headlong.core import _native
+from headlong.core.batch import Floats
 from headlong.core.options import Options
 
 Index = TypeVar("Index")
@@ -56,12 +58,25 @@ class Constraint(Protocol):
         """Why nothing is allowed any more, if the grammar itself has failed."""
 
 
+@dataclass(frozen=True, eq=False)
+class EncodedAudio:
+    """A window of a recording. It is encoded once, for all passes and models that listen to it."""
+
+    # The encoder's input and its last hidden states, with a row for each position.
+    frames: Floats
+    states: Floats
+    # The target's slots with the keys and values for cross-attention. Its maker holds them.
+    source: Sequence[int]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     options: Options
     vocabulary: Vocabulary
-    # What the user gave: the encoder's input, or a decoder-only model's prompt.
+    # What the user gave: the encoder's input, or a decoder-only model's prompt. Beside `audio`, it
+    # is the decoder's prompt.
     input: Sequence[int]
+    audio: EncodedAudio | None = None
     # Where in `input` the last chat message starts.
     focus: int = 0
     # The prompt's characters that the tokenizer drops or replaces, each once.
@@ -81,6 +96,9 @@ class Request:
     # The option, or else a random one. Drafters share it, to sample with the target's own noise.
     seed: int = 0
     constraint: Constraint | None = None
+    # Whisper's: the tokens that cannot start an answer, and the rules for its timestamps.
+    begin_suppress_tokens: Sequence[int] = ()
+    timestamps: _native.TimestampRules | None = None
     # Whether reaching max_new_tokens completes the answer, as it does when gaps are filled.
     ends_at_limit: bool = False
     _indexes: dict[Hashable, Any] = field(

@@ -136,7 +136,9 @@ def prefill(
             trace.lap(Phase.PREFILL)
             trace.end_pass(NO_DRAFT, (), 0)
 
-    if encoder := scheduler.backend.encoder:
+    if request.audio:
+        sequence.share_source(request.audio.source)
+    elif encoder := scheduler.backend.encoder:
         yield from _encode(scheduler, sequence.encoder_rows(encoder, request.input))
     else:
         reused = sequence.reuse(request.prompt[:-1])

@@ -112,6 +112,11 @@ class CachedSequence:
             encoder, tokens, range(count), slots, source, prefixes, extras, states=self.states
         )
 
+    def share_source(self, slots: Sequence[int]) -> None:
+        """Instead of running the encoder, it attends to what another sequence's has left."""
+        self._slots.share(slots)
+        self._source = _native.SlotTable(slots)
+
     def prefill(
         self, tokens: Sequence[int], sizes: Iterable[int] | None = None, leave_last: bool = False
     ) -> Steps[Sequence[int]]:

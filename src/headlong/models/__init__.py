@@ -28,6 +28,7 @@ from headlong.models import (
     smollm3,
     t5,
     t5gemma,
+    whisper,
 )
 from headlong.models.operations import Architecture
 from headlong.models.settings import unsupported
@@ -40,7 +41,8 @@ def _describe_text_model(config: Config, weights: Weights) -> Architecture:
     return find_architecture(text)(text, multimodal.text_weights(weights))
 
 
-# The torch back end runs only models that write from left to right.
+# The torch back end takes no audio, and runs only models that write from left to right.
+WHISPER = "whisper"
 NATIVE_ONLY: dict[str, Describe] = {
     "Dream": diffusion.describe_dream,
     "llada": diffusion.describe_llada,
@@ -81,6 +83,7 @@ ARCHITECTURES: dict[str, Describe] = {
     "smollm3": smollm3.SmolLM3.describe,
     "t5": t5.describe,
     "t5gemma": t5gemma.describe,
+    WHISPER: whisper.describe,
 }
 
 

@@ -55,7 +55,7 @@ class BartVariant:
     activation: str = "gelu"
 
     def describe(self, config: Config, weights: Weights) -> Architecture:
-        return _Bart(self, config.with_aliases(_ALIASES), weights).architecture()
+        return Bart(self, config.with_aliases(_ALIASES), weights).architecture()
 
 
 BART = BartVariant(normalises_first=False)
@@ -66,13 +66,15 @@ M2M100 = BartVariant(
 )
 
 
-class _Bart:
+class Bart:
+    positions_key = "max_position_embeddings"
+
     def __init__(self, variant: BartVariant, config: Config, weights: Weights) -> None:
         self.variant, self.config, self.weights = variant, config, weights
         if not config.flag("is_encoder_decoder", True):
             raise NotNativeError("The native engine cannot run this decoder without its encoder.")
         self.width, self.vocabulary = config.size("d_model"), config.size("vocab_size")
-        self.positions = config.size("max_position_embeddings", 1024, _MAX_POSITIONS)
+        self.positions = config.size(self.positions_key, 1024, _MAX_POSITIONS)
         self.heads = settings.equal_heads(config, "decoder_attention_heads", self.width)
         if self.heads != settings.equal_heads(config, "encoder_attention_heads", self.width):
             raise NotNativeError("The native engine needs the same heads in encoder and decoder.")

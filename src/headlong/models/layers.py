@@ -57,18 +57,23 @@ class Layers:
 
     def __init__(
         self,
-        embedding: Tensor,
+        embedding: Tensor | op.Buffer,
         heads: op.AttentionHeads,
         scale: float = 1.0,
         residual_scale: float = 1.0,
     ) -> None:
+        """With a buffer in the place of a table, the caller's first operations must fill that."""
         self._heads, self._residual_scale = _grouped(heads), residual_scale
-        self.hidden = op.Buffer(embedding.shape[1])
+        self._operations: list[op.Operation] = []
+        if isinstance(embedding, op.Buffer):
+            self.hidden = embedding
+        else:
+            self.hidden = op.Buffer(embedding.shape[1])
+            self.add(op.Embed(embedding, scale, self.hidden))
         self.other_kv_shapes: dict[int, op.KVShape] = {}
         # What the layers after the last one with keys of its own read, besides the hidden state.
         self.lasting: list[op.Buffer] = []
         self._buffers: dict[tuple[str, int], op.Buffer] = {}
-        self._operations: list[op.Operation] = [op.Embed(embedding, scale, self.hidden)]
         self._blocks: list[op.Block] = []
         self._layer = 0
 

@@ -350,6 +350,16 @@ def layer_bounds(blocks: Sequence[Block], operations: int) -> list[int]:
     return [*sorted(starts.values()), operations]
 
 
+@dataclass(frozen=True)
+class AudioInput:
+    """Of an encoder that loads a vector of features for each position, and takes no tokens."""
+
+    mel_bins: int
+    positions: int
+    # Equal for two models whose encoders have the same weights.
+    fingerprint: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """An encoder leaves its result in the KV cache: the keys and values for cross-attention."""
@@ -363,6 +373,7 @@ class Architecture:
     # The positions that a table of embeddings holds, if the model has one.
     positions: int | None = None
     masking: Masking | None = None
+    audio: AudioInput | None = None
     # By layer of the KV cache, where that has other heads than `heads`.
     other_kv_shapes: Mapping[int, KVShape] = field(default_factory=dict)
 

@@ -27,4 +27,6 @@ def processors_for(request: Request) -> _native.LogitsProcessors:
         forced_bos_token_id=[first] if first is not None and len(request.prompt) == 1 else [],
         forced_eos_token_id=options.forced_eos_token_id,
         suppress_tokens=options.suppress_tokens,
+        begin_suppress_tokens=request.begin_suppress_tokens,
+        timestamps=request.timestamps,
     )

@@ -6,13 +6,14 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from headlong.core import _native
 from headlong.core.batch import Floats, RowSampling, Scores
 from headlong.core.draft import Draft
 from headlong.core.errors import HeadlongError
 from headlong.core.request import Request
 from headlong.core.result import Logprob
 from headlong.sampling.processors import processors_for
-from headlong.sampling.sampler import GREEDY, Sampler, likeliest, log_softmax
+from headlong.sampling.sampler import GREEDY, Sampler, log_softmax
 
 _FEW_BANS = 32
 
@@ -108,7 +109,7 @@ class TokenSelector:
             allowed = [one for one in best if one[0] not in banned][:count] if banned else best
             return [(token, logit - total if logit < total else 0.0) for token, logit in allowed]
         logprobs = self.logprobs(scores, row, answer)
-        tokens = list(dict.fromkeys([*likeliest(logprobs, count).tolist(), *also]))
+        tokens = list(dict.fromkeys([*dict(_native.top_of(logprobs, count)), *also]))
         pairs = zip(tokens, logprobs[tokens].tolist(), strict=True)
         return [(token, logprob) for token, logprob in pairs if logprob > -np.inf]
 
@@ -147,8 +148,7 @@ class TokenSelector:
         """
         wanted = self.native_sampler.drafted_from(count)
         if self.processes(answer):
-            logits = self.processed(scores, row, answer)
-            top = [(int(token), float(logits[token])) for token in likeliest(logits, wanted)]
+            top = _native.top_of(self.processed(scores, row, answer), wanted)
         else:
             top = scores.top(row, wanted)
         return self.native_sampler.with_noise(top, len(answer), count)

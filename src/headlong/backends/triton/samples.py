@@ -22,14 +22,17 @@ _RECORD = struct.Struct("=5iQ3f")
 def describe_samples(
     rows: int, vocabulary: int, wanted: Mapping[int, RowSampling]
 ) -> tuple[Integers, dict[int, RowSampling]]:
-    """The records and their edits, and those of the wanted rows that they ask for."""
+    """The records and their edits, and those of the wanted rows that they ask for.
+
+    The kernel lacks Whisper's rules for timestamps, so such rows are left to the host.
+    """
     records = np.zeros((rows, SAMPLING_RECORD.value), np.int32)
     records[:, TOP_K.value] = -1
     lists, count, asked = [records.ravel()], 0, {}
     for row, sampling in wanted.items():
         temperature, top_k, top_p, min_p, seed = sampling.sampler.settings
         top_k = 1 if temperature == 0 else top_k if top_k < vocabulary else 0
-        if top_k > _MAX_TOP_K or count > _MAX_EDITS:
+        if top_k > _MAX_TOP_K or count > _MAX_EDITS or sampling.processors.timestamps:
             continue
         position, start = len(sampling.answer) + len(sampling.path), 3 * count
         bans_all, edits = False, records.ravel()[:0]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from headlong.core.batch import ModelRunner, SequenceRows, Steps
+from headlong.core.batch import GIVEN, ModelRunner, SequenceRows, Steps
 from headlong.core.draft import NO_DRAFT, Draft
 from headlong.core.request import Request, shared_length
 from headlong.kvcache.prefix_cache import PrefixCache
@@ -70,7 +70,7 @@ class AssistantModel(DraftModel):
         """As in ski rental: it prefills once doing without has cost as much as that would."""
         length = len(self.token_ids) + self._answered - self._taken
         uncached = max(0, length - len(self._sequence.tokens))
-        backlog = uncached + (0 if self._started else len(self._source))
+        backlog = uncached + (0 if self._started else self._encoder_rows())
         costs = self.costs
         # A backlog that no more than doubles its step is part of an ordinary round.
         affordable = costs.seconds(1, backlog) <= 2 * costs.seconds(1) + self._missed_seconds
@@ -91,10 +91,7 @@ class AssistantModel(DraftModel):
         self._missed_seconds = 0.0
         if not self._started:
             self._started = True
-            if encoder := self._assistant.backend.encoder:
-                yield sequence.encoder_rows(encoder, self._source)
-            else:
-                sequence.reuse(token_ids[:-1])
+            yield from self._encode()
         cached = min(self._cached, len(sequence.tokens), len(token_ids) - 1)
         sequence.roll_back(cached + shared_length(sequence.tokens[cached:], token_ids[cached:-1]))
         uncached = [~token for token in token_ids[len(sequence.tokens) :]]
@@ -110,9 +107,36 @@ class AssistantModel(DraftModel):
         self._sequence.offer_for_reuse()
         self._sequence.close()
 
+    def _encode(self) -> Steps[None]:
+        backend, sequence = self._assistant.backend, self._sequence
+        if backend.encoder is None:
+            sequence.reuse(self.token_ids[:-1])
+        elif backend.audio and (audio := self._request.audio):
+            rows = sequence.encoder_rows(backend.encoder, [GIVEN] * len(audio.frames))
+            if self._shares_encoder:
+                yield from backend.audio.project(rows, audio.states)
+            else:
+                yield from backend.audio.encode(rows, audio.frames)
+        else:
+            yield sequence.encoder_rows(backend.encoder, self._source)
+
+    @property
+    def _shares_encoder(self) -> bool:
+        ours, theirs = self._assistant.backend.audio, self._target.backend.audio
+        return bool(ours and theirs and ours.input == theirs.input)
+
+    def _encoder_rows(self) -> int:
+        """So many rows of its decoder take as long as its encoder."""
+        backend = self._assistant.backend
+        if backend.audio is None:
+            return len(self._source)
+        products = backend.audio.products(self._shares_encoder)
+        return round(products / (backend.row_products * (1 - backend.head_share)))
+
     def _fits(self, length: int) -> bool:
         assistant = self._assistant
-        if assistant.backend.encoder and not 0 < len(self._source) <= assistant.longest_input:
+        reads_tokens = assistant.backend.encoder and not assistant.backend.audio
+        if reads_tokens and not 0 < len(self._source) <= assistant.longest_input:
             return False
         return 0 < length <= assistant.longest_text
 

@@ -59,6 +59,8 @@ class QuantizedModel(SelfDraftModel):
         self._drafted = self._learning = self._sampled = False
         self._included_in: Sequence[int] | None = None
         texts = [request.input, *request.predictions, request.options.eos_token_id]
+        if request.timestamps:
+            texts.append(range(request.timestamps.first, backend.vocabulary_size))
         self._given = within_vocabulary(texts, target.backend.vocabulary_size)
 
     @property

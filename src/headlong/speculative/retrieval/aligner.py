@@ -1,6 +1,7 @@
 """Follows the answer through the texts it may copy, and guesses how it goes on."""
 
 import copy
+import math
 from collections.abc import Iterator
 from typing import Self, TypeAlias
 
@@ -37,6 +38,7 @@ class Aligner(Retriever):
         self._vocabulary = vocabulary = request.vocabulary
         self._acceptance = target.tenant_state.of(match_acceptance)
         self._end_tokens = request.options.eos_token_id
+        self._first_timestamp = request.timestamps.first if request.timestamps else math.inf
         self._known = request.index(known_sources)
         predictions, given = self._known[: len(request.predictions)], self._known[-1]
         self._answer = CopySource(Origin.OUTPUT, (), vocabulary)
@@ -66,6 +68,9 @@ class Aligner(Retriever):
         return forked
 
     def advance(self, token: int) -> None:
+        # No source has timestamps, and copying goes on after them.
+        if token >= self._first_timestamp:
+            return
         for guess, voters in self.votes.items() if self._learning else ():
             # A token counts only if all likelier ones were wrong, as `branches` assumes.
             self._acceptance.record(voters[0][0].kind, guess == token)

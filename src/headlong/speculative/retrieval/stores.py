@@ -1,5 +1,6 @@
 """The tables of text that outlive a request. All are got here, so that `remember` governs them."""
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -49,6 +50,12 @@ class _HistoryIndex(SuffixIndex):
         super().__init__(_HISTORY_TOKENS)
 
 
+def _audio_code(request: Request) -> int:
+    """Stands for the recording, since all have one prompt. No token is below BREAK."""
+    assert request.audio is not None
+    return BREAK - 1 - zlib.crc32(request.audio.frames.data) // 4
+
+
 class SuffixIndexes:
     """One request's view of the earlier requests and the corpus."""
 
@@ -59,6 +66,8 @@ class SuffixIndexes:
         found = (self.history, self.corpus and self.corpus.archive)
         self._indexes = [index for index in found if index]
         self._opening = (*request.input[request.focus :][-_INPUT_TOKENS:], BREAK)
+        if request.audio:
+            self._opening = (request.index(_audio_code), BREAK)
         if request.continues_prompt:
             self._opening = self._opening[:-1]
 

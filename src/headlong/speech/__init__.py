@@ -1,0 +1,1 @@
+"""Speech: recordings, Whisper's features and tokens, and transcripts."""
