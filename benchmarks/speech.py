@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ def read_workloads(folder: Path) -> dict[str, list[Speech]]:
     return {"clips": clips, "recordings": recordings}
 
 
-def ours(name: str, precision: str, **options: Any) -> Listener:
+def ours(name: str, precision: Any, **options: Any) -> Listener:
     """It remembers no text, since the recordings repeat the clips."""
     model = headlong.load(name, precision=precision, remember=False)
 
@@ -87,14 +88,14 @@ def ours(name: str, precision: str, **options: Any) -> Listener:
 
 def faster_whisper(name: str, precision: str, beams: int, converted: Path) -> dict[str, Listener]:
     """With the language given and no fallback it does the least work."""
-    from ctranslate2.converters import TransformersConverter
-    from faster_whisper import BatchedInferencePipeline, WhisperModel
-
+    converters, peer = import_module("ctranslate2.converters"), import_module("faster_whisper")
     folder = converted / f"ctranslate2-{Path(name).name}"
     if not folder.exists():
         files = ["tokenizer.json", "preprocessor_config.json"]
-        TransformersConverter(name, copy_files=files).convert(str(folder))
-    model = WhisperModel(str(folder), "cpu", compute_type=precision, cpu_threads=usable_cores())
+        converters.TransformersConverter(name, copy_files=files).convert(str(folder))
+    model = peer.WhisperModel(
+        str(folder), "cpu", compute_type=precision, cpu_threads=usable_cores()
+    )
     options = {"beam_size": beams, "temperature": 0, "condition_on_previous_text": False}
 
     def listener(pipeline: Any) -> Listener:
@@ -104,7 +105,10 @@ def faster_whisper(name: str, precision: str, beams: int, converted: Path) -> di
 
         return listen
 
-    return {"sequential": listener(model), "batched": listener(BatchedInferencePipeline(model))}
+    return {
+        "sequential": listener(model),
+        "batched": listener(peer.BatchedInferencePipeline(model)),
+    }
 
 
 def race(listeners: Mapping[str, Listener], workload: Sequence[Speech]) -> dict[str, Tally]:
@@ -164,7 +168,9 @@ def main() -> None:
             # A clip is one window, which leaves nothing to batch.
             rivals = {k: v for k, v in listeners.items() if (k, title) != ("batched", "clips")}
             cells = _cells(race(rivals, workloads[title]), workloads[title])
-            print(f"| {size} | `{precision}` | {beams} | {title} | {' | '.join(cells)} |", flush=True)
+            print(
+                f"| {size} | `{precision}` | {beams} | {title} | {' | '.join(cells)} |", flush=True
+            )
 
 
 if __name__ == "__main__":

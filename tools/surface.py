@@ -43,7 +43,7 @@ def options_of(chosen: Any) -> Iterator[str]:
 
 def routes() -> list[str]:
     # Only the service needs a model.
-    with patch("headlong.server.app.Service"):
+    with patch("headlong.server.app.SpeechService"), patch("headlong.server.app.runner_of"):
         served: list[Any] = build_app(Mock(), Settings(name="any")).routes
     return [f"{verb}:{route.path_format}" for route in served for verb in route.methods]
 

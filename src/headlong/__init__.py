@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from headlong.core.custom import Context, Drafter, Guide
 from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.result import Chunk, Hypothesis, Logprob, Result, Stats, ToolCall, ToolCallDelta
-from headlong.core.transcript import TimedSegment, TimedWord, Transcript, TranscriptStats
 from headlong.editing.result import Change, Edit, Skipped
+from headlong.speech.transcript import TimedSegment, TimedWord, Transcript, TranscriptStats
 
 if TYPE_CHECKING:
     from headlong.api.loading import load

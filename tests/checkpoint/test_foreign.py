@@ -84,7 +84,7 @@ def saved_as(model_type, name):
         (saved_as("roberta", "RobertaForTokenClassification"), "a classification model"),
         (saved_as("bert", "BertModel"), "an embedding model"),
         (saved_as("t5", "T5EncoderModel"), "an embedding model"),
-        (saved_as("whisper", "WhisperForConditionalGeneration"), "a speech or audio model"),
+        (saved_as("speech_to_text", "Speech2TextForConditionalGeneration"), "a speech or audio"),
         (saved_as("wav2vec2", "Wav2Vec2ForCTC"), "a speech or audio model"),
         (saved_as("clip", "CLIPModel"), "a vision model"),
         (saved_as("resnet", "ResNetForImageClassification"), "a vision model"),

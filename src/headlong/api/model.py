@@ -28,10 +28,10 @@ from headlong.core import checks
 from headlong.core.errors import HeadlongError
 from headlong.core.options import DEFAULT_BATCH_SIZE
 from headlong.core.result import Chunk, Logprob, Result
-from headlong.core.transcript import Transcript
 from headlong.editing.briefs import choose_brief
 from headlong.editing.result import DEFAULT_MARK, Edit
 from headlong.files.document import document_of
+from headlong.speech.transcript import Transcript
 
 TracePath: TypeAlias = str | os.PathLike[str] | None
 

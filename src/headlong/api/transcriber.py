@@ -14,13 +14,13 @@ from headlong.api.windows import HeardWindow, WindowDecoder
 from headlong.core.batch import Floats, Steps
 from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.request import EncodedAudio
-from headlong.core.transcript import TimedSegment, Transcript, TranscriptStats
 from headlong.engine.scheduler import Job
 from headlong.models.whisper import FRAMES_PER_POSITION
 from headlong.speech import quality
 from headlong.speech.options import split_options
 from headlong.speech.script import Script
 from headlong.speech.spectrogram import FRAMES_A_SECOND, Spectrogram
+from headlong.speech.transcript import TimedSegment, Transcript, TranscriptStats
 from headlong.speech.words import AlignedToken, timed_words
 
 _NO_AUDIO = EncodedAudio(np.zeros(0, np.float32), np.zeros(0, np.float32), ())
@@ -35,7 +35,16 @@ def warn(message: str) -> None:
 class Transcriber:
     """For one recording. Its options are checked, and its draft model loaded, before any work."""
 
-    def __init__(self, runner: RequestRunner, given: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        runner: RequestRunner,
+        given: Mapping[str, Any],
+        warn: Callable[[str], None] = warn,
+        owner: int | None = None,
+        check_cancelled: Callable[[], None] = lambda: None,
+    ) -> None:
+        """A server gives the last two: whose jobs they are, and what ends the work by raising."""
+        self._warn, self._owner, self._check_cancelled = warn, owner, check_cancelled
         builder, encoder = runner.builder, runner.scheduler.backend.audio
         if (settings := builder.defaults.speech) is None or encoder is None:
             raise HeadlongError("This model takes no audio. Load a Whisper to transcribe.")
@@ -58,11 +67,8 @@ class Transcriber:
         self._segments: list[TimedSegment] = []
         self._duration = 0.0
         self._started = time.perf_counter()
-        # A server sets these: whose jobs they are, and what ends the work by raising.
-        self.owner: int | None = None
-        self.check_cancelled: Callable[[], None] = lambda: None
 
-    def read(self, blocks: Iterable[Floats]) -> Spectrogram:
+    def read(self, blocks: Iterable[Floats], name: str = "The recording") -> Spectrogram:
         """The caller closes it."""
         bins, positions = self._spectrogram_shape
         spectrogram = Spectrogram(bins, positions * FRAMES_PER_POSITION)
@@ -70,7 +76,9 @@ class Transcriber:
             spectrogram.fill(blocks)
             if spectrogram.frames > spectrogram.window_frames and not self._options.timestamps:
                 seconds = spectrogram.window_frames / FRAMES_A_SECOND
-                raise HeadlongError(f"A recording of more than {seconds:g} s needs timestamps.")
+                raise HeadlongError(
+                    f"{name} lasts more than {seconds:g} s, so it needs timestamps."
+                )
         except BaseException:
             spectrogram.close()
             raise
@@ -126,11 +134,13 @@ class Transcriber:
             if piece < end
         ]
         if len(tokens) > self._max_context:
-            warn(f"The model reads only the last {self._max_context} tokens of initial_prompt.")
+            self._warn(
+                f"The model reads only the last {self._max_context} tokens of initial_prompt."
+            )
         return tokens[-self._max_context :]
 
     def _for_window(self, first: int) -> dict[str, Any]:
-        given = self._decoding | {"prediction": self._script.ahead()}
+        given: dict[str, Any] = self._decoding | {"prediction": self._script.ahead()}
         if given.get("seed") is not None:
             given["seed"] = (given["seed"] + first) % 2**64
         return given
@@ -143,10 +153,10 @@ class Transcriber:
             heard.append((yield from self._decoder.hear(*arguments)))
 
         def is_done() -> bool:
-            self.check_cancelled()
+            self._check_cancelled()
             return job.done
 
-        job = Job(loop(), self._slots, owner=self.owner)
+        job = Job(loop(), self._slots, owner=self._owner)
         try:
             scheduler.submit(job)
             scheduler.run_until(is_done)
@@ -193,7 +203,7 @@ class Transcriber:
             self._language, self._language_probability = heard.language, heard.language_probability
         if segments and heard.compression_ratio > quality.MAX_COMPRESSION_RATIO:
             remedy = "" if self._options.temperature_fallback else " Try temperature_fallback."
-            warn(f"From {segments[0].window_start:g} s on, the text repeats itself.{remedy}")
+            self._warn(f"From {segments[0].window_start:g} s on, the text repeats itself.{remedy}")
         if self._options.condition_on_previous_text:
             said = [token for run in heard.runs for token in run.tokens]
             stamp = self._settings.timestamps.first

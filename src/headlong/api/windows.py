@@ -15,7 +15,6 @@ from headlong.api.runner import RequestRunner, Task
 from headlong.core.batch import GIVEN, Floats, SequenceRows, Steps
 from headlong.core.request import EncodedAudio
 from headlong.core.result import Stats
-from headlong.core.transcript import TranscriptStats
 from headlong.kvcache.sequence import CachedSequence
 from headlong.models.whisper import FRAMES_PER_POSITION, encoder_input
 from headlong.sampling.sampler import log_softmax, softmax
@@ -24,6 +23,7 @@ from headlong.speech import quality
 from headlong.speech.options import SpeechOptions
 from headlong.speech.segments import TokenRun, split_window
 from headlong.speech.tokens import SpeechSettings
+from headlong.speech.transcript import TranscriptStats
 from headlong.speech.words import first_positions
 
 
@@ -120,7 +120,8 @@ class WindowDecoder:
 
     def _encode(self, sequence: CachedSequence, features: Floats) -> Steps[EncodedAudio]:
         backend, started = self.runner.scheduler.backend, time.perf_counter()
-        assert backend.encoder and backend.audio
+        assert backend.encoder is not None
+        assert backend.audio is not None
         frames = encoder_input(features)
         rows = sequence.encoder_rows(backend.encoder, [GIVEN] * len(frames))
         states = yield from backend.audio.encode(rows, frames)

@@ -93,7 +93,9 @@ class _PackedModel:
             encoder_pieces=functools.cache(functools.partial(encoder_pieces, decoder, self.encoder))
             if self.encoder and self.executor.traits.cuts_passes
             else None,
-            audio=self.encoder and self.audio and AudioEncoder(decoder, self.encoder, self.audio),
+            audio=AudioEncoder(decoder, self.encoder, self.audio)
+            if self.encoder and self.audio
+            else None,
         )
 
     def _key_costs(self, slot_bytes: int, runner: ProgramRunner) -> KeyCosts:

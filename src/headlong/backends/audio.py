@@ -57,12 +57,14 @@ class AudioEncoder:
         if layers not in self._with_outputs:
             self._with_outputs[layers] = self._decoder.runner(self._with_queries(layers))
         scores = cast("ProgramScores", (yield replace(rows, runner=self._with_outputs[layers])))
-        own, found = slice(scores.rows.start, scores.rows.stop), {}
+        own, found = slice(scores.rows.start, scores.rows.stop), dict[tuple[int, int], Floats]()
         for layer in layers:
             keys = self._decoder.cache.read(layer, rows.source[:positions])[:, 0]
             queries = self._decoder.executor.to_host(scores.outputs[str(layer)][own])
             queries = queries.reshape(len(queries), *keys.shape[1:]) * keys.shape[2] ** -0.5
-            found |= {one: queries[:, one[1]] @ keys[:, one[1]].T for one in heads if one[0] == layer}
+            found |= {
+                one: queries[:, one[1]] @ keys[:, one[1]].T for one in heads if one[0] == layer
+            }
         return scores, np.stack([found[one] for one in heads])
 
     def _with_queries(self, layers: Sequence[int]) -> PackedProgram:

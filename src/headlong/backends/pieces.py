@@ -33,8 +33,9 @@ class ProgramPiece:
 
     def apply(self, rows: SequenceRows, carried: Carried) -> Steps[None]:
         """The first piece takes the vectors that the rows bring."""
-        read = [carried[one] for one in self._reads] or [rows.vectors]
-        vectors = read[0] if len(read) == 1 else np.concatenate(cast("list[Floats]", read), 1)
+        vectors = rows.vectors
+        if read := [carried[one] for one in self._reads]:
+            vectors = read[0] if len(read) == 1 else np.concatenate(read, 1)
         found = yield replace(rows, runner=self, vectors=vectors, outputs=0, takes_turns=True)
         carried |= cast("Carried", found)
 

@@ -21,6 +21,7 @@ from headlong.cli.run import run
 from headlong.cli.serve import serve
 from headlong.cli.terminal import report
 from headlong.cli.train import train
+from headlong.cli.transcribe import transcribe
 from headlong.cli.translate import translate
 from headlong.core.errors import HeadlongError
 
@@ -31,7 +32,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, edit, translate, run, serve, bench, train, info, methods):
+_COMMANDS = generate, chat, edit, translate, transcribe, run, serve, bench, train, info, methods
+for command in _COMMANDS:
     app.command(cls=GroupedCommand)(command)
 
 

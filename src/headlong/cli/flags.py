@@ -3,8 +3,9 @@
 import inspect
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import Field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
@@ -17,6 +18,7 @@ from headlong.core.errors import HeadlongError, brief
 from headlong.core.options import FIELDS, NO_FLAG, Options, tagged
 from headlong.editing.formats.kinds import KINDS
 from headlong.files.formats import FORMATS
+from headlong.speech.options import DECODING_OPTIONS, SPEECH_FIELDS
 
 if TYPE_CHECKING:
     from headlong.api.runner import RequestRunner
@@ -110,9 +112,16 @@ def with_loading(command: Any) -> Any:
     return _with_flags(command, list(FIELDS))
 
 
-def _with_flags(command: Any, left_out: list[str]) -> Any:
+def with_speech(command: Any) -> Any:
+    """Gives a command's `**shared` the options of `load` and of `transcribe`."""
+    own = [_flag(declared) for declared in SPEECH_FIELDS.values()]
+    return _with_flags(command, [name for name in FIELDS if name not in DECODING_OPTIONS], own)
+
+
+def _with_flags(command: Any, left_out: list[str], own: Sequence[inspect.Parameter] = ()) -> Any:
     signature = inspect.signature(command)
     *parameters, _ = signature.parameters.values()
+    parameters += own
     parameters += [flag for flag in _FLAGS if flag.name not in (*signature.parameters, *left_out)]
     command.__signature__ = signature.replace(parameters=parameters)
     command.__annotations__ = {one.name: one.annotation for one in parameters}
@@ -155,8 +164,8 @@ def load_runner(model: str, loading: Mapping[str, Any]) -> "RequestRunner":
     return runner_of(headlong.load(model, **loading))
 
 
-def _flag(name: str) -> inspect.Parameter:
-    declared = SHARED[name]
+def _flag(declared: Field[Any]) -> inspect.Parameter:
+    name = declared.name
     value_type, group, *_ = get_args(declared.type)
     kind: Any = _flag_type(value_type)
     text = declared.metadata["description"]
@@ -194,4 +203,4 @@ def _value(name: str, given: Any) -> Any:
 
 
 _GROUPS = dict.fromkeys(get_args(one.type)[1] for one in SHARED.values())
-_FLAGS = [_flag(name) for group in _GROUPS for name in tagged(SHARED, group)]
+_FLAGS = [_flag(SHARED[name]) for group in _GROUPS for name in tagged(SHARED, group)]

@@ -14,7 +14,7 @@ from headlong.core.errors import HeadlongError, missing_extra
 from headlong.core.options import NO_SERVE
 from headlong.server.settings import KEY_VARIABLE, Settings
 
-_ACCESS = "Access"
+_ACCESS, _WHISPER = "Access", "For a Whisper"
 
 
 @flags.with_shared(NO_SERVE)
@@ -43,6 +43,12 @@ def serve(
         int | None,
         typer.Option(help="KV cache tokens for running requests; by default, half the memory."),
     ] = None,
+    upload_limit: Annotated[
+        int, typer.Option(help="The largest request, in MiB.", rich_help_panel=_WHISPER)
+    ] = Settings.upload_limit,
+    duration_limit: Annotated[
+        int, typer.Option(help="The longest recording, in seconds.", rich_help_panel=_WHISPER)
+    ] = Settings.duration_limit,
     rate_limit: Annotated[
         int | None,
         typer.Option(
@@ -66,7 +72,7 @@ def serve(
     **shared: Any,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs. Generation flags set the defaults for requests."""
-    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+    if not all(map(find_spec, ("fastapi", "prometheus_client", "python_multipart", "uvicorn"))):
         raise missing_extra("serve", "The server")
     from headlong.server import process
     from headlong.server.app import build_app
@@ -88,6 +94,8 @@ def serve(
         queue_size=queue_size,
         token_limit=token_limit,
         cache_tokens=cache_tokens,
+        upload_limit=upload_limit,
+        duration_limit=duration_limit,
         rate_limit=rate_limit,
         cors_origins=cors_origin or (),
         shutdown_timeout=shutdown_timeout,

@@ -12,6 +12,8 @@ import typer
 from headlong.core.result import Chunk
 
 if TYPE_CHECKING:
+    from rich.progress import Progress
+
     from headlong.engine.scheduler import Scheduler
 
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -78,17 +80,44 @@ def speed(tokens: int, seconds: float, passes: int) -> str:
 
 @contextmanager
 def progress_bar(total: int, hidden: bool = False) -> Iterator[Callable[[], None]]:
+    with _progress(hidden) as progress:
+        bar = progress.add_task("", total=total)
+        yield lambda: progress.advance(bar)
+
+
+class Meter:
+    """A progress bar of seconds, above which results can be printed."""
+
+    def __init__(self, progress: "Progress", seconds: float) -> None:
+        self._progress, self._bar = progress, progress.add_task("", total=seconds)
+
+    def show(self, seconds: float) -> None:
+        self._progress.update(self._bar, completed=seconds)
+
+    def print(self, text: str) -> None:
+        self._progress.stop()
+        print(harmless(text, sys.stdout), end="", flush=True)
+        self._progress.start()
+
+
+@contextmanager
+def progress_meter(seconds: float) -> Iterator[Meter]:
+    with _progress(transient=True) as progress:
+        yield Meter(progress, seconds)
+
+
+def _progress(hidden: bool = False, transient: bool = False) -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-    with Progress(
+    hidden = hidden or not sys.stderr.isatty()
+    return Progress(
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(),
-        console=Console(stderr=True),
+        console=Console(stderr=True, quiet=hidden),
         refresh_per_second=2,
         redirect_stdout=False,
-        disable=hidden or not sys.stderr.isatty(),
-    ) as progress:
-        bar = progress.add_task("", total=total)
-        yield lambda: progress.advance(bar)
+        transient=transient,
+        disable=hidden,
+    )

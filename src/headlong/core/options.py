@@ -85,8 +85,12 @@ class Options:
     draft: Annotated[str, COMMON, SPEED_ONLY, NO_TRAIN, FOR_SPEECH] = option(
         "auto", check.draft_text, "auto, none, a method (see `headlong methods`) or a draft model."
     )
-    prediction: Annotated[str, COMMON, SPEED_ONLY, NO_EDIT, NO_SERVE, NO_TRAIN, FOR_SPEECH] = option(
-        "", check.prediction_text, "A text that the answer will probably resemble, to draft from."
+    prediction: Annotated[str, COMMON, SPEED_ONLY, NO_EDIT, NO_SERVE, NO_TRAIN, FOR_SPEECH] = (
+        option(
+            "",
+            check.prediction_text,
+            "A text that the answer will probably resemble, to draft from.",
+        )
     )
 
     raw: Annotated[bool, PROMPT, NO_EDIT, NO_SERVE, NO_CHAT] = option(
@@ -137,7 +141,9 @@ class Options:
         None, checks.integer, "End the model's reasoning after this many tokens."
     )
 
-    seed: Annotated[int | None, SAMPLING, FOR_SPEECH] = option(None, check.seed, "Makes sampling repeatable.")
+    seed: Annotated[int | None, SAMPLING, FOR_SPEECH] = option(
+        None, check.seed, "Makes sampling repeatable."
+    )
     top_k: Annotated[int, SAMPLING, IN_CONFIG, FOR_SAMPLING, FOR_SPEECH] = option(
         0, checks.integer, "Sample among the k likeliest tokens; 0 is all."
     )
@@ -191,11 +197,13 @@ class Options:
     suppress_tokens: Annotated[_Ids, LOGITS, IN_CONFIG, TOKEN_IDS, FOR_SPEECH] = option(
         (), checks.token_ids, "Never generate this token id."
     )
-    bad_words_ids: Annotated[tuple[_Ids, ...], LOGITS, CAUSAL, IN_CONFIG, TOKEN_IDS, FOR_SPEECH] = option(
-        (),
-        check.token_sequences,
-        "Never generate these token sequences.",
-        example="[[12, 7], [99]]",
+    bad_words_ids: Annotated[tuple[_Ids, ...], LOGITS, CAUSAL, IN_CONFIG, TOKEN_IDS, FOR_SPEECH] = (
+        option(
+            (),
+            check.token_sequences,
+            "Never generate these token sequences.",
+            example="[[12, 7], [99]]",
+        )
     )
     forced_bos_token_id: Annotated[int | None, LOGITS, CAUSAL, IN_CONFIG, TOKEN_IDS] = option(
         None, checks.integer, "The token id that must follow the decoder's start token."

@@ -127,6 +127,6 @@ def _fingerprint(encoder: op.Program) -> str:
     for operation in encoder.operations[: encoder.blocks[-1].operations.stop]:
         if isinstance(operation, op.Linear):
             layer = operation.projection
-            for floats in (layer.bias, layer.norm and layer.norm.weight):
+            for floats in (layer.bias, layer.norm.weight if layer.norm else None):
                 digest.update(b"" if floats is None else floats.tobytes())
     return digest.hexdigest()

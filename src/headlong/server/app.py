@@ -5,6 +5,7 @@ import hashlib
 import re
 import time
 import warnings
+from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
 
@@ -13,9 +14,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from headlong.api.model import Model
+from headlong.api.model import Model, runner_of
 from headlong.core.errors import HeadlongWarning
 from headlong.server.bodies import error_response, json_response
+from headlong.server.capacity import BoundedService
 from headlong.server.completions import ChatReply, TextReply
 from headlong.server.errors import ApiError
 from headlong.server.exchange import Exchange
@@ -28,6 +30,7 @@ from headlong.server.replies import Reply
 from headlong.server.responses import ResponsesReply
 from headlong.server.service import Service
 from headlong.server.settings import Settings
+from headlong.server.speech import SpeechExchange, SpeechService
 from headlong.server.tokens import answer, count_tokens, detokenize, tokenize
 
 _COMPLETIONS: dict[str, type[Reply]] = {
@@ -42,11 +45,19 @@ _TOKENS = {
     "/detokenize": detokenize,
     "/v1/messages/count_tokens": count_tokens,
 }
+_SPEECH = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
+_FOR_AUDIO = "This server's model takes only audio. Post a recording to /v1/audio/transcriptions."
+_Route = Callable[[Request], Awaitable[Response]]
 
 
 def build_app(model: Model, settings: Settings, rate_limit: RateLimit | None = None) -> FastAPI:
     """The app takes the model over: nothing else may use it. Replicas share a `rate_limit`."""
-    service = Service(model, settings)
+    hears = runner_of(model).builder.defaults.speech is not None
+    service: BoundedService
+    if hears:
+        own = _speech_routes(service := SpeechService(model, settings))
+    else:
+        own = _text_routes(service := Service(model, settings))
     # From here on, a warning would be about a request, and may quote its prompt. What its
     # client should know is in the reply.
     warnings.simplefilter("ignore", HeadlongWarning)
@@ -70,10 +81,8 @@ def build_app(model: Model, settings: Settings, rate_limit: RateLimit | None = N
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
-    for path, protocol in _COMPLETIONS.items():
-        app.router.add_route(path, partial(_exchange, service, protocol), ["POST"], path)
-    for path, work in _TOKENS.items():
-        app.router.add_route(path, partial(answer, service, work), ["POST"], path)
+    for path in (*_COMPLETIONS, *_TOKENS, *_SPEECH):
+        app.router.add_route(path, own.get(path, partial(_not_here, hears)), ["POST"], path)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -95,6 +104,8 @@ def build_app(model: Model, settings: Settings, rate_limit: RateLimit | None = N
 
     @app.get("/")
     async def home() -> Response:
+        if hears:
+            return Response(_FOR_AUDIO, media_type="text/plain")
         return Response(page, 200, policy, "text/html")
 
     @app.exception_handler(ApiError)
@@ -109,6 +120,25 @@ def build_app(model: Model, settings: Settings, rate_limit: RateLimit | None = N
         )
 
     return app
+
+
+def _text_routes(service: Service) -> dict[str, _Route]:
+    return {
+        **{path: partial(_exchange, service, protocol) for path, protocol in _COMPLETIONS.items()},
+        **{path: partial(answer, service, work) for path, work in _TOKENS.items()},
+    }
+
+
+def _speech_routes(service: SpeechService) -> dict[str, _Route]:
+    return {path: partial(_speech_exchange, service, task) for path, task in _SPEECH.items()}
+
+
+async def _not_here(hears: bool, request: Request) -> Response:
+    raise ApiError(400, _FOR_AUDIO if hears else "This server's model takes no audio.", "model")
+
+
+async def _speech_exchange(service: SpeechService, task: str, request: Request) -> Response:
+    return SpeechExchange(service, task)
 
 
 async def _exchange(service: Service, protocol: type[Reply], request: Request) -> Response:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any
 
 from fastapi import Request, Response
@@ -20,22 +20,31 @@ _TOKEN_DEPTH = 5
 
 
 async def read_body(request: Request) -> bytearray:
-    too_large = ApiError(413, f"The body may have at most {MAX_BODY_BYTES} bytes.")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and (len(declared) > 18 or int(declared) > MAX_BODY_BYTES):
-        raise too_large
     content = bytearray()
-    try:
-        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
-            async for part in request.stream():
-                content += part
-                if len(content) > MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(
-            408, f"The body did not arrive in {CLIENT_TIMEOUT_SECONDS} seconds."
-        ) from None
+    async for part in body_parts(request, MAX_BODY_BYTES):
+        content += part
     return content
+
+
+async def body_parts(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+    """An upload has the client's timeout anew for each `MAX_BODY_BYTES` of it."""
+    too_large = ApiError(413, f"The body may have at most {limit} bytes.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
+        raise too_large
+    parts, size, started = request.stream(), 0, asyncio.get_running_loop().time()
+    while True:
+        seconds = CLIENT_TIMEOUT_SECONDS * (1 + size // MAX_BODY_BYTES)
+        try:
+            async with asyncio.timeout_at(started + seconds):
+                part = await anext(parts, None)
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive in {seconds} seconds.") from None
+        if part is None:
+            return
+        if (size := size + len(part)) > limit:
+            raise too_large
+        yield part
 
 
 def parse_body(content: bytearray) -> dict[str, Any]:

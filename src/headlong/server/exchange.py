@@ -6,65 +6,38 @@ The event loop only passes bytes and chunks along. Work that grows with a reques
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
-from fastapi import Request, Response
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from fastapi import Request
+from starlette.types import Scope, Send
 
 from headlong.api.engine_thread import Ticket, Update
 from headlong.core.result import Chunk, Result
 from headlong.engine.scheduler import Tenant
-from headlong.server.bodies import encode_reply, error_response, parse_body, read_body
+from headlong.server.bodies import encode_reply, parse_body, read_body
+from headlong.server.delivery import Delivery, while_connected
 from headlong.server.errors import ApiError, as_api_error
 from headlong.server.guard import KEY
 from headlong.server.replies import Reply
 from headlong.server.service import Service, ServingPlan
-from headlong.server.settings import CLIENT_TIMEOUT_SECONDS
-
-# nginx's status for a client that disconnected.
-_CLIENT_CLOSED = 499
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
-class Exchange(Response):
-    """A response that generates while it is sent, since only there can a disconnect be seen."""
-
+class Exchange(Delivery):
     def __init__(self, service: Service, protocol: type[Reply]) -> None:
-        super().__init__()
+        super().__init__(service.metrics)
         self._service, self._protocol = service, protocol
         self._reply: Reply | None = None
-        self._arrived = time.perf_counter()
-        self._started = self._has_first_token = False
+        self._has_first_token = False
         self._updates = asyncio.Queue[Update]()
         # Of the prompts that are being answered, by their numbers.
         self._tickets: dict[int, Ticket] = {}
         self._results: dict[int, Result] = {}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, error = _CLIENT_CLOSED, None
-        try:
-            content = await read_body(Request(scope, receive))
-            await _while_connected(receive, asyncio.create_task(self._answer(content, scope, send)))
-            status = 200
-        except (ClientDisconnect, TimeoutError):
-            # To end without a response would be logged as a fault of ours.
-            error = None if self._started else ApiError(_CLIENT_CLOSED, "The client has gone.")
-        except asyncio.CancelledError:
-            error = ApiError(503, "The server was stopped before the answer was finished.")
-        except Exception as failure:
-            error = as_api_error(failure)
-            status = error.status
-        self._service.metrics.requests.labels(status).inc()
-        with suppress(TimeoutError, asyncio.CancelledError):
-            if error and self._reply and self._started:
-                await self._send_events(send, self._reply.failure(error), last=True)
-            elif error:
-                await error_response(error, scope)(scope, receive, send)
+    async def _serve(self, request: Request, send: Send) -> None:
+        content = await read_body(request)
+        await while_connected(request.receive, self._answer(content, request.scope, send))
+
+    def _failure(self, error: ApiError) -> bytes:
+        return self._reply.failure(error) if self._reply else b""
 
     async def _answer(self, content: bytearray, scope: Scope, send: Send) -> None:
         service, run, size = self._service, self._service.workers.run, len(content)
@@ -152,23 +125,6 @@ class Exchange(Response):
         results = [self._results[number] for number in sorted(self._results)]
         return reply.ending(results) if plan.request.stream else encode_reply(reply.whole(results))
 
-    async def _send_whole(self, send: Send, body: bytes) -> None:
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            self._started = True
-            await send({"type": "http.response.body", "body": body})
-
-    async def _send_events(self, send: Send, body: bytes, last: bool = False) -> None:
-        """The stream starts with its first event, so that an early failure still has a status."""
-        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
-            if not self._started:
-                self._started = True
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                )
-            await send({"type": "http.response.body", "body": body, "more_body": not last})
-
 
 def _events(
     reply: Reply, updates: Sequence[tuple[int, list[Chunk]]]
@@ -181,21 +137,3 @@ def _events(
     except ApiError as error:
         return b"".join(lines), error
     return b"".join(lines), None
-
-
-async def _while_connected(receive: Receive, answering: asyncio.Task[None]) -> None:
-    watching = asyncio.create_task(_disconnect(receive))
-    try:
-        await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        watching.cancel()
-        answering.cancel()
-    await asyncio.wait([answering])
-    if answering.cancelled():
-        raise ClientDisconnect
-    answering.result()
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

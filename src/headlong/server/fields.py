@@ -56,12 +56,12 @@ _CHAT_OPTIONS = ("continue_final_message", "parallel_tool_calls", "tool_choice",
 # These too, but a method can name a model.
 _METHODS = ("guides", "search", "unmask")
 # Requests share the prefix cache only if they agree in all of these.
-_SALTS = ("cache_salt", "prompt_cache_key", "safety_identifier", "user")
+SALTS = ("cache_salt", "prompt_cache_key", "safety_identifier", "user")
 # What the routes of the other protocols take too, beside their own fields.
 EXTENSIONS = (
     *("chat_template_kwargs", "draft", "frequency_penalty", "min_p", "prediction"),
     *("presence_penalty", "reasoning_budget", "repetition_penalty", "seed", "stop", "top_k"),
-    *("truncate", *_SALTS),
+    *("truncate", *SALTS),
 )
 # These have no bearing on the answer.
 _IGNORED = {
@@ -162,7 +162,7 @@ class _StreamOptions(FieldSchema):
 
 
 class _Body(FieldSchema):
-    others = {"model", *_OPTIONS, *_METHODS, *_SALTS, *_IGNORED}
+    others = {"model", *_OPTIONS, *_METHODS, *SALTS, *_IGNORED}
     # Any other draft could name a model or a file, so only the server's owner may choose one.
     draft: Literal["auto", "none"] = "auto"
     response_format: dict[str, Any] | None = None
@@ -235,7 +235,16 @@ def parse_request(
     usage, drafts = body.stream_options.include_usage, body.stream_options.include_drafts
     echo = isinstance(body, _TextBody) and body.echo
     return CompletionRequest(
-        chat, prompts, merged, body.n, body.stream, usage, drafts, _salt(fields), echo, not unwanted
+        chat,
+        prompts,
+        merged,
+        body.n,
+        body.stream,
+        usage,
+        drafts,
+        salt_of(fields),
+        echo,
+        not unwanted,
     )
 
 
@@ -324,8 +333,8 @@ def _template_variables(body: _Body, settings: Settings) -> dict[str, object] | 
     return {**json.loads(str(own)), **given}
 
 
-def _salt(fields: Mapping[str, Any]) -> bytes | None:
-    given = [None if fields.get(name) == "" else fields.get(name) for name in _SALTS]
+def salt_of(fields: Mapping[str, Any]) -> bytes | None:
+    given = [None if fields.get(name) == "" else fields.get(name) for name in SALTS]
     if all(value is None for value in given):
         return None
     return hashlib.sha256(json.dumps(given).encode()).digest()

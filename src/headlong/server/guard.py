@@ -30,6 +30,7 @@ def is_loopback(host: str) -> bool:
 class AccessControl:
     def __init__(self, app: ASGIApp, settings: Settings, rate_limit: RateLimit | None) -> None:
         self._app, self._local, self._rate_limit = app, settings.local, rate_limit
+        self._origins = set(settings.cors_origins)
         self._keys = [key.encode() for key in settings.keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,8 +48,13 @@ class AccessControl:
         # A page of another site can post a form here, but a browser lets it post JSON only if we
         # agree, which we do only for --cors-origin.
         is_json = headers.get("content-type", "").lower().startswith("application/json")
-        if scope["method"] == "POST" and "origin" in headers and not is_json:
-            raise ApiError(403, "A request from a browser must be application/json.")
+        # A recording does come as a form. A bearer's key needs our agreement too.
+        has_key = headers.get("authorization", "").lower().startswith("bearer ")
+        invited = has_key or headers.get("origin") in self._origins
+        uploads = invited and scope["path"].startswith("/v1/audio/")
+        if scope["method"] == "POST" and "origin" in headers and not (is_json or uploads):
+            message = "A request from a browser must be application/json, or audio from a page of"
+            raise ApiError(403, f"{message} --cors-origin.")
         if not self._keys:
             # By DNS rebinding, such a page can also have its own name resolve to this machine.
             if self._local and not is_loopback(_host(headers)):

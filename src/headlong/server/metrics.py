@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from headlong.core.result import Result
 from headlong.engine.scheduler import Scheduler
+from headlong.speech.transcript import Transcript
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 _TOTALS = {
@@ -43,7 +44,7 @@ class Metrics:
         ):
             Gauge(name, meaning, namespace="headlong", registry=registry).set_function(read)
 
-    def count(self, result: Result) -> None:
+    def count(self, result: Result | Transcript) -> None:
         self._generated.inc(len(result.token_ids))
         for field, total in self._totals.items():
             total.inc(getattr(result.stats, field))

@@ -1,8 +1,6 @@
-"""A model as a server uses it: for tenants, within limits, and up to a capacity."""
+"""A model of text as a server uses it: for tenants, and within limits."""
 
 import asyncio
-import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -16,21 +14,18 @@ from headlong.api.scoring import with_prompt_work
 from headlong.core.errors import HeadlongError, TooLongError
 from headlong.engine.registry import parse_guides, parse_search
 from headlong.engine.scheduler import Tenant
+from headlong.server.capacity import BoundedService
 from headlong.server.errors import ApiError, as_api_error
 from headlong.server.fields import CompletionRequest
-from headlong.server.metrics import Metrics
 from headlong.server.settings import MAX_BODY_BYTES, MAX_PATHS, Settings
-from headlong.server.tenants import Tenants
-from headlong.server.workers import CancellableTokenizer, Workers, check_cancelled
+from headlong.server.workers import CancellableTokenizer, check_cancelled
 from headlong.tokenizer.base import Tokenizer
 
 # On a CPU a prefill chunk of this many rows is as efficient as a longer one, for which the other
 # requests would wait. The first figure is for a request that is alone.
 _PREFILL_ROWS = 256, 64
-_LATENCY_RATE = 0.1
 # For each token that an answer may have. More of a prediction would only take memory.
 _PREDICTED_CHARACTERS = 8
-_MAX_RETRY_SECONDS = 60
 # Tokenising takes about 200 bytes for each byte of text, so only a few large bodies go at once.
 _MAX_SMALL_BODY = 2**16
 _MAX_LARGE_BODIES = 4
@@ -48,11 +43,10 @@ class ServingPlan:
     window: int
 
 
-class Service:
+class Service(BoundedService):
     def __init__(self, model: Model, settings: Settings) -> None:
         runner = runner_of(model)
         scheduler = runner.scheduler
-        self.settings = settings
         self.tokenizer = cast("Tokenizer", CancellableTokenizer(runner.builder.prompts.tokenizer))
         prompts = replace(runner.builder.prompts, tokenizer=self.tokenizer)
         self._builder = replace(runner.builder, prompts=prompts)
@@ -84,37 +78,14 @@ class Service:
 
         if model.device == "cpu":
             scheduler.prefill_rows = _PREFILL_ROWS
-        scheduler.slot_budget = self._slots = settings.cache_tokens or scheduler.slot_budget
-        scheduler.max_requests, scheduler.takes_turns = settings.batch_size, True
-        self.tenants = Tenants(scheduler, len(settings.keys))
-        self._capacity = settings.batch_size + settings.queue_size
-        self.workers = Workers(2 * self._capacity)
+        super().__init__(scheduler, settings)
         self._large_bodies = asyncio.Semaphore(_MAX_LARGE_BODIES)
         self._engine = EngineThread(stays=True)
-        self.metrics = Metrics(scheduler)
-        self._taken, self._usual_seconds = Counter[int | None](), 1.0
 
     def submit(self, ticket: Ticket, key: int | None) -> None:
         for task in ticket.tasks:
             task.job.owner = key
         self._engine.submit(self._runner.scheduler, ticket)
-
-    @contextmanager
-    def place(self, count: int, key: int | None) -> Iterator[None]:
-        """Answers count against the capacity from before they are tokenised until they are sent.
-
-        A key always gets its equal share, even if the others have taken everything.
-        """
-        share = self._capacity // len(self.settings.keys) if self.settings.keys else 0
-        if self._taken.total() + count > self._capacity and self._taken[key] + count > share:
-            seconds = min(math.ceil(self._usual_seconds / 2), _MAX_RETRY_SECONDS)
-            message = "The server's queue is full. Try again later."
-            raise ApiError(429, message, None, "rate_limit_exceeded", {"Retry-After": str(seconds)})
-        self._taken[key] += count
-        try:
-            yield
-        finally:
-            self._taken[key] -= count
 
     def turn(self, body_bytes: int) -> AbstractAsyncContextManager[None]:
         """To parse and tokenise a body. A small one never waits."""
@@ -126,10 +97,6 @@ class Service:
         methods = [parse_search(options), *parse_guides(options)]
         used = any(method and "reward" in method.uses for method in methods)
         return given if used else given | {"reward": None}
-
-    def note_latency(self, seconds: float) -> None:
-        self.metrics.latency.observe(seconds)
-        self._usual_seconds += (seconds - self._usual_seconds) * _LATENCY_RATE
 
     def plan(self, request: CompletionRequest) -> ServingPlan:
         given = {"max_new_tokens": self._usual_limit, **request.options}

@@ -35,6 +35,9 @@ class Settings:
     queue_size: int = 128
     token_limit: int = 4096
     cache_tokens: int | None = None
+    # For a Whisper: the MiB of a request, and the seconds of its recording.
+    upload_limit: int = 25
+    duration_limit: int = 3600
     # Requests a minute, for each key.
     rate_limit: int | None = None
     # The origins whose pages may call the server.
@@ -48,6 +51,8 @@ class Settings:
         checks.integer("--batch-size", self.batch_size, low=1)
         checks.integer("--queue-size", self.queue_size)
         checks.integer("--token-limit", self.token_limit, low=1)
+        checks.integer("--upload-limit", self.upload_limit, low=1)
+        checks.integer("--duration-limit", self.duration_limit, low=1)
         checks.integer("--shutdown-timeout", self.shutdown_timeout)
         if self.cache_tokens is not None:
             checks.integer("--cache-tokens", self.cache_tokens, low=2)

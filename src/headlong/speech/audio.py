@@ -66,6 +66,14 @@ def require_av(purpose: str) -> None:
         raise missing_extra("audio", purpose)
 
 
+def check_readable(path: str) -> None:
+    """Before a model is loaded for it. A pipe is left unopened."""
+    require_av("Reading a recording")
+    if path != STANDARD_INPUT and (os.path.isdir(path) or not os.access(path, os.R_OK)):  # noqa: PTH112
+        with ExitStack() as stack:
+            _open(path, stack)
+
+
 def _open(path: str, stack: ExitStack) -> BinaryIO:
     """FFmpeg gets no name, which it could take for a URL. A pipe is copied, since MP4 must seek."""
     try:
@@ -113,7 +121,7 @@ class _Decoder:
 
         due = (container.start_time or 0) / av.time_base
         for frame in self._decoded(container, stream):
-            start = due if frame.pts is None else frame.time
+            start = due if frame.time is None else frame.time
             if _GAP_SECONDS[0] < start - due < _GAP_SECONDS[1]:
                 for first in range(0, missing := round((start - due) * SAMPLE_RATE), _BLOCK):
                     yield _frame(np.zeros(min(_BLOCK, missing - first), np.float32), SAMPLE_RATE)

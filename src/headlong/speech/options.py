@@ -1,5 +1,4 @@
 """The options of `transcribe` that other requests lack."""
-# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -10,9 +9,9 @@ from headlong.core import checks
 from headlong.core import option_checks as check
 from headlong.core.errors import HeadlongError, unknown_name
 from headlong.core.options import FIELDS, FOR_SPEECH, option, tagged
-from headlong.speech.tokens import TASKS
 
 SPEECH = "Speech"
+TASKS = "transcribe", "translate"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +39,7 @@ class SpeechOptions:
         False, checks.flag, "Sample a window again if its text is repetitive or unlikely."
     )
     no_speech_threshold: Annotated[float, SPEECH] = option(
-        0.6, check.fraction, "The model's probability of silence that may skip a window; 1 is never."
+        0.6, check.fraction, "The probability of silence that may skip a window; 1 is never."
     )
 
 

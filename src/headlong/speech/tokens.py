@@ -8,6 +8,7 @@ from headlong.checkpoint.config import Config
 from headlong.core import _native, checks
 from headlong.core.errors import HeadlongError, brief
 from headlong.editing.languages import parse_language
+from headlong.speech.options import TASKS
 from headlong.tokenizer.base import Tokenizer
 
 # The keys that `read_settings` reads, or that the arguments of `transcribe` replace.
@@ -29,7 +30,6 @@ SPEECH_KEYS = {
     "task",
     "task_to_id",
 }
-TASKS = "transcribe", "translate"
 _LANGUAGE = re.compile(r"<\|([a-z]{2,3})\|>")
 # The English-only models have one token less.
 _MULTILINGUAL_TOKENS = 51865
@@ -93,7 +93,9 @@ def read_settings(config: Config, generation: Config, tokenizer: Tokenizer) -> S
         raise HeadlongError("The tokenizer's special tokens are not in Whisper's order.")
     languages, tasks = {}, {}
     if generation.flag("is_multilingual", size >= _MULTILINGUAL_TOKENS):
-        spelled = ((_LANGUAGE.fullmatch(tokenizer.spell(t)), t) for t in range(start, no_timestamps))
+        spelled = (
+            (_LANGUAGE.fullmatch(tokenizer.spell(t)), t) for t in range(start, no_timestamps)
+        )
         languages = {found[1]: one for found, one in spelled if found}
         tasks = {task: token(task) for task in TASKS}
     initial_count = generation.token("max_initial_timestamp_index", size) + 1

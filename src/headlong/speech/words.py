@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headlong.core.batch import Floats, Tokens
-from headlong.core.transcript import TimedWord
+from headlong.speech.transcript import TimedWord
 
 # These are written without spaces, so each character is a word.
 _UNSPACED = {"ja", "lo", "my", "th", "yue", "zh"}
@@ -63,7 +63,11 @@ def _warp(costs: Floats) -> Tokens:
     firsts, row, column = np.zeros(rows, np.intp), rows, columns
     while row and column:
         firsts[row - 1] = column - 1
-        both, down, right = totals[row - 1, column - 1], totals[row - 1, column], totals[row, column - 1]
+        both, down, right = (
+            totals[row - 1, column - 1],
+            totals[row - 1, column],
+            totals[row, column - 1],
+        )
         if right <= min(both, down):
             column -= 1
         else:

@@ -1,8 +1,16 @@
 """What `transcribe` returns. Times are seconds from the start of the recording."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 
+from headlong.core import checks
 from headlong.core.result import Stats
+from headlong.speech.subtitles import Cue, as_srt, as_vtt, cues_of_words
+
+FORMATS = "text", "srt", "vtt", "json"
+# Of the JSON.
+FORMAT, VERSION = "headlong-transcript", 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,6 +42,11 @@ class TimedSegment:
     mean_logprob: float | None
     """With `mean_logprobs`."""
 
+    @property
+    def line(self) -> str:
+        """With its line end, or empty."""
+        return f"{text}\n" if (text := " ".join(self.text.split())) else ""
+
 
 @dataclass(slots=True, kw_only=True)
 class TranscriptStats(Stats):
@@ -57,3 +70,24 @@ class Transcript:
     """If it was detected."""
     duration: float
     stats: TranscriptStats
+
+    def formatted(self, kind: str, file: str | None = None) -> str:
+        """As text, srt, vtt or json. The JSON is one line, and names the `file` that was heard."""
+        match checks.choice("The format", kind, FORMATS):
+            case "srt":
+                return as_srt(self._cues())
+            case "vtt":
+                return as_vtt(self._cues())
+            case "json":
+                stored = {"format": FORMAT, "version": VERSION, "file": file, **asdict(self)}
+                # A file's name may hold bytes that are not UTF-8.
+                text = json.dumps(stored, ensure_ascii=False).encode(errors="backslashreplace")
+                return f"{text.decode()}\n"
+        return "".join(segment.line for segment in self.segments)
+
+    def _cues(self) -> Iterator[Cue]:
+        for segment in self.segments:
+            if words := [Cue(one.text, one.start, one.end) for one in segment.words or ()]:
+                yield from cues_of_words(words)
+            else:
+                yield Cue(segment.text, segment.start, segment.end)
