@@ -90,14 +90,15 @@ class Transcriber:
         self, spectrogram: Spectrogram
     ) -> Generator[tuple[list[TimedSegment], float], None, None]:
         """Each one's segments, and the seconds that are then done."""
-        first = 0
+        first = reached = 0
         while first < spectrogram.frames:
             frames = min(spectrogram.window_frames, spectrogram.frames - first)
-            heard = self._hear(spectrogram, first, frames)
+            heard = self._hear(spectrogram, first, frames, reached == spectrogram.frames)
+            reached = first + frames
             segments = list(self._segments_of(heard, first)) if heard else []
             if heard:
                 self._take(heard, segments)
-            first += heard.covered if heard else frames
+            first += (heard and heard.covered) or frames
             done = first >= spectrogram.frames
             yield segments, self._duration if done else first / FRAMES_A_SECOND
 
@@ -145,12 +146,13 @@ class Transcriber:
             given["seed"] = (given["seed"] + first) % 2**64
         return given
 
-    def _hear(self, spectrogram: Spectrogram, first: int, frames: int) -> HeardWindow | None:
+    def _hear(self, spectrogram: Spectrogram, first: int, frames: int, is_remainder: bool) -> HeardWindow | None:
         scheduler, heard, given = self._runner.scheduler, [], self._for_window(first)
 
         def loop() -> Steps[None]:
-            arguments = spectrogram.window(first), frames, self._context, self._language, given
-            heard.append((yield from self._decoder.hear(*arguments)))
+            window = spectrogram.window(first), frames, is_remainder
+            steps = self._decoder.hear(*window, self._context, self._language, given)
+            heard.append((yield from steps))
 
         def is_done() -> bool:
             self._check_cancelled()

@@ -70,26 +70,33 @@ class WindowDecoder:
         self,
         features: Floats,
         frames: int,
+        is_remainder: bool,
         context: Sequence[int],
         language: str | None,
         given: Mapping[str, Any],
     ) -> Steps[HeardWindow | None]:
-        """None if nobody speaks in its first `frames`, after which there is only padding."""
-        options, own = self.options, features[:frames]
-        if options.no_speech_threshold < 1 and own.min() == own.max():
+        """None if nobody speaks in its first `frames`, after which there is only padding.
+
+        A remainder is the end of the recording, in which the last window found no whole segment.
+        """
+        options = self.options
+        skips = options.no_speech_threshold < 1
+        # On silence and noise Whisper writes a few words, and is often sure of them.
+        if skips and quality.is_steady(features[:frames]):
             return None
+        limit = quality.max_tokens(frames) if skips and is_remainder else math.inf
+        if limit < (given.get("max_new_tokens") or math.inf):
+            given = {**given, "max_new_tokens": limit}
         with closing(self.runner.scheduler.new_sequence(self.runner.tenant)) as sequence:
             audio = yield from self._encode(sequence, features)
             no_speech, language, certainty = yield from self._identify(sequence, language)
             doubtful = no_speech > options.no_speech_threshold
-            # On silence Whisper writes a word or two, and is often sure of them.
-            if doubtful and quality.is_steady(own):
-                return None
             scored = doubtful or options.temperature_fallback or options.mean_logprobs
             for attempt in self._attempts(given):
                 task = self.task(audio, context, language, attempt)
                 yield from task.job.loop
-                tokens = self._tokens_of(task)
+                if len(tokens := self._tokens_of(task)) >= limit:
+                    return None
                 mean_logprob = (yield from _mean_logprob(sequence, task)) if scored else 0.0
                 unlikely = mean_logprob < quality.MIN_MEAN_LOGPROB
                 if doubtful and unlikely:

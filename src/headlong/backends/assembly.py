@@ -4,13 +4,14 @@ import functools
 import math
 from dataclasses import dataclass
 
-from headlong.backends.audio import AudioEncoder
+from headlong.backends.audio import DRAFT_STRIDE, AudioEncoder
 from headlong.backends.base import Backend
 from headlong.backends.cache_programs import cache_programs
 from headlong.backends.executor import Executor
 from headlong.backends.mixtures import priced_runner
 from headlong.backends.packing import BITS_PER_WEIGHT, PackedLayer, PackedProgram, Packer
 from headlong.backends.pieces import encoder_pieces
+from headlong.backends.quantized import SourceSample
 from headlong.backends.runner import LMHead, PackedDecoder, ProgramRunner
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking
@@ -70,6 +71,13 @@ class _PackedModel:
         decoder = PackedDecoder(self.executor, programs, self.decoder, self.head, self.kv_shapes)
         head = LMHead(self.executor, self.head, screened=self._has_room_for_screen())
         runner, experts = priced_runner(decoder, head)
+        # Every pass attends to the same number of an encoder of audio's keys.
+        sources = self.audio.positions if self.audio else 0
+        source_bytes, source_products = self._key_work(cache.slot_bytes, cross=True)
+        pass_bytes = runner.pass_bytes + round(sources * source_bytes)
+        row_products = runner.row_products + sources * source_products
+        key_bytes, key_products = self._key_work(cache.slot_bytes, cross=False)
+        drafted = SourceSample(math.ceil(sources / DRAFT_STRIDE), source_bytes)
         return Backend(
             decoder=runner,
             encoder=decoder.runner(self.encoder, runner.head) if self.encoder else None,
@@ -77,17 +85,17 @@ class _PackedModel:
             slot_bytes=cache.slot_bytes,
             slot_budget=self.spare_bytes // 2 // (programs.copies * cache.slot_bytes),
             state_slots=programs.sequence_bytes // cache.slot_bytes,
-            pass_bytes=runner.pass_bytes,
-            row_products=runner.row_products,
-            head_share=(runner.row_products - runner.layer_products) / runner.row_products,
+            pass_bytes=pass_bytes,
+            row_products=row_products,
+            head_share=(runner.row_products - runner.layer_products) / row_products,
             free_rows=self.decoder.linear_layers()[0].matrix.free_rows or None,
             experts=experts,
-            variants=DecoderVariants(decoder, self.precision),
+            variants=DecoderVariants(decoder, self.precision, drafted),
             twin=self.backend,
             masking=self.masking,
             reserve=getattr(cache, "reserve", None),
             traits=self.executor.traits,
-            key_costs=self._key_costs(cache.slot_bytes, runner),
+            key_costs=KeyCosts(key_bytes / pass_bytes, key_products / row_products),
             window=max(programs.windows.values(), default=None),
             forget=cache.forget,
             encoder_pieces=functools.cache(functools.partial(encoder_pieces, decoder, self.encoder))
@@ -98,15 +106,14 @@ class _PackedModel:
             else None,
         )
 
-    def _key_costs(self, slot_bytes: int, runner: ProgramRunner) -> KeyCosts:
-        """Of the layers in which a row reads the whole sequence."""
+    def _key_work(self, slot_bytes: int, cross: bool) -> tuple[float, int]:
+        """One key's bytes and multiply-adds, in the layers in which a row reads all keys."""
         steps, shapes = self.decoder.steps, self.kv_shapes
         attends = [step.operation for step in steps if isinstance(step.operation, Attend)]
-        whole = [one for one in attends if not (one.window or one.cross)]
+        whole = [one for one in attends if not one.window and one.cross == cross]
         floats = sum(math.prod(shapes[one.kv_layer]) for one in whole)
         products = sum(2 * one.heads * shapes[one.kv_layer].size for one in whole)
-        read = slot_bytes * floats / sum(map(math.prod, shapes))
-        return KeyCosts(read / runner.pass_bytes, products / runner.row_products)
+        return slot_bytes * floats / sum(map(math.prod, shapes)), products
 
     def _has_room_for_screen(self) -> bool:
         head = self.head.matrix

@@ -17,6 +17,9 @@ from headlong.models import operations as op
 
 # A piece of so many weights takes a second on two cores, for which other requests and Ctrl-C wait.
 _PIECE_WEIGHTS = 24 * 2**20
+# Neighbouring positions, 20 ms apart, are much alike. With every fourth, the decoder reads a quarter
+# of the keys and still chooses 96% of its tokens.
+DRAFT_STRIDE = 4
 
 
 class AudioEncoder:
@@ -29,6 +32,8 @@ class AudioEncoder:
         self._decoder, self._program, self.input = decoder, program, kind
         self.width = cast("op.Load", program.steps[0].operation).out.width
         self._layers_end = program.blocks[-1].operations.stop if program.blocks else 1
+        # Cross-attention knows no order, so the keys that a draft attends to come first.
+        self._order = np.argsort(np.arange(kind.positions) % DRAFT_STRIDE, kind="stable")
         self._with_outputs: dict[tuple[int, ...], ProgramRunner] = {}
 
     def encode(self, rows: SequenceRows, frames: Floats) -> Steps[Floats]:
@@ -40,7 +45,7 @@ class AudioEncoder:
         return states
 
     def project(self, rows: SequenceRows, states: Floats) -> Steps[None]:
-        yield from self._projections.apply(rows, {self._program.hidden: states})
+        yield from self._projections.apply(rows, {self._program.hidden: states[self._order]})
 
     def products(self, only_projections: bool) -> int:
         """The multiply-adds of its linear layers, for one window."""
@@ -58,8 +63,9 @@ class AudioEncoder:
             self._with_outputs[layers] = self._decoder.runner(self._with_queries(layers))
         scores = cast("ProgramScores", (yield replace(rows, runner=self._with_outputs[layers])))
         own, found = slice(scores.rows.start, scores.rows.stop), dict[tuple[int, int], Floats]()
+        slots = [rows.source[entry] for entry in np.argsort(self._order)[:positions].tolist()]
         for layer in layers:
-            keys = self._decoder.cache.read(layer, rows.source[:positions])[:, 0]
+            keys = self._decoder.cache.read(layer, slots)[:, 0]
             queries = self._decoder.executor.to_host(scores.outputs[str(layer)][own])
             queries = queries.reshape(len(queries), *keys.shape[1:]) * keys.shape[2] ** -0.5
             found |= {

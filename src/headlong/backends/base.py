@@ -33,7 +33,8 @@ class Backend:
     slot_bytes: int
     # How many slots the machine's memory can comfortably hold.
     slot_budget: int
-    # The bytes of weights that a decoder pass reads, and the multiply-adds of one of its rows.
+    # The bytes of weights that a decoder pass reads, and the multiply-adds of one of its rows. Both
+    # include the attention to an encoder of audio.
     pass_bytes: int
     row_products: int
     # The share of those multiply-adds that only rows with scores need.

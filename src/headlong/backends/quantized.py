@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from headlong.backends.executor import DeviceArray, LogitsKernel, PackedMatrix
 from headlong.backends.packing import BITS_PER_WEIGHT, PackedLayer
 from headlong.backends.runner import LMHead, PackedDecoder, ProgramRunner, ProgramScores
 from headlong.backends.smoothing import SAMPLE_ROWS, smoothing_factors
-from headlong.core.batch import Floats, ForwardBatch, Scores
+from headlong.core import _native
+from headlong.core.batch import Floats, ForwardBatch, Scores, SequenceRows
 from headlong.core.precision import Precision
 
 # A copy with more than this share of the original's bytes is too slow to draft for it.
@@ -38,11 +39,18 @@ def smoothing_of(matrix: PackedMatrix) -> Floats:
     return smoothing_factors([rows], None)
 
 
+class SourceSample(NamedTuple):
+    """The copy attends to only so many of the encoder's first keys, or to all if that is 0."""
+
+    keys: int
+    key_bytes: float
+
+
 class QuantizedDecoder:
     """Its LM head always has 4 bits, and only finds the tokens that the original head rescores."""
 
-    def __init__(self, original: PackedDecoder, bits: int) -> None:
-        self._original = original
+    def __init__(self, original: PackedDecoder, bits: int, source: SourceSample) -> None:
+        self._original, self.source = original, source
         layers = [*original.program.linear_layers(), original.head]
         self._layers = [layer.matrix for layer in layers]
         sizes = [matrix.rows * matrix.inputs for matrix in self._layers]
@@ -87,7 +95,7 @@ class QuantizedDecoder:
                 matrix = original.executor.quantize(matrix, precision, smoothing_of(matrix))
             self._quantized.append(matrix)
         elif self.runner is None:
-            self.runner = QuantizedRunner(original, self._quantized[:-1], self._quantized[-1])
+            self.runner = QuantizedRunner(original, self._quantized, self.source.keys)
 
     def decoder(self) -> PackedDecoder:
         """The whole copy, with the original's LM head."""
@@ -105,8 +113,10 @@ class QuantizedDecoder:
 
 class QuantizedRunner:
     def __init__(
-        self, original: PackedDecoder, layers: Sequence[PackedMatrix], head: PackedMatrix
+        self, original: PackedDecoder, matrices: Sequence[PackedMatrix], source_keys: int
     ) -> None:
+        *layers, head = matrices
+        self._source_keys = source_keys
         self._executor, self._head = original.executor, original.head._replace(matrix=head)
         self._original_head = self._executor.lm_head(*original.head)
         self._has_loop = original.cache.direct
@@ -144,6 +154,8 @@ class QuantizedRunner:
         self._grow = self._executor.draft_loop(*parts) if self._has_loop else None
 
     def run(self, batch: ForwardBatch) -> list[Scores]:
+        if self._source_keys:
+            batch = [self._with_sample(rows) for rows in batch]
         stepping = [rows for rows in batch if rows.growth is None]
         if self._grow and len(stepping) < len(batch):
             self._runner.head.forget()
@@ -153,6 +165,10 @@ class QuantizedRunner:
             _NO_SCORES if rows.growth else _RescoredScores(next(stepped), self._original_head)
             for rows in batch
         ]
+
+    def _with_sample(self, rows: SequenceRows) -> SequenceRows:
+        source = cast("_native.SlotTable", rows.source).first(self._source_keys)
+        return replace(rows, source=source, siblings=[*map(self._with_sample, rows.siblings)])
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from headlong.backends.packing import ATTENTION
-from headlong.backends.quantized import QuantizedDecoder
+from headlong.backends.quantized import QuantizedDecoder, SourceSample
 from headlong.backends.runner import PackedDecoder, ProgramRunner, ProgramScores
 from headlong.core.batch import Floats, ForwardBatch, Scores
 from headlong.core.memo import Memo
@@ -33,12 +33,12 @@ class _LayerwiseRunner:
 
 
 class DecoderVariants:
-    def __init__(self, decoder: PackedDecoder, precision: Precision) -> None:
+    def __init__(self, decoder: PackedDecoder, precision: Precision, source: SourceSample) -> None:
         self.decoder, self.read_kv = decoder, decoder.cache.read
         # For each attention or feed-forward block in turn, its layer. Both count from 0.
         self.block_layers = [block.layer for block in decoder.program.blocks]
         narrower = [bits for bits in _BITS.values() if bits < _BITS.get(precision, 16)]
-        copies = {bits: QuantizedDecoder(decoder, bits) for bits in narrower}
+        copies = {bits: QuantizedDecoder(decoder, bits, source) for bits in narrower}
         self._copies = {bits: copy for bits, copy in copies.items() if copy.is_smaller}
         self._shortened = Memo[ProgramRunner](_MAX_SHORTENED)
 

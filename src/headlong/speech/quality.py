@@ -3,6 +3,7 @@
 import zlib
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from headlong.core.batch import Floats
 
@@ -13,20 +14,32 @@ FALLBACK_TEMPERATURES = 0.2, 0.4, 0.6, 0.8, 1.0
 # After a window that was sampled at this temperature, the next one does not see its text.
 FORGETTING_TEMPERATURE = 0.5
 
-# A syllable lasts about so many frames, and raises some band of so many bins.
-_SYLLABLE, _BAND = 10, 16
-# Features count in steps of 40 decibels. The weakest speech that Whisper follows rises by more.
-_MIN_RISE = 4 / 40
+# A syllable raises some band of so many mel bins for so many frames, which a click does not.
+_BAND, _SYLLABLE = 16, 10
+# No syllable lasts so many times as long, and a noise that sets in or swells does.
+_BACKGROUND = 12
+# Features count in steps of 40 decibels. Hiss and hum rise by about 4. Speech that is 10 below
+# white noise, which no Whisper up to small can follow, still rises by over 5.
+_MIN_RISE = 5 / 40
 
 
 def is_steady(features: Floats) -> bool:
-    """Whether [frames, mel bins] sound the same throughout, as silence, hiss and hum do."""
+    """Whether nothing in [frames, mel bins] rises and falls as a syllable does."""
     times, bands = len(features) // _SYLLABLE, features.shape[1] // _BAND
-    if times < 2 or not bands:
+    if times < 2:
         return True
     tiles = features[: times * _SYLLABLE, : bands * _BAND].reshape(times, _SYLLABLE, bands, _BAND)
-    levels = tiles.mean(axis=(1, 3))
-    return bool((levels.max(axis=0) - np.quantile(levels, 0.25, axis=0)).max() < _MIN_RISE)
+    levels, span = np.median(tiles.mean(axis=3), axis=1), min(times, _BACKGROUND)
+    # A morphological opening: the highest floor of any span that includes this time.
+    floors = sliding_window_view(levels, span, axis=0).min(axis=2)
+    padded = np.pad(floors, ((span - 1, span - 1), (0, 0)), "edge")
+    background = sliding_window_view(padded, span, axis=0).max(axis=2)
+    return bool(bands and (levels - background).max() < _MIN_RISE)
+
+
+def max_tokens(frames: int) -> int:
+    """More than any speech of so many frames takes: 50 a second."""
+    return 20 + frames // 2
 
 
 def compression_ratio(text: str) -> float:

@@ -48,7 +48,8 @@ class QuantizedModel(SelfDraftModel):
         backend = target.backend
         # The passes of one row that would read all of the weights.
         self._whole = backend.experts.reading(math.inf) if backend.experts else 1.0
-        share = copy.bytes / (self._whole * backend.pass_bytes)
+        read = copy.bytes + copy.source.keys * copy.source.key_bytes
+        share = read / (self._whole * backend.pass_bytes)
         self._sparse = SparseAttention(backend)
         super().__init__(target, copy, share, _ROW_SHARE, backend.experts, self._sparse.max_keys)
         self._copy = copy
