@@ -8,27 +8,47 @@ namespace headlong::HEADLONG_TARGET {
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kSwigluLimit = 7;
 
+// Each step of a function takes several vectors, since one's chain of steps is longer than a
+// processor looks ahead.
+template <int Count, class Step>
+[[gnu::always_inline]] inline void each(const Step& step) {
+#pragma GCC unroll 4
+  for (int at = 0; at < Count; ++at) step(at);
+}
+
 // e^x within two units in the last place; 0 below -87, and capped at e^88.
-inline Vec exponential(Vec x) {
+template <int Count>
+[[gnu::always_inline]] inline void exponentials(Vec (&x)[Count]) {
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
   constexpr float kLog2E = 0x1.715476p0F;
   constexpr float kLn2High = 0x1.62e4p-1F;  // Short enough for an exact product with the integer.
   constexpr float kLn2Low = 0x1.7f7d1cp-20F;
-  const Vec bounded = least(most(x, splat(-87.0F)), splat(88.0F));
-  const Vec shifted = multiply_add(bounded, splat(kLog2E), splat(kRounder));
-  const Vec twos = shifted - kRounder;
-  const Vec rest =
-      multiply_add(twos, splat(-kLn2Low), multiply_add(twos, splat(-kLn2High), bounded));
   constexpr float kTaylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F};
-  Vec series = splat(1.0F / 5040);
+  Vec rest[Count];
+  Vec series[Count];
+  each<Count>([&](int at) {
+    const Vec bounded = least(most(x[at], splat(-87.0F)), splat(88.0F));
+    const Vec shifted = multiply_add(bounded, splat(kLog2E), splat(kRounder));
+    const Vec twos = shifted - kRounder;
+    rest[at] = multiply_add(twos, splat(-kLn2Low), multiply_add(twos, splat(-kLn2High), bounded));
+    series[at] = splat(1.0F / 5040);
+    // From here on it is the power of two.
+    x[at] = x[at] < -87.0F ? Vec{} : bit_cast<Vec>((bit_cast<Bits>(shifted) + 127U) << 23);
+  });
 #pragma GCC unroll 7
-  for (const float coefficient : kTaylor) series = multiply_add(series, rest, splat(coefficient));
-  const Vec power = bit_cast<Vec>((bit_cast<Bits>(shifted) + 127U) << 23);
-  return x < -87.0F ? Vec{} : series * power;
+  for (const float term : kTaylor) {
+    each<Count>([&](int at) { series[at] = multiply_add(series[at], rest[at], splat(term)); });
+  }
+  each<Count>([&](int at) { x[at] *= series[at]; });
 }
 
-// e^x for x <= 0, within 4 parts in a million. Each step takes all vectors, since one's chain of
-// steps is longer than a processor looks ahead.
+inline Vec exponential(Vec x) {
+  Vec one[] = {x};
+  exponentials(one);
+  return one[0];
+}
+
+// e^x for x <= 0, within 4 parts in a million.
 template <int Count>
 [[gnu::always_inline]] inline void rough_exponentials(Vec (&x)[Count]) {
   constexpr float kRounder = 0x1.8p23F + 127;  // It leaves the biased exponent in the low bits.
@@ -36,29 +56,38 @@ template <int Count>
   constexpr float kTerms[] = {0.05591698F, 0.24023719F, 0.69312198F, 1.0F};
   Vec shifted[Count];
   Vec series[Count];
-  const auto each = [](const auto& step) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-    for (int at = 0; at < Count; ++at) step(at);
-  };
-  each([&](int at) { x[at] = most(x[at] * 0x1.715476p0F, splat(-127.0F)); });
-  each([&](int at) { shifted[at] = x[at] + kRounder, series[at] = splat(0.00960041F); });
-  each([&](int at) { x[at] -= shifted[at] - kRounder; });
+  each<Count>([&](int at) { x[at] = most(x[at] * 0x1.715476p0F, splat(-127.0F)); });
+  each<Count>([&](int at) { shifted[at] = x[at] + kRounder, series[at] = splat(0.00960041F); });
+  each<Count>([&](int at) { x[at] -= shifted[at] - kRounder; });
 #pragma GCC unroll 4
   for (const float term : kTerms) {
-    each([&](int at) { series[at] = multiply_add(series[at], x[at], splat(term)); });
+    each<Count>([&](int at) { series[at] = multiply_add(series[at], x[at], splat(term)); });
   }
-  each([&](int at) { x[at] = series[at] * bit_cast<Vec>(bit_cast<Bits>(shifted[at]) << 23); });
+  each<Count>(
+      [&](int at) { x[at] = series[at] * bit_cast<Vec>(bit_cast<Bits>(shifted[at]) << 23); });
 }
 
 // x times the normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
-inline Vec gelu(Vec x) {
-  const Vec z = most(x, -x) * 0x1.6a09e6p-1F;
-  const Vec t = 1.0F / multiply_add(z, splat(0.3275911F), splat(1.0F));
+template <int Count>
+[[gnu::always_inline]] inline void gelus(Vec (&x)[Count]) {
   constexpr float kTerms[] = {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F};
-  Vec series = splat(1.061405429F);
-  for (const float term : kTerms) series = multiply_add(series, t, splat(term));
-  const Vec tail = series * t * exponential(-z * z) * 0.5F;
-  return x * (x < 0.0F ? tail : 1.0F - tail);
+  Vec t[Count];
+  Vec bell[Count];
+  Vec series[Count];
+  each<Count>([&](int at) {
+    const Vec z = most(x[at], -x[at]) * 0x1.6a09e6p-1F;
+    t[at] = 1.0F / multiply_add(z, splat(0.3275911F), splat(1.0F));
+    bell[at] = -z * z, series[at] = splat(1.061405429F);
+  });
+  exponentials(bell);
+#pragma GCC unroll 4
+  for (const float term : kTerms) {
+    each<Count>([&](int at) { series[at] = multiply_add(series[at], t[at], splat(term)); });
+  }
+  each<Count>([&](int at) {
+    const Vec tail = series[at] * t[at] * bell[at] * 0.5F;
+    x[at] *= x[at] < 0.0F ? tail : 1.0F - tail;
+  });
 }
 
 // Within 2e-7. Near 0 that would be a large share, so a series serves there.
@@ -75,8 +104,11 @@ inline Vec activate(Vec x, Activation activation) {
       return most(x, Vec{});
     case Activation::kSilu:
       return x / (1.0F + exponential(-x));
-    case Activation::kGelu:
-      return gelu(x);
+    case Activation::kGelu: {
+      Vec one[] = {x};
+      gelus(one);
+      return one[0];
+    }
     case Activation::kGeluTanh: {
       // (1 + tanh u) / 2 is the logistic function of 2u.
       const Vec twice_u = multiply_add(x * x * 0.044715F, x, x) * 1.5957691216F;

@@ -48,27 +48,42 @@ void stage_for_vectors(Strided in, int rows, int inputs, NormView norm, const Pa
   }
 }
 
-inline void finish_panel(const Product& product, Strided sums, std::ptrdiff_t panel, int first_row,
-                         int rows) {
-  const auto emit = [&](float* to, Vec value) {
+template <int Rows>
+[[gnu::always_inline]] inline void finish_rows(const Product& product, Strided sums,
+                                               std::ptrdiff_t panel, std::ptrdiff_t first_row) {
+  const auto emit = [&](std::ptrdiff_t row, std::ptrdiff_t column, Vec value) {
+    float* to = product.out.data + (first_row + row) * product.out.stride + column;
     value *= product.scale;
     store(to, product.accumulate ? load(to) + value : value);
   };
-  for (int row = 0; row < rows; ++row) {
-    Vec first = load(sums.data + row * sums.stride);
-    Vec second = load(sums.data + row * sums.stride + kLanes);
-    if (product.bias != nullptr) {
-      first += load(product.bias + panel * kPanelOutputs);
-      second += load(product.bias + panel * kPanelOutputs + kLanes);
-    }
-    float* out = product.out.data + (first_row + row) * product.out.stride;
-    if (product.gated) {
-      emit(out + panel * kLanes, activate_gated(first, second, product.activation));
-    } else {
-      emit(out + panel * kPanelOutputs, activate(first, product.activation));
-      emit(out + panel * kPanelOutputs + kLanes, activate(second, product.activation));
-    }
+  Vec values[2 * Rows];
+  each<2 * Rows>([&](std::ptrdiff_t at) {
+    values[at] = load(sums.data + at / 2 * sums.stride + at % 2 * kLanes);
+    if (product.bias != nullptr)
+      values[at] += load(product.bias + panel * kPanelOutputs + at % 2 * kLanes);
+  });
+  if (product.gated) {
+    return each<Rows>([&](std::ptrdiff_t row) {
+      emit(row, panel * kLanes,
+           activate_gated(values[2 * row], values[2 * row + 1], product.activation));
+    });
   }
+  if (product.activation == Activation::kGelu) {
+    gelus(values);
+  } else if (product.activation != Activation::kNone) {
+    each<2 * Rows>([&](int at) { values[at] = activate(values[at], product.activation); });
+  }
+  each<2 * Rows>([&](std::ptrdiff_t at) {
+    emit(at / 2, panel * kPanelOutputs + at % 2 * kLanes, values[at]);
+  });
+}
+
+inline void finish_panel(const Product& product, Strided sums, std::ptrdiff_t panel, int first_row,
+                         int rows) {
+  for (; rows >= 2; rows -= 2, first_row += 2, sums.data += 2 * sums.stride) {
+    finish_rows<2>(product, sums, panel, first_row);
+  }
+  if (rows == 1) finish_rows<1>(product, sums, panel, first_row);
 }
 
 // Another core last read these lines. Fetching them now hides the wait behind the tile's work.

@@ -46,7 +46,14 @@ inline float log_sum_exp(const float* values, int count) {
   double total = 0;
   for (int first = 0; first < count; first += kStretch) {
     Vec sum{};
-    for (int at = first; at < least(first + kStretch, count); at += kLanes) {
+    const int end = least(first + kStretch, count);
+    int at = first;
+    for (Vec weights[4]; at + 4 * kLanes <= end; at += 4 * kLanes) {
+      each<4>([&](std::ptrdiff_t i) { weights[i] = load(values + at + i * kLanes) - peak; });
+      exponentials(weights);
+      each<4>([&](int i) { sum += weights[i]; });
+    }
+    for (; at < end; at += kLanes) {
       sum += exponential(load_up_to(values + at, count - at, -kInfinity) - peak);
     }
     total += sum_lanes(sum);

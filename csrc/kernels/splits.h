@@ -232,11 +232,18 @@ class Splits {
     float* scores = scores_of(query);
     const float peak = peak_of(query);
     Vec total{};
-    for (int at = keys.begin / kLanes * kLanes; at < keys.end; at += kLanes) {
-      const Vec weight = exponential(load(scores + at) - peak);
-      store(scores + at, weight);
-      total += weight;
-    }
+    std::ptrdiff_t at = std::ptrdiff_t{keys.begin / kLanes} * kLanes;
+    const auto take = [&]<int Count>() __attribute__((always_inline)) {
+      while (at + std::ptrdiff_t{Count - 1} * kLanes < keys.end) {
+        Vec weights[Count];
+        each<Count>([&](std::ptrdiff_t i) { weights[i] = load(scores + at + i * kLanes) - peak; });
+        exponentials(weights);
+        each<Count>(
+            [&](int i) { store(scores + at, weights[i]), total += weights[i], at += kLanes; });
+      }
+    };
+    take.template operator()<4>();
+    take.template operator()<1>();
     total_of(query) = sum_lanes(total);
   }
 

@@ -146,7 +146,9 @@ class Transcriber:
             given["seed"] = (given["seed"] + first) % 2**64
         return given
 
-    def _hear(self, spectrogram: Spectrogram, first: int, frames: int, is_remainder: bool) -> HeardWindow | None:
+    def _hear(
+        self, spectrogram: Spectrogram, first: int, frames: int, is_remainder: bool
+    ) -> HeardWindow | None:
         scheduler, heard, given = self._runner.scheduler, [], self._for_window(first)
 
         def loop() -> Steps[None]:

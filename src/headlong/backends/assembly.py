@@ -12,7 +12,7 @@ from headlong.backends.mixtures import priced_runner
 from headlong.backends.packing import BITS_PER_WEIGHT, PackedLayer, PackedProgram, Packer
 from headlong.backends.pieces import encoder_pieces
 from headlong.backends.quantized import SourceSample
-from headlong.backends.runner import LMHead, PackedDecoder, ProgramRunner
+from headlong.backends.runner import LMHead, PackedDecoder
 from headlong.backends.variants import DecoderVariants
 from headlong.core.batch import Masking
 from headlong.core.costs import KeyCosts
