@@ -8,6 +8,7 @@ import families
 import hypothesis
 import naive
 import pytest
+import spoken
 import tiny
 import torch
 from support import CHAT, FLAN, T5
@@ -44,6 +45,11 @@ def checkpoint(tmp_path_factory):
         return tiny.save_checkpoint(tmp_path_factory.mktemp(kind), kind, dtype)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def whisper_folder(tmp_path_factory):
+    return spoken.save_whisper(tmp_path_factory.mktemp("whisper"))
 
 
 @pytest.fixture(scope="session")

@@ -55,10 +55,10 @@ class Server:
         samples = (sample for family in families for sample in family.samples)
         return sum(s.value for s in samples if (s.name, s.labels) == (f"headlong_{name}", labels))
 
-    def await_metric(self, name, value):
+    def await_metric(self, name, value, **labels):
         deadline = time.monotonic() + 60
-        while self.metric(name) != value:
-            assert time.monotonic() < deadline, (name, self.metric(name))
+        while self.metric(name, **labels) != value:
+            assert time.monotonic() < deadline, (name, self.metric(name, **labels))
             time.sleep(0.01)
 
 

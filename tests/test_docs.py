@@ -17,11 +17,13 @@ import pytest
 import torch
 import yaml
 from servers import serving
+from spoken import SENTENCES, save_audio, say
 from support import CHAT, FLAN
 
 import headlong
 from headlong.core.options import FIELDS
 from headlong.files.project import settings_in
+from headlong.speech.options import DECODING_OPTIONS, SPEECH_FIELDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -56,6 +58,7 @@ USERS_FILES = {
     "guide.md": "# The door\n\nThe door is **green**.\n",
     "terms.csv": "door,Pforte\n",
 }
+USERS_RECORDINGS = {"talk.mp3": "libmp3lame", "film.mp4": "aac"}
 
 
 def examples(page):
@@ -76,6 +79,8 @@ def run_page(page, folder):
     (folder / "docs").mkdir()
     for name, text in USERS_FILES.items():
         (folder / name).write_text(text, encoding="utf-8")
+    for name, codec in USERS_RECORDINGS.items():
+        save_audio(folder / name, say(SENTENCES[0]), codec)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment, scope, port = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}, {}, 8000
     with ExitStack() as servers:
@@ -113,6 +118,11 @@ def check_serving(scope):
     assert scope["reply"].usage.completion_tokens_details.accepted_prediction_tokens > 0
 
 
+def check_transcribing(scope):
+    assert scope["reply"].text == SENTENCES[0]
+    assert "attention" in scope["subtitles"]
+
+
 def check_agents(scope):
     assert json.loads(scope["response"].output[0].arguments) == {"city": "Oslo"}
 
@@ -130,6 +140,7 @@ CHECKS = {
     "docs/guides/generating.md": check_generating,
     "docs/guides/steering.md": check_steering,
     "docs/guides/serving.md": check_serving,
+    "docs/guides/transcribing.md": check_transcribing,
     "docs/guides/agents.md": check_agents,
     "docs/guides/transformers.md": check_transformers,
 }
@@ -152,6 +163,12 @@ def test_every_option_and_field_is_documented():
     for kind in (headlong.Result, headlong.Stats, headlong.Chunk, headlong.Logprob):
         names += [field.name for field in fields(kind)]
     assert [name for name in names if f"`{name}`" not in PAGES["docs/reference/options.md"]] == []
+
+
+def test_every_option_and_field_of_speech_is_documented():
+    kinds = headlong.Transcript, headlong.TimedSegment, headlong.TimedWord
+    names = [*SPEECH_FIELDS, *DECODING_OPTIONS, *(f.name for kind in kinds for f in fields(kind))]
+    assert [name for name in names if f"`{name}`" not in PAGES["docs/reference/speech.md"]] == []
 
 
 def links(page):

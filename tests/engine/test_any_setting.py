@@ -202,7 +202,8 @@ def folder_of(checkpoint, tmp_path_factory):
 def test_every_architecture_is_among_the_families(folder_of):
     left_to_right = {model_type for model_type, _ in (tiny.KINDS | tiny.RELATIVES).values()}
     others = {read_config(folder_of(family))["model_type"] for family in [*MASKED, *GAP_KINDS]}
-    assert ARCHITECTURES.keys() <= left_to_right | others
+    # Whisper takes no text, and has tests/speech.
+    assert ARCHITECTURES.keys() <= left_to_right | others | {"whisper"}
 
 
 @pytest.mark.rests

@@ -64,6 +64,7 @@ def with_own_beams(options: Mapping[str, object], given: Mapping[str, object]) -
 
 
 def piece_tokens(runner: RequestRunner, frame: object, options: Mapping[str, object]) -> int:
+    runner.builder.check_reads_text()
     """The most that a piece may have, in the prompt `frame`."""
     prompts = runner.builder.prompts
     free = prompts.most_tokens - len(prompts.encode(frame, runner.builder.options(options)).tokens)

@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from headlong.api.runner import RequestRunner
-from headlong.api.windows import HeardWindow, WindowDecoder
+from headlong.api.windows import HeardWindow, Skipped, WindowDecoder
 from headlong.core.batch import Floats, Steps
 from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.request import EncodedAudio
@@ -26,6 +27,10 @@ from headlong.speech.words import AlignedToken, timed_words
 _NO_AUDIO = EncodedAudio(np.zeros(0, np.float32), np.zeros(0, np.float32), ())
 # No token of a prompt has more.
 _MAX_TOKEN_CHARACTERS = 64
+_UNCLEAR = (
+    "Sound in which the model hears no speech is left out, first at {:g} s. With "
+    "no_speech_threshold at 1, it is transcribed."
+)
 
 
 def warn(message: str) -> None:
@@ -43,7 +48,7 @@ class Transcriber:
         owner: int | None = None,
         check_cancelled: Callable[[], None] = lambda: None,
     ) -> None:
-        """A server gives the last two: whose jobs they are, and what ends the work by raising."""
+        """A server gives the last two: whose jobs they are, and what raises CancelledError."""
         self._warn, self._owner, self._check_cancelled = warn, owner, check_cancelled
         builder, encoder = runner.builder, runner.scheduler.backend.audio
         if (settings := builder.defaults.speech) is None or encoder is None:
@@ -90,15 +95,19 @@ class Transcriber:
         self, spectrogram: Spectrogram
     ) -> Generator[tuple[list[TimedSegment], float], None, None]:
         """Each one's segments, and the seconds that are then done."""
-        first = reached = 0
+        first, reached, warned = 0, 0, False
         while first < spectrogram.frames:
             frames = min(spectrogram.window_frames, spectrogram.frames - first)
             heard = self._hear(spectrogram, first, frames, reached == spectrogram.frames)
             reached = first + frames
-            segments = list(self._segments_of(heard, first)) if heard else []
-            if heard:
-                self._take(heard, segments)
-            first += (heard and heard.covered) or frames
+            segments = []
+            if isinstance(heard, HeardWindow):
+                self._take(heard, segments := list(self._segments_of(heard, first)))
+                frames = heard.covered or frames
+            elif heard is Skipped.UNCLEAR and not warned:
+                self._warn(_UNCLEAR.format(first / FRAMES_A_SECOND))
+                warned = True
+            first += frames
             done = first >= spectrogram.frames
             yield segments, self._duration if done else first / FRAMES_A_SECOND
 
@@ -148,7 +157,7 @@ class Transcriber:
 
     def _hear(
         self, spectrogram: Spectrogram, first: int, frames: int, is_remainder: bool
-    ) -> HeardWindow | None:
+    ) -> HeardWindow | Skipped:
         scheduler, heard, given = self._runner.scheduler, [], self._for_window(first)
 
         def loop() -> Steps[None]:
@@ -164,6 +173,11 @@ class Transcriber:
         try:
             scheduler.submit(job)
             scheduler.run_until(is_done)
+        except CancelledError:
+            # Nobody else may run another pass, which is when its slots are freed.
+            job.cancelled = True
+            scheduler.run_until(lambda: job.done)
+            raise
         finally:
             job.cancelled = True
         if job.error:

@@ -75,6 +75,7 @@ class TranslationJob:
         batch_size: int,
         progress: Callable[[int], Callable[[], None]] = lambda _: lambda: None,
     ) -> Edit:
+        runner.builder.check_reads_text()
         translator = Translator(runner, self.opened, self.languages, options, self.earlier)
         is_file = self.output is not None and (self.output.is_file() or not self.output.exists())
         resume = bookmark_of(self.output) if self.output and is_file else None

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
+from enum import Enum, auto
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -25,6 +26,12 @@ from headlong.speech.segments import TokenRun, split_window
 from headlong.speech.tokens import SpeechSettings
 from headlong.speech.transcript import TranscriptStats
 from headlong.speech.words import first_positions
+
+
+class Skipped(Enum):
+    SILENT = auto()
+    # It has syllables, or music, of which the model can make nothing.
+    UNCLEAR = auto()
 
 
 class TokenPlace(NamedTuple):
@@ -74,8 +81,8 @@ class WindowDecoder:
         context: Sequence[int],
         language: str | None,
         given: Mapping[str, Any],
-    ) -> Steps[HeardWindow | None]:
-        """None if nobody speaks in its first `frames`, after which there is only padding.
+    ) -> Steps[HeardWindow | Skipped]:
+        """After its first `frames` there is only padding.
 
         A remainder is the end of the recording, in which the last window found no whole segment.
         """
@@ -83,7 +90,7 @@ class WindowDecoder:
         skips = options.no_speech_threshold < 1
         # On silence and noise Whisper writes a few words, and is often sure of them.
         if skips and quality.is_steady(features[:frames]):
-            return None
+            return Skipped.SILENT
         limit = quality.max_tokens(frames) if skips and is_remainder else math.inf
         if limit < (given.get("max_new_tokens") or math.inf):
             given = {**given, "max_new_tokens": limit}
@@ -96,11 +103,11 @@ class WindowDecoder:
                 task = self.task(audio, context, language, attempt)
                 yield from task.job.loop
                 if len(tokens := self._tokens_of(task)) >= limit:
-                    return None
+                    return Skipped.SILENT
                 mean_logprob = (yield from _mean_logprob(sequence, task)) if scored else 0.0
                 unlikely = mean_logprob < quality.MIN_MEAN_LOGPROB
                 if doubtful and unlikely:
-                    return None
+                    return Skipped.UNCLEAR
                 ratio = quality.compression_ratio(self.text_of(tokens))
                 if ratio <= quality.MAX_COMPRESSION_RATIO and not unlikely:
                     break

@@ -159,9 +159,12 @@ def as_flag(name: str, text: str) -> Any:
 
 
 def load_runner(model: str, loading: Mapping[str, Any]) -> "RequestRunner":
+    """Of a model of text."""
     from headlong.api.model import runner_of
 
-    return runner_of(headlong.load(model, **loading))
+    runner = runner_of(headlong.load(model, **loading))
+    runner.builder.check_reads_text()
+    return runner
 
 
 def _flag(declared: Field[Any]) -> inspect.Parameter:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import headlong
 from headlong.cli import flags
 from headlong.cli.terminal import harmless, progress_meter, report
 from headlong.core import checks
@@ -57,6 +58,7 @@ def transcribe(
     **shared: Any,
 ) -> None:
     """Write down speech with a Whisper, as text, subtitles or JSON."""
+    from headlong.api.model import runner_of
     from headlong.api.transcriber import Transcriber
     from headlong.speech.audio import check_readable
     from headlong.speech.predictions import read_prediction
@@ -72,7 +74,7 @@ def transcribe(
     _check_outputs(recordings, outputs, overwrite)
     if prediction is not None:
         options["prediction"] = read_prediction(prediction, encoding)
-    runner, failed = flags.load_runner(model, loading), 0
+    runner, failed = runner_of(headlong.load(model, **loading)), 0
     # What is wrong with an option is wrong for all recordings, and is said once.
     Transcriber(runner, options)
     for recording, own in zip(recordings, outputs, strict=True):
@@ -86,7 +88,7 @@ def transcribe(
 
 
 def _outputs(recordings: Sequence[str], output: Path | None, kinds: list[str]) -> list[_Outputs]:
-    kinds = [checks.choice("--format", kind, FORMATS) for kind in dict.fromkeys(kinds)]
+    kinds = [checks.choice("format", kind, FORMATS) for kind in dict.fromkeys(kinds)]
     if output and output.is_dir():
         stems = ("transcript" if one == STANDARD_INPUT else Path(one).stem for one in recordings)
         return [

@@ -99,6 +99,8 @@ class _Decoder:
                 if (stream := container.streams.best("audio")) is None:
                     raise HeadlongError(f"{self._name} has no audio.")
                 declared = float((stream.duration or 0) * (stream.time_base or 0))
+                if not declared and len(container.streams) == 1:
+                    declared = (container.duration or 0) / av.time_base
                 for block in _resampled(self._frames(container, stream), self._name):
                     count += len(block)
                     yield block

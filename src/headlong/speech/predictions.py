@@ -25,6 +25,6 @@ def _of_json(stored: object) -> str:
     """Other programs' transcripts have a `text` too."""
     if not (isinstance(stored, dict) and isinstance(text := stored.get("text"), str)):
         raise ValueError("a transcript in JSON is an object with a text")
-    if stored.get("format") == FORMAT and stored.get("version") != VERSION:
-        raise ValueError("a later version of Headlong wrote it")
+    if stored.get("format") == FORMAT and stored.get("format_version") != VERSION:
+        raise ValueError("a later Headlong wrote it, so upgrade this one")
     return text

@@ -73,13 +73,13 @@ class Transcript:
 
     def formatted(self, kind: str, file: str | None = None) -> str:
         """As text, srt, vtt or json. The JSON is one line, and names the `file` that was heard."""
-        match checks.choice("The format", kind, FORMATS):
+        match checks.choice("format", kind, FORMATS):
             case "srt":
                 return as_srt(self._cues())
             case "vtt":
                 return as_vtt(self._cues())
             case "json":
-                stored = {"format": FORMAT, "version": VERSION, "file": file, **asdict(self)}
+                stored = {"format": FORMAT, "format_version": VERSION, "file": file, **asdict(self)}
                 # A file's name may hold bytes that are not UTF-8.
                 text = json.dumps(stored, ensure_ascii=False).encode(errors="backslashreplace")
                 return f"{text.decode()}\n"
