@@ -85,6 +85,7 @@ def test_work_that_cannot_be_saved_is_printed(transcribe, monkeypatch):
     ("arguments", "message"),
     [
         (["a.wav", "missing.wav"], "Cannot read missing.wav"),
+        (["a.wav", "-o", "new/"], "folder new/ does not exist"),
         (["out"], "Is a directory"),
         (["a.wav", "-o", "b.flac"], "b.flac exists"),
         (["a.wav", "-o", "a.wav", "--overwrite"], "a.wav is a recording"),

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import pysubs2
@@ -42,7 +43,12 @@ def form(content, **fields):
 
 
 def test_each_format(create):
-    reply = create(language="en", prompt="Good morning.", temperature=0)
+    reply = create(
+        language="en",
+        prompt="Good morning.",
+        temperature=0,
+        chunking_strategy={"type": "server_vad"},
+    )
     assert (reply.text, reply.usage.seconds) == (FIRST, len(say(FIRST)) / 16000)
     assert create(response_format="text") == f"{FIRST}\n"
     for kind in ("srt", "vtt"):
@@ -139,6 +145,15 @@ def test_a_client_that_leaves_ends_the_work(server, file):
     server.await_metric("requests_total", left + 1, status="499")
     server.await_metric("running", 0)
     server.await_metric("cache_tokens", 0)
+
+
+def test_an_upload_takes_a_place_in_the_queue(whisper_folder):
+    body, headers = form(b"a" * 100)
+    with serving(whisper_folder, "--batch-size", 1, "--queue-size", 0) as server:
+        longer = headers | {"Content-Length": "999"}
+        with closing(server.begin("/v1/audio/transcriptions", body[:-30], longer)):
+            server.ask("/health")
+            assert server.ask("/v1/audio/transcriptions", body, headers)[0] == 429
 
 
 def test_each_kind_of_server_names_what_it_takes(server, checkpoint, file):

@@ -1,7 +1,7 @@
 """From files and arrays to samples, and from those to features."""
 
 import io
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +10,7 @@ from spoken import babble, pause, reference_features, save_audio, say
 
 from headlong import HeadlongError
 from headlong.speech.audio import SAMPLE_RATE, blocks_of
-from headlong.speech.quality import is_steady
+from headlong.speech.quality import first_syllable
 from headlong.speech.spectrogram import Spectrogram
 
 SOUND = babble(5)
@@ -101,6 +101,41 @@ def test_half_a_file_is_read_with_a_warning(tmp_path, name, codec):
     assert ["cut short" in one for one in warnings] == [True] * (name != "a.wav")
 
 
+def test_an_open_file_is_read_whole_wherever_it_stands(tmp_path):
+    path = save_audio(tmp_path / "a.m4a", babble(30), "aac")
+    (written := io.BytesIO()).write(path.read_bytes())
+    stream = SimpleNamespace(read=io.BytesIO(path.read_bytes()).read)
+    assert np.array_equal(read(written), read(path))
+    assert np.array_equal(read(stream), read(path))
+
+
+def test_a_length_that_is_only_guessed_is_no_sign_of_damage(tmp_path):
+    samples = read(save_audio(tmp_path / "a.aac", np.r_[pause(5), SOUND], "aac"))
+    assert round(len(samples) / SAMPLE_RATE) == 10
+
+
+def test_a_hole_keeps_its_length_and_has_a_warning(tmp_path):
+    content, warnings = (
+        bytearray(save_audio(tmp_path / "a.flac", babble(20), "flac").read_bytes()),
+        [],
+    )
+    fifth = len(content) // 5
+    content[2 * fifth : 3 * fifth] = bytes(fifth)
+    assert round(len(read(bytes(content), warn=warnings.append)) / SAMPLE_RATE) == 20
+    assert ["damaged" in one for one in warnings] == [True]
+
+
+def test_flipped_bits_give_samples_or_an_error(tmp_path):
+    clean, lengths = save_audio(tmp_path / "a.ts", SOUND, "mp2").read_bytes(), []
+    for seed in range(60):
+        content, rng = np.frombuffer(clean, np.uint8).copy(), np.random.default_rng(seed)
+        # The third byte of a packet has the number of its stream.
+        content[rng.integers(len(content) // 188, size=20) * 188 + 2] ^= 4
+        with suppress(HeadlongError):
+            lengths.append(len(read(content.tobytes(), warn=lambda _: None)))
+    assert np.median(lengths) > len(SOUND) / 2
+
+
 def test_half_an_mp4_lacks_its_index(tmp_path):
     content = save_audio(tmp_path / "a.m4a", SOUND, "aac").read_bytes()
     with pytest.raises(HeadlongError, match="cut short"):
@@ -125,7 +160,7 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch, name, text):
 
 def has_syllables(samples):
     features, frames = features_of(samples)
-    return not is_steady(features[:frames])
+    return first_syllable(features[:frames]) is not None
 
 
 @pytest.mark.parametrize(

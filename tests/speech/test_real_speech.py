@@ -134,6 +134,27 @@ def test_sound_that_is_taken_for_silence_has_a_warning(whisper):
     assert whisper.transcribe(mumble, no_speech_threshold=1).text
 
 
+@pytest.mark.parametrize("seconds", [8, 25, 29.5, 59.7])
+def test_speech_after_a_long_silence_keeps_its_words_and_its_time(whisper, seconds):
+    (segment,) = whisper.transcribe(np.r_[pause(seconds), say(SENTENCE)]).segments
+    assert words_of(segment.text) == words_of(SENTENCE)
+    assert seconds - 0.7 < segment.start <= seconds + 0.1
+
+
+@pytest.mark.filterwarnings("ignore::headlong.HeadlongWarning")
+def test_a_ringing_telephone_does_not_settle_the_language(whisper):
+    times = np.arange(30 * SAMPLE_RATE) / SAMPLE_RATE
+    ringing = (np.sin(2764 * times) + np.sin(3016 * times)) * (times % 1 < 0.4) / 5
+    samples = np.r_[ringing, say(*GERMAN)]
+    assert whisper.transcribe(samples, no_speech_threshold=0.99).language == "de"
+    assert whisper.transcribe(samples, no_speech_threshold=1).language != "de"
+
+
+def test_text_that_the_token_limit_cuts_off_has_a_warning(whisper):
+    with pytest.warns(HeadlongWarning, match="token limit has cut"):
+        assert whisper.transcribe(say(SENTENCE), max_new_tokens=3).text == "Thank you"
+
+
 def test_it_needs_no_pytorch(tmp_path):
     path = save_audio(tmp_path / "a.wav", say(SENTENCE), "pcm_s16le")
     program = (

@@ -17,7 +17,7 @@ from headlong import HeadlongError, HeadlongWarning
 from headlong.backends.audio import AudioEncoder
 from headlong.speech import quality
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*repeats itself")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(repeats itself|token limit)")
 # Random weights write nonsense at any speed, which must not be taken for an invention.
 RAW = {"no_speech_threshold": 1, "max_new_tokens": 24}
 LONG, SHORT = babble(7.3), babble(1.5, 1)
@@ -181,7 +181,7 @@ def test_memory_does_not_grow_with_the_recording(model, tmp_path):
 
 
 def test_only_a_remainder_with_too_many_tokens_is_dropped(model, monkeypatch):
-    monkeypatch.setattr(quality, "is_steady", lambda _: False)
+    monkeypatch.setattr(quality, "first_syllable", lambda _: 0)
     options = {"no_speech_threshold": 0.99, "max_new_tokens": 24}
     clips = [babble(1.9, seed) for seed in range(6)]
     kept = [model.transcribe(clip, **options).segments for clip in clips]

@@ -132,6 +132,12 @@ def test_timed_words_make_cues_that_can_be_read():
     assert max(cue.duration for cue in cues) <= 7000
 
 
+def test_text_without_spaces_is_cut_too():
+    words = [TimedWord(text="好", start=at / 10, end=at / 10, probability=1) for at in range(56)]
+    cues = pysubs2.SSAFile.from_string(transcript_of(("好" * 56, 0, 6, *words)).formatted("srt"))
+    assert [len(cue.text) for cue in cues] == [28, 28]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("kind", ["text", "srt", "vtt", "json"])
 def test_every_format_is_a_prediction(tmp_path, kind, encoding):

@@ -27,6 +27,9 @@ from headlong.speech.words import AlignedToken, timed_words
 _NO_AUDIO = EncodedAudio(np.zeros(0, np.float32), np.zeros(0, np.float32), ())
 # No token of a prompt has more.
 _MAX_TOKEN_CHARACTERS = 64
+# Before the first syllable, for the consonants that lead up to it.
+_LEAD_FRAMES = 50
+_CUT_OFF = "The token limit has cut a window's text short, first after {:g} s. See max_new_tokens."
 _UNCLEAR = (
     "Sound in which the model hears no speech is left out, first at {:g} s. With "
     "no_speech_threshold at 1, it is transcribed."
@@ -61,6 +64,7 @@ class Transcriber:
         if options.language is not None:
             self._language = settings.language_code(options.language)
         self._language_probability: float | None = None
+        self._knows_language, self._warned = self._language is not None, set[str]()
         self._stats = TranscriptStats()
         self._decoder = WindowDecoder(runner, settings, options, self._stats)
         self._script = Script(builder.options(self._decoding).prediction)
@@ -95,19 +99,24 @@ class Transcriber:
         self, spectrogram: Spectrogram
     ) -> Generator[tuple[list[TimedSegment], float], None, None]:
         """Each one's segments, and the seconds that are then done."""
-        first, reached, warned = 0, 0, False
+        first = reached = 0
         while first < spectrogram.frames:
             frames = min(spectrogram.window_frames, spectrogram.frames - first)
-            heard = self._hear(spectrogram, first, frames, reached == spectrogram.frames)
-            reached = first + frames
-            segments = []
-            if isinstance(heard, HeardWindow):
-                self._take(heard, segments := list(self._segments_of(heard, first)))
-                frames = heard.covered or frames
-            elif heard is Skipped.UNCLEAR and not warned:
-                self._warn(_UNCLEAR.format(first / FRAMES_A_SECOND))
-                warned = True
-            first += frames
+            features, segments = spectrogram.window(first), list[TimedSegment]()
+            lead = quality.first_syllable(features[:frames]) if self._options.skips_silence else 0
+            # On silence and noise Whisper writes a few words, and is often sure of them. After
+            # much of it, it garbles the speech that the window's end cuts off.
+            if lead is None or lead > len(features) // 2:
+                first += frames if lead is None else lead - min(_LEAD_FRAMES, lead // 2)
+            else:
+                heard = self._hear(features, first, frames, reached == spectrogram.frames)
+                reached = first + frames
+                if isinstance(heard, HeardWindow):
+                    self._take(heard, segments := list(self._segments_of(heard, first, lead)))
+                    frames = heard.covered or frames
+                elif heard is Skipped.UNCLEAR:
+                    self._warn_once(_UNCLEAR, first / FRAMES_A_SECOND)
+                first += frames
             done = first >= spectrogram.frames
             yield segments, self._duration if done else first / FRAMES_A_SECOND
 
@@ -156,13 +165,15 @@ class Transcriber:
         return given
 
     def _hear(
-        self, spectrogram: Spectrogram, first: int, frames: int, is_remainder: bool
+        self, features: Floats, first: int, frames: int, is_remainder: bool
     ) -> HeardWindow | Skipped:
         scheduler, heard, given = self._runner.scheduler, [], self._for_window(first)
 
         def loop() -> Steps[None]:
-            window = spectrogram.window(first), frames, is_remainder
-            steps = self._decoder.hear(*window, self._context, self._language, given)
+            language = self._language if self._knows_language else None
+            steps = self._decoder.hear(
+                features, frames, is_remainder, self._context, language, given
+            )
             heard.append((yield from steps))
 
         def is_done() -> bool:
@@ -184,14 +195,17 @@ class Transcriber:
             raise job.error
         return heard[0]
 
-    def _segments_of(self, heard: HeardWindow, first: int) -> Iterator[TimedSegment]:
+    def _segments_of(self, heard: HeardWindow, first: int, lead: int) -> Iterator[TimedSegment]:
+        """The model starts its first segment within a second, however late the speech does."""
+
         def seconds(frame: int) -> float:
             return round(min((first + frame) / FRAMES_A_SECOND, self._duration), 2)
 
         tokenizer, places = self._runner.builder.prompts.tokenizer, iter(heard.places)
         written = "en" if self._options.task == "translate" else heard.language
         for run in heard.runs:
-            words = None
+            words, onset = None, lead - _LEAD_FRAMES
+            begins = onset if run.start < onset < run.end else run.start
             if self._options.word_timestamps:
                 text = [token for token in run.tokens if token < self._settings.end]
                 aligned = [
@@ -203,7 +217,7 @@ class Transcriber:
                 words = timed_words(aligned, written)
             yield TimedSegment(
                 text=self._decoder.text_of(run.tokens),
-                start=words[0].start if words else seconds(run.start),
+                start=words[0].start if words else seconds(begins),
                 end=words[-1].end if words else seconds(run.end),
                 token_ids=run.tokens,
                 words=words,
@@ -214,14 +228,24 @@ class Transcriber:
                 mean_logprob=heard.mean_logprob,
             )
 
+    def _warn_once(self, message: str, seconds: float) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._warn(message.format(seconds))
+
     def _take(self, heard: HeardWindow, segments: list[TimedSegment]) -> None:
         self._segments += segments
         self._script.advance("".join(segment.text for segment in segments))
-        if self._language is None:
-            self._language, self._language_probability = heard.language, heard.language_probability
+        if (certainty := heard.language_probability) is not None:
+            if certainty > (self._language_probability or 0):
+                self._language, self._language_probability = heard.language, certainty
+            is_sure = certainty >= quality.MIN_LANGUAGE_PROBABILITY
+            self._knows_language = is_sure or not self._options.skips_silence
         if segments and heard.compression_ratio > quality.MAX_COMPRESSION_RATIO:
             remedy = "" if self._options.temperature_fallback else " Try temperature_fallback."
             self._warn(f"From {segments[0].window_start:g} s on, the text repeats itself.{remedy}")
+        elif segments and heard.is_cut_off:
+            self._warn_once(_CUT_OFF, segments[-1].start)
         if self._options.condition_on_previous_text:
             said = [token for run in heard.runs for token in run.tokens]
             stamp = self._settings.timestamps.first

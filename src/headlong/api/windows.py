@@ -47,6 +47,8 @@ class HeardWindow:
     runs: list[TokenRun]
     # The next window starts so many frames on.
     covered: int
+    # Whether the token limit has left some of those frames without their text.
+    is_cut_off: bool
     language: str
     language_probability: float | None
     no_speech: float
@@ -87,11 +89,7 @@ class WindowDecoder:
         A remainder is the end of the recording, in which the last window found no whole segment.
         """
         options = self.options
-        skips = options.no_speech_threshold < 1
-        # On silence and noise Whisper writes a few words, and is often sure of them.
-        if skips and quality.is_steady(features[:frames]):
-            return Skipped.SILENT
-        limit = quality.max_tokens(frames) if skips and is_remainder else math.inf
+        limit = quality.max_tokens(frames) if options.skips_silence and is_remainder else math.inf
         if limit < (given.get("max_new_tokens") or math.inf):
             given = {**given, "max_new_tokens": limit}
         with closing(self.runner.scheduler.new_sequence(self.runner.tenant)) as sequence:
@@ -119,6 +117,7 @@ class WindowDecoder:
         return HeardWindow(
             runs=runs,
             covered=covered,
+            is_cut_off=covered >= frames and len(tokens) >= task.request.max_new_tokens,
             language=language,
             language_probability=certainty,
             no_speech=no_speech,

@@ -17,8 +17,8 @@ from headlong.models import operations as op
 
 # A piece of so many weights takes a second on two cores, for which other requests and Ctrl-C wait.
 _PIECE_WEIGHTS = 24 * 2**20
-# Neighbouring positions, 20 ms apart, are much alike. With every fourth, the decoder reads a quarter
-# of the keys and still chooses 96% of its tokens.
+# Neighbouring positions, 20 ms apart, are much alike. With every fourth, the decoder reads a
+# quarter of the keys and still chooses 96% of its tokens.
 DRAFT_STRIDE = 4
 
 

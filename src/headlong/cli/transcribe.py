@@ -37,7 +37,7 @@ def transcribe(
         typer.Argument(metavar="AUDIO...", help="Audio or video files; - for standard input."),
     ],
     output: Annotated[
-        Path | None,
+        str | None,
         typer.Option("--output", "-o", help="A file, or a folder for a file of each recording."),
     ] = None,
     kinds: Annotated[
@@ -70,13 +70,15 @@ def transcribe(
         raise HeadlongError("Standard input can be read only once.")
     for recording in recordings:
         check_readable(recording)
-    outputs = _outputs(recordings, None if output == Path("-") else output, kinds or [])
+    if output and output.endswith("/") and not Path(output).is_dir():
+        raise HeadlongError(f"The folder {output} does not exist.")
+    outputs = _outputs(recordings, Path(output) if output and output != "-" else None, kinds or [])
     _check_outputs(recordings, outputs, overwrite)
     if prediction is not None:
         options["prediction"] = read_prediction(prediction, encoding)
     runner, failed = runner_of(headlong.load(model, **loading)), 0
     # What is wrong with an option is wrong for all recordings, and is said once.
-    Transcriber(runner, options)
+    Transcriber(runner, options, lambda _: None)
     for recording, own in zip(recordings, outputs, strict=True):
         try:
             _transcribe(runner, options, recording, own, overwrite, len(recordings) > 1)

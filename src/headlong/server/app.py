@@ -79,7 +79,7 @@ def build_app(model: Model, settings: Settings, rate_limit: RateLimit | None = N
             allow_origins=settings.cors_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Headlong-Warning", "Retry-After"],
         )
     for path in (*_COMPLETIONS, *_TOKENS, *_SPEECH):
         app.router.add_route(path, own.get(path, partial(_not_here, hears)), ["POST"], path)

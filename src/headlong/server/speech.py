@@ -58,15 +58,17 @@ class SpeechExchange(Delivery):
         self._warnings: list[str] = []
 
     async def _serve(self, request: Request, send: Send) -> None:
-        async with speech_request(request, self._service.settings) as asked:
-            await while_connected(request.receive, self._answer(asked, request.scope[KEY], send))
+        # An upload takes room on disk, so it counts from its first byte.
+        with self._service.place(1, key := request.scope[KEY]):
+            async with speech_request(request, self._service.settings) as asked:
+                await while_connected(request.receive, self._answer(asked, key, send))
 
     def _failure(self, error: ApiError) -> bytes:
         return _event(error.body())
 
     async def _answer(self, asked: SpeechRequest, key: int | None, send: Send) -> None:
         service, run = self._service, self._service.workers.run
-        with service.place(1, key), ExitStack() as stack:
+        with ExitStack() as stack:
             tenant, options = (
                 service.tenants.find(key, asked.salt),
                 asked.options | {"task": self._task},

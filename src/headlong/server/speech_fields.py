@@ -81,8 +81,8 @@ def _parsed(form: FormData, settings: Settings) -> SpeechRequest:
     if not isinstance(upload := form.get("file"), UploadFile):
         message = "The field file is missing, or is no file."
         raise ApiError(400, message, "file", "missing_required_parameter")
-    # A form has no null, so an empty field stands for it. Clients differ on the brackets.
-    pairs = [(name.removesuffix("[]"), value) for name, value in form.multi_items() if value != ""]
+    # A form has no null, so an empty field stands for it. Brackets mark lists and objects.
+    pairs = [(name.partition("[")[0], value) for name, value in form.multi_items() if value != ""]
     fields: dict[str, Any] = {name: value for name, value in pairs if name != "file"}
     fields[_GRANULARITIES] = [value for name, value in pairs if name == _GRANULARITIES]
     body = validated(_SpeechBody, fields)

@@ -2,6 +2,8 @@
 
 import io
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -33,7 +35,7 @@ _ONLY_THIS_FILE = {"protocol_whitelist": "none"}
 _MAX_PIPED_BYTES = 2**36
 # A shorter gap in a stream's times is rounding, and a longer one is a clock that was set.
 _GAP_SECONDS = 0.1, 600
-# Some formats only estimate their length.
+# A length may count padding that the decoder drops.
 _SLACK_SECONDS = 1.0
 # Channels whose mean keeps less of their power than this cancel each other.
 _CANCELLING = 0.05
@@ -56,9 +58,9 @@ def blocks_of(
             name, audio = name or display_name(path), _open(path, stack)
         elif isinstance(audio, bytes):
             audio = io.BytesIO(audio)
-        elif isinstance(audio, io.TextIOBase):
-            raise HeadlongError("The recording is open as text. Open it with the mode 'rb'.")
-        yield from _Decoder(name or "The recording", warn).blocks(cast("BinaryIO", audio))
+        else:
+            audio = _from_its_start(cast("BinaryIO", audio), stack)
+        yield from _Decoder(name or "The recording", warn).blocks(audio)
 
 
 def require_av(purpose: str) -> None:
@@ -85,10 +87,25 @@ def _open(path: str, stack: ExitStack) -> BinaryIO:
         raise HeadlongError(f"Cannot read {display_name(path)}: {cause}.") from None
 
 
+def _from_its_start(file: BinaryIO, stack: ExitStack) -> BinaryIO:
+    try:
+        if not isinstance(file.read(0), bytes):
+            raise HeadlongError("The recording is open as text. Open it with the mode 'rb'.")
+        if hasattr(file, "seekable") and file.seekable():
+            file.seek(0)
+            return file
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(file, copy)
+        copy.seek(0)
+    except (OSError, ValueError) as error:
+        raise HeadlongError(f"Cannot read the recording: {error}.") from None
+    return copy
+
+
 class _Decoder:
     def __init__(self, name: str, warn: Callable[[str], None]) -> None:
         self._name, self._warn = name, warn
-        self._damaged = False
+        self._damaged, self._gap_seconds = False, 0.0
 
     def blocks(self, file: BinaryIO) -> Iterator[Floats]:
         import av
@@ -98,9 +115,7 @@ class _Decoder:
             with av.open(file, "r", options=_ONLY_THIS_FILE, metadata_errors="ignore") as container:
                 if (stream := container.streams.best("audio")) is None:
                     raise HeadlongError(f"{self._name} has no audio.")
-                declared = float((stream.duration or 0) * (stream.time_base or 0))
-                if not declared and len(container.streams) == 1:
-                    declared = (container.duration or 0) / av.time_base
+                declared = _declared_seconds(container, stream)
                 for block in _resampled(self._frames(container, stream), self._name):
                     count += len(block)
                     yield block
@@ -116,15 +131,18 @@ class _Decoder:
                 f"{self._name} seems damaged or cut short. The {count / SAMPLE_RATE:.1f} seconds "
                 "that could be read are transcribed."
             )
+        elif self._gap_seconds:
+            self._warn(f"{self._name} lacks {self._gap_seconds:.1f} seconds, and may be damaged.")
 
     def _frames(self, container: "InputContainer", stream: Any) -> Iterator["AudioFrame"]:
         """Silence fills the gaps, so that subtitles keep in step with the picture."""
         import av
 
         due = (container.start_time or 0) / av.time_base
-        for frame in self._decoded(container, stream):
+        for number, frame in enumerate(self._decoded(container, stream)):
             start = due if frame.time is None else frame.time
             if _GAP_SECONDS[0] < start - due < _GAP_SECONDS[1]:
+                self._gap_seconds += (start - due) * bool(number)
                 for first in range(0, missing := round((start - due) * SAMPLE_RATE), _BLOCK):
                     yield _frame(np.zeros(min(_BLOCK, missing - first), np.float32), SAMPLE_RATE)
             due, frame.pts = start + frame.samples / frame.sample_rate, None
@@ -139,8 +157,21 @@ class _Decoder:
                     yield from stream.decode(packet)
                 except av.FFmpegError:
                     self._damaged = True
-        except (av.InvalidDataError, av.EOFError):
+        # PyAV raises the last for a packet of a stream that the header did not list.
+        except (av.InvalidDataError, av.EOFError, IndexError):
             self._damaged = True
+
+
+def _declared_seconds(container: "InputContainer", stream: Any) -> float:
+    """0 where FFmpeg only guesses from the bit rate. An MP3's header also sets its start."""
+    import av
+
+    kind = container.format.name
+    if kind == "aac" or (kind == "mp3" and not stream.start_time):
+        return 0.0
+    if stream.duration or len(container.streams) > 1:
+        return float((stream.duration or 0) * (stream.time_base or 0))
+    return (container.duration or 0) / av.time_base
 
 
 def _of_samples(given: object, sample_rate: int) -> Iterator[Floats]:

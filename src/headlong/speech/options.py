@@ -42,6 +42,10 @@ class SpeechOptions:
         0.6, check.fraction, "The probability of silence that may skip a window; 1 is never."
     )
 
+    @property
+    def skips_silence(self) -> bool:
+        return self.no_speech_threshold < 1
+
 
 SPEECH_FIELDS = {one.name: one for one in fields(SpeechOptions)}
 DECODING_OPTIONS = tagged(FIELDS, FOR_SPEECH)

@@ -11,6 +11,8 @@ from headlong.core.batch import Floats
 MIN_MEAN_LOGPROB = -1.0
 MAX_COMPRESSION_RATIO = 2.4
 FALLBACK_TEMPERATURES = 0.2, 0.4, 0.6, 0.8, 1.0
+# A language that is less likely is detected again in the next window.
+MIN_LANGUAGE_PROBABILITY = 0.5
 # After a window that was sampled at this temperature, the next one does not see its text.
 FORGETTING_TEMPERATURE = 0.5
 
@@ -23,18 +25,21 @@ _BACKGROUND = 12
 _MIN_RISE = 5 / 40
 
 
-def is_steady(features: Floats) -> bool:
-    """Whether nothing in [frames, mel bins] rises and falls as a syllable does."""
+def first_syllable(features: Floats) -> int | None:
+    """The first of [frames, mel bins] at which something rises and falls as a syllable does."""
     times, bands = len(features) // _SYLLABLE, features.shape[1] // _BAND
+    if not bands:
+        return 0
     if times < 2:
-        return True
+        return None
     tiles = features[: times * _SYLLABLE, : bands * _BAND].reshape(times, _SYLLABLE, bands, _BAND)
     levels, span = np.median(tiles.mean(axis=3), axis=1), min(times, _BACKGROUND)
     # A morphological opening: the highest floor of any span that includes this time.
     floors = sliding_window_view(levels, span, axis=0).min(axis=2)
     padded = np.pad(floors, ((span - 1, span - 1), (0, 0)), "edge")
     background = sliding_window_view(padded, span, axis=0).max(axis=2)
-    return bool(bands and (levels - background).max() < _MIN_RISE)
+    rising = np.flatnonzero((levels - background).max(axis=1) >= _MIN_RISE)
+    return int(rising[0]) * _SYLLABLE if len(rising) else None
 
 
 def max_tokens(frames: int) -> int:

@@ -24,7 +24,9 @@ class Cue(NamedTuple):
 def cues_of_words(words: Sequence[Cue]) -> Iterator[Cue]:
     """Halves a segment until each part can be read, near its middle and at a clause if it can."""
     text, start, end = "".join(word.text for word in words), words[0].start, words[-1].end
-    if len(words) == 1 or (len(_lines(text)) <= 2 and end - start <= _MAX_SECONDS):
+    # Scripts without spaces have wide characters, and come as one line.
+    fits = len(lines := _lines(text)) <= 2 and all(len(line) <= _LINE for line in lines)
+    if len(words) == 1 or (fits and end - start <= _MAX_SECONDS):
         yield Cue(text, start, end)
         return
 

@@ -4,6 +4,7 @@ import spoken
 import headlong
 
 
+@pytest.mark.filterwarnings("ignore:The token limit")
 @pytest.mark.parametrize("draft", ["none", "model:model=int4,length=2"])
 def test_a_transcript_is_that_of_the_native_back_end(on_triton, whisper_folder, draft):
     options = {"no_speech_threshold": 1, "max_new_tokens": 4, "word_timestamps": True}
