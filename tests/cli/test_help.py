@@ -48,7 +48,7 @@ def test_own_flags_come_first_then_the_common_ones(command, first, searches):
         groups.remove("Speculative decoding")
         groups.remove("Tools and reasoning")
     if command == "serve":
-        groups.insert(0, "Access")
+        groups[:0] = "Access", "For a Whisper"
     if command in ("edit", "translate"):
         groups.insert(0, "What to read")
     assert list(found) == ["Arguments", "Options", *groups]
@@ -56,6 +56,13 @@ def test_own_flags_come_first_then_the_common_ones(command, first, searches):
     assert found["Common options"][:2] == ["max-new-tokens", "temperature"]
     assert "precision" in found["Common options"]
     assert max(map(len, found.values())) <= 13
+
+
+def test_transcribe_has_only_the_flags_that_apply():
+    found = sections("transcribe")
+    assert list(found)[:4] == ["Arguments", "Options", "Speech", "Common options"]
+    assert {"language", "num-beams", "precision"} <= (flags := set().union(*found.values()))
+    assert not {"stop", "tools", "unmask"} & flags
 
 
 def test_a_command_lists_only_the_flags_that_it_takes():

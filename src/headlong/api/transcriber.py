@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from headlong.api.runner import RequestRunner
-from headlong.api.windows import HeardWindow, Skipped, WindowDecoder
+from headlong.api.windows import HeardWindow, SkippedWindow, WindowDecoder
 from headlong.core.batch import Floats, Steps
 from headlong.core.errors import HeadlongError, HeadlongWarning
 from headlong.core.request import EncodedAudio
@@ -114,7 +114,7 @@ class Transcriber:
                 if isinstance(heard, HeardWindow):
                     self._take(heard, segments := list(self._segments_of(heard, first, lead)))
                     frames = heard.covered or frames
-                elif heard is Skipped.UNCLEAR:
+                elif heard is SkippedWindow.UNCLEAR:
                     self._warn_once(_UNCLEAR, first / FRAMES_A_SECOND)
                 first += frames
             done = first >= spectrogram.frames
@@ -166,7 +166,7 @@ class Transcriber:
 
     def _hear(
         self, features: Floats, first: int, frames: int, is_remainder: bool
-    ) -> HeardWindow | Skipped:
+    ) -> HeardWindow | SkippedWindow:
         scheduler, heard, given = self._runner.scheduler, [], self._for_window(first)
 
         def loop() -> Steps[None]:

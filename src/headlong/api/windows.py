@@ -28,7 +28,7 @@ from headlong.speech.transcript import TranscriptStats
 from headlong.speech.words import first_positions
 
 
-class Skipped(Enum):
+class SkippedWindow(Enum):
     SILENT = auto()
     # It has syllables, or music, of which the model can make nothing.
     UNCLEAR = auto()
@@ -83,7 +83,7 @@ class WindowDecoder:
         context: Sequence[int],
         language: str | None,
         given: Mapping[str, Any],
-    ) -> Steps[HeardWindow | Skipped]:
+    ) -> Steps[HeardWindow | SkippedWindow]:
         """After its first `frames` there is only padding.
 
         A remainder is the end of the recording, in which the last window found no whole segment.
@@ -101,11 +101,11 @@ class WindowDecoder:
                 task = self.task(audio, context, language, attempt)
                 yield from task.job.loop
                 if len(tokens := self._tokens_of(task)) >= limit:
-                    return Skipped.SILENT
+                    return SkippedWindow.SILENT
                 mean_logprob = (yield from _mean_logprob(sequence, task)) if scored else 0.0
                 unlikely = mean_logprob < quality.MIN_MEAN_LOGPROB
                 if doubtful and unlikely:
-                    return Skipped.UNCLEAR
+                    return SkippedWindow.UNCLEAR
                 ratio = quality.compression_ratio(self.text_of(tokens))
                 if ratio <= quality.MAX_COMPRESSION_RATIO and not unlikely:
                     break

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -222,4 +223,11 @@ class PlanningPacker(Packer):
                 each = float_bits if exact else BITS_PER_WEIGHT[precision]
             bits += each * math.prod(tensor.shape)
         rows, inputs = sum(one.shape[0] for one in layer.weights), layer.weights[0].shape[1]
+        exact = exact or (precision == "bfloat16" and self._widens_bfloat16)
         return cast("PackedMatrix", _PlannedMatrix(rows, inputs, math.ceil(bits / 8), exact))
+
+    @cached_property
+    def _widens_bfloat16(self) -> bool:
+        """Some kernel sets compute it in float32. A planner of bytes alone has no executor."""
+        sample = np.ones((64, 64), np.float32)
+        return bool(self._executor) and self._executor.pack([sample], False, "bfloat16", None).exact
