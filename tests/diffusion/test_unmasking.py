@@ -2,6 +2,7 @@
 
 import functools
 import math
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -14,6 +15,9 @@ from transformers import DynamicCache
 
 import headlong
 from headlong import HeadlongError
+from headlong.core.costs import CostCurve
+from headlong.diffusion import self_speculation
+from headlong.diffusion.state import DenoisingState
 from headlong.files.filters import filter_files
 
 PROMPT = [40, 90, 150, 7, 210]
@@ -55,6 +59,29 @@ def test_stepwise_and_self_speculation(model_of, kind, seed):
         drafted = model.generate(PROMPT, unmask=unmask, **options)
         assert answer_of(drafted) == answer_of(plain)
     assert drafted.stats.passes == 12 - drafted.stats.accepted < 12
+
+
+@pytest.mark.rests
+@pytest.mark.parametrize(("draft_cost", "most_time"), [(0, 0.9), (1.5, 1.03)])
+def test_the_default_rests_where_it_loses_time(folder_of, monkeypatch, draft_cost, most_time):
+    """The cost curve says that drafts are free, and the clock knows better."""
+    clock, look = [0.0], DenoisingState.look_lazily
+
+    def timed_look(canvas, states=(), span=None):
+        clock[0] += 1 + draft_cost * max(0, len(states) - 1)
+        return look(canvas, states, span)
+
+    monkeypatch.setattr(DenoisingState, "look_lazily", timed_look)
+    monkeypatch.setattr(self_speculation, "perf_counter", lambda: clock[0] / 1000)
+    monkeypatch.setattr(self_speculation, "_worth_their_cost", lambda sets, *_: islice(sets, 1))
+    monkeypatch.setattr(CostCurve, "smooth_seconds", lambda *_: 1e-3)
+    monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
+    model = headlong.load(folder_of("llada"))
+    plain = model.generate(PROMPT, draft="none", **OPTIONS).token_ids
+    for _ in range(2):
+        clock[0] = 0
+        assert all(model.generate(PROMPT, **OPTIONS).token_ids == plain for _ in range(30))
+    assert clock[0] < most_time * 30 * len(plain)
 
 
 @pytest.mark.parametrize("kind", KINDS)

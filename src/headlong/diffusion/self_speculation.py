@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from time import perf_counter
 from typing import TypeAlias
 
 from headlong.core.batch import Steps
@@ -12,6 +13,7 @@ from headlong.diffusion.rules import CommitRule, Filling
 from headlong.diffusion.state import DenoisingState, Proposal, Proposals
 from headlong.kvcache.bidirectional import State
 from headlong.search.context import RequestContext
+from headlong.speculative.payoff import Payoff
 
 _MAX_STATES = 32
 # The chances that a step fills the mask that the last pass ranked first, second and third.
@@ -56,13 +58,38 @@ class SelfSpeculation(CommitRule):
         return self._fill
 
     def _fill(self, canvas: DenoisingState) -> Steps[None]:
-        stats = canvas.context.target.tenant_state.of(_RankStats)
+        """Whole blocks are timed, since a step costs less the fewer masks are left."""
+        target, services = canvas.context.target, canvas.context.services
+        payoff = target.tenant_state.of(Payoff, (self.name, canvas.block_length))
+        while not canvas.done:
+            alone, probing = services.requests == 1, payoff.probing
+            drafts = bool(self.guesses) or not (payoff.resting or (probing and alone))
+            started, before = perf_counter(), canvas.steps
+            yield from self._fill_block(canvas, drafts)
+            seconds, steps = perf_counter() - started, canvas.steps - before
+            # Other requests would have taken a part of the time.
+            timed = alone and services.requests == 1 and not self.guesses
+            if payoff.resting:
+                payoff.rest(steps)
+            elif timed and probing:
+                payoff.time_plain(seconds / steps)
+            elif timed:
+                masks = (steps + 1) // 2
+                others = max(0, canvas.rows_per_state - masks)
+                plain = target.curves[canvas.cache.runner].smooth_seconds(masks, others)
+                payoff.time_round(seconds, steps, plain)
+
+    def _fill_block(self, canvas: DenoisingState, drafts: bool) -> Steps[None]:
+        block, stats = canvas.block, canvas.context.target.tenant_state.of(_RankStats)
         known: dict[State, Callable[[], Proposals]] = {}
         # The proposals that the last step left, and those that the states at hand were made of.
         left: list[Proposal] = []
         drafted: list[tuple[int, int]] = []
-        while not canvas.done:
-            block = canvas.block
+        while not canvas.done and canvas.block == block:
+            if not drafts:
+                (predicted,) = yield from canvas.look(span=block)
+                canvas.fill(canvas.ranked(predicted, block)[:1], predicted)
+                continue
             if canvas.state in known:
                 canvas.output.count_drafts(0, 1)
             else:
@@ -76,8 +103,6 @@ class SelfSpeculation(CommitRule):
                 stats.learn(drafted.index(best[:2]) if best[:2] in drafted else None)
                 drafted = [one for one in drafted if one[0] != best.position]
             canvas.fill([best], predicted)
-            if canvas.done or canvas.block != block:
-                known, left = {}, []
 
     def _draft_states(
         self, canvas: DenoisingState, left: Sequence[Proposal], stats: _RankStats
